@@ -1,0 +1,3 @@
+//! The truexec command.
+
+fn main() {}

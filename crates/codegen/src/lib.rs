@@ -1,0 +1,1 @@
+//! Internal to truexec: turns a plan's kernels into CUDA text.

@@ -1,0 +1,1 @@
+//! Internal to truexec: runs a plan on the CPU.

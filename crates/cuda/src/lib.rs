@@ -1,0 +1,1 @@
+//! The CUDA driver, NVRTC and NVML, loaded at run time.

@@ -1,0 +1,1 @@
+//! Internal to truexec: compiles, tunes and runs a plan on a GPU.

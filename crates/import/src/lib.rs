@@ -1,0 +1,1 @@
+//! Internal to truexec: turns ONNX into the tensor graph.

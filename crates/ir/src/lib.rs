@@ -1,0 +1,1 @@
+//! Internal to truexec: the tensor graph and its reference evaluator.

@@ -1,0 +1,1 @@
+//! Benchmark reports: schema, findings and rendering.

@@ -1,0 +1,1 @@
+//! Statistics for correlated, heavy-tailed timings.

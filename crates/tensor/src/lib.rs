@@ -1,0 +1,17 @@
+//! Element types, host tensors and their files.
+//!
+//! ```
+//! use truexec_tensor::{DType, Tensor};
+//!
+//! let tensor = Tensor::new([2, 2], vec![1.0f32, 2.0, 3.0, 4.5])?;
+//! assert_eq!(tensor.cast(DType::I64).values::<i64>()?[..], [1, 2, 3, 4]);
+//! # anyhow::Ok(())
+//! ```
+
+mod dtype;
+mod scalar;
+mod tensor;
+
+pub use dtype::{DType, Element};
+pub use scalar::Scalar;
+pub use tensor::{Dims, Tensor};

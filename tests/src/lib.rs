@@ -1,0 +1,1 @@
+//! Test suites that run on every back end.
