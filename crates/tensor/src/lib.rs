@@ -8,10 +8,12 @@
 //! # anyhow::Ok(())
 //! ```
 
+mod atomic;
 mod dtype;
 mod scalar;
 mod tensor;
 
+pub use atomic::{check_writable, write_atomically};
 pub use dtype::{DType, Element};
 pub use scalar::Scalar;
 pub use tensor::{Dims, Tensor};
