@@ -1,0 +1,267 @@
+//! What an engine executes, as plain data: its device, its kernels and the precision of each.
+//!
+//! The engine fills these in; a saved report carries them, so that two plans can be compared on a
+//! machine that has neither the model nor a GPU. Every field has a default, so older reports load.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+/// The number format that enters a kernel's arithmetic. Ordered from widest to narrowest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Precision {
+    /// IEEE single precision.
+    #[default]
+    Fp32,
+    /// FP32 storage, with a 10-bit mantissa in the tensor cores.
+    Tf32,
+    /// IEEE half precision.
+    Fp16,
+    /// Brain floating point.
+    Bf16,
+    /// 8-bit integers with scales.
+    Int8,
+    /// 8-bit floating point with scales.
+    Fp8,
+}
+
+impl Precision {
+    /// Every precision, from widest to narrowest.
+    pub const ALL: [Self; 6] = [Self::Fp32, Self::Tf32, Self::Fp16, Self::Bf16, Self::Int8, Self::Fp8];
+
+    /// The name used on the command line and in JSON.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Fp32 => "fp32",
+            Self::Tf32 => "tf32",
+            Self::Fp16 => "fp16",
+            Self::Bf16 => "bf16",
+            Self::Int8 => "int8",
+            Self::Fp8 => "fp8",
+        }
+    }
+
+    /// The bits of an operand that take part in a product.
+    pub fn bits(self) -> u32 {
+        match self {
+            Self::Fp32 => 32,
+            Self::Tf32 => 19,
+            Self::Fp16 | Self::Bf16 => 16,
+            Self::Int8 | Self::Fp8 => 8,
+        }
+    }
+
+    /// Whether a model needs Q/DQ scales to run in this precision.
+    pub fn is_quantized(self) -> bool {
+        self.bits() == 8
+    }
+}
+
+impl fmt::Display for Precision {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+impl FromStr for Precision {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let known = Self::ALL.into_iter().find(|precision| precision.name().eq_ignore_ascii_case(text));
+        known.with_context(|| {
+            format!("unknown precision `{text}`; choose from {}", Self::ALL.map(Self::name).join(", "))
+        })
+    }
+}
+
+/// The back end that runs an engine.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// The host's processor.
+    #[default]
+    Cpu,
+    /// An NVIDIA GPU.
+    Cuda,
+}
+
+/// The device that an engine runs on.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct DeviceSummary {
+    /// The back end.
+    pub kind: DeviceKind,
+    /// The product name, such as `NVIDIA H200`.
+    pub name: String,
+    /// The CUDA ordinal of a GPU.
+    pub index: Option<usize>,
+    /// A GPU's architecture, such as `sm_90`.
+    pub architecture: Option<String>,
+    /// The CUDA version that a GPU's driver supports, such as `13.0`.
+    pub driver: Option<String>,
+}
+
+impl DeviceSummary {
+    /// A device of which only the kind and the name are known.
+    pub fn new(kind: DeviceKind, name: impl Into<String>) -> Self {
+        Self { kind, name: name.into(), ..Self::default() }
+    }
+}
+
+/// What sort of work a kernel does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum KernelKind {
+    /// A matrix product with its epilogue.
+    MatMul,
+    /// A convolution with its epilogue.
+    Conv,
+    /// Fused attention.
+    Attention,
+    /// Fused element-wise work, data movement and reductions.
+    #[default]
+    Fused,
+    /// Nothing but a change of type or layout.
+    Convert,
+    /// Anything else: scans, sorts, scatters, and operators that run on the host.
+    #[serde(other)]
+    Other,
+}
+
+impl KernelKind {
+    /// The name used in JSON and tables.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::MatMul => "matmul",
+            Self::Conv => "conv",
+            Self::Attention => "attention",
+            Self::Fused => "fused",
+            Self::Convert => "convert",
+            Self::Other => "other",
+        }
+    }
+
+    /// Whether the kernel is made of matrix products, which is the work that a precision applies to.
+    pub fn is_heavy(self) -> bool {
+        matches!(self, Self::MatMul | Self::Conv | Self::Attention)
+    }
+}
+
+/// One kernel of a plan.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct KernelSummary {
+    /// A name that is unique within the plan.
+    pub name: String,
+    /// The sort of work.
+    pub kind: KernelKind,
+    /// The ONNX nodes whose work it does.
+    pub nodes: Vec<String>,
+    /// The precision executed.
+    pub precision: Precision,
+    /// Why it runs wider than requested, if it does: `no Q/DQ on its inputs`.
+    pub wider_because: Option<String>,
+    /// Operations per inference; a multiply-add counts as two.
+    pub flops: u64,
+    /// Bytes read and written per inference, weights included.
+    pub bytes: u64,
+    /// The implementation chosen, such as a tile shape.
+    pub tactic: String,
+    /// The segment that holds it. Segments after the first have data-dependent shapes.
+    pub segment: usize,
+}
+
+impl KernelSummary {
+    /// A kernel whose other fields are yet to be set.
+    pub fn new(name: impl Into<String>, kind: KernelKind, precision: Precision) -> Self {
+        Self { name: name.into(), kind, precision, ..Self::default() }
+    }
+}
+
+/// An input or output of a plan.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct TensorSummary {
+    /// The name in the ONNX graph.
+    pub name: String,
+    /// The element type.
+    pub dtype: String,
+    /// The sizes that the plan was compiled for.
+    pub shape: Vec<usize>,
+}
+
+impl TensorSummary {
+    /// Describes one input or output.
+    pub fn new(name: impl Into<String>, dtype: impl ToString, shape: impl Into<Vec<usize>>) -> Self {
+        Self { name: name.into(), dtype: dtype.to_string(), shape: shape.into() }
+    }
+}
+
+/// Everything that an engine executes for one set of input shapes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct PlanSummary {
+    /// Where it runs.
+    pub device: DeviceSummary,
+    /// The precision asked for; `None` is the file's own types.
+    pub requested: Option<Precision>,
+    /// The inputs, in the model's order.
+    pub inputs: Vec<TensorSummary>,
+    /// The outputs whose shapes are known before a run.
+    pub outputs: Vec<TensorSummary>,
+    /// Samples in one inference.
+    pub batch: usize,
+    /// The kernels, in launch order.
+    pub kernels: Vec<KernelSummary>,
+    /// ONNX nodes that no kernel runs, because they became constants or views.
+    pub folded_nodes: Vec<String>,
+    /// Bytes of weights, at their executed width.
+    pub weight_bytes: u64,
+    /// Bytes of working memory that one execution context needs.
+    pub arena_bytes: u64,
+    /// What a reader should know, such as that stale parts of an engine file were rebuilt.
+    pub notes: Vec<String>,
+    /// The 8-bit scales were invented and not calibrated: the timings hold, the outputs do not.
+    pub synthetic_scales: bool,
+}
+
+impl PlanSummary {
+    /// Operations per inference.
+    pub fn flops(&self) -> u64 {
+        self.kernels.iter().fold(0, |total, kernel| total.saturating_add(kernel.flops))
+    }
+
+    /// The kernels that a requested precision applies to: the matrix products, or all the kernels of a
+    /// plan that has none. Element-wise arithmetic is FP32 in every mode, so it says nothing.
+    pub fn arithmetic_kernels(&self) -> impl Iterator<Item = &KernelSummary> {
+        let has_heavy = self.kernels.iter().any(|kernel| kernel.kind.is_heavy());
+        self.kernels.iter().filter(move |kernel| kernel.kind.is_heavy() || !has_heavy)
+    }
+
+    /// The share of the [arithmetic kernels'](Self::arithmetic_kernels) FLOPs in each executed precision.
+    pub fn flops_share(&self) -> BTreeMap<Precision, f64> {
+        shares(self.arithmetic_kernels().map(|kernel| (kernel.precision, kernel.flops as f64)))
+    }
+}
+
+/// Sums the amounts of each precision and divides by the total. Precisions with no amount are left out.
+pub(crate) fn shares(amounts: impl Iterator<Item = (Precision, f64)>) -> BTreeMap<Precision, f64> {
+    let mut sums = BTreeMap::new();
+    for (precision, amount) in amounts.filter(|&(_, amount)| amount > 0.0) {
+        *sums.entry(precision).or_insert(0.0) += amount;
+    }
+    let total: f64 = sums.values().sum();
+    sums.values_mut().for_each(|sum| *sum /= total);
+    sums
+}
