@@ -9,11 +9,15 @@
 //! ```
 
 mod atomic;
+mod data;
 mod dtype;
+mod numpy;
 mod scalar;
 mod tensor;
 
 pub use atomic::{check_writable, write_atomically};
+pub use data::{Data, DataReader, Wanted};
 pub use dtype::{DType, Element};
+pub use numpy::{read_file, read_npy, read_npz, write_npy, write_npz};
 pub use scalar::Scalar;
 pub use tensor::{Dims, Tensor};

@@ -1,7 +1,7 @@
 //! Immutable row-major tensors in host memory.
 
 use crate::{DType, Element, Scalar};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use std::borrow::Cow;
 use std::fmt;
@@ -122,6 +122,29 @@ impl Tensor {
             return self.clone();
         }
         Self::from_fn(dtype, self.shape.clone(), |position| self.get(position))
+    }
+
+    /// Like [`Tensor::cast`], but fails if a value would change by more than a float's rounding to a
+    /// narrower float.
+    pub fn convert(&self, dtype: DType) -> Result<Self> {
+        if dtype == self.dtype {
+            return Ok(self.clone());
+        }
+        let greatest = Scalar::Float(f64::MAX).cast(dtype).to_f64();
+        let survives = |before: Scalar, after: Scalar| match (before, after) {
+            (Scalar::Float(before), Scalar::Float(after)) => {
+                before.is_nan() || before.is_finite() == after.is_finite() && before.abs() <= greatest
+            }
+            _ => before.to_int() == after.to_int() && before.to_f64() == after.to_f64(),
+        };
+        let converted = self.cast(dtype);
+        let lost = self.scalars().zip(converted.scalars()).find(|&(before, after)| !survives(before, after));
+        match lost {
+            None => Ok(converted),
+            Some((value, _)) => {
+                bail!("it is {} and holds {value}, which {dtype} cannot; save it as {dtype}", self.dtype)
+            }
+        }
     }
 }
 
