@@ -1,0 +1,100 @@
+//! Tensors stored in files beside the model. No location leads out of the model's folder.
+
+use crate::identify::is_lfs_pointer;
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
+use onnx_protobuf::StringStringEntryProto;
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Component, Path, PathBuf};
+
+/// Maps a file into memory, or reads it if it cannot be mapped, as a pipe cannot.
+pub fn map(path: &Path) -> Result<Bytes> {
+    let mut file = File::open(path)?;
+    let metadata = file.metadata()?;
+    ensure!(!metadata.is_dir(), "it is a folder; name the file inside it");
+    // SAFETY: the map is read-only, and this project replaces files by renaming, never by writing into
+    // them. Like every user of maps, it relies on other programs not to rewrite a file that is in use.
+    if let (true, Ok(map)) = (metadata.len() > 0, unsafe { memmap2::Mmap::map(&file) }) {
+        return Ok(Bytes::from_owner(map));
+    }
+    let mut bytes = Vec::new();
+    // Protobuf ends at 2 GiB, and a device such as /dev/zero does not end.
+    file.by_ref().take(1 << 31).read_to_end(&mut bytes)?;
+    Ok(bytes.into())
+}
+
+/// The files that one model refers to, each mapped once.
+#[derive(Default)]
+pub struct Sidecars {
+    model_path: Option<PathBuf>,
+    files: HashMap<PathBuf, Bytes>,
+}
+
+impl Sidecars {
+    pub fn beside(model_path: &Path) -> Self {
+        Self { model_path: Some(model_path.into()), files: HashMap::new() }
+    }
+
+    /// The bytes that a tensor's `external_data` name. `needed` is their number, if the type tells it.
+    pub fn read(&mut self, entries: &[StringStringEntryProto], needed: Option<usize>) -> Result<Bytes> {
+        let entry = |key| entries.iter().find(|entry| entry.key == key).map(|entry| entry.value.trim());
+        let number = |key| {
+            let parse =
+                |text: &str| text.parse().with_context(|| format!("its {key} `{text}` is not a size"));
+            entry(key).filter(|text| !text.is_empty()).map(parse).transpose()
+        };
+        let path = self.locate(entry("location").context("its external data has no location")?)?;
+        let shown = path.display();
+        if !self.files.contains_key(&path) {
+            self.files.insert(path.clone(), map(&path).with_context(|| format!("cannot read {shown}"))?);
+        }
+        let file = &self.files[&path];
+        ensure!(
+            !is_lfs_pointer(file),
+            "{shown} is a Git LFS pointer, not the data itself; run `git lfs pull`"
+        );
+        let offset: usize = number("offset")?.unwrap_or(0);
+        let declared = number("length")?.filter(|&length| length > 0);
+        let length = declared.or(needed).unwrap_or(file.len().saturating_sub(offset));
+        match offset.checked_add(length) {
+            Some(end) if end <= file.len() => Ok(file.slice(offset..end)),
+            _ => bail!(
+                "it takes {length} bytes at offset {offset} of {shown}, which has only {} bytes; \
+                 that file is incomplete or belongs to another model",
+                file.len()
+            ),
+        }
+    }
+
+    /// Looks beside the path as it was typed, then beside its target if it is a link. In Hugging Face's
+    /// cache both the model and its data are links into a third folder.
+    fn locate(&self, location: &str) -> Result<PathBuf> {
+        let Some(model_path) = &self.model_path else {
+            bail!(
+                "its data is in the file `{location}`; load the model from its path, so that it can be found"
+            );
+        };
+        let stays_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+        ensure!(
+            Path::new(location).components().all(stays_inside),
+            "its data's location `{location}` is outside the model's folder; save the model with its data beside it"
+        );
+        let folders = [std::path::absolute(model_path)?, model_path.canonicalize()?]
+            .map(|path| path.parent().and_then(|folder| folder.canonicalize().ok()).unwrap_or(path));
+        let Some(found) = folders.iter().find_map(|folder| folder.join(location).canonicalize().ok()) else {
+            bail!(
+                "its data file {} is missing; copy it beside the model",
+                folders[0].join(location).display()
+            );
+        };
+        ensure!(
+            folders.iter().any(|folder| found.starts_with(folder)),
+            "its data file `{location}` is a link to {}, outside the model's folder; copy the data beside the model",
+            found.display()
+        );
+        ensure!(found.is_file(), "its data's location `{location}` is not a file");
+        Ok(found)
+    }
+}
