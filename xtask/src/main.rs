@@ -1,3 +1,94 @@
-//! Development tasks.
+//! Development tasks: `cargo xtask --help` lists them.
 
-fn main() {}
+mod bundle;
+mod cargo;
+mod fetch;
+mod process;
+mod python;
+
+use anyhow::Result;
+use clap::Parser;
+use process::{Run, root};
+use python::Environment;
+use std::path::PathBuf;
+
+/// Development tasks for truexec.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install what the tests need under target/, and run them
+    Test {
+        /// Run only the pytest suite, with these arguments
+        #[arg(last = true)]
+        pytest: Vec<String>,
+    },
+    /// Check formatting, lints and Python's types
+    Lint,
+    /// Download a model, and print its path
+    Fetch {
+        /// Which model
+        model: fetch::Download,
+    },
+    /// Bundle the test suites for a GPU machine that has no Rust toolchain and no network
+    GpuTests {
+        /// Leave out MiniLM, which is most of the bundle
+        #[arg(long)]
+        without_minilm: bool,
+    },
+    /// Time the ten workloads beside PyTorch (GPU) or ONNX Runtime (CPU)
+    Benchmark {
+        /// An interpreter that has benchmarks/requirements.txt [default: install them under target/]
+        #[arg(long)]
+        python: Option<PathBuf>,
+        /// Arguments for benchmarks/speed.py
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+}
+
+fn main() -> Result<()> {
+    match Task::parse() {
+        Task::Test { pytest } => test(&pytest),
+        Task::Lint => lint(),
+        Task::Fetch { model } => model.fetch().map(|path| println!("{}", path.display())),
+        Task::GpuTests { without_minilm } => bundle::build(!without_minilm),
+        Task::Benchmark { python, arguments } => benchmark(python, &arguments),
+    }
+}
+
+fn test(pytest_arguments: &[String]) -> Result<()> {
+    let environment = Environment::for_tests()?;
+    let mut pytest = environment.python()?;
+    for (variable, download) in [
+        ("TRUEXEC_TEST_MINILM", fetch::Download::Minilm),
+        ("TRUEXEC_TEST_MINILM_QUANTIZED", fetch::Download::MinilmQuantized),
+    ] {
+        if let Some(path) = download.fetch_if_online()? {
+            pytest.env(variable, path);
+        }
+    }
+    if pytest_arguments.is_empty() {
+        environment.activate(cargo::command(["test", "--workspace", "--no-fail-fast"]))?.run()?;
+    }
+    // Selecting the whole workspace unifies features as `cargo test` did, so nothing is built twice.
+    let truexec = cargo::truexec(&["build", "--workspace"])?;
+    pytest.env("TRUEXEC", truexec).args(["-m", "pytest"]).args(pytest_arguments).run()
+}
+
+fn lint() -> Result<()> {
+    let environment = Environment::for_tests()?;
+    cargo::command(["fmt", "--all", "--check"]).run()?;
+    for tool in [&["ruff", "check"][..], &["ruff", "format", "--check"], &["mypy"]] {
+        environment.python()?.arg("-m").args(tool).run()?;
+    }
+    cargo::command(["clippy", "--workspace", "--all-targets", "--", "--deny", "warnings"]).run()
+}
+
+fn benchmark(python: Option<PathBuf>, arguments: &[String]) -> Result<()> {
+    let mut python = match python {
+        Some(interpreter) => std::process::Command::new(interpreter),
+        None => Environment::for_benchmarks()?.python()?,
+    };
+    python.arg(root().join("benchmarks/speed.py")).arg(cargo::truexec(&["build", "--release"])?);
+    python.args(arguments).run()
+}

@@ -1,0 +1,58 @@
+//! Packs the test suites into one archive that needs only Python with onnx, onnxruntime and pytest.
+
+use crate::cargo;
+use crate::fetch::Download;
+use crate::process::{Run, in_target, root};
+use crate::python::Environment;
+use anyhow::Result;
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+/// The packages whose tests do more when there is a GPU.
+const PACKAGES: [&str; 1] = ["truexec-tests"];
+
+/// Writes `target/gpu-tests.tar.gz`, and leaves its content in `target/gpu-tests`.
+pub fn build(with_minilm: bool) -> Result<()> {
+    let folder = in_target("gpu-tests");
+    if folder.exists() {
+        fs::remove_dir_all(&folder)?;
+    }
+    fs::create_dir_all(folder.join("suites"))?;
+
+    fs::copy(cargo::truexec(&["build", "--release"])?, folder.join("truexec"))?;
+    let mut build_suites = vec!["test", "--release", "--no-run", "--test", "*"];
+    build_suites.extend(PACKAGES.iter().flat_map(|package| ["--package", package]));
+    for suite in cargo::executables(&build_suites)? {
+        fs::copy(suite.path, folder.join("suites").join(suite.name))?;
+    }
+    fs::copy(root().join("xtask/bundle/run"), folder.join("run"))?;
+    fs::copy(root().join("pyproject.toml"), folder.join("pyproject.toml"))?;
+    for sources in ["tests", "benchmarks"] {
+        copy_python(&root().join(sources), &folder.join(sources))?;
+    }
+    if with_minilm && let Some(minilm) = Download::Minilm.fetch_if_online()? {
+        let mut python = Environment::for_tests()?.python()?;
+        python.arg("tests/portable_model.py").arg(minilm).arg(folder.join("minilm.npz")).run()?;
+    }
+
+    Command::new("tar").current_dir(in_target("")).args(["-czf", "gpu-tests.tar.gz", "gpu-tests"]).run()?;
+    let archive = in_target("gpu-tests.tar.gz");
+    println!("{} ({:.1} MB)", archive.display(), fs::metadata(&archive)?.len() as f64 / 1e6);
+    println!("On the GPU machine: tar -xzf gpu-tests.tar.gz && gpu-tests/run");
+    Ok(())
+}
+
+fn copy_python(from: &Path, to: &Path) -> Result<()> {
+    for entry in fs::read_dir(from)? {
+        let entry = entry?;
+        let (source, copy) = (entry.path(), to.join(entry.file_name()));
+        if source.is_dir() {
+            copy_python(&source, &copy)?;
+        } else if source.extension().is_some_and(|extension| extension == "py") {
+            fs::create_dir_all(to)?;
+            fs::copy(source, copy)?;
+        }
+    }
+    Ok(())
+}
