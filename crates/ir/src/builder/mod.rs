@@ -1,0 +1,221 @@
+//! Makes graphs, checking types and shapes and simplifying on the way.
+//!
+//! Equal nodes are made once, views of views are composed, empty tensors become constants, and
+//! small constants are folded. Large constants stay as nodes: whoever needs one evaluates it.
+
+mod elementwise;
+mod products;
+mod structure;
+mod views;
+
+pub use elementwise::broadcast_shapes;
+
+use crate::{Constant, Graph, Node, Op, ScalarOp, Value, evaluate_node};
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+use truexec_tensor::{DType, Dims, Scalar, Tensor};
+
+/// Constants of up to this many elements are folded at once: shapes, scalars and the like.
+const FOLDED_ELEMENTS: usize = 16;
+/// Keeps every product of a size, a stride and an element width far inside 64 bits.
+const MOST_ELEMENTS: usize = 1 << 40;
+
+/// A graph under construction.
+#[derive(Debug, Default)]
+pub struct Builder {
+    graph: Graph,
+    known: HashMap<(Op, Vec<Value>, DType, Vec<usize>), Value>,
+    evaluated: HashMap<Value, Tensor>,
+    origins: Vec<Arc<str>>,
+}
+
+impl Builder {
+    /// Names the model's nodes that the nodes made from now on stand for.
+    pub fn set_origins(&mut self, origins: impl IntoIterator<Item = Arc<str>>) {
+        self.origins = origins.into_iter().unique().collect();
+    }
+
+    /// The nodes made so far, used or not.
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
+    /// The shape of `value`.
+    pub fn shape(&self, value: Value) -> &[usize] {
+        &self.graph[value].shape
+    }
+
+    /// The element type of `value`.
+    pub fn dtype(&self, value: Value) -> DType {
+        self.graph[value].dtype
+    }
+
+    /// Adds the graph's next input.
+    pub fn input(&mut self, name: &str, dtype: DType, shape: &[usize]) -> Value {
+        let value = self.intern(Op::Input(self.graph.inputs.len()), &[], dtype, shape);
+        self.graph.inputs.push((name.into(), value));
+        value
+    }
+
+    /// A constant without a name.
+    pub fn constant(&mut self, tensor: Tensor) -> Value {
+        self.stored(Constant { name: None, tensor })
+    }
+
+    /// A constant that the model stores under `name`, by which a plan says that it may be stored narrower.
+    pub fn weight(&mut self, name: &str, tensor: Tensor) -> Value {
+        self.stored(Constant { name: Some(name.into()), tensor })
+    }
+
+    /// A constant of rank zero.
+    pub fn scalar(&mut self, dtype: DType, value: impl Into<Scalar>) -> Value {
+        self.constant(Tensor::scalar(dtype, value))
+    }
+
+    /// A constant with one value everywhere, which takes no memory.
+    pub fn full(&mut self, dtype: DType, shape: &[usize], value: impl Into<Scalar>) -> Result<Value> {
+        let scalar = self.scalar(dtype, value);
+        self.broadcast(scalar, shape)
+    }
+
+    /// `0..count` as `I64`.
+    pub fn iota(&mut self, count: usize) -> Result<Value> {
+        self.push(Op::Iota, &[], DType::I64, &[count])
+    }
+
+    /// The elements of `value`, or `None` if they depend on an input. Slow for large tensors.
+    pub fn evaluate(&mut self, value: Value) -> Result<Option<Tensor>> {
+        if !self.graph[value].is_constant {
+            return Ok(None);
+        }
+        let (mut missing, mut pending) = (BTreeSet::new(), vec![value]);
+        while let Some(next) = pending.pop() {
+            if !self.evaluated.contains_key(&next) && missing.insert(next) {
+                pending.extend(&self.graph[next].inputs);
+            }
+        }
+        for next in missing {
+            let operands = self.graph[next].inputs.iter().map(|input| &self.evaluated[input]).collect_vec();
+            let tensor = evaluate_node(&self.graph[next], &operands)?;
+            self.evaluated.insert(next, tensor);
+        }
+        Ok(Some(self.evaluated[&value].clone()))
+    }
+
+    /// Makes a node like `node`, of another graph, on `inputs` of the same shapes as its own.
+    pub fn copy(&mut self, node: &Node, inputs: &[Value]) -> Result<Value> {
+        match &node.op {
+            Op::Input(_) => anyhow::bail!("an input cannot be copied without its name"),
+            Op::Const(constant) => Ok(self.stored(constant.clone())),
+            Op::Map(op) => self.map_to(*op, inputs, node.dtype),
+            Op::View { coordinates, fill } => {
+                self.view_or(inputs[0], &node.shape, coordinates.clone(), *fill)
+            }
+            op => self.push(op.clone(), inputs, node.dtype, &node.shape),
+        }
+    }
+
+    /// The graph of `outputs`, without the nodes that they do not need.
+    pub fn finish(self, outputs: impl IntoIterator<Item = (String, Value)>) -> Graph {
+        let mut graph = Graph { outputs: outputs.into_iter().collect(), ..self.graph };
+        let mut is_live = vec![false; graph.nodes.len()];
+        graph.inputs.iter().chain(&graph.outputs).for_each(|(_, value)| is_live[value.0] = true);
+        for value in graph.values().rev() {
+            if is_live[value.0] {
+                graph[value].inputs.iter().for_each(|input| is_live[input.0] = true);
+            }
+        }
+        let live_before = |count: &mut usize, &live: &bool| {
+            Some(Value(std::mem::replace(count, *count + usize::from(live))))
+        };
+        let renamed = is_live.iter().scan(0, live_before).collect_vec();
+        graph.nodes =
+            graph.nodes.into_iter().zip(is_live).filter_map(|(node, live)| live.then_some(node)).collect();
+        let reads = graph.nodes.iter_mut().flat_map(|node| &mut node.inputs);
+        let named = graph.inputs.iter_mut().chain(&mut graph.outputs).map(|(_, value)| value);
+        reads.chain(named).for_each(|value| *value = renamed[value.0]);
+        graph
+    }
+
+    fn stored(&mut self, constant: Constant) -> Value {
+        let (dtype, shape) = (constant.tensor.dtype(), constant.tensor.shape().to_vec());
+        self.intern(Op::Const(constant), &[], dtype, &shape)
+    }
+
+    fn push(&mut self, op: Op, inputs: &[Value], dtype: DType, shape: &[usize]) -> Result<Value> {
+        check_size(shape)?;
+        if shape.contains(&0) {
+            return Ok(self.constant(Tensor::from_bytes(dtype, shape, Vec::new())?));
+        }
+        let value = self.intern(op, inputs, dtype, shape);
+        let folded = if self.is_worth_folding(value) { self.evaluate(value)? } else { None };
+        Ok(folded.map_or(value, |tensor| self.constant(tensor)))
+    }
+
+    fn is_worth_folding(&self, value: Value) -> bool {
+        let node = &self.graph[value];
+        let is_small = |node: &Node| node.is_constant && node.elements() <= FOLDED_ELEMENTS;
+        let keeps_its_form = match &node.op {
+            // A broadcast shows along which axes a value is the same.
+            Op::View { fill: None, .. } => node.elements() > self.graph[node.inputs[0]].elements(),
+            // A dequantized weight shows that 8-bit data is there to be used.
+            Op::Map(ScalarOp::Cast) => {
+                node.elements() > 1 && node.dtype.is_float() && self.dtype(node.inputs[0]).size() == 1
+            }
+            _ => false,
+        };
+        let is_at_hand = |&input: &Value| {
+            let input = &self.graph[input];
+            let source = if let Op::View { .. } = input.op { &self.graph[input.inputs[0]] } else { input };
+            is_small(input) && matches!(source.op, Op::Const(_))
+        };
+        is_small(node) && !keeps_its_form && node.inputs.iter().all(is_at_hand)
+    }
+
+    fn intern(&mut self, op: Op, inputs: &[Value], dtype: DType, shape: &[usize]) -> Value {
+        let next = Value(self.graph.nodes.len());
+        let value = *self.known.entry((op.clone(), inputs.to_vec(), dtype, shape.to_vec())).or_insert(next);
+        if value == next {
+            let is_constant =
+                !matches!(op, Op::Input(_)) && inputs.iter().all(|&input| self.graph[input].is_constant);
+            let origins = if inputs.is_empty() { Vec::new() } else { self.origins.clone() };
+            self.graph.nodes.push(Node {
+                op,
+                inputs: inputs.to_vec(),
+                dtype,
+                shape: shape.to_vec(),
+                is_constant,
+                origins,
+            });
+        }
+        value
+    }
+
+    fn check_axis(&self, value: Value, axis: usize) -> Result<()> {
+        let shape = self.shape(value);
+        ensure!(axis < shape.len(), "there is no axis {axis} in the shape {}", Dims(shape));
+        Ok(())
+    }
+
+    fn common_dtype(&self, values: &[Value]) -> Result<DType> {
+        let dtypes = values.iter().map(|&value| self.dtype(value)).unique().collect_vec();
+        ensure!(
+            dtypes.len() == 1,
+            "the operands must have one type, but they are {}",
+            dtypes.iter().join(" and ")
+        );
+        Ok(dtypes[0])
+    }
+}
+
+fn check_size(shape: &[usize]) -> Result<()> {
+    let elements = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
+    ensure!(
+        elements.is_some_and(|count| count <= MOST_ELEMENTS),
+        "the shape {} has over 2^40 elements",
+        Dims(shape)
+    );
+    Ok(())
+}
