@@ -1,12 +1,33 @@
 //! Internal to truexec: turns a tensor graph into fused kernels and a memory layout.
+//!
+//! [`compile`] goes through these steps, each a module:
+//!
+//! | module | decides |
+//! |---|---|
+//! | `rewrite` | an equivalent graph whose heavy nodes suit the kernels |
+//! | `precision` | what enters the multipliers, and how wide each tensor is stored |
+//! | `sites` | which kernel could compute each node on its way |
+//! | `layout` | where outputs, concatenations and the operands of heavy nodes lie |
+//! | `schedule` | which other nodes are stored, and which are computed again where they are read |
+//! | `emit`, `lower` | the programs and the kernels |
+//! | `arena` | which buffers share memory |
 
-#![allow(dead_code)]
-
+mod arena;
+mod compile;
+mod emit;
 mod kernel;
+mod layout;
+mod lower;
+mod operands;
 mod options;
 mod plan;
+mod precision;
 mod program;
+mod rewrite;
+mod schedule;
+mod sites;
 
+pub use compile::compile;
 pub use kernel::{
     Attention, COLUMN_GROUP, Fused, Heads, Kernel, Matrix, Product, Rows, Scatter, Window, Work,
 };

@@ -1,5 +1,6 @@
 //! What a plan is asked to be.
 
+use truexec_ir::Node;
 use truexec_tensor::DType;
 
 /// The type that enters the multipliers of a matmul, a convolution or attention.
@@ -47,4 +48,26 @@ pub struct Options {
     pub precision: Option<Precision>,
     /// Nodes of the model, by exact name, that must run in another float precision than the rest.
     pub pins: std::collections::HashMap<String, Precision>,
+}
+
+impl Options {
+    /// The precision that `node` is pinned to. If its origins disagree, the widest.
+    pub(crate) fn pin(&self, node: &Node) -> Option<Precision> {
+        node.origins.iter().filter_map(|origin| self.pins.get(&**origin).copied()).min()
+    }
+
+    /// The precision of `node` as long as it works on floats of `dtype`.
+    pub(crate) fn float_precision(&self, node: &Node, dtype: DType) -> Precision {
+        match (self.pin(node).or(self.precision), dtype) {
+            (Some(Precision::Int8 | Precision::Fp8), _) | (None, DType::F16) => Precision::Fp16,
+            (Some(precision), _) => precision,
+            (None, DType::Bf16) => Precision::Bf16,
+            (None, _) => Precision::Fp32,
+        }
+    }
+
+    /// Whether the request already accepts the error of 16-bit floats.
+    pub(crate) fn is_narrow(&self) -> bool {
+        self.precision.is_some_and(|precision| precision.operand_type() != DType::F32)
+    }
 }

@@ -1,0 +1,136 @@
+//! The planner's steps, in order.
+
+use crate::layout::{Arrangement, Layout};
+use crate::lower::Lowering;
+use crate::operands::Operands;
+use crate::precision::{feeds_a_product, storage_types};
+use crate::rewrite::{Rewritten, rewrite};
+use crate::schedule::schedule;
+use crate::sites::Sites;
+use crate::{
+    Action, Attention, BufferId, Fused, Kernel, Options, Place, Plan, Port, Product, Program, Register, Work,
+    arena,
+};
+use anyhow::Result;
+use std::collections::{HashMap, HashSet};
+use truexec_ir::{Constant, Graph, Op, ScalarOp, Value};
+use truexec_tensor::DType;
+
+/// Turns a graph into kernels and buffers.
+pub fn compile(graph: &Graph, options: &Options) -> Result<Plan> {
+    let Rewritten { graph, model_flops } = &rewrite(graph, options)?;
+    let storage = &storage_types(graph, options);
+    let sites = &Sites::find(graph);
+
+    let mut layout = Layout::new(graph);
+    place_concatenations(&mut layout, sites, storage);
+    let mut operands = Operands { layout: &mut layout, sites, storage, options };
+    let anchors = graph.values().filter(|&value| sites.get(value).is_some_and(|site| site.anchor == value));
+    let problems = &anchors.map(|anchor| (anchor, operands.pose(anchor))).collect();
+    let schedule = &schedule(&mut layout, sites, storage, options);
+
+    let lowering = Lowering { layout: &layout, sites, schedule, options, problems, model_flops };
+    let mut kernels: Vec<_> =
+        schedule.kernels.iter().map(|(&id, roots)| (id.is_runtime, lowering.kernel(id, roots))).collect();
+    drop_unread(&mut kernels, &layout);
+    let of_phase = |runtime| {
+        kernels
+            .iter()
+            .filter(|(is_runtime, _)| *is_runtime == runtime)
+            .map(|(_, kernel)| kernel.clone())
+            .collect()
+    };
+    let ports = |named: &[(String, Value)]| {
+        let port = |(name, value): &(String, Value)| Port {
+            name: name.clone(),
+            dtype: graph[*value].dtype,
+            shape: graph[*value].shape.clone(),
+        };
+        named.iter().map(port).collect()
+    };
+    let mut plan = Plan {
+        inputs: ports(&graph.inputs),
+        outputs: ports(&graph.outputs),
+        buffers: layout.buffers.clone(),
+        setup: of_phase(false),
+        kernels: of_phase(true),
+        arena_bytes: 0,
+        narrowed: Vec::new(),
+        is_approximate: options.is_narrow(),
+    };
+    plan.narrowed = narrowed_weights(&plan, &layout);
+    arena::pack(&mut plan);
+    Ok(plan)
+}
+
+/// Concatenations are placed before anything else, so that their parts are only ever written in place.
+fn place_concatenations(layout: &mut Layout, sites: &Sites, storage: &[DType]) {
+    let graph = layout.graph;
+    let is_operand = feeds_a_product(graph);
+    for value in graph.values().rev() {
+        if matches!(graph[value].op, Op::Concat(_))
+            && !graph[value].is_constant
+            && layout.stores[value.0].is_empty()
+        {
+            let arrangement = if is_operand[value.0] { Arrangement::Aligned } else { Arrangement::Dense };
+            layout.allocate(value, storage[value.0], arrangement(sites.innermost[value.0]));
+        }
+    }
+}
+
+/// Removes the stores that nothing reads, and the kernels that are left without any.
+fn drop_unread(kernels: &mut Vec<(bool, Kernel)>, layout: &Layout) {
+    let mut read = HashSet::new();
+    for (_, kernel) in kernels.iter_mut().rev() {
+        let is_needed = |buffer: &BufferId| {
+            read.contains(buffer) || matches!(layout.buffers[buffer.0].place, Place::Output(_))
+        };
+        if let Work::Fused(Fused { program, .. })
+        | Work::Product(Product { epilogue: program, .. })
+        | Work::Attention(Attention { epilogue: program, .. }) = &mut kernel.work
+        {
+            program.retain(|_, instruction| matches!(&instruction.action, Action::Store(buffer, ..) if is_needed(buffer)));
+        }
+        if !kernel.writes().is_empty() {
+            read.extend(kernel.reads());
+        }
+    }
+    kernels.retain(|(_, kernel)| !kernel.writes().is_empty());
+}
+
+/// The weights of which only a rounded copy is ever used.
+fn narrowed_weights(plan: &Plan, layout: &Layout) -> Vec<(String, DType)> {
+    let mut uses: HashMap<BufferId, HashSet<Option<DType>>> = HashMap::new();
+    for kernel in plan.setup.iter().chain(&plan.kernels) {
+        kernel
+            .work
+            .operands()
+            .into_iter()
+            .for_each(|buffer| _ = uses.entry(buffer).or_default().insert(None));
+        for program in kernel.work.programs() {
+            for (register, instruction) in program.iter() {
+                if let Action::Load(buffer, _) = instruction.action {
+                    uses.entry(buffer).or_default().extend(stored_types(program, register));
+                }
+            }
+        }
+    }
+    let narrowed = |value: Value| {
+        let Op::Const(Constant { name: Some(name), tensor }) = &layout.graph[value].op else { return None };
+        let types = uses.get(&layout.given[value.0].as_ref()?.buffer)?;
+        let dtype = (*types.iter().next()?)?;
+        (types.len() == 1 && dtype.size() < tensor.dtype().size()).then(|| (name.to_string(), dtype))
+    };
+    layout.graph.values().filter_map(narrowed).collect()
+}
+
+/// For each use of `register`, the type that it is stored in unchanged, or `None`.
+fn stored_types(program: &Program, register: Register) -> Vec<Option<DType>> {
+    let users = program.iter().filter(|(_, user)| user.action.operands().contains(&register));
+    let types = users.flat_map(|(result, user)| match user.action {
+        Action::Store(..) => vec![Some(user.dtype)],
+        Action::Apply(ScalarOp::Select, _) => stored_types(program, result),
+        _ => vec![None],
+    });
+    types.collect()
+}

@@ -1,0 +1,107 @@
+//! Makes a kernel of a posed problem and the nodes that it must store.
+
+use crate::emit::Emitter;
+use crate::layout::Layout;
+use crate::precision::fallback;
+use crate::schedule::{KernelId, Root, Schedule, score_site};
+use crate::sites::Sites;
+use crate::{Attention, Buffer, Fused, Kernel, Options, Precision, Product, Program, Work};
+use itertools::Itertools;
+use std::collections::HashMap;
+use std::sync::Arc;
+use truexec_ir::{Index, Op, Value};
+use truexec_tensor::DType;
+
+pub struct Lowering<'a> {
+    pub layout: &'a Layout<'a>,
+    pub sites: &'a Sites,
+    pub schedule: &'a Schedule,
+    pub options: &'a Options,
+    pub problems: &'a HashMap<Value, Work>,
+    pub model_flops: &'a HashMap<Arc<str>, u64>,
+}
+
+impl Lowering<'_> {
+    pub fn kernel(&self, id: KernelId, roots: &[Root]) -> Kernel {
+        let (graph, anchor) = (self.layout.graph, id.anchor);
+        let mut emitter = Emitter::new(self.layout, self.sites, &self.schedule.homes);
+        let mut work = match id.is_copy {
+            true => {
+                Work::Fused(Fused { rows: graph[anchor].elements(), columns: 1, program: Program::default() })
+            }
+            false => self.problems[&anchor].clone(),
+        };
+        if let Work::Attention(attention) = &mut work {
+            let score = emitter.compute(graph[anchor].inputs[0], &score_site(graph, anchor));
+            attention.score = emitter.take_program(Some(score));
+        }
+        for root in roots.iter().rev() {
+            let register = match &self.schedule.homes[root.value.0] {
+                Some(home) if id.is_runtime && graph[root.value].is_constant => {
+                    emitter.load(home, &root.site.coordinates)
+                }
+                _ => emitter.compute(root.value, &root.site),
+            };
+            root.locations.iter().for_each(|location| emitter.store(register, location, &root.site));
+        }
+        if let Work::Fused(Fused { program, .. })
+        | Work::Product(Product { epilogue: program, .. })
+        | Work::Attention(Attention { epilogue: program, .. }) = &mut work
+        {
+            *program = emitter.take_program(None);
+        }
+
+        emitter.computed.insert(anchor);
+        let nodes = emitter
+            .computed
+            .iter()
+            .map(|&value| &graph[value])
+            .filter(|node| node.is_constant != id.is_runtime);
+        let origins = nodes.flat_map(|node| node.origins.iter().cloned()).unique().collect();
+        let flops = if id.is_copy { 0 } else { self.flops(anchor) };
+        let precision = match &work {
+            Work::Product(Product { precision, .. }) | Work::Attention(Attention { precision, .. }) => {
+                Some(*precision)
+            }
+            _ => (flops > 0 && crate::register_type(graph[anchor].dtype) == DType::F32)
+                .then_some(Precision::Fp32),
+        };
+        let fallback = if flops > 0 { fallback(graph, anchor, precision, self.options) } else { None };
+        Kernel { bytes: traffic(&work, &self.layout.buffers), work, origins, flops, precision, fallback }
+    }
+
+    fn flops(&self, anchor: Value) -> u64 {
+        let (graph, node) = (self.layout.graph, &self.layout.graph[anchor]);
+        match (&node.op, node.origins.first().and_then(|origin| self.model_flops.get(origin))) {
+            (Op::Attention { .. }, _) => graph.flops(anchor) + graph.flops(node.inputs[2]),
+            (Op::Conv { .. } | Op::Reduce(_), Some(&flops)) => flops,
+            _ => graph.flops(anchor),
+        }
+    }
+}
+
+fn traffic(work: &Work, buffers: &[Buffer]) -> u64 {
+    let direct = match work {
+        Work::Fused(_) => 0,
+        Work::Product(product) => {
+            let rows =
+                product.pixels().min(product.domain[1] * product.taps()) + product.domain[2] * product.taps();
+            product.domain[0] * rows * product.channels * product.precision.operand_type().size()
+        }
+        Work::Attention(Attention {
+            domain: [batches, rows, columns], length, channels, precision, ..
+        }) => batches * (rows * channels + length * (channels + columns)) * precision.operand_type().size(),
+        Work::Scan(_, rows) | Work::Sort(_, rows) | Work::Scatter(crate::Scatter { rows, .. }) => {
+            work.operands().iter().chain([&rows.output]).map(|buffer| buffers[buffer.0].bytes()).sum()
+        }
+    };
+    let touched =
+        |address: &Index| address.vars().iter().fold(1usize, |count, var| count.saturating_mul(var.extent));
+    let points = work.storing_program().map_or(0, |(_, domain)| domain.iter().product());
+    let accesses = work.programs().flat_map(|program| program.loads().chain(program.stores()));
+    let bytes = accesses.map(|(id, address)| {
+        let buffer = &buffers[id.0];
+        touched(address).min(buffer.elements).min(points) * buffer.dtype.size()
+    });
+    (direct + bytes.sum::<usize>()) as u64
+}

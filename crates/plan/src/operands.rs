@@ -1,0 +1,277 @@
+//! Poses each anchor's problem: finds its operands where they already lie, or has them written anew.
+
+use crate::layout::{Arrangement, Layout, Location, ROW_ALIGNMENT};
+use crate::precision::product_precision;
+use crate::sites::{Sites, domain, image_coordinates, matrix_coordinates, point};
+use crate::{
+    Attention, BATCH, BufferId, COLUMN, COLUMN_GROUP, Fused, Heads, Matrix, Options, Place, Precision,
+};
+use crate::{Product, Program, ROW, Rows, Scatter, Window, Work};
+use truexec_ir::{Index, Op, Value, WindowAxis};
+use truexec_tensor::DType;
+
+/// The id of the variable that counts heads, where an attention's operands are described.
+const HEAD: usize = 3;
+
+pub struct Operands<'a, 'graph> {
+    pub layout: &'a mut Layout<'graph>,
+    pub sites: &'a Sites,
+    pub storage: &'a [DType],
+    pub options: &'a Options,
+}
+
+/// What a kernel needs of an operand.
+struct Need {
+    value: Value,
+    dtype: DType,
+    /// The operand's coordinates at each batch, row, column and head.
+    coordinates: Vec<Index>,
+    columns: usize,
+    /// Used if no existing location serves.
+    arrangement: Arrangement,
+    /// Groups of a convolution lie side by side in a row, so they need no alignment.
+    is_grouped: bool,
+}
+
+impl Operands<'_, '_> {
+    /// The work of the kernel that `anchor` anchors, with its programs still empty.
+    pub fn pose(&mut self, anchor: Value) -> Work {
+        let graph = self.layout.graph;
+        let node = &graph[anchor];
+        match (&node.op, product_or_none(self, anchor)) {
+            (Op::MatMul, Some(precision)) => Work::Product(self.matmul(anchor, precision)),
+            (Op::Conv { window, .. }, Some(precision)) => Work::Product(self.conv(anchor, precision, window)),
+            (&Op::Attention { zero_if_masked }, Some(precision)) => {
+                Work::Attention(self.attention(anchor, precision, zero_if_masked))
+            }
+            (&Op::Scan(op), _) => Work::Scan(op, self.rows(anchor)),
+            (&Op::Sort { descending }, _) => Work::Sort(descending, self.rows(anchor)),
+            (&Op::Scatter(op), _) => Work::Scatter(Scatter {
+                op,
+                rows: self.rows(anchor),
+                count: graph[node.inputs[1]].elements(),
+                subscripts: self.layout.whole(node.inputs[1], DType::I64),
+                updates: self.layout.whole(node.inputs[2], crate::register_type(node.dtype)),
+            }),
+            _ => {
+                let [_, rows, columns] = domain(graph, anchor);
+                Work::Fused(Fused { rows, columns, program: Program::default() })
+            }
+        }
+    }
+
+    /// The result counts as given: no program stores it, and any other location is a copy.
+    fn rows(&mut self, anchor: Value) -> Rows {
+        let node = &self.layout.graph[anchor];
+        let length = node.shape.last().copied().unwrap_or(1);
+        let place = if node.is_constant { Place::Prepared } else { Place::Arena(0) };
+        let [input_type, output_type] =
+            [node.inputs[0], anchor].map(|value| crate::register_type(self.layout.graph[value].dtype));
+        let output = self.layout.locate(anchor, output_type, Arrangement::row_major(&node.shape), place);
+        let rows = Rows {
+            shape: [node.elements() / length, length],
+            input: self.layout.whole(node.inputs[0], input_type),
+            output: output.buffer,
+        };
+        self.layout.given[anchor.0] = Some(output);
+        rows
+    }
+
+    fn matmul(&mut self, anchor: Value, precision: Precision) -> Product {
+        let graph = self.layout.graph;
+        let domain @ [batches, rows, columns] = domain(graph, anchor);
+        let (a, b) = (graph[anchor].inputs[0], graph[anchor].inputs[1]);
+        let (left, right) = (&graph[a].shape, &graph[b].shape);
+        let channels = left[left.len() - 1];
+        let need = |value, coordinates, arrangement| Need {
+            value,
+            dtype: precision.operand_type(),
+            coordinates,
+            columns: channels,
+            arrangement,
+            is_grouped: false,
+        };
+        let weights = Arrangement::Weights { innermost: right.len() - 1, outer_axis: right.len() - 2 };
+        let a = need(
+            a,
+            matrix_coordinates(left, [batches, rows, channels]),
+            Arrangement::Aligned(left.len() - 1),
+        );
+        let b = need(b, matrix_coordinates(right, [batches, columns, channels]), weights);
+        let (a, b) = (self.satisfy(&a).matrix, self.satisfy_weights(&b, columns));
+        Product { precision, domain, channels, window: None, a, b, epilogue: Program::default() }
+    }
+
+    fn conv(&mut self, anchor: Value, precision: Precision, axes: &[WindowAxis]) -> Product {
+        let graph = self.layout.graph;
+        let (node, domain @ [groups, _, columns]) = (&graph[anchor], domain(graph, anchor));
+        let (image, filter) = (&graph[node.inputs[0]].shape, &graph[node.inputs[1]].shape);
+        let (channels, taps) = (filter[1], filter[2..].iter().product::<usize>());
+        let pixels = image.iter().product::<usize>() / image[1];
+        let a = Need {
+            value: node.inputs[0],
+            dtype: precision.operand_type(),
+            coordinates: image_coordinates(image, [groups, pixels, channels]),
+            columns: channels,
+            arrangement: Arrangement::Aligned(1),
+            is_grouped: groups > 1,
+        };
+        let [group, row, channel] = point([groups, columns * taps, channels]);
+        let mut coordinates = row.unflatten(&[&[columns], &filter[2..]].concat());
+        coordinates[0] = group * columns as i64 + coordinates[0].clone();
+        coordinates.insert(1, channel);
+        let arrangement = Arrangement::Weights { innermost: 1, outer_axis: 0 };
+        let b = Need { value: node.inputs[1], coordinates, arrangement, is_grouped: false, ..a };
+
+        fn padded<T: Copy>(items: &[T], filler: T) -> [T; 3] {
+            std::array::from_fn(|k| (k + items.len()).checked_sub(3).map_or(filler, |k| items[k]))
+        }
+        let is_pointwise = taps == 1 && axes.iter().all(|axis| axis.stride == 1 && axis.padding == [0, 0]);
+        let window = (!is_pointwise).then(|| Window {
+            input: padded(&image[2..], 1),
+            output: padded(&node.shape[2..], 1),
+            taps: padded(&filter[2..], 1),
+            axes: padded(axes, WindowAxis::DENSE),
+        });
+        let (a, b) = (self.satisfy(&a).matrix, self.satisfy_weights(&b, columns));
+        Product { precision, domain, channels, window, a, b, epilogue: Program::default() }
+    }
+
+    fn attention(&mut self, anchor: Value, precision: Precision, zero_if_masked: bool) -> Attention {
+        let graph = self.layout.graph;
+        let (node, domain @ [batches, ..]) = (&graph[anchor], domain(graph, anchor));
+        let product = &graph[node.inputs[2]];
+        let values = [product.inputs[0], product.inputs[1], node.inputs[1]];
+        let needs = |heads: usize| {
+            values.map(|value| {
+                let shape = &graph[value].shape;
+                let (leading, &[rows, columns]) = shape.split_last_chunk().expect("an operand is a matrix");
+                let batch = Index::var(BATCH, batches / heads) * heads as i64 + Index::var(HEAD, heads);
+                Need {
+                    value,
+                    dtype: precision.operand_type(),
+                    coordinates: [
+                        batch.unflatten(leading),
+                        vec![Index::var(ROW, rows), Index::var(COLUMN, columns)],
+                    ]
+                    .concat(),
+                    columns,
+                    arrangement: Arrangement::Aligned(shape.len() - 1),
+                    is_grouped: false,
+                }
+            })
+        };
+        // Exporters often merge samples and heads into one axis; the strides show where they part.
+        let copies = |heads: &usize| {
+            needs(*heads).iter().filter(|need| self.find(need).is_none() && !self.would_serve(need)).count()
+        };
+        let heads = (1..=batches).filter(|heads| batches % heads == 0).min_by_key(copies).unwrap_or(1);
+        let keys = &graph[values[1]].shape;
+        Attention {
+            precision,
+            domain,
+            heads,
+            length: keys[keys.len() - 2],
+            channels: keys[keys.len() - 1],
+            operands: needs(heads).map(|need| self.satisfy(&need)),
+            score: Program::default(),
+            zero_if_masked,
+            epilogue: Program::default(),
+        }
+    }
+
+    fn satisfy(&mut self, need: &Need) -> Heads {
+        if self.find(need).is_none() && self.would_serve(need) {
+            let (source, _) = self.source(need);
+            self.layout.allocate(source, need.dtype, Arrangement::Aligned(self.sites.innermost[source.0]));
+        }
+        self.find(need).unwrap_or_else(|| self.write_anew(need))
+    }
+
+    /// Weights are only taken where they lie if they fill whole groups of columns, without gaps between batches.
+    fn satisfy_weights(&mut self, need: &Need, columns: usize) -> Matrix {
+        let is_whole = |heads: &Heads| {
+            let Matrix { batch_stride, row_stride, .. } = heads.matrix;
+            columns.is_multiple_of(COLUMN_GROUP) && batch_stride.is_multiple_of(COLUMN_GROUP * row_stride)
+        };
+        let own = |location: &&Location| {
+            self.layout.buffer(location).dtype == need.dtype && self.layout.graph[need.value].is_constant && {
+                let (address, elements) =
+                    need.arrangement.addresses(&self.layout.graph[need.value].shape, need.dtype);
+                (&location.address, self.layout.buffer(location).elements) == (&address, elements)
+            }
+        };
+        let shared = self
+            .layout
+            .locations(need.value)
+            .find(own)
+            .and_then(|location| strides(need, location, &need.coordinates));
+        shared.or(self.find(need).filter(is_whole)).unwrap_or_else(|| self.write_anew(need)).matrix
+    }
+
+    fn write_anew(&mut self, need: &Need) -> Heads {
+        let location = self.layout.allocate(need.value, need.dtype, need.arrangement);
+        strides(need, &location, &need.coordinates).expect("the arrangement was chosen to serve")
+    }
+
+    fn find(&self, need: &Need) -> Option<Heads> {
+        let (source, coordinates) = self.source(need);
+        [(need.value, &need.coordinates), (source, &coordinates)].into_iter().find_map(
+            |(value, coordinates)| {
+                let mut typed = self
+                    .layout
+                    .locations(value)
+                    .filter(|location| self.layout.buffer(location).dtype == need.dtype);
+                typed.find_map(|location| strides(need, location, coordinates))
+            },
+        )
+    }
+
+    /// Whether the tensor behind a view would serve if it were stored the way that it prefers.
+    fn would_serve(&self, need: &Need) -> bool {
+        let (source, coordinates) = self.source(need);
+        let node = &self.layout.graph[source];
+        let is_computed =
+            !node.is_constant && self.layout.given[source.0].is_none() && !node.shape.is_empty();
+        is_computed && self.storage[source.0] == need.dtype && {
+            let (address, _) =
+                Arrangement::Aligned(self.sites.innermost[source.0]).addresses(&node.shape, need.dtype);
+            strides(need, &Location { buffer: BufferId(0), address }, &coordinates).is_some()
+        }
+    }
+
+    fn source(&self, need: &Need) -> (Value, Vec<Index>) {
+        let node = &self.layout.graph[need.value];
+        match &node.op {
+            Op::View { coordinates, fill: None } => {
+                (node.inputs[0], coordinates.iter().map(|index| index.at(&need.coordinates)).collect())
+            }
+            _ => (need.value, need.coordinates.clone()),
+        }
+    }
+}
+
+fn product_or_none(operands: &Operands, anchor: Value) -> Option<Precision> {
+    let graph = operands.layout.graph;
+    let is_heavy = matches!(graph[anchor].op, Op::MatMul | Op::Conv { .. } | Op::Attention { .. });
+    is_heavy.then(|| product_precision(graph, anchor, operands.options)).flatten()
+}
+
+/// Describes `location` as matrices, if at `coordinates` it has contiguous, aligned rows.
+fn strides(need: &Need, location: &Location, coordinates: &[Index]) -> Option<Heads> {
+    let (address, unit) = (location.address.at(coordinates), ROW_ALIGNMENT / need.dtype.size());
+    let stride = |id: usize, unit: usize| {
+        let stride = usize::try_from(address.stride(id)?).ok()?;
+        let repeats = stride == 0 && need.coordinates.iter().any(|index| index.uses(id));
+        (stride % unit == 0 && !repeats).then_some(stride)
+    };
+    let offset = usize::try_from(address.offset()).ok().filter(|offset| offset % unit == 0)?;
+    (stride(COLUMN, 1)? <= 1).then_some(())?;
+    let row_stride =
+        Some(stride(ROW, unit)?).filter(|&stride| stride > 0).unwrap_or(need.columns.next_multiple_of(unit));
+    let batch_stride = stride(BATCH, if need.is_grouped { 1 } else { unit })?;
+    Some(Heads {
+        matrix: Matrix { buffer: location.buffer, offset, batch_stride, row_stride },
+        head_stride: stride(HEAD, unit)?,
+    })
+}

@@ -1,0 +1,110 @@
+//! Graph-to-graph rewrites. Each keeps the meaning, up to the order of floating-point operations.
+
+mod attention;
+mod elementwise;
+mod scales;
+mod siblings;
+mod unfold;
+
+use crate::Options;
+use anyhow::Result;
+use itertools::Itertools;
+use std::collections::HashMap;
+use std::sync::Arc;
+use truexec_ir::{Builder, Graph, Op, Value};
+
+/// A graph that is ready to be planned.
+pub struct Rewritten {
+    pub graph: Graph,
+    /// The model's own operation count for each node whose arithmetic no longer shows it, by origin.
+    pub model_flops: HashMap<Arc<str>, u64>,
+}
+
+pub fn rewrite(graph: &Graph, options: &Options) -> Result<Rewritten> {
+    let mut model_flops = HashMap::new();
+    let graph = apply(graph, |pass, value| scales::hoist(pass, value, options))?;
+    let graph = apply(&graph, |pass, value| elementwise::multiply_by_reciprocal(pass, value, options))?;
+    let graph = apply(&graph, |pass, value| siblings::merge(pass, value, options))?;
+    let graph = apply(&graph, elementwise::map_before_concat)?;
+    let graph = apply(&graph, |pass, value| {
+        let unfolded = unfold::product(pass, value, options)?;
+        if let (Some(_), Some(origin)) = (unfolded, pass.old[value].origins.first()) {
+            *model_flops.entry(origin.clone()).or_default() += pass.old.flops(value);
+        }
+        Ok(unfolded)
+    })?;
+    let graph = apply(&graph, |pass, value| attention::fuse(pass, value, options))?;
+    let graph = apply(&graph, unfold::long_reduction)?;
+    Ok(Rewritten { graph, model_flops })
+}
+
+/// One walk that copies a graph, with some nodes replaced.
+pub struct Pass<'a> {
+    old: &'a Graph,
+    users: Vec<Vec<Value>>,
+    is_output: Vec<bool>,
+    builder: Builder,
+    copies: Vec<Option<Value>>,
+}
+
+/// Copies `graph`. Where `rule` returns a value of the new graph, that stands for the old node.
+fn apply(graph: &Graph, mut rule: impl FnMut(&mut Pass, Value) -> Result<Option<Value>>) -> Result<Graph> {
+    let mut pass = Pass {
+        old: graph,
+        users: graph.users(),
+        is_output: vec![false; graph.nodes.len()],
+        builder: Builder::default(),
+        copies: vec![None; graph.nodes.len()],
+    };
+    graph.outputs.iter().for_each(|(_, value)| pass.is_output[value.0] = true);
+    for (name, value) in &graph.inputs {
+        pass.copies[value.0] = Some(pass.builder.input(name, graph[*value].dtype, &graph[*value].shape));
+    }
+    for value in graph.values() {
+        if pass.copies[value.0].is_none() {
+            pass.stand_for(&[value]);
+            pass.copies[value.0] = rule(&mut pass, value)?;
+            pass.copy(value)?;
+        }
+    }
+    let outputs: Vec<_> = graph
+        .outputs
+        .iter()
+        .map(|(name, value)| anyhow::Ok((name.clone(), pass.copy(*value)?)))
+        .try_collect()?;
+    Ok(pass.builder.finish(outputs))
+}
+
+impl Pass<'_> {
+    /// What stands for `value` in the new graph. A node that the walk has not reached is copied now.
+    fn copy(&mut self, value: Value) -> Result<Value> {
+        if let Some(copy) = self.copies[value.0] {
+            return Ok(copy);
+        }
+        let inputs = self.inputs(value)?;
+        self.stand_for(&[value]);
+        let copy = self.builder.copy(&self.old[value], &inputs)?;
+        self.copies[value.0] = Some(copy);
+        Ok(copy)
+    }
+
+    fn inputs(&mut self, value: Value) -> Result<Vec<Value>> {
+        let old = self.old;
+        old[value].inputs.iter().map(|&input| self.copy(input)).collect()
+    }
+
+    /// Gives the nodes made from now on the origins of these old ones.
+    fn stand_for(&mut self, values: &[Value]) {
+        self.builder.set_origins(values.iter().flat_map(|&value| self.old[value].origins.iter().cloned()));
+    }
+
+    fn only_user(&self, value: Value) -> Option<Value> {
+        self.users[value.0].iter().copied().all_equal_value().ok().filter(|_| !self.is_output[value.0])
+    }
+
+    /// The operation and the inputs of a node of the new graph.
+    fn parts(&self, value: Value) -> (Op, Vec<Value>) {
+        let node = &self.builder.graph()[value];
+        (node.op.clone(), node.inputs.clone())
+    }
+}

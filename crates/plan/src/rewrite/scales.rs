@@ -1,0 +1,108 @@
+//! Moves scales from the operands of a product to its result.
+//!
+//! A product of two dequantized tensors thereby becomes an 8-bit one, and the scale of attention's
+//! queries and keys becomes part of its score.
+
+use super::Pass;
+use crate::{Options, Precision};
+use anyhow::Result;
+use truexec_ir::{Index, Op, ScalarOp, Value};
+use truexec_tensor::DType;
+
+pub fn hoist(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<Value>> {
+    let node = &pass.old[value];
+    if !matches!(node.op, Op::MatMul | Op::Conv { .. }) || !node.dtype.is_float() || node.is_constant {
+        return Ok(None);
+    }
+    let operands = pass.inputs(value)?;
+    if options.pin(node).is_none()
+        && let Some(product) = eight_bit(pass, value, &operands, options)?
+    {
+        return Ok(Some(product));
+    }
+    let has_weights = operands.iter().any(|&operand| pass.builder.graph()[operand].is_constant);
+    if node.op == Op::MatMul && !has_weights { without_uniform_scales(pass, &operands) } else { Ok(None) }
+}
+
+fn eight_bit(pass: &mut Pass, value: Value, operands: &[Value], options: &Options) -> Result<Option<Value>> {
+    let node = &pass.old[value];
+    let (Some(a), Some(b)) = (dequantized(pass, operands[0])?, dequantized(pass, operands[1])?) else {
+        return Ok(None);
+    };
+    let types = [a.0, b.0].map(|data| pass.builder.dtype(data));
+    let is_wanted = matches!(
+        (types, options.precision),
+        ([DType::I8, DType::I8], None | Some(Precision::Int8))
+            | ([DType::F8E4M3, DType::F8E4M3], None | Some(Precision::Fp8))
+    );
+    // The one axis of each operand along which its scale may vary, and what that becomes in the result.
+    let last = node.shape.len() - 1;
+    let axes = match node.op {
+        Op::MatMul => [(last - 1, last - 1), (pass.builder.shape(b.0).len() - 2, last)],
+        _ => [(0, 0), (0, 1)],
+    };
+    let mut scales = Vec::new();
+    for (scale, (free, target)) in [a.1, b.1].into_iter().zip(axes) {
+        let rank = pass.builder.shape(scale).len();
+        if !is_wanted || (0..rank).any(|axis| axis != free && pass.builder.varies_along(scale, axis)) {
+            return Ok(None);
+        }
+        let mut coordinates = vec![Index::default(); rank];
+        coordinates[free] = Index::var(target, node.shape[target]);
+        let spread = pass.builder.view(scale, &node.shape, coordinates)?;
+        scales.push(pass.builder.cast(spread, DType::F32)?);
+    }
+    let product = match &node.op {
+        Op::Conv { groups, window } => pass.builder.conv(a.0, b.0, *groups, window)?,
+        _ => pass.builder.matmul_transposed(a.0, b.0)?,
+    };
+    let sum = pass.builder.cast(product, DType::F32)?;
+    let scale = pass.builder.map(ScalarOp::Mul, &scales)?;
+    let scaled = pass.builder.map(ScalarOp::Mul, &[sum, scale])?;
+    pass.builder.cast(scaled, node.dtype).map(Some)
+}
+
+/// The 8-bit data and the scale whose product `value` is.
+fn dequantized(pass: &mut Pass, value: Value) -> Result<Option<(Value, Value)>> {
+    let (widened, scale) = match operands_of(pass, value, ScalarOp::Mul)? {
+        Some(factors) => (factors[0], factors[1]),
+        None => {
+            let (dtype, shape) = (pass.builder.dtype(value), pass.builder.shape(value).to_vec());
+            (value, pass.builder.full(dtype, &shape, 1.0)?)
+        }
+    };
+    Ok(operands_of(pass, widened, ScalarOp::Cast)?.map(|data| (data[0], scale)))
+}
+
+fn without_uniform_scales(pass: &mut Pass, operands: &[Value]) -> Result<Option<Value>> {
+    let (mut plain, mut scale) = (operands.to_vec(), 1.0);
+    for operand in &mut plain {
+        if let Some(factors) = operands_of(pass, *operand, ScalarOp::Mul)?
+            && let Some(factor) = pass.builder.graph().uniform_value(factors[1])
+            // A dequantized operand would be left as integers, too large for a narrow product.
+            && operands_of(pass, factors[0], ScalarOp::Cast)?.is_none()
+        {
+            (*operand, scale) = (factors[0], scale * factor.to_f64());
+        }
+    }
+    // A small scale may be what keeps an operand in range.
+    if plain == operands || !(1e-3..=1e3).contains(&scale.abs()) {
+        return Ok(None);
+    }
+    let product = pass.builder.matmul_transposed(plain[0], plain[1])?;
+    pass.builder.map_scalar(ScalarOp::Mul, product, scale).map(Some)
+}
+
+/// The operands of `op`, in the shape of `value`, if that is `op`'s result or a view of it.
+fn operands_of(pass: &mut Pass, value: Value, op: ScalarOp) -> Result<Option<Vec<Value>>> {
+    match pass.parts(value) {
+        (Op::Map(found), inputs) if found == op => Ok(Some(inputs)),
+        (Op::View { coordinates, fill: None }, inputs) => {
+            let shape = pass.builder.shape(value).to_vec();
+            let operands = operands_of(pass, inputs[0], op)?;
+            let view = |operand| pass.builder.view(operand, &shape, coordinates.clone());
+            operands.map(|operands| operands.into_iter().map(view).collect()).transpose()
+        }
+        _ => Ok(None),
+    }
+}

@@ -1,0 +1,118 @@
+//! Runs the matmuls that share an input, such as a layer's queries, keys and values, as one.
+
+use super::Pass;
+use crate::Options;
+use anyhow::Result;
+use itertools::Itertools;
+use truexec_ir::{Index, Op, ScalarOp, Value};
+use truexec_tensor::DType;
+
+/// What the merged result goes through next: an operation, and the node of each sibling that takes it.
+struct Step {
+    op: ScalarOp,
+    dtype: DType,
+    nodes: Vec<Option<Value>>,
+}
+
+pub fn merge(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<Value>> {
+    let old = pass.old;
+    let has_weights = |node: Value| {
+        old[node].op == Op::MatMul && !old[node].is_constant && options.pin(&old[node]).is_none() && {
+            let weights = &old[old[node].inputs[1]];
+            weights.is_constant && weights.shape.len() == 2
+        }
+    };
+    if !has_weights(value) {
+        return Ok(None);
+    }
+    let input = old[value].inputs[0];
+    let siblings = pass.users[input.0].iter().copied().filter(|&user| has_weights(user)).collect_vec();
+    if siblings.len() < 2 || siblings[0] != value {
+        return Ok(None);
+    }
+    let mut ends = siblings.clone();
+    let steps = std::iter::from_fn(|| advance(pass, &mut ends)).collect_vec();
+    // A slice of the merged result has no epilogue of its own, so other work would need a kernel.
+    let only_viewed = |end: &Value| {
+        !pass.is_output[end.0]
+            && pass.users[end.0].iter().all(|&user| matches!(old[user].op, Op::View { .. } | Op::MatMul))
+    };
+    if !ends.iter().all(only_viewed) {
+        return Ok(None);
+    }
+
+    let last = old[value].shape.len() - 1;
+    let widths = siblings.iter().map(|&sibling| old[sibling].shape[last]).collect_vec();
+    let weights: Vec<_> = siblings.iter().map(|&sibling| pass.copy(old[sibling].inputs[1])).try_collect()?;
+    let input = pass.copy(input)?;
+    pass.stand_for(&siblings);
+    let weights = pass.builder.concat(&weights, 0)?;
+    let mut merged = pass.builder.matmul_transposed(input, weights)?;
+    for step in &steps {
+        merged = take_step(pass, merged, step, &widths)?;
+    }
+    let mut start = 0;
+    for (end, width) in ends.into_iter().zip(widths) {
+        pass.copies[end.0] = Some(pass.builder.slice(merged, last, start, width, 1)?);
+        start += width;
+    }
+    Ok(pass.copies[value.0])
+}
+
+/// Moves `ends` past a cast that all of them take, or a scale or a bias that some do.
+fn advance(pass: &Pass, ends: &mut [Value]) -> Option<Step> {
+    let old = pass.old;
+    let is_per_column = |operand: Value| {
+        let node = &old[operand];
+        let leading = 0..node.shape.len() - 1;
+        node.is_constant
+            && match &node.op {
+                Op::View { coordinates, .. } => {
+                    leading.cartesian_product(coordinates).all(|(axis, index)| !index.uses(axis))
+                }
+                _ => node.shape[leading].iter().all(|&size| size == 1),
+            }
+    };
+    let next = |end: Value| {
+        let user = pass.only_user(end)?;
+        let Op::Map(op @ (ScalarOp::Cast | ScalarOp::Add | ScalarOp::Mul)) = old[user].op else {
+            return None;
+        };
+        let columns = old[user].inputs.iter().filter(|&&input| is_per_column(input)).count();
+        (columns == op.arity() - 1).then_some((op, old[user].dtype, user))
+    };
+    let (op, dtype, _) = ends.iter().find_map(|&end| next(end))?;
+    let matching =
+        |&end: &Value| next(end).filter(|found| (found.0, found.1) == (op, dtype)).map(|found| found.2);
+    let nodes = ends.iter().map(matching).collect_vec();
+    if op == ScalarOp::Cast && nodes.contains(&None) {
+        return None;
+    }
+    ends.iter_mut().zip(&nodes).for_each(|(end, node)| *end = node.unwrap_or(*end));
+    Some(Step { op, dtype, nodes })
+}
+
+fn take_step(pass: &mut Pass, merged: Value, step: &Step, widths: &[usize]) -> Result<Value> {
+    let old = pass.old;
+    let taken = step.nodes.iter().flatten().copied().collect_vec();
+    if step.op == ScalarOp::Cast {
+        pass.stand_for(&taken);
+        return pass.builder.cast(merged, step.dtype);
+    }
+    let mut columns = Vec::new();
+    for (node, &width) in step.nodes.iter().zip(widths) {
+        let constant = node.and_then(|node| old[node].inputs.iter().find(|&&input| old[input].is_constant));
+        columns.push(match constant {
+            Some(&constant) => {
+                let mut coordinates = vec![Index::default(); old[constant].shape.len() - 1];
+                coordinates.push(Index::var(0, width));
+                let constant = pass.copy(constant)?;
+                pass.builder.view(constant, &[width], coordinates)?
+            }
+            None => pass.builder.full(step.dtype, &[width], i64::from(step.op == ScalarOp::Mul))?,
+        });
+    }
+    pass.stand_for(&taken);
+    let columns = pass.builder.concat(&columns, 0)?;
+    pass.builder.map(step.op, &[merged, columns])
+}

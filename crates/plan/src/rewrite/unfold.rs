@@ -1,0 +1,138 @@
+//! Respells the products and reductions that no kernel would run well as they are.
+
+use super::Pass;
+use crate::Options;
+use crate::precision::product_precision;
+use anyhow::Result;
+use itertools::Itertools;
+use truexec_ir::{Builder, Index, Node, Op, ReduceOp, ScalarOp, Value, WindowAxis};
+
+/// Tensor cores consume this many bytes of a row in one instruction.
+const STEP_BYTES: usize = 32;
+/// A group with fewer channels than this is bound by memory, and gains nothing from a product kernel.
+const LEAST_GROUP_CHANNELS: usize = 8;
+
+pub fn product(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<Value>> {
+    let (old, node) = (pass.old, &pass.old[value]);
+    if !matches!(node.op, Op::MatMul | Op::Conv { .. }) {
+        return Ok(None);
+    }
+    let operands = pass.inputs(value)?;
+    let (x, weights, builder) = (operands[0], operands[1], &mut pass.builder);
+    let precision = product_precision(old, value, options);
+    let Op::Conv { groups, window } = &node.op else {
+        return precision.is_none().then(|| matmul_as_sum(builder, node, x, weights)).transpose();
+    };
+    let filter = &old[node.inputs[1]].shape[1..];
+    let is_thin = *groups > 1 && filter[0] < LEAST_GROUP_CHANNELS;
+    let Some(precision) = precision.filter(|_| window.len() <= 3 && !is_thin) else {
+        return conv_as_sum(builder, node, x, weights, *groups, window).map(Some);
+    };
+    let size = precision.operand_type().size();
+    let has_taps = filter[1..].iter().any(|&taps| taps > 1);
+    if *groups > 1 || !has_taps || 2 * filter[0] * size >= STEP_BYTES {
+        return Ok(None);
+    }
+    let fits_one_step = filter.iter().product::<usize>() * size <= 2 * STEP_BYTES;
+    let kept = if fits_one_step { 0 } else { window.len() - 1 };
+    with_taps_as_channels(builder, node, x, weights, window, kept, 16 / size).map(Some)
+}
+
+/// Gives a convolution of few channels, such as an image's three, rows long enough for tensor cores:
+/// the taps of all but the first `kept` spatial axes become channels, padded to a multiple of `unit`.
+fn with_taps_as_channels(
+    builder: &mut Builder,
+    node: &Node,
+    x: Value,
+    weights: Value,
+    window: &[WindowAxis],
+    kept: usize,
+    unit: usize,
+) -> Result<Value> {
+    let (image, filter) = (builder.shape(x).to_vec(), builder.shape(weights).to_vec());
+    let folded = [&filter[2 + kept..], &filter[1..2]].concat();
+    let used: usize = folded.iter().product();
+    let channel = Index::var(1, used.next_multiple_of(unit));
+    // The outermost digit is not wrapped, so that the padding lies outside the filter.
+    let inner: usize = folded[1..].iter().product();
+    let mut digits = channel.modulo(inner).unflatten(&folded[1..]);
+    digits.insert(0, channel.floor_div(inner));
+    let (own_channel, taps) = digits.split_last().expect("there is a channel digit");
+
+    let shape =
+        [&[image[0], used.next_multiple_of(unit)], &image[2..2 + kept], &node.shape[2 + kept..]].concat();
+    let mut coordinates = Index::axes(&shape);
+    coordinates[1] = own_channel.clone();
+    for ((coordinate, axis), tap) in coordinates[2 + kept..].iter_mut().zip(&window[kept..]).zip(taps) {
+        *coordinate = axis.coordinate(coordinate.clone(), tap.clone());
+    }
+    // A padded channel reads zero, since an infinite pixel times a zero weight would be NaN.
+    coordinates[0] = coordinates[0].clone() + channel.floor_div(used) * image[0] as i64;
+    let x = builder.padded_view(x, &shape, coordinates, 0)?;
+
+    let mut shape = [&[filter[0], shape[1]], &filter[2..2 + kept]].concat();
+    shape.resize(filter.len(), 1);
+    let mut coordinates = Index::axes(&shape);
+    coordinates[1] = own_channel.clone();
+    coordinates[2 + kept..].clone_from_slice(taps);
+    let weights = builder.padded_view(weights, &shape, coordinates, 0)?;
+
+    let mut window = window.to_vec();
+    window[kept..].fill(WindowAxis::DENSE);
+    builder.conv(x, weights, 1, &window)
+}
+
+fn conv_as_sum(
+    builder: &mut Builder,
+    node: &Node,
+    x: Value,
+    weights: Value,
+    groups: usize,
+    window: &[WindowAxis],
+) -> Result<Value> {
+    let (rank, filter) = (node.shape.len(), builder.shape(weights)[1..].to_vec());
+    let shape = [&node.shape[..], &filter].concat();
+    let axes = Index::axes(&shape);
+    let channel = axes[1].floor_div(node.shape[1] / groups) * filter[0] as i64 + axes[rank].clone();
+    let spatial = window
+        .iter()
+        .enumerate()
+        .map(|(k, axis)| axis.coordinate(axes[2 + k].clone(), axes[rank + 1 + k].clone()));
+    let x =
+        builder.padded_view(x, &shape, [axes[0].clone(), channel].into_iter().chain(spatial).collect(), 0)?;
+    let weights = builder.view(weights, &shape, [&axes[1..2], &axes[rank..]].concat())?;
+    sum_of_products(builder, node, x, weights)
+}
+
+fn matmul_as_sum(builder: &mut Builder, node: &Node, a: Value, b: Value) -> Result<Value> {
+    let rank = node.shape.len();
+    let shape = [&node.shape[..], &builder.shape(a)[rank - 1..]].concat();
+    let axes = Index::axes(&shape);
+    let batch = &axes[..builder.shape(b).len() - 2];
+    let a = builder.view(a, &shape, [&axes[..rank - 1], &axes[rank..]].concat())?;
+    let b = builder.view(b, &shape, [batch, &axes[rank - 1..]].concat())?;
+    sum_of_products(builder, node, a, b)
+}
+
+fn sum_of_products(builder: &mut Builder, node: &Node, a: Value, b: Value) -> Result<Value> {
+    let factors = [builder.cast(a, node.dtype)?, builder.cast(b, node.dtype)?];
+    let products = builder.map(ScalarOp::Mul, &factors)?;
+    let summed = (node.shape.len()..builder.shape(products).len()).collect_vec();
+    builder.reduce(ReduceOp::Sum, products, &summed, false)
+}
+
+/// Splits a reduction of few, long rows in two, because each row occupies only one block of a GPU.
+pub fn long_reduction(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
+    const LONG: usize = 1 << 16;
+    const FEW: usize = 64;
+    let (old, node) = (pass.old, &pass.old[value]);
+    let Op::Reduce(op) = node.op else { return Ok(None) };
+    let (rows, run) = (node.elements(), old[node.inputs[0]].elements() / node.elements());
+    let parts = (2..=256).rev().find(|parts| run % parts == 0);
+    let Some(parts) = parts.filter(|_| run > LONG && rows < FEW) else { return Ok(None) };
+    let input = pass.copy(node.inputs[0])?;
+    let rank = node.shape.len();
+    let split = pass.builder.reshape(input, &[&node.shape[..], &[parts, run / parts]].concat())?;
+    let partial = pass.builder.reduce(op, split, &[rank + 1], false)?;
+    pass.builder.reduce(op, partial, &[rank], false).map(Some)
+}

@@ -1,0 +1,264 @@
+//! Decides which nodes are stored. The rest are computed wherever they are read.
+//!
+//! The graph is walked backwards, so every demand for a node is known when its turn comes.
+
+use crate::layout::{Arrangement, Layout, Location};
+use crate::sites::{Site, Sites, coordinates_in_order, domain, matrix_coordinates};
+use crate::{COLUMN, Options, Place, ROW};
+use itertools::Itertools;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashSet};
+use truexec_ir::{Graph, Index, Op, Value};
+use truexec_tensor::DType;
+
+/// Storing an element and loading it again takes about as long as this many operations.
+const STORE_COST: usize = 24;
+/// A kernel launch takes about as long as this many operations.
+const LAUNCH_COST: usize = 1 << 20;
+/// Bounds what one node may bring into a program, and with it the compiler's time and stack.
+const MOST_INLINED: usize = 96;
+/// A lookup table of at least this many elements is a weight, and is stored as narrow as the others.
+const LEAST_TABLE_ELEMENTS: usize = 1 << 16;
+
+/// Tells kernels apart. A node that is both an anchor and copied has two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct KernelId {
+    /// Kernels run in the order of their ids. Setup comes first.
+    pub is_runtime: bool,
+    after: Option<Value>,
+    pub is_copy: bool,
+    pub anchor: Value,
+}
+
+/// A node that a kernel writes.
+pub struct Root {
+    pub value: Value,
+    pub site: Site,
+    pub locations: Vec<Location>,
+}
+
+pub struct Schedule {
+    pub kernels: BTreeMap<KernelId, Vec<Root>>,
+    /// Where kernels other than its own load each node. Without a home, they compute it.
+    pub homes: Vec<Option<Location>>,
+}
+
+/// A kernel's need for a node, at a site.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Demand {
+    site: Site,
+    /// How many times the kernel evaluates it.
+    points: usize,
+    at_runtime: bool,
+}
+
+struct Scheduler<'a, 'graph> {
+    graph: &'graph Graph,
+    layout: &'a mut Layout<'graph>,
+    sites: &'a Sites,
+    storage: &'a [DType],
+    options: &'a Options,
+    costs: Vec<usize>,
+    demands: Vec<HashSet<Demand>>,
+    is_table: Vec<bool>,
+    schedule: Schedule,
+}
+
+/// The site at which an attention kernel evaluates its scores.
+pub fn score_site(graph: &Graph, attention: Value) -> Site {
+    let scores = &graph[graph[attention].inputs[0]].shape;
+    let [batches, rows, _] = domain(graph, attention);
+    // The first matmul anchors nothing else, so it can name the score's program.
+    let anchor = graph[attention].inputs[2];
+    Site { anchor, coordinates: matrix_coordinates(scores, [batches, rows, scores[scores.len() - 1]]) }
+}
+
+pub fn schedule<'a>(
+    layout: &mut Layout<'a>,
+    sites: &Sites,
+    storage: &[DType],
+    options: &Options,
+) -> Schedule {
+    let (graph, count) = (layout.graph, layout.graph.nodes.len());
+    let mut scheduler = Scheduler {
+        graph,
+        layout,
+        sites,
+        storage,
+        options,
+        costs: inlining_costs(graph, sites),
+        demands: vec![HashSet::new(); count],
+        is_table: vec![false; count],
+        schedule: Schedule { kernels: BTreeMap::new(), homes: vec![None; count] },
+    };
+    graph.values().rev().for_each(|value| scheduler.visit(value));
+    scheduler.schedule
+}
+
+/// The operations that computing each node from stored ones may take.
+fn inlining_costs(graph: &Graph, sites: &Sites) -> Vec<usize> {
+    let mut costs: Vec<usize> = Vec::with_capacity(graph.nodes.len());
+    for (value, node) in graph.values().zip(&graph.nodes) {
+        let inlined =
+            node.inputs.iter().unique().filter(|&&input| graph[input].is_constant == node.is_constant);
+        let inherited: usize = inlined.map(|input| costs[input.0]).filter(|&cost| cost <= MOST_INLINED).sum();
+        costs.push(match node.op {
+            Op::View { fill: None, .. } => inherited,
+            Op::Map(_) | Op::View { .. } | Op::Gather { .. } if sites.get(value).is_none() => inherited + 1,
+            _ => 0,
+        });
+    }
+    costs
+}
+
+impl Scheduler<'_, '_> {
+    fn visit(&mut self, value: Value) {
+        let node = &self.graph[value];
+        let demands = std::mem::take(&mut self.demands[value.0]);
+        let (mut computed, outside): (Vec<_>, Vec<_>) =
+            demands.into_iter().partition(|demand| self.sites.get(value) == Some(&demand.site));
+        let is_read = self.is_table[value.0] || !outside.is_empty();
+        self.schedule.homes[value.0] = if is_read { self.home(value, &outside) } else { None };
+        if self.schedule.homes[value.0].is_none() {
+            computed.extend(outside);
+        }
+        if !matches!(node.op, Op::Concat(_)) {
+            computed.extend(self.add_roots(value));
+        }
+        if matches!(node.op, Op::Attention { .. }) {
+            let site = score_site(self.graph, value);
+            let points = self.graph[node.inputs[0]].elements();
+            self.demands[node.inputs[0].0].insert(Demand { site, points, at_runtime: true });
+        }
+        if matches!(node.op, Op::Gather { .. }) {
+            self.is_table[node.inputs[0].0] = true;
+        }
+        for demand in computed {
+            for (input, site) in self.sites.reads(self.graph, value, &demand.site) {
+                let points = if matches!(node.op, Op::Reduce(_)) {
+                    self.graph[input].elements()
+                } else {
+                    demand.points
+                };
+                self.demands[input.0].insert(Demand { site, points, ..demand });
+            }
+        }
+    }
+
+    /// Assigns the writing of `value` to kernels, and returns their demands.
+    fn add_roots(&mut self, value: Value) -> Vec<Demand> {
+        let (node, layout) = (&self.graph[value], &*self.layout);
+        let is_given = layout.given[value.0].is_some();
+        let at_runtime = |location: &Location| !matches!(layout.buffer(location).place, Place::Prepared);
+        let mut demands = Vec::new();
+        if is_given && self.sites.get(value).is_some() {
+            let id =
+                KernelId { is_runtime: !node.is_constant, after: Some(value), is_copy: false, anchor: value };
+            self.schedule.kernels.insert(id, Vec::new());
+        }
+        for is_runtime in [false, true] {
+            let locations = layout.stores[value.0]
+                .iter()
+                .filter(|&at| at_runtime(at) == is_runtime)
+                .cloned()
+                .collect_vec();
+            let Some(first) = locations.first() else { continue };
+            let own = self.sites.get(value).filter(|_| !is_given && is_runtime != node.is_constant);
+            let site = own.cloned().unwrap_or_else(|| {
+                let stride = |axis: &usize| Reverse(first.address.stride(*axis));
+                let order = (0..node.shape.len()).sorted_by_key(stride).collect_vec();
+                let coordinates =
+                    coordinates_in_order(&Index::var(ROW, node.elements()), &node.shape, &order);
+                Site { anchor: value, coordinates }
+            });
+            let after = self.sites.latest[value.0].filter(|_| is_runtime != node.is_constant);
+            let id = KernelId { is_runtime, after, is_copy: own.is_none(), anchor: site.anchor };
+            demands.push(Demand { site: site.clone(), points: node.elements(), at_runtime: is_runtime });
+            self.schedule.kernels.entry(id).or_default().push(Root { value, site, locations });
+        }
+        // A constant that an inference copies is loaded from its home, not computed.
+        demands.retain(|demand| {
+            !demand.at_runtime || !node.is_constant || self.schedule.homes[value.0].is_none()
+        });
+        demands
+    }
+
+    fn home(&mut self, value: Value, demands: &[Demand]) -> Option<Location> {
+        let (node, dtype) = (&self.graph[value], self.storage[value.0]);
+        if node.is_constant
+            && let Some(home) = self.rearranged_weights(value, demands)
+        {
+            return Some(home);
+        }
+        let is_table = self.is_table[value.0];
+        if self.sites.scores.contains(&value) || matches!(node.op, Op::View { .. } | Op::Iota) && !is_table {
+            return None;
+        }
+        let is_exact = |location: &&Location| {
+            let buffer = self.layout.buffer(location);
+            let is_ready = buffer.is_constant() || !node.is_constant;
+            is_ready && (buffer.dtype.size() >= dtype.size() || buffer.dtype == node.dtype)
+        };
+        if let Some(location) = self.layout.locations(value).find(is_exact) {
+            return Some(location.clone());
+        }
+        let arrangement = Arrangement::Dense(self.sites.innermost[value.0]);
+        (is_table || !self.is_worth_inlining(value, demands))
+            .then(|| self.layout.allocate(value, dtype, arrangement))
+    }
+
+    /// A narrow copy of a lookup table, or a depthwise filter with its channels side by side.
+    fn rearranged_weights(&mut self, value: Value, demands: &[Demand]) -> Option<Location> {
+        let node = &self.graph[value];
+        if self.is_table[value.0] && node.dtype == DType::F32 && node.elements() >= LEAST_TABLE_ELEMENTS {
+            let dtype = self.options.float_precision(node, node.dtype).operand_type();
+            return (dtype != node.dtype)
+                .then(|| self.layout.allocate(value, dtype, Arrangement::row_major(&node.shape)));
+        }
+        let is_filter = |demand: &Demand| {
+            let at = &demand.site.coordinates;
+            matches!(self.graph[demand.site.anchor].op, Op::Reduce(_))
+                && at.len() > 2
+                && at[0].uses(ROW)
+                && at[1..].iter().all(|index| !index.uses(ROW))
+                && at[1..].iter().any(|index| index.uses(COLUMN))
+        };
+        let is_computed_view = matches!(node.op, Op::View { .. });
+        (!is_computed_view && demands.iter().any(|demand| demand.at_runtime && is_filter(demand)))
+            .then(|| self.layout.allocate(value, self.storage[value.0], Arrangement::Dense(0)))
+    }
+
+    fn is_worth_inlining(&self, value: Value, demands: &[Demand]) -> bool {
+        let node = &self.graph[value];
+        if !matches!(node.op, Op::Map(_) | Op::Gather { .. })
+            || node.is_constant && demands.iter().any(|demand| demand.at_runtime)
+        {
+            return false;
+        }
+        let cost = match self.sites.get(value) {
+            Some(site) if self.follows_from_stored(value, site.anchor, 3) => 2,
+            Some(_) => return false,
+            None => self.costs[value.0],
+        };
+        let points = demands.iter().fold(0usize, |sum, demand| sum.saturating_add(demand.points));
+        let repeated = points.saturating_sub(node.elements()).saturating_mul(cost);
+        let copies = demands.iter().counts_by(|demand| demand.site.anchor).into_values().max().unwrap_or(0);
+        let launch = if self.sites.get(value).is_some() { 0 } else { LAUNCH_COST };
+        cost * copies <= MOST_INLINED && copies <= 4 && repeated <= node.elements() * STORE_COST + launch
+    }
+
+    /// Whether a few steps lead from what the kernel of `anchor` stores anyway, or could store in a
+    /// single byte, to `value`.
+    fn follows_from_stored(&self, value: Value, anchor: Value, steps: usize) -> bool {
+        let node = &self.graph[value];
+        let is_at_hand = |&input: &Value| {
+            self.graph[input].is_constant
+                || !self.layout.stores[input.0].is_empty()
+                || self.demands[input.0].iter().any(|demand| demand.site.anchor != anchor)
+                || self.graph[input].dtype.size() == 1 && node.dtype.size() > 1
+                || steps > 1 && self.follows_from_stored(input, anchor, steps - 1)
+        };
+        let is_own = self.sites.get(value).is_some_and(|site| site.anchor == anchor);
+        is_own && matches!(node.op, Op::Map(_) | Op::View { .. }) && node.inputs.iter().all(is_at_hand)
+    }
+}

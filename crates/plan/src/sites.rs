@@ -1,0 +1,232 @@
+//! Finds, for each node, the kernel that could compute it without storing its inputs first.
+//!
+//! Every heavy node and most reductions anchor a kernel. A later node has a *site* in that kernel if
+//! each of its elements belongs to one point of the kernel's domain, and all else that it reads is
+//! ready before the kernel starts. Epilogues, softmax and the norms all follow from this one rule.
+
+use crate::{BATCH, COLUMN, ROW};
+use itertools::Itertools;
+use std::collections::HashSet;
+use truexec_ir::{Graph, Index, Op, Value};
+
+/// Bounds the length of a program, and with it the compiler's time and stack.
+const MOST_MEMBERS: usize = 160;
+
+/// Where a node is computed.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Site {
+    /// The node that anchors the kernel.
+    pub anchor: Value,
+    /// The node's coordinates at each point of the kernel's domain.
+    pub coordinates: Vec<Index>,
+}
+
+pub struct Sites {
+    sites: Vec<Option<Site>>,
+    /// The last anchor that each node depends on.
+    pub latest: Vec<Option<Value>>,
+    /// The axis of each node that should be contiguous in memory.
+    pub innermost: Vec<usize>,
+    /// The nodes between an attention's two matmuls, the first included. They are never stored.
+    pub scores: HashSet<Value>,
+}
+
+/// The variables of a domain of batches, rows and columns.
+pub fn point(domain: [usize; 3]) -> [Index; 3] {
+    [BATCH, ROW, COLUMN].map(|id| Index::var(id, domain[id]))
+}
+
+/// The axes of a tensor from outermost to innermost.
+pub fn axis_order(rank: usize, innermost: usize) -> Vec<usize> {
+    (0..rank).sorted_by_key(|&axis| axis == innermost).collect()
+}
+
+/// The coordinates in `shape` of `position`, which counts through the axes in `order`.
+pub fn coordinates_in_order(position: &Index, shape: &[usize], order: &[usize]) -> Vec<Index> {
+    let digits = position.unflatten(&order.iter().map(|&axis| shape[axis]).collect_vec());
+    order.iter().zip(digits).sorted_by_key(|(axis, _)| **axis).map(|(_, digit)| digit).collect()
+}
+
+/// The batches, rows and columns of the kernel that `anchor` anchors.
+pub fn domain(graph: &Graph, anchor: Value) -> [usize; 3] {
+    let (node, elements) = (&graph[anchor], graph[anchor].elements());
+    match (&node.op, node.shape.last_chunk()) {
+        (Op::Conv { groups, .. }, _) => [*groups, elements / node.shape[1], node.shape[1] / groups],
+        (Op::MatMul, Some(&[_, columns])) if graph[node.inputs[1]].shape.len() == 2 => {
+            [1, elements / columns, columns]
+        }
+        (Op::MatMul | Op::Attention { .. }, Some(&[rows, columns])) => {
+            [elements / rows / columns, rows, columns]
+        }
+        (Op::Reduce(_), _) => [1, elements, graph[node.inputs[0]].elements() / elements],
+        _ => [1, elements, 1],
+    }
+}
+
+/// The coordinates of a stack of matrices at each point of `domain`. Rows may run on through the stack.
+pub fn matrix_coordinates(shape: &[usize], domain: [usize; 3]) -> Vec<Index> {
+    let [batch, row, column] = point(domain);
+    let leading = &shape[..shape.len() - 1];
+    let mut coordinates = Index::dot(&[batch, row], &[domain[ROW], 1]).unflatten(leading);
+    coordinates.push(column);
+    coordinates
+}
+
+/// The coordinates of images at each point of a domain of groups, pixels and channels.
+pub fn image_coordinates(shape: &[usize], domain: [usize; 3]) -> Vec<Index> {
+    let [group, pixel, channel] = point(domain);
+    let mut coordinates = pixel.unflatten(&[&shape[..1], &shape[2..]].concat());
+    coordinates.insert(1, group * domain[COLUMN] as i64 + channel);
+    coordinates
+}
+
+impl Sites {
+    pub fn find(graph: &Graph) -> Self {
+        let mut sites =
+            Self { sites: Vec::new(), latest: Vec::new(), innermost: Vec::new(), scores: scores(graph) };
+        let mut members = vec![0; graph.nodes.len()];
+        for (value, node) in graph.values().zip(&graph.nodes) {
+            // Constants are ready before any inference starts.
+            let awaited = node.inputs.iter().filter(|&&input| graph[input].is_constant == node.is_constant);
+            let latest = awaited.filter_map(|input| sites.latest[input.0]).max();
+            sites.innermost.push(sites.preferred_innermost(graph, value));
+            let joined = latest.filter(|anchor| members[anchor.0] < MOST_MEMBERS);
+            let site = match sites.scores.contains(&value) {
+                true => None,
+                false => joined
+                    .and_then(|anchor| sites.join(graph, value, anchor))
+                    .or_else(|| sites.anchor(graph, value)),
+            };
+            site.iter().for_each(|site| members[site.anchor.0] += 1);
+            sites.latest.push(site.as_ref().map(|site| site.anchor).or(latest));
+            sites.sites.push(site);
+        }
+        sites
+    }
+
+    pub fn get(&self, value: Value) -> Option<&Site> {
+        self.sites[value.0].as_ref()
+    }
+
+    /// Where each input of `value` is read when `value` is computed at `at`. A gather's data is left out.
+    pub fn reads(&self, graph: &Graph, value: Value, at: &Site) -> Vec<(Value, Site)> {
+        let (node, anchor) = (&graph[value], at.anchor);
+        let same = |inputs: &[Value]| inputs.iter().map(|&input| (input, at.clone())).collect();
+        let first = |coordinates| vec![(node.inputs[0], Site { anchor, coordinates })];
+        let joined =
+            node.inputs.first().and_then(|&input| self.get(input)).filter(|site| site.anchor == anchor);
+        match (&node.op, joined) {
+            (Op::Map(_), _) => same(&node.inputs),
+            (Op::Gather { .. }, _) => same(&node.inputs[1..]),
+            // Equal coordinates are not always spelled alike, so they are not derived a second time.
+            (Op::View { .. } | Op::Reduce(_), Some(site)) if self.get(value) == Some(at) => {
+                first(site.coordinates.clone())
+            }
+            (Op::View { coordinates, .. }, _) => {
+                let sizes = &graph[node.inputs[0]].shape;
+                let inside = |(index, &size): (&Index, &usize)| match node.op {
+                    Op::View { fill: Some(_), .. } => index.at(&at.coordinates).clamped(size),
+                    _ => index.at(&at.coordinates),
+                };
+                first(coordinates.iter().zip(sizes).map(inside).collect())
+            }
+            (Op::Reduce(_), _) => {
+                let reduced = &graph[node.inputs[0]].shape[node.shape.len()..];
+                let column = Index::var(COLUMN, reduced.iter().product());
+                first([at.coordinates.clone(), column.unflatten(reduced)].concat())
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    fn anchor(&self, graph: &Graph, value: Value) -> Option<Site> {
+        let (node, domain) = (&graph[value], domain(graph, value));
+        let coordinates = match node.op {
+            Op::Conv { .. } => image_coordinates(&node.shape, domain),
+            Op::MatMul | Op::Attention { .. } => matrix_coordinates(&node.shape, domain),
+            Op::Reduce(_) | Op::Scan(_) | Op::Sort { .. } | Op::Scatter(_) => {
+                let order = axis_order(node.shape.len(), self.innermost[value.0]);
+                coordinates_in_order(&point(domain)[ROW], &node.shape, &order)
+            }
+            _ => return None,
+        };
+        Some(Site { anchor: value, coordinates })
+    }
+
+    fn join(&self, graph: &Graph, value: Value, anchor: Value) -> Option<Site> {
+        let node = &graph[value];
+        let is_reduction = matches!(graph[anchor].op, Op::Reduce(_));
+        if matches!(graph[anchor].op, Op::Scan(_) | Op::Sort { .. } | Op::Scatter(_)) {
+            return None;
+        }
+        let site_of = |input: Value| self.get(input).filter(|site| site.anchor == anchor);
+        let uses_column = |coordinates: &[Index]| coordinates.iter().any(|index| index.uses(COLUMN));
+        let [_, rows, columns] = domain(graph, anchor);
+        let coordinates = match &node.op {
+            Op::Map(_) => {
+                let inside = node.inputs.iter().filter(|input| self.latest[input.0] == Some(anchor));
+                inside.map(|&input| site_of(input)).all_equal_value().ok()??.coordinates.clone()
+            }
+            Op::View { coordinates, fill: None } => {
+                let (source, site) = (&graph[node.inputs[0]], site_of(node.inputs[0])?);
+                let position = Index::flatten(coordinates, &source.shape);
+                // A row's result may be spread back over the row's columns.
+                let (read, repeated): (Vec<_>, Vec<_>) =
+                    (0..node.shape.len()).partition(|&axis| position.uses(axis));
+                let repeats = repeated.iter().map(|&axis| node.shape[axis]).collect_vec();
+                let count: usize = repeats.iter().product();
+                let spreads = is_reduction && count == columns && !uses_column(&site.coordinates);
+                (node.elements() == source.elements() * count && (count == 1 || spreads)).then_some(())?;
+                let extents =
+                    (0..node.shape.len()).map(|axis| if read.contains(&axis) { node.shape[axis] } else { 1 });
+                let mut point = position
+                    .solve(&extents.collect_vec(), &Index::flatten(&site.coordinates, &source.shape))?;
+                for (axis, digit) in repeated.into_iter().zip(Index::var(COLUMN, count).unflatten(&repeats)) {
+                    point[axis] = digit;
+                }
+                point
+            }
+            Op::Reduce(_) if is_reduction && domain(graph, value) == [1, rows, columns] => {
+                let kept = &site_of(node.inputs[0])?.coordinates[..node.shape.len()];
+                (!uses_column(kept)).then(|| kept.to_vec())?
+            }
+            _ => return None,
+        };
+        Some(Site { anchor, coordinates })
+    }
+
+    /// Convolutions want their channels innermost, and whatever follows them keeps that.
+    fn preferred_innermost(&self, graph: &Graph, value: Value) -> usize {
+        let node = &graph[value];
+        let last = node.shape.len().saturating_sub(1);
+        let mut inputs = node.inputs.iter().filter(|&&input| !graph[input].is_constant);
+        let preferred = match &node.op {
+            Op::Conv { .. } => Some(1),
+            Op::Map(_) | Op::Concat(_) | Op::Reduce(_) => {
+                inputs.map(|input| self.innermost[input.0]).find(|&axis| axis < last)
+            }
+            Op::View { coordinates, .. } => inputs.next().and_then(|input| {
+                let contiguous = coordinates.get(self.innermost[input.0])?;
+                (0..last)
+                    .rfind(|&axis| contiguous.stride(axis) == Some(1) && contiguous.stride(last) != Some(1))
+            }),
+            _ => None,
+        };
+        preferred.unwrap_or(last)
+    }
+}
+
+fn scores(graph: &Graph) -> HashSet<Value> {
+    let mut scores = HashSet::new();
+    for node in graph.nodes.iter().filter(|node| matches!(node.op, Op::Attention { .. })) {
+        let (product, last) = (node.inputs[2], node.inputs[0]);
+        let mut between = HashSet::from([product]);
+        for value in (product.0..=last.0).map(Value) {
+            if graph[value].inputs.iter().any(|input| between.contains(input)) {
+                between.insert(value);
+            }
+        }
+        scores.extend(between);
+    }
+    scores
+}
