@@ -185,6 +185,15 @@ impl KernelSummary {
     pub fn new(name: impl Into<String>, kind: KernelKind, precision: Precision) -> Self {
         Self { name: name.into(), kind, precision, ..Self::default() }
     }
+
+    /// How a sentence refers to it: by its ONNX nodes, which the user knows, if it has any.
+    pub(crate) fn label(&self) -> String {
+        match self.nodes.as_slice() {
+            [] => self.name.clone(),
+            [only] => only.clone(),
+            [first, rest @ ..] => format!("{first} (+{})", rest.len()),
+        }
+    }
 }
 
 /// An input or output of a plan.

@@ -18,7 +18,7 @@ impl Line {
         };
         let (mean_x, mean_y) = (mean(&|x, _| x), mean(&|_, y| y));
         let slope = mean(&|x, y| (x - mean_x) * (y - mean_y)) / mean(&|x, _| (x - mean_x).powi(2));
-        slope.is_finite().then(|| Self { intercept: mean_y - slope * mean_x, slope })
+        slope.is_finite().then_some(Self { intercept: mean_y - slope * mean_x, slope })
     }
 }
 

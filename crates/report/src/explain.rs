@@ -1,0 +1,69 @@
+//! What any number of saved runs say, each alone and together.
+
+use serde::{Serialize, Serializer};
+
+use crate::compare::Comparison;
+use crate::findings::{Code, Finding};
+use crate::json::Schema;
+use crate::report::Report;
+use crate::samples::{Samples, Summary};
+use crate::sweep::Sweep;
+
+/// The findings of one run or several.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Explanation {
+    schema: Schema,
+    /// The compute time, if there is just one run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compute_ms: Option<Summary>,
+    /// What the runs show together, then what each shows.
+    pub findings: Vec<Finding>,
+    /// The second run against the first, if there are two and they are no batch series.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub comparison: Option<Comparison>,
+    /// The batch series that the runs form, if they do.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sweep: Option<Sweep>,
+    /// The runs. Their JSON leaves out the samples, which are in the files that they came from.
+    #[serde(serialize_with = "without_samples")]
+    pub runs: Vec<Report>,
+}
+
+fn without_samples<S: Serializer>(runs: &[Report], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(runs.iter().map(|run| {
+        let mut run = run.clone();
+        (run.samples, run.warm_up_ms) = (Samples::default(), Vec::new());
+        run
+    }))
+}
+
+impl Explanation {
+    /// Explains analysed runs.
+    pub fn of(runs: Vec<Report>) -> Self {
+        if let [only] = runs.as_slice() {
+            let (compute_ms, findings) = (only.compute_ms.clone(), only.findings.clone());
+            return Self { compute_ms, findings, runs, ..Self::default() };
+        }
+        let mut sweep = Sweep::of_runs(&runs);
+        sweep.iter_mut().flat_map(|sweep| &mut sweep.points).for_each(|point| point.report = None);
+        let comparison = match runs.as_slice() {
+            [base, new] if sweep.is_none() => {
+                Comparison::of_runs(base, new, Comparison::DEFAULT_THRESHOLD).ok()
+            }
+            _ => None,
+        };
+        let findings = match &comparison {
+            Some(comparison) => comparison.findings.clone(),
+            None => {
+                let of_series = sweep.iter().flat_map(|sweep| &sweep.findings[..sweep.curves.len()]).cloned();
+                let of_each = runs.iter().enumerate().flat_map(|(position, run)| {
+                    let relevant = run.findings.iter().filter(|finding| finding.code != Code::TooFewSamples);
+                    relevant.map(move |finding| finding.about(&format!("Run {}", position + 1)))
+                });
+                of_series.chain(of_each).collect()
+            }
+        };
+        Self { findings, comparison, sweep, runs, ..Self::default() }
+    }
+}

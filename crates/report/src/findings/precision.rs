@@ -1,0 +1,77 @@
+//! Findings about work that did not run in the precision asked for.
+
+use itertools::Itertools;
+
+use super::{Code, Finding};
+use crate::plan::{KernelSummary, PlanSummary, Precision};
+use crate::render::words::{self, percent};
+use crate::report::Report;
+
+/// Attention and a network's first and last layers stay wide by design, and come to less than this.
+const NOTABLE_SHARE: f64 = 0.10;
+
+pub(super) fn without_scales(report: &Report) -> Option<Finding> {
+    let requested = report.precision.requested.filter(|precision| precision.is_quantized())?;
+    let advice = format!(
+        "Calibrate on real data with `truexec quantize MODEL -o OUT --precision {requested} --calib DATA`."
+    );
+    if report.precision.synthetic_scales {
+        let message =
+            format!("The {requested} scales are invented: the timings hold, but the outputs are wrong.");
+        let evidence = "The model had no Q/DQ nodes, and no calibration data was given.";
+        return Some(Finding::new(Code::Int8WithoutQdq, message, evidence, advice));
+    }
+    let plan = report.plan.as_ref()?;
+    let lacks_scales = |kernel: &KernelSummary| {
+        !kernel.precision.is_quantized()
+            && kernel.wider_because.as_ref().is_none_or(|why| why.contains("Q/DQ"))
+    };
+    plan.arithmetic_kernels().all(lacks_scales).then(|| {
+        let message =
+            format!("{requested} was asked for, but the model has no scales, so none of it runs so.");
+        let evidence = format!("Executed: {}.", words::shares(&report.precision.flops_share));
+        Finding::new(Code::Int8WithoutQdq, message, evidence, advice)
+    })
+}
+
+pub(super) fn fallback(report: &Report) -> Option<Finding> {
+    let requested = report.precision.requested?;
+    let shares = &report.precision.flops_share;
+    let wider: f64 = shares
+        .iter()
+        .filter(|(executed, _)| executed.bits() > requested.bits())
+        .map(|(_, share)| share)
+        .sum();
+    if wider < NOTABLE_SHARE {
+        return None;
+    }
+    let mut evidence = format!("FLOPs: {}.", words::shares(shares));
+    if !report.precision.time_share.is_empty() {
+        evidence += &format!(" Time: {}.", words::shares(&report.precision.time_share));
+    }
+    evidence.extend(report.plan.iter().flat_map(|plan| reasons(plan, requested)));
+    Some(Finding::new(
+        Code::PrecisionFallback,
+        format!("{} of the arithmetic ran wider than the {requested} asked for.", percent(wider)),
+        evidence,
+        "Remove the reason given for those nodes. `--profile` shows what each costs.",
+    ))
+}
+
+/// A sentence for each of the costliest reasons, naming the nodes of its largest kernels.
+fn reasons(plan: &PlanSummary, requested: Precision) -> Vec<String> {
+    let wider = plan.arithmetic_kernels().filter(|kernel| kernel.precision.bits() > requested.bits());
+    let groups = wider.into_group_map_by(|kernel| (kernel.precision, kernel.wider_because.as_deref()));
+    let flops =
+        |kernels: &[&KernelSummary]| kernels.iter().map(|kernel| u128::from(kernel.flops)).sum::<u128>();
+    groups
+        .into_iter()
+        .sorted_by_key(|(key, kernels)| (std::cmp::Reverse(flops(kernels)), *key))
+        .take(3)
+        .map(|((precision, reason), mut kernels)| {
+            kernels.sort_by_key(|kernel| std::cmp::Reverse(kernel.flops));
+            let nodes = words::some_of(kernels.iter().map(|kernel| kernel.label()), 3);
+            format!(" In {precision} ({}): {nodes}.", reason.unwrap_or("no reason recorded"))
+        })
+        .collect()
+}

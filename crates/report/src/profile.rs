@@ -1,0 +1,92 @@
+//! Each kernel's time, set against what the device could do at best.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::plan::{KernelSummary, PlanSummary, Precision};
+
+/// The most that a device was measured to do.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Roofline {
+    /// The bandwidth of its main memory.
+    pub bytes_per_second: f64,
+    /// The rate of a large matrix product, in each precision measured.
+    pub flops_per_second: BTreeMap<Precision, f64>,
+}
+
+/// The limit that a kernel would reach first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Bound {
+    /// Arithmetic.
+    Compute,
+    /// Memory bandwidth.
+    Memory,
+}
+
+impl Roofline {
+    /// The least time that a kernel could take. Unknown for a matrix product whose peak was not measured.
+    fn least_ms(&self, kernel: &KernelSummary) -> Option<(f64, Bound)> {
+        let memory = 1e3 * kernel.bytes as f64 / self.bytes_per_second;
+        let compute = match kernel.kind.is_heavy() {
+            true => 1e3 * kernel.flops as f64 / self.flops_per_second.get(&kernel.precision)?,
+            false => 0.0,
+        };
+        let least = if compute > memory { (compute, Bound::Compute) } else { (memory, Bound::Memory) };
+        least.0.is_finite().then_some(least)
+    }
+}
+
+/// The time of the plan's kernel at the same position.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct KernelTime {
+    /// The kernel's name.
+    pub name: String,
+    /// Its time when run on its own.
+    pub ms: f64,
+    /// Its least possible time over its real time. Above 1, its data came from the cache.
+    pub roofline_share: Option<f64>,
+    /// The limit that `roofline_share` refers to.
+    pub bound: Option<Bound>,
+}
+
+/// A plan, timed kernel by kernel.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Profile {
+    /// The sum of the kernels' times.
+    pub total_ms: f64,
+    /// The real compute time less that sum: negative where kernels overlap in the real run.
+    pub gap_ms: Option<f64>,
+    /// The device's measured limits.
+    pub roofline: Option<Roofline>,
+    /// The kernels, in the plan's order.
+    pub kernels: Vec<KernelTime>,
+}
+
+impl Profile {
+    /// A profile from each kernel's time, in the plan's order. Analysing the report fills in the rest.
+    pub fn new(kernel_ms: impl IntoIterator<Item = f64>, roofline: Option<Roofline>) -> Self {
+        let kernels = kernel_ms.into_iter().map(|ms| KernelTime { ms, ..KernelTime::default() }).collect();
+        Self { kernels, roofline, ..Self::default() }
+    }
+
+    pub(crate) fn analyze(&mut self, plan: &PlanSummary, compute_ms: Option<f64>) {
+        for (time, kernel) in self.kernels.iter_mut().zip(&plan.kernels) {
+            let least = self.roofline.as_ref().and_then(|roofline| roofline.least_ms(kernel));
+            let least = least.filter(|_| time.ms > 0.0);
+            time.name.clone_from(&kernel.name);
+            time.roofline_share = least.map(|(least_ms, _)| least_ms / time.ms);
+            time.bound = least.map(|(_, bound)| bound);
+        }
+        self.total_ms = self.kernels.iter().map(|time| time.ms).sum();
+        self.gap_ms = compute_ms.map(|compute_ms| compute_ms - self.total_ms);
+    }
+}

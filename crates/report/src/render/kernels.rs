@@ -1,0 +1,129 @@
+//! The profile as a table, the costliest work first. A network repeats its layers, so kernels that do
+//! the same work in the same way share a row; the page and the CSV also list each on its own.
+
+use itertools::Itertools;
+
+use super::csv::{self, Sheet};
+use super::document::Column::{Number, Text};
+use super::document::{Block, Table, cell};
+use super::words::{self, count, figure, milliseconds, percent, scaled};
+use crate::plan::KernelSummary;
+use crate::profile::{Bound, KernelTime, Profile, Roofline};
+use crate::report::Report;
+
+type Timed<'a> = (&'a KernelSummary, &'a KernelTime);
+
+pub(super) fn profile(report: &Report) -> Vec<Block> {
+    let Some((profile, plan)) = report.profile.as_ref().zip(report.plan.as_ref()) else { return Vec::new() };
+    let work = |(kernel, _): &Timed| {
+        (kernel.kind, kernel.precision, kernel.flops, kernel.bytes, kernel.tactic.clone())
+    };
+    let alike = report.timed_kernels().sorted_by_key(work).chunk_by(work);
+    let groups = alike.into_iter().map(|(_, group)| group.collect_vec());
+    let groups = groups.sorted_by(|left, right| total_ms(right).total_cmp(&total_ms(left))).collect_vec();
+    let each = report.timed_kernels().map(|timed| vec![timed]).collect_vec();
+
+    let label = |group: &[Timed]| group[0].0.label();
+    let every_node = |group: &[Timed]| group[0].0.nodes.join(", ");
+    let folded = &plan.folded_nodes;
+    vec![
+        Block::Heading("Kernels".into()),
+        Block::Table(table(&groups, profile, label)),
+        Block::Paragraph(gap(profile) + &cell(profile.roofline.as_ref(), roofline)),
+        Block::Details(
+            "Every kernel, in launch order".into(),
+            Block::Table(table(&each, profile, every_node)).into(),
+        ),
+        Block::Details(
+            format!("{} folded into constants and views", count(folded.len(), "node")),
+            Block::Paragraph(folded.join(", ")).into(),
+        ),
+    ]
+}
+
+fn total_ms(group: &[Timed]) -> f64 {
+    group.iter().map(|(_, time)| time.ms).sum()
+}
+
+fn table(groups: &[Vec<Timed>], profile: &Profile, name: impl Fn(&[Timed]) -> String) -> Table {
+    let row = |group: &Vec<Timed>| {
+        let ((kernel, first), total_ms) = (group[0], total_ms(group));
+        let each_ms = total_ms / group.len() as f64;
+        let rate = |amount: u64, unit: f64| {
+            cell((amount > 0 && each_ms > 0.0).then_some(1e3 * amount as f64 / each_ms / unit), figure)
+        };
+        let limit = cell(first.roofline_share.zip(first.bound), |(share, bound)| {
+            let bound = if bound == Bound::Compute { "math" } else { "memory" };
+            format!("{} {bound}", percent(share * first.ms / each_ms))
+        });
+        [
+            percent(total_ms / profile.total_ms.max(f64::MIN_POSITIVE)),
+            if group.len() > 1 { format!("{} x", group.len()) } else { String::new() },
+            figure(1e3 * each_ms),
+            rate(if kernel.kind.is_heavy() { kernel.flops } else { 0 }, 1e12),
+            rate(kernel.bytes, 1e9),
+            limit,
+            format!("{} {}", kernel.precision, kernel.kind.name()),
+            kernel.tactic.clone(),
+            name(group),
+        ]
+    };
+    let columns = [
+        Number("time"),
+        Number(""),
+        Number("µs"),
+        Number("TFLOP/s"),
+        Number("GB/s"),
+        Number("of roofline"),
+        Text("kernel"),
+        Text("tactic"),
+        Text("ONNX nodes"),
+    ];
+    let longest = groups.iter().map(|group| total_ms(group)).fold(f64::MIN_POSITIVE, f64::max);
+    let bar = |group: &Vec<Timed>| {
+        let kernel = group[0].0;
+        (total_ms(group) / longest, if kernel.kind.is_heavy() { kernel.precision.name() } else { "light" })
+    };
+    Table { bars: groups.iter().map(bar).collect(), ..Table::new(columns, groups.iter().map(row)) }
+}
+
+fn gap(profile: &Profile) -> String {
+    let real = cell(profile.gap_ms, |gap_ms| match gap_ms < 0.0 {
+        true => format!(
+            " A real inference takes {} less, with nothing between its kernels.",
+            milliseconds(-gap_ms)
+        ),
+        false => {
+            format!(" A real inference takes {} more, for launches and colder caches.", milliseconds(gap_ms))
+        }
+    });
+    format!("Timed one by one, the kernels add up to {}.{real}", milliseconds(profile.total_ms))
+}
+
+fn roofline(roofline: &Roofline) -> String {
+    let products = roofline.flops_per_second.iter();
+    let peaks = products.map(|(precision, &rate)| format!("{} in {precision}", scaled(rate, "FLOP/s")));
+    let limits = std::iter::once(scaled(roofline.bytes_per_second, "B/s")).chain(peaks);
+    format!(" The roofline was measured on this device: {}.", words::some_of(limits, usize::MAX))
+}
+
+impl Report {
+    /// The profile as CSV, with a row for each kernel in launch order.
+    pub fn profile_csv(&self) -> String {
+        let row = |(kernel, time): Timed| {
+            [
+                csv::text(&kernel.name),
+                csv::text(kernel.kind.name()),
+                csv::text(kernel.precision),
+                csv::text(&kernel.tactic),
+                csv::number(Some(time.ms)),
+                csv::number(Some(kernel.flops)),
+                csv::number(Some(kernel.bytes)),
+                csv::number(time.roofline_share),
+                csv::text(kernel.nodes.join(" + ")),
+            ]
+        };
+        let header = "kernel,kind,precision,tactic,ms,flops,bytes,roofline_share,nodes";
+        Sheet::new(header, self.timed_kernels().map(row)).finish()
+    }
+}

@@ -1,0 +1,238 @@
+//! One benchmark run: the facts and samples that measuring wrote, and the figures drawn from them.
+//!
+//! Everything but the facts is recomputed by [`Report::analyze`]. A run known only by its summary
+//! figures, such as one read from a log, is a report with no samples, and keeps the figures it was given.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::findings::{self, Finding};
+use crate::json::Schema;
+use crate::load::Load;
+use crate::plan::{DeviceKind, DeviceSummary, KernelSummary, PlanSummary, Precision, shares};
+use crate::profile::{KernelTime, Profile};
+use crate::samples::{Samples, Summary};
+use crate::telemetry::Telemetry;
+
+/// One benchmark run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Report {
+    schema: Schema,
+    /// The program that measured, with its version.
+    pub producer: String,
+    /// The name of the model or engine file.
+    pub model: String,
+    /// Where it ran.
+    pub device: DeviceSummary,
+    /// Samples in one inference.
+    pub batch: Option<usize>,
+    /// Timed inferences, the warm-up not included.
+    pub iterations: Option<usize>,
+    /// From the first timed request's start to the last one's result.
+    pub wall_seconds: Option<f64>,
+    /// The time between two device events around one inference.
+    pub compute_ms: Option<Summary>,
+    /// See [`Sample::latency_ms`](crate::Sample::latency_ms).
+    pub latency_ms: Option<Summary>,
+    /// The host's time to submit one inference.
+    pub enqueue_ms: Option<Summary>,
+    /// The copy of the inputs to the device.
+    pub copy_in_ms: Option<Summary>,
+    /// The copy of the outputs to the host.
+    pub copy_out_ms: Option<Summary>,
+    /// The wait before being served, where requests arrive at a set rate.
+    pub queue_ms: Option<Summary>,
+    /// Inferences completed over the wall time.
+    pub batches_per_second: Option<f64>,
+    /// Samples completed over the wall time.
+    pub samples_per_second: Option<f64>,
+    /// The whole board's energy for one sample.
+    pub joules_per_sample: Option<f64>,
+    /// The precision asked for, and those executed.
+    pub precision: PrecisionSummary,
+    /// Whatever is surprising about the run, each with its reason.
+    pub findings: Vec<Finding>,
+    /// How requests were offered.
+    pub load: Load,
+    /// Why the run ended.
+    pub stop: Option<Stop>,
+    /// The costs paid once, which no other figure includes.
+    pub cold_start: ColdStart,
+    /// Where each input's values came from.
+    pub inputs: Vec<InputOrigin>,
+    /// What was checked before timing.
+    pub checks: Vec<Check>,
+    /// What a reader should know about how the figures were obtained.
+    pub notes: Vec<String>,
+    /// What the engine executed.
+    pub plan: Option<PlanSummary>,
+    /// Each kernel's time.
+    pub profile: Option<Profile>,
+    /// The GPU's state beside the samples.
+    pub telemetry: Option<Telemetry>,
+    /// The compute times of the warm-up.
+    pub warm_up_ms: Vec<f64>,
+    /// Every timed request.
+    pub samples: Samples,
+}
+
+/// The precision asked for, and those executed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct PrecisionSummary {
+    /// `None` is the file's own types.
+    pub requested: Option<Precision>,
+    /// See [`PlanSummary::flops_share`].
+    pub flops_share: BTreeMap<Precision, f64>,
+    /// The same kernels' share of time in each precision, if they were profiled.
+    pub time_share: BTreeMap<Precision, f64>,
+    /// The 8-bit scales were invented: the timings hold, the outputs do not.
+    pub synthetic_scales: bool,
+}
+
+/// Why a run ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Stop {
+    /// The median's interval became tight.
+    Settled,
+    /// Time ran out before it did.
+    Unsettled,
+    /// It ran the number of iterations asked for.
+    Iterations,
+    /// It ran for the time asked for.
+    Duration,
+    /// The user stopped it.
+    Interrupted,
+}
+
+/// The costs paid once.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ColdStart {
+    /// Building the engine from ONNX.
+    pub build_ms: Option<f64>,
+    /// Loading the engine from its file.
+    pub load_ms: Option<f64>,
+    /// Making an execution context and running the first inference on it.
+    pub first_inference_ms: Option<f64>,
+}
+
+/// Where one input's values came from. Data changes a GPU's power draw, and so its speed.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct InputOrigin {
+    /// The input's name.
+    pub name: String,
+    /// In words: `ones`, `random ids below 30522, seed 0`, `given (checksum 3fa2c1d0)`.
+    pub values: String,
+}
+
+impl InputOrigin {
+    /// Describes one input's values.
+    pub fn new(name: impl Into<String>, values: impl Into<String>) -> Self {
+        Self { name: name.into(), values: values.into() }
+    }
+}
+
+/// Something checked before timing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Check {
+    /// A fixed name for scripts, such as `finite`.
+    pub name: String,
+    /// Whether it held.
+    pub passed: bool,
+    /// What was found, in words.
+    pub detail: String,
+}
+
+impl Check {
+    /// Records one check.
+    pub fn new(name: impl Into<String>, passed: bool, detail: impl Into<String>) -> Self {
+        Self { name: name.into(), passed, detail: detail.into() }
+    }
+}
+
+impl Report {
+    /// Draws every figure and finding from the facts and samples. Doing it twice changes nothing.
+    pub fn analyze(&mut self) {
+        self.sum_up_samples();
+        self.sum_up_plan();
+        self.sum_up_throughput();
+        self.findings = findings::of_run(self);
+    }
+
+    fn sum_up_samples(&mut self) {
+        let columns = [
+            (&mut self.compute_ms, &self.samples.compute_ms),
+            (&mut self.latency_ms, &self.samples.latency_ms),
+            (&mut self.enqueue_ms, &self.samples.enqueue_ms),
+            (&mut self.copy_in_ms, &self.samples.copy_in_ms),
+            (&mut self.copy_out_ms, &self.samples.copy_out_ms),
+            (&mut self.queue_ms, &self.samples.queue_ms),
+        ];
+        for (summary, column) in columns.into_iter().filter(|(_, column)| !column.is_empty()) {
+            *summary = Summary::of(column);
+        }
+        if !self.samples.is_empty() {
+            self.iterations = Some(self.samples.len());
+        }
+    }
+
+    fn sum_up_plan(&mut self) {
+        let compute_ms = self.median_ms();
+        let Some(plan) = &self.plan else { return };
+        self.device = plan.device.clone();
+        self.batch = Some(plan.batch.max(1));
+        if let Some(profile) = &mut self.profile {
+            profile.analyze(plan, compute_ms);
+        }
+        let heavy = self.timed_kernels().filter(|(kernel, _)| kernel.kind.is_heavy());
+        self.precision = PrecisionSummary {
+            requested: plan.requested,
+            flops_share: plan.flops_share(),
+            time_share: shares(heavy.map(|(kernel, time)| (kernel.precision, time.ms))),
+            synthetic_scales: plan.synthetic_scales,
+        };
+    }
+
+    /// Counts only requests that have a sample. A throughput that was merely claimed is kept, to be judged.
+    fn sum_up_throughput(&mut self) {
+        if let Some(seconds) = self.wall_seconds.filter(|&seconds| seconds > 0.0 && !self.samples.is_empty())
+        {
+            self.batches_per_second = Some(self.samples.len() as f64 / seconds);
+        }
+        if let Some((batches, batch)) = self.batches_per_second.zip(self.batch) {
+            self.samples_per_second = Some(batches * batch as f64);
+        }
+        if let Some((watts, rate)) =
+            self.telemetry.as_ref().and_then(Telemetry::mean_watts).zip(self.samples_per_second)
+        {
+            self.joules_per_sample = Some(watts / rate);
+        }
+    }
+
+    /// The median compute time.
+    pub fn median_ms(&self) -> Option<f64> {
+        self.compute_ms.as_ref().map(|compute| compute.median)
+    }
+
+    /// The plan's kernels with their times; empty without a profile.
+    pub(crate) fn timed_kernels(&self) -> impl Iterator<Item = (&KernelSummary, &KernelTime)> {
+        let kernels = self.plan.iter().flat_map(|plan| &plan.kernels);
+        kernels.zip(self.profile.iter().flat_map(|profile| &profile.kernels))
+    }
+
+    pub(crate) fn on_gpu(&self) -> bool {
+        self.device.kind == DeviceKind::Cuda
+    }
+}

@@ -1,0 +1,245 @@
+//! A series of runs over batch, shape, precision and streams, and what it says about the device.
+
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+use truexec_stats::Line;
+
+use crate::findings::{Code, Finding};
+use crate::json::Schema;
+use crate::plan::Precision;
+use crate::render::words::{self, figure, milliseconds, percent};
+use crate::report::Report;
+
+/// The knee is the smallest batch that reaches this share of a curve's best throughput.
+const KNEE_SHARE: f64 = 0.9;
+/// A device is full when doubling the batch raises its rate of samples by less than this.
+const SATURATED_GAIN: f64 = 0.15;
+
+/// What stays the same along a curve: everything but the batch.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Setting {
+    /// The precision asked for; `None` is the file's own types.
+    pub precision: Option<Precision>,
+    /// Execution contexts that ran side by side.
+    pub streams: usize,
+    /// The swept sizes other than the batch, such as `sequence=128`.
+    pub shape: String,
+}
+
+impl Setting {
+    /// Describes one curve's setting.
+    pub fn new(precision: Option<Precision>, streams: usize, shape: impl Into<String>) -> Self {
+        Self { precision, streams, shape: shape.into() }
+    }
+
+    pub(crate) fn label(&self) -> String {
+        let streams = (self.streams > 1).then(|| format!("{} streams", self.streams));
+        let shape = (!self.shape.is_empty()).then(|| self.shape.clone());
+        [Some(words::requested(self.precision).to_owned()), shape, streams].into_iter().flatten().join(", ")
+    }
+}
+
+/// One run of a sweep, or the reason why there is none.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Point {
+    /// Samples in one inference.
+    pub batch: usize,
+    /// The rest of the setting.
+    #[serde(flatten)]
+    pub setting: Setting,
+    /// The median compute time.
+    pub compute_ms: Option<f64>,
+    /// The median latency, or the compute time where only that is known.
+    pub latency_ms: Option<f64>,
+    /// The throughput in samples.
+    pub samples_per_second: Option<f64>,
+    /// Why it did not run, such as a lack of memory.
+    pub failure: Option<String>,
+    /// The whole run.
+    pub report: Option<Report>,
+}
+
+impl Point {
+    /// A point that ran, or the reason why it did not.
+    pub fn new(batch: usize, setting: Setting, outcome: Result<Report, String>) -> Self {
+        let failure = outcome.as_ref().err().cloned();
+        Self { batch, setting, failure, report: outcome.ok(), ..Self::default() }
+    }
+
+    fn analyze(&mut self) {
+        let Some(report) = &mut self.report else { return };
+        report.analyze();
+        self.compute_ms = report.median_ms();
+        self.latency_ms = report.latency_ms.as_ref().map(|latency| latency.median).or(self.compute_ms);
+        self.samples_per_second = report.samples_per_second;
+    }
+}
+
+/// How the time grows with the batch, for one setting.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Curve {
+    /// What stays the same along it.
+    #[serde(flatten)]
+    pub setting: Setting,
+    /// The part of the compute time that does not depend on the batch.
+    pub fixed_ms: f64,
+    /// The compute time that each further sample adds.
+    pub per_sample_ms: f64,
+    /// The smallest batch with 90% of the best throughput; `None` if it still rises at the largest.
+    pub knee: Option<usize>,
+    /// What a doubling of the batch gains in samples per compute time, between the two largest batches.
+    pub last_gain: f64,
+}
+
+/// A series of runs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Sweep {
+    schema: Schema,
+    /// The name of the model file.
+    pub model: String,
+    /// The median latency that the best point may not exceed.
+    pub latency_limit_ms: Option<f64>,
+    /// The position in `points` of the highest throughput within the limit.
+    pub best: Option<usize>,
+    /// A curve for each setting that ran at two batch sizes or more.
+    pub curves: Vec<Curve>,
+    /// Whether the device is full, one for each curve; then what else bears on the figures.
+    pub findings: Vec<Finding>,
+    /// The runs.
+    pub points: Vec<Point>,
+}
+
+impl Sweep {
+    /// A sweep of these points, analysed.
+    pub fn new(model: impl Into<String>, points: Vec<Point>, latency_limit_ms: Option<f64>) -> Self {
+        let mut sweep = Self { model: model.into(), points, latency_limit_ms, ..Self::default() };
+        sweep.analyze();
+        sweep
+    }
+
+    /// The sweep that separate runs amount to, if they share a device and a kind of input and differ in batch.
+    pub fn of_runs(reports: &[Report]) -> Option<Self> {
+        let input_names = |report: &Report| {
+            report.plan.iter().flat_map(|plan| &plan.inputs).map(|input| input.name.clone()).collect_vec()
+        };
+        let work_per_sample =
+            |report: &Report| Some(report.plan.as_ref()?.flops() as f64 / report.batch? as f64);
+        let first = reports.first()?;
+        let point = |report: &Report| {
+            let same_work = (work_per_sample(first).zip(work_per_sample(report)))
+                .is_none_or(|(first, this)| (first - this).abs() <= 0.05 * first);
+            let alike = report.device.name == first.device.name && input_names(report) == input_names(first);
+            let setting = Setting::new(report.precision.requested, report.load.streams, "");
+            Some(Point::new(report.batch.filter(|_| alike && same_work)?, setting, Ok(report.clone())))
+        };
+        let sweep = Self::new(&first.model, reports.iter().map(point).collect::<Option<_>>()?, None);
+        (!sweep.curves.is_empty()).then_some(sweep)
+    }
+
+    pub(crate) fn analyze(&mut self) {
+        self.points.iter_mut().for_each(Point::analyze);
+        let is_allowed = |point: &Point| {
+            self.latency_limit_ms.is_none_or(|limit| point.latency_ms.is_some_and(|latency| latency <= limit))
+        };
+        let rates = (self.points.iter().enumerate()).filter_map(|(position, point)| {
+            Some((position, point.samples_per_second.filter(|_| is_allowed(point))?))
+        });
+        self.best = rates.max_by(|left, right| left.1.total_cmp(&right.1)).map(|(position, _)| position);
+
+        let (curves, mut findings): (Vec<_>, Vec<_>) =
+            self.settings().filter_map(|setting| fit(setting, &self.measured(setting))).unzip();
+        findings.extend(self.findings_of_points());
+        (self.curves, self.findings) = (curves, findings);
+    }
+
+    pub(crate) fn settings(&self) -> impl Iterator<Item = &Setting> {
+        self.points.iter().map(|point| &point.setting).unique()
+    }
+
+    /// The points of one setting that have a time, by ascending batch.
+    pub(crate) fn measured(&self, setting: &Setting) -> Vec<&Point> {
+        let ran = |point: &&Point| &point.setting == setting && point.compute_ms.is_some_and(|ms| ms > 0.0);
+        self.points
+            .iter()
+            .filter(ran)
+            .sorted_by_key(|point| point.batch)
+            .dedup_by(|a, b| a.batch == b.batch)
+            .collect()
+    }
+
+    /// Each kind of finding that bears on the medians, once, from the last point that has it.
+    fn findings_of_points(&self) -> Vec<Finding> {
+        let all = self.points.iter().rev().flat_map(|point| {
+            point.report.iter().flat_map(|report| &report.findings).map(move |finding| (point, finding))
+        });
+        all.filter(|(_, finding)| !matches!(finding.code, Code::TooFewSamples | Code::Outliers))
+            .unique_by(|(_, finding)| finding.code)
+            .map(|(point, finding)| {
+                finding.about(&format!("At batch {} ({})", point.batch, point.setting.label()))
+            })
+            .collect()
+    }
+}
+
+/// One setting's curve, and whether the device is full at its end.
+fn fit(setting: &Setting, points: &[&Point]) -> Option<(Curve, Finding)> {
+    let times: Vec<_> =
+        points.iter().filter_map(|point| Some((point.batch as f64, point.compute_ms?))).collect();
+    let line = Line::fit(&times)?;
+    let [.., (batch_before, ms_before), (last_batch, last_ms)] = times[..] else { return None };
+    // Judged on compute time alone: copies or the host may cap the throughput of a device that has room.
+    let doublings = (last_batch / batch_before).log2();
+    let last_gain = ((last_batch / last_ms) / (batch_before / ms_before)).powf(1.0 / doublings) - 1.0;
+    let is_saturated = last_gain < SATURATED_GAIN;
+
+    let rate = |point: &Point| {
+        point.samples_per_second.or(point.compute_ms.map(|ms| 1e3 * point.batch as f64 / ms)).unwrap_or(0.0)
+    };
+    let best_rate = points.iter().map(|point| rate(point)).fold(0.0, f64::max);
+    let knee = points.iter().find(|point| rate(point) >= KNEE_SHARE * best_rate)?.batch;
+    let knee = (is_saturated || (knee as f64) < last_batch).then_some(knee);
+
+    let evidence = format!(
+        "A batch costs {} plus {} per sample. From batch {batch_before} to {last_batch} the time grows {} times, \
+         so doubling the batch {} {}.",
+        milliseconds(line.intercept.max(0.0)),
+        milliseconds(line.slope.max(0.0)),
+        figure(last_ms / ms_before),
+        if last_gain < 0.0 { "loses" } else { "gains" },
+        percent(last_gain.abs()),
+    );
+    let label = setting.label();
+    let finding = match knee.filter(|_| is_saturated) {
+        Some(knee) => Finding::new(
+            Code::Saturated,
+            format!(
+                "The device is full from batch {knee} on ({label}): the time grows in step with the batch."
+            ),
+            evidence,
+            "A larger batch adds latency and little throughput; only less work helps, such as a narrower \
+             precision. Utilization readings say whether a kernel was running, not how full the device was.",
+        ),
+        None => Finding::new(
+            Code::Starved,
+            format!("The device still has room at batch {last_batch} ({label})."),
+            evidence,
+            "A larger batch, or more streams, will raise the throughput.",
+        ),
+    };
+    let curve = Curve {
+        setting: setting.clone(),
+        fixed_ms: line.intercept,
+        per_sample_ms: line.slope,
+        knee,
+        last_gain,
+    };
+    Some((curve, finding))
+}

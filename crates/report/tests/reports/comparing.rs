@@ -1,0 +1,68 @@
+//! Comparisons give a verdict, say when it cannot be trusted, and name what changed.
+
+use expect_test::expect;
+use truexec_report::Precision::{Fp16, Fp32};
+use truexec_report::{Comparison, InputOrigin, Render, Report, Verdict};
+
+use crate::simulated::{changed, run, steady, with_plan};
+
+fn compare(base: &Report, new: &Report) -> Comparison {
+    Comparison::of_runs(base, new, Comparison::DEFAULT_THRESHOLD).unwrap()
+}
+
+#[test]
+fn verdicts() {
+    let base = steady(1.0);
+    let cases = [
+        (steady(1.05), Verdict::Slower),
+        (steady(0.95), Verdict::Faster),
+        (steady(1.001), Verdict::Same),
+        (base.clone(), Verdict::Same),
+        (run(3, 1.5, |_, _| {}), Verdict::Inconclusive),
+    ];
+    for (new, verdict) in cases {
+        assert_eq!(compare(&base, &new).verdict, verdict, "{:?}", new.median_ms());
+    }
+}
+
+#[test]
+fn a_silent_change_to_fp32_is_named_with_its_layers() {
+    let base = with_plan(
+        steady(1.5),
+        None,
+        &[("qkv", Fp16, 60, 0.5), ("up", Fp16, 90, 0.7), ("head", Fp16, 10, 0.3)],
+    );
+    let new = with_plan(
+        steady(4.1),
+        None,
+        &[("qkv", Fp32, 60, 1.6), ("up", Fp32, 90, 2.2), ("head", Fp16, 10, 0.3)],
+    );
+    expect![[r#"
+        model.onnx (new) against model.onnx (base)
+
+          Slower: the new run takes 2.735 times the base's compute time (95% interval 2.733 to 2.736;
+          changes under 2.0% do not count)
+
+        ! precision-fallback: 94% of the arithmetic runs in a wider precision than in the base.
+          FLOPs were 100% fp16, and are 94% fp32, 6.2% fp16. Wider now: up, qkv.
+          > Both asked for the same, so the model's own types changed: check its export, or set --precision.
+
+                batch  compute ms    p99  samples/s  batches/s  FLOPs ran in
+          base      1       1.500  1.507        667        667  100% fp16
+          new       1       4.101  4.120        244        244  94% fp32, 6.2% fp16
+
+        2 kernels changed:
+
+          base µs  new µs  change        ONNX nodes
+              700   2,200  fp16 to fp32  up
+              500   1,600  fp16 to fp32  qkv
+    "#]]
+    .assert_eq(&compare(&base, &new).text());
+}
+
+#[test]
+fn runs_on_different_data_are_not_comparable() {
+    let on = |values: &str| changed(steady(1.0), |report| report.inputs.push(InputOrigin::new("x", values)));
+    let warnings = compare(&on("given, all zeros"), &on("random, seed 0")).warnings;
+    assert_eq!(warnings, ["The input values differ: given, all zeros against random, seed 0."]);
+}

@@ -1,0 +1,7 @@
+//! Reports from simulated and recorded runs: their findings, comparisons and renderings.
+
+mod comparing;
+mod findings;
+mod formats;
+mod simulated;
+mod sweeps;
