@@ -1,0 +1,104 @@
+//! Loads the driver once, and turns its status codes into errors that name a remedy.
+
+use anyhow::{Result, anyhow, bail, ensure};
+use cudarc::driver::sys::{self, CUresult};
+use std::ffi::CStr;
+use std::fmt;
+use std::sync::OnceLock;
+
+/// The first release with tensor maps, clusters and `cuLaunchKernelEx`.
+const OLDEST: Version = Version(12, 0);
+
+/// A CUDA release: its major and its minor number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Version(pub u32, pub u32);
+
+impl fmt::Display for Version {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}.{}", self.0, self.1)
+    }
+}
+
+/// The newest CUDA release that the installed driver supports. Fails if no usable driver is installed.
+pub fn driver_version() -> Result<Version> {
+    static LOADED: OnceLock<Result<Version, String>> = OnceLock::new();
+    LOADED.get_or_init(|| load().map_err(|error| format!("{error:#}"))).clone().map_err(anyhow::Error::msg)
+}
+
+fn load() -> Result<Version> {
+    // SAFETY: loading the driver's library runs only its own initializers.
+    let is_present = unsafe { sys::is_culib_present() };
+    ensure!(
+        is_present,
+        "no NVIDIA driver was found (libcuda.so.1); install one for CUDA {OLDEST} or later, or start \
+         the container with --gpus all"
+    );
+    let version = query("reading the driver's version", |version| {
+        // SAFETY: the library is present, and every driver has this function.
+        unsafe { sys::cuDriverGetVersion(version) }
+    })?;
+    let version = accepted(version)?;
+    // SAFETY: as above.
+    match unsafe { sys::cuInit(0) } {
+        CUresult::CUDA_ERROR_NO_DEVICE => {
+            bail!("the NVIDIA driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")
+        }
+        status => check("starting the NVIDIA driver", status).map(|()| version),
+    }
+}
+
+fn accepted(number: i32) -> Result<Version> {
+    let version = Version(number as u32 / 1000, number as u32 % 1000 / 10);
+    ensure!(
+        version >= OLDEST,
+        "the NVIDIA driver supports CUDA {version}, but {OLDEST} is needed; install driver 525 or \
+         later (JetPack 6 on a Jetson)"
+    );
+    Ok(version)
+}
+
+/// Turns the status of a call that was `doing` something into a result.
+pub(crate) fn check(doing: &str, status: CUresult) -> Result<()> {
+    let remedy = match status {
+        CUresult::CUDA_SUCCESS => return Ok(()),
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => "; use a smaller batch, or free the GPU of other processes",
+        CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION | CUresult::CUDA_ERROR_INVALID_IMAGE => {
+            "; NVRTC may be newer than the driver, so update the driver or install an older NVRTC"
+        }
+        _ => "",
+    };
+    let mut text = std::ptr::null();
+    // SAFETY: a status exists, so the driver is loaded; it leaves `text` null or points it at a static string.
+    let text = unsafe {
+        sys::cuGetErrorString(status, &mut text);
+        text.as_ref().map_or("unknown error".into(), |text| CStr::from_ptr(text).to_string_lossy())
+    };
+    Err(anyhow!("{doing} failed: {text} ({status:?}){remedy}"))
+}
+
+/// The value that a driver call writes through its first argument.
+pub(crate) fn query<T: Default>(doing: &str, call: impl FnOnce(*mut T) -> CUresult) -> Result<T> {
+    let mut value = T::default();
+    check(doing, call(&mut value)).map(|()| value)
+}
+
+/// One of the driver's opaque objects.
+#[derive(Debug)]
+pub(crate) struct Handle<T>(pub *mut T);
+
+// SAFETY: the driver's objects belong to no thread, and it locks them itself.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<T> {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_old_driver_is_told_the_version_needed() {
+        let message = accepted(11040).unwrap_err().to_string();
+        assert!(message.contains("supports CUDA 11.4, but 12.0 is needed"), "{message}");
+        assert_eq!(accepted(12000).unwrap(), Version(12, 0));
+    }
+}

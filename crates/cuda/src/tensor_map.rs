@@ -1,0 +1,130 @@
+//! Descriptions of tensors for the copy engine of Hopper.
+
+use crate::{Address, Gpu};
+use anyhow::{Result, bail};
+use cudarc::driver::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwizzle as Swizzle};
+
+const PLAIN: sys::CUtensorMapInterleave = sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE;
+const PROMOTION: sys::CUtensorMapL2promotion =
+    sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+const ZEROS: sys::CUtensorMapFloatOOBfill = sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
+
+/// What the innermost axis of a map counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MapElement {
+    /// Bytes, copied as they are.
+    Byte,
+    /// Floats, rounded to TF32 on the way.
+    Tf32,
+}
+
+/// One axis of a tensor. Axes are listed from the innermost out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MapAxis {
+    /// The number of positions. Copies read zeros beyond it.
+    pub size: usize,
+    /// The bytes from one position to the next, a multiple of 16. The innermost axis ignores it.
+    pub stride: usize,
+    /// How many positions one copy takes. A row of 32, 64 or 128 bytes is swizzled over that width.
+    pub tile: usize,
+}
+
+/// How a filter moves over the width or the height of an image.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MapWindow {
+    /// Where its first tap starts, from the image's first pixel.
+    pub lower: i32,
+    /// Where its first tap may end, from the image's last pixel.
+    pub upper: i32,
+    /// Its step.
+    pub stride: u32,
+}
+
+/// A kernel parameter that tells the copy engine how to fetch tiles of a tensor.
+#[derive(Clone, Copy, Debug)]
+pub struct TensorMap(sys::CUtensorMap);
+
+struct Encoding {
+    data_type: DataType,
+    sizes: Vec<u64>,
+    strides: Vec<u64>,
+    swizzle: Swizzle,
+}
+
+impl Encoding {
+    fn of(element: MapElement, axes: &[MapAxis]) -> Result<Self> {
+        let (data_type, bytes) = match element {
+            MapElement::Byte => (DataType::CU_TENSOR_MAP_DATA_TYPE_UINT8, 1),
+            MapElement::Tf32 => (DataType::CU_TENSOR_MAP_DATA_TYPE_TFLOAT32, 4),
+        };
+        let swizzle = match axes.first().map(|axis| axis.tile * bytes) {
+            Some(32) => Swizzle::CU_TENSOR_MAP_SWIZZLE_32B,
+            Some(64) => Swizzle::CU_TENSOR_MAP_SWIZZLE_64B,
+            Some(128) => Swizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            _ => bail!("a tile's rows must have 32, 64 or 128 bytes"),
+        };
+        let sizes = axes.iter().map(|axis| axis.size as u64).collect();
+        Ok(Self {
+            data_type,
+            sizes,
+            strides: axes[1..].iter().map(|axis| axis.stride as u64).collect(),
+            swizzle,
+        })
+    }
+}
+
+impl TensorMap {
+    /// A map whose copies take a box.
+    pub fn tiled(gpu: &Gpu, element: MapElement, address: Address, axes: &[MapAxis]) -> Result<Self> {
+        let Encoding { data_type, sizes, strides, swizzle } = Encoding::of(element, axes)?;
+        let tile: Vec<_> = axes.iter().map(|axis| axis.tile as u32).collect();
+        let (steps, mut map) = (vec![1; axes.len()], Self::blank());
+        // SAFETY: each array has the length that the rank asks for, and the address is not read.
+        gpu.call(&format!("describing {axes:?} to the copy engine"), || unsafe {
+            let (rank, address) = (axes.len() as u32, address as *mut _);
+            let (sizes, strides, tile, steps) =
+                (sizes.as_ptr(), strides.as_ptr(), tile.as_ptr(), steps.as_ptr());
+            sys::cuTensorMapEncodeTiled(
+                &mut map.0, data_type, rank, address, sizes, strides, tile, steps, PLAIN, swizzle, PROMOTION,
+                ZEROS,
+            )
+        })?;
+        Ok(map)
+    }
+
+    /// A map of channels, width, height and images, whose copies take one tap of a run of output pixels.
+    ///
+    /// The width's `tile` is the length of that run.
+    pub fn im2col(
+        gpu: &Gpu,
+        element: MapElement,
+        address: Address,
+        axes: &[MapAxis; 4],
+        windows: [MapWindow; 2],
+    ) -> Result<Self> {
+        let Encoding { data_type, sizes, strides, swizzle } = Encoding::of(element, axes)?;
+        let (lower, upper) = (windows.map(|window| window.lower), windows.map(|window| window.upper));
+        let (steps, mut map) = ([1, windows[0].stride, windows[1].stride, 1], Self::blank());
+        // SAFETY: as in `tiled`.
+        gpu.call(&format!("describing {axes:?} under {windows:?} to the copy engine"), || unsafe {
+            let (address, channels, pixels) = (address as *mut _, axes[0].tile as u32, axes[1].tile as u32);
+            let (sizes, strides, steps) = (sizes.as_ptr(), strides.as_ptr(), steps.as_ptr());
+            let (lower, upper) = (lower.as_ptr(), upper.as_ptr());
+            sys::cuTensorMapEncodeIm2col(
+                &mut map.0, data_type, 4, address, sizes, strides, lower, upper, channels, pixels, steps,
+                PLAIN, swizzle, PROMOTION, ZEROS,
+            )
+        })?;
+        Ok(map)
+    }
+
+    /// The bytes to pass to a kernel.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        self.0.opaque.iter().flat_map(|word| word.to_le_bytes()).collect()
+    }
+
+    fn blank() -> Self {
+        Self(sys::CUtensorMap { opaque: [0; 16] })
+    }
+}
