@@ -1,15 +1,9 @@
-//! Prints what saved runs show: `cargo run -p truexec-report --example explain -- report.json`.
+//! Prints what saved runs show: `cargo run -p truexec-report --example explain -- trtexec.log`.
 
-use anyhow::Result;
-use truexec_report::{Render, Saved};
+use truexec_report::{Explanation, Render, Saved};
 
-fn main() -> Result<()> {
-    for path in std::env::args_os().skip(1) {
-        match Saved::read(path.as_ref())? {
-            Saved::Run(report) => print!("{}", report.text()),
-            Saved::Sweep(sweep) => print!("{}", sweep.text()),
-            _ => println!("{} holds something newer than this example.", path.display()),
-        }
-    }
+fn main() -> anyhow::Result<()> {
+    let saved = Saved::read(std::env::args_os().skip(1))?;
+    print!("{}", Explanation::of_saved(saved).text());
     Ok(())
 }

@@ -18,6 +18,8 @@ use crate::samples::{Summary, ends};
 pub struct Side {
     /// The name of the model or engine file.
     pub model: String,
+    /// The file that the run was read from, or else its model.
+    pub name: String,
     /// Samples in one inference.
     pub batch: Option<usize>,
     /// The compute time.
@@ -102,7 +104,11 @@ impl Comparison {
             base: side(base, "base")?,
             new: side(new, "new")?,
             warnings: warnings(base, new),
-            findings: widened(base, new, &changes).into_iter().chain(own_findings).collect(),
+            findings: widened(base, new, &changes)
+                .or_else(|| no_longer_asked(base, new, ratio))
+                .into_iter()
+                .chain(own_findings)
+                .collect(),
             changes,
         })
     }
@@ -112,6 +118,7 @@ fn side(report: &Report, label: &str) -> Result<Side> {
     let compute_ms = report.compute_ms.clone().filter(|compute| compute.median > 0.0);
     Ok(Side {
         model: report.model.clone(),
+        name: report.name().into(),
         batch: report.batch,
         compute_ms: compute_ms.with_context(|| format!("the {label} run has no compute time to compare"))?,
         batches_per_second: report.batches_per_second,
@@ -120,17 +127,23 @@ fn side(report: &Report, label: &str) -> Result<Side> {
     })
 }
 
-/// The median and its interval. Without samples, the median surely lies between the minimum and the tail.
+/// The median and its interval. A log's trace of averages shows how much the level wandered. Without
+/// even that, the median surely lies between the minimum and the tail.
 fn estimate(report: &Report, compute: &Summary) -> (f64, Option<Interval>) {
+    let from_trace = || {
+        let averages = Summary::of(&report.samples.compute_ms).filter(|averages| averages.median > 0.0)?;
+        Some(averages.median_interval?.map(|end| end * compute.median / averages.median))
+    };
     let tail = compute.p90.or(compute.p95).or(compute.p99).or(compute.max);
     let bounds = compute.min.zip(tail).filter(|_| report.iterations.is_none_or(|count| count >= 6));
-    let interval = compute.median_interval.or(bounds.map(Into::into));
+    let interval = compute.median_interval.or_else(from_trace).or(bounds.map(Into::into));
     (compute.median, interval.map(|[low, high]| Interval { low, high }))
 }
 
 fn warnings(base: &Report, new: &Report) -> Vec<String> {
     type Aspect = fn(&Report) -> Option<String>;
-    let aspects: [(&str, Aspect); 6] = [
+    let aspects: [(&str, Aspect); 7] = [
+        ("programs", |report| Some(report.producer.clone())),
         ("devices", |report| Some(report.device.name.clone())),
         ("drivers", |report| report.device.driver.clone()),
         ("batch sizes", |report| report.batch.map(|batch| batch.to_string())),
@@ -155,8 +168,8 @@ fn warnings(base: &Report, new: &Report) -> Vec<String> {
 
 /// A finding if the new run does notably more of its arithmetic in wide formats, whatever was asked for.
 fn widened(base: &Report, new: &Report, changes: &[KernelChange]) -> Option<Finding> {
-    let (before, after) = (&base.precision.flops_share, &new.precision.flops_share);
-    if before.is_empty() || after.is_empty() {
+    let ((before, base_measure), (after, measure)) = (base.precision.executed(), new.precision.executed());
+    if before.is_empty() || after.is_empty() || base_measure != measure {
         return None;
     }
     let growth = |bits: u32| {
@@ -173,7 +186,8 @@ fn widened(base: &Report, new: &Report, changes: &[KernelChange]) -> Option<Find
     if moved < 0.05 {
         return None;
     }
-    let mut evidence = format!("FLOPs were {}, and are {}.", words::shares(before), words::shares(after));
+    let mut evidence =
+        format!("The {measure} were {}, and are {}.", words::shares(before), words::shares(after));
     let wider = || changes.iter().filter(|change| change.is_wider());
     let nodes = words::some_of(wider().filter_map(|change| change.nodes.first()), 3);
     if !nodes.is_empty() {
@@ -193,6 +207,23 @@ fn widened(base: &Report, new: &Report, changes: &[KernelChange]) -> Option<Find
     } else {
         format!("Remove the reason: {reasons}.")
     };
-    let message = format!("{} of the arithmetic runs in a wider precision than in the base.", percent(moved));
+    let message = format!("{} of the {measure} run in a wider precision than in the base.", percent(moved));
     Some(Finding::new(Code::PrecisionFallback, message, evidence, advice))
+}
+
+/// Logs seldom show what was executed, but they do show that a slower run lost its precision flag.
+fn no_longer_asked(base: &Report, new: &Report, ratio: Ratio) -> Option<Finding> {
+    let (before, after) = (base.precision.requested?, new.precision.requested);
+    let is_unknown = [base, new].iter().any(|run| run.precision.executed().0.is_empty());
+    (is_unknown && ratio.value > 1.2 && after.unwrap_or_default().bits() > before.bits()).then(|| {
+        Finding::new(
+            Code::PrecisionFallback,
+            format!("The new run has likely lost {before}: the base asked for it, and the new one did not."),
+            format!("The new run takes {} times as long, with {}.", words::figure(ratio.value), words::requested(after)),
+            format!(
+                "Build it with --{before} too. TensorRT 11 has no such flag and takes the types from the model, \
+                 so convert the model first."
+            ),
+        )
+    })
 }

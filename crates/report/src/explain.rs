@@ -7,6 +7,7 @@ use crate::findings::{Code, Finding};
 use crate::json::Schema;
 use crate::report::Report;
 use crate::samples::{Samples, Summary};
+use crate::saved::Saved;
 use crate::sweep::Sweep;
 
 /// The findings of one run or several.
@@ -39,6 +40,20 @@ fn without_samples<S: Serializer>(runs: &[Report], serializer: S) -> Result<S::O
 }
 
 impl Explanation {
+    /// Explains what was read from files. A lone sweep is explained as the sweep that it was.
+    pub fn of_saved(Saved { mut runs, mut sweeps, .. }: Saved) -> Self {
+        let is_lone_sweep = runs.is_empty() && sweeps.len() == 1;
+        runs.extend(
+            sweeps.iter_mut().flat_map(|sweep| &mut sweep.points).filter_map(|point| point.report.take()),
+        );
+        match sweeps.pop().filter(|_| is_lone_sweep) {
+            Some(sweep) => {
+                Self { findings: sweep.findings.clone(), sweep: Some(sweep), runs, ..Self::default() }
+            }
+            None => Self::of(runs),
+        }
+    }
+
     /// Explains analysed runs.
     pub fn of(runs: Vec<Report>) -> Self {
         if let [only] = runs.as_slice() {

@@ -2,7 +2,8 @@
 //!
 //! Measuring writes samples and facts into a [`Report`]. Its statistics, its [findings](Finding), a
 //! [`Comparison`], a [`Sweep`] and every [rendering](Render) are pure functions of that data, so they
-//! give the same answer on a laptop as on the machine that measured.
+//! give the same answer on a laptop as on the machine that measured. [`Saved`] reads them back, and reads
+//! trtexec's logs and exports into the same form.
 //!
 //! ```
 //! use truexec_report::{Code, Report, Samples};
@@ -26,13 +27,16 @@ mod profile;
 mod render;
 mod report;
 mod samples;
+mod saved;
 mod sweep;
 mod telemetry;
+mod text;
+mod trtexec;
 
 pub use compare::{Comparison, Side};
 pub use explain::Explanation;
 pub use findings::{Code, Finding};
-pub use json::{Saved, to_json};
+pub use json::to_json;
 pub use load::{Arrivals, Load, Transfers};
 pub use plan::{DeviceKind, DeviceSummary, KernelKind, KernelSummary, PlanSummary, Precision, TensorSummary};
 pub use plan_difference::KernelChange;
@@ -40,6 +44,7 @@ pub use profile::{Bound, KernelTime, Profile, Roofline};
 pub use render::{Render, printable};
 pub use report::{Check, ColdStart, InputOrigin, PrecisionSummary, Report, Stop};
 pub use samples::{Sample, Samples, Summary};
+pub use saved::Saved;
 pub use sweep::{Curve, Point, Setting, Sweep};
 pub use telemetry::{Process, Reading, Telemetry};
 pub use truexec_stats::Verdict;

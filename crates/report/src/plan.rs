@@ -246,6 +246,11 @@ pub struct PlanSummary {
 }
 
 impl PlanSummary {
+    /// Whether an engine wrote it. One pieced together from trtexec's files has no batch, FLOPs or bytes.
+    pub(crate) fn is_complete(&self) -> bool {
+        self.batch > 0 || self.flops() > 0
+    }
+
     /// Operations per inference.
     pub fn flops(&self) -> u64 {
         self.kernels.iter().fold(0, |total, kernel| total.saturating_add(kernel.flops))

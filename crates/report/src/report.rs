@@ -25,6 +25,9 @@ pub struct Report {
     pub producer: String,
     /// The name of the model or engine file.
     pub model: String,
+    /// The file that it was read back from.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
     /// Where it ran.
     pub device: DeviceSummary,
     /// Samples in one inference.
@@ -49,6 +52,9 @@ pub struct Report {
     pub batches_per_second: Option<f64>,
     /// Samples completed over the wall time.
     pub samples_per_second: Option<f64>,
+    /// The throughput that trtexec printed, which `--batch` may have multiplied.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub claimed_per_second: Option<f64>,
     /// The whole board's energy for one sample.
     pub joules_per_sample: Option<f64>,
     /// The precision asked for, and those executed.
@@ -92,6 +98,23 @@ pub struct PrecisionSummary {
     pub time_share: BTreeMap<Precision, f64>,
     /// The 8-bit scales were invented: the timings hold, the outputs do not.
     pub synthetic_scales: bool,
+    /// From trtexec's files, which give no FLOPs: the share of the product layers in each precision.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub layers_share: BTreeMap<Precision, f64>,
+    /// From trtexec's log: its first warnings that work runs wider than was asked.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub builder_warnings: Vec<String>,
+}
+
+impl PrecisionSummary {
+    /// The best known shares of the work, and what they are shares of.
+    pub(crate) fn executed(&self) -> (&BTreeMap<Precision, f64>, &'static str) {
+        if self.flops_share.is_empty() {
+            (&self.layers_share, "layers")
+        } else {
+            (&self.flops_share, "FLOPs")
+        }
+    }
 }
 
 /// Why a run ended.
@@ -181,9 +204,14 @@ impl Report {
             (&mut self.queue_ms, &self.samples.queue_ms),
         ];
         for (summary, column) in columns.into_iter().filter(|(_, column)| !column.is_empty()) {
-            *summary = Summary::of(column);
+            let of_column = Summary::of(column);
+            match summary {
+                _ if self.samples.averaged_over.is_none() => *summary = of_column,
+                None => *summary = of_column.map(|averages| Summary::of_median(averages.median)),
+                Some(_) => {}
+            }
         }
-        if !self.samples.is_empty() {
+        if self.samples.are_requests() {
             self.iterations = Some(self.samples.len());
         }
     }
@@ -191,34 +219,41 @@ impl Report {
     fn sum_up_plan(&mut self) {
         let compute_ms = self.median_ms();
         let Some(plan) = &self.plan else { return };
-        self.device = plan.device.clone();
-        self.batch = Some(plan.batch.max(1));
         if let Some(profile) = &mut self.profile {
             profile.analyze(plan, compute_ms);
         }
+        if plan.is_complete() {
+            (self.device, self.batch) = (plan.device.clone(), Some(plan.batch.max(1)));
+            self.precision.requested = plan.requested;
+            self.precision.flops_share = plan.flops_share();
+            self.precision.synthetic_scales = plan.synthetic_scales;
+        } else {
+            let heavy = plan.kernels.iter().filter(|kernel| kernel.kind.is_heavy());
+            self.precision.layers_share = shares(heavy.map(|kernel| (kernel.precision, 1.0)));
+        }
         let heavy = self.timed_kernels().filter(|(kernel, _)| kernel.kind.is_heavy());
-        self.precision = PrecisionSummary {
-            requested: plan.requested,
-            flops_share: plan.flops_share(),
-            time_share: shares(heavy.map(|(kernel, time)| (kernel.precision, time.ms))),
-            synthetic_scales: plan.synthetic_scales,
-        };
+        self.precision.time_share = shares(heavy.map(|(kernel, time)| (kernel.precision, time.ms)));
     }
 
     /// Counts only requests that have a sample. A throughput that was merely claimed is kept, to be judged.
     fn sum_up_throughput(&mut self) {
-        if let Some(seconds) = self.wall_seconds.filter(|&seconds| seconds > 0.0 && !self.samples.is_empty())
+        if let Some(seconds) =
+            self.wall_seconds.filter(|&seconds| seconds > 0.0 && self.samples.are_requests())
         {
             self.batches_per_second = Some(self.samples.len() as f64 / seconds);
         }
         if let Some((batches, batch)) = self.batches_per_second.zip(self.batch) {
             self.samples_per_second = Some(batches * batch as f64);
         }
-        if let Some((watts, rate)) =
-            self.telemetry.as_ref().and_then(Telemetry::mean_watts).zip(self.samples_per_second)
-        {
+        let watts = self.telemetry.as_ref().and_then(Telemetry::mean_watts);
+        if let Some((watts, rate)) = watts.zip(self.samples_per_second) {
             self.joules_per_sample = Some(watts / rate);
         }
+    }
+
+    /// What to call it among other runs: the file that it was read from, or else its model.
+    pub(crate) fn name(&self) -> &str {
+        self.source.as_deref().unwrap_or(&self.model)
     }
 
     /// The median compute time.

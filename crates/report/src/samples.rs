@@ -34,6 +34,9 @@ pub struct Sample {
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each column is the field of `Sample` with the same name")]
 pub struct Samples {
+    /// In trtexec's trace, each entry is the mean of this many requests.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub averaged_over: Option<usize>,
     pub start_ms: Vec<f64>,
     pub end_ms: Vec<f64>,
     pub stream: Vec<usize>,
@@ -90,6 +93,19 @@ impl Samples {
     /// Whether there are no requests.
     pub fn is_empty(&self) -> bool {
         self.compute_ms.is_empty()
+    }
+
+    /// Whether there is an entry for every request.
+    pub(crate) fn are_requests(&self) -> bool {
+        !self.is_empty() && self.averaged_over.is_none()
+    }
+
+    /// What an entry is called.
+    pub(crate) fn noun(&self) -> String {
+        match self.averaged_over {
+            Some(count @ 2..) => format!("{count}-iteration average"),
+            _ => "iteration".into(),
+        }
     }
 
     /// The times that were measured, by their JSON names.

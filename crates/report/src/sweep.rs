@@ -127,18 +127,14 @@ impl Sweep {
 
     /// The sweep that separate runs amount to, if they share a device and a kind of input and differ in batch.
     pub fn of_runs(reports: &[Report]) -> Option<Self> {
-        let input_names = |report: &Report| {
-            report.plan.iter().flat_map(|plan| &plan.inputs).map(|input| input.name.clone()).collect_vec()
-        };
-        let work_per_sample =
-            |report: &Report| Some(report.plan.as_ref()?.flops() as f64 / report.batch? as f64);
         let first = reports.first()?;
         let point = |report: &Report| {
-            let same_work = (work_per_sample(first).zip(work_per_sample(report)))
-                .is_none_or(|(first, this)| (first - this).abs() <= 0.05 * first);
-            let alike = report.device.name == first.device.name && input_names(report) == input_names(first);
             let setting = Setting::new(report.precision.requested, report.load.streams, "");
-            Some(Point::new(report.batch.filter(|_| alike && same_work)?, setting, Ok(report.clone())))
+            Some(Point::new(
+                report.batch.filter(|_| does_same_work(first, report))?,
+                setting,
+                Ok(report.clone()),
+            ))
         };
         let sweep = Self::new(&first.model, reports.iter().map(point).collect::<Option<_>>()?, None);
         (!sweep.curves.is_empty()).then_some(sweep)
@@ -187,6 +183,26 @@ impl Sweep {
             })
             .collect()
     }
+}
+
+/// Whether two runs do the same for each sample, on the same device.
+fn does_same_work(first: &Report, second: &Report) -> bool {
+    let sample_shapes = |report: &Report| {
+        let inputs = report.plan.iter().flat_map(|plan| &plan.inputs);
+        inputs
+            .map(|input| (input.name.clone(), input.shape.iter().skip(1).copied().collect_vec()))
+            .collect_vec()
+    };
+    let flops = |report: &Report| {
+        Some(report.plan.as_ref().filter(|plan| plan.is_complete())?.flops() as f64 / report.batch? as f64)
+    };
+    // A log has no FLOPs. Its models are often exported one for each batch: `net_b1.onnx`, `net_b8.onnx`.
+    let family = |report: &Report| report.model.replace(|character: char| character.is_ascii_digit(), "");
+    let is_same_model = match flops(first).zip(flops(second)) {
+        Some((first, second)) => (first - second).abs() <= 0.05 * first,
+        None => family(first) == family(second),
+    };
+    is_same_model && first.device.name == second.device.name && sample_shapes(first) == sample_shapes(second)
 }
 
 /// One setting's curve, and whether the device is full at its end.

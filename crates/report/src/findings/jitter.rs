@@ -9,6 +9,8 @@ use crate::report::Report;
 
 /// Device events tick in microseconds, and no user notices less than this.
 const NOTICEABLE_MS: f64 = 0.01;
+/// A delay that a deadline would feel.
+const LONG_MS: f64 = 2.0;
 
 fn finding(code: Code, message: String, evidence: String, cause: Cause) -> Finding {
     let (message, evidence) =
@@ -28,8 +30,9 @@ pub(super) fn bimodal(report: &Report) -> Option<Finding> {
     Some(finding(
         Code::Bimodal,
         format!(
-            "{} of the iterations take {} instead of {}",
+            "{} of the {}s take {} instead of {}",
             percent(modes.slow_share),
+            report.samples.noun(),
             milliseconds(modes.slow),
             milliseconds(modes.fast)
         ),
@@ -44,7 +47,30 @@ pub(super) fn outliers(report: &Report) -> Option<Finding> {
     let served: Vec<f64> = (samples.latency_ms.iter().enumerate())
         .map(|(position, latency)| latency - samples.queue_ms.get(position).unwrap_or(&0.0))
         .collect();
-    outliers_in(report, &samples.compute_ms, "iteration").or_else(|| outliers_in(report, &served, "request"))
+    outliers_in(report, &samples.compute_ms, &samples.noun())
+        .or_else(|| outliers_in(report, &served, "request"))
+        .or_else(|| long_tail(report))
+}
+
+/// Outliers that show only in a log's summary.
+fn long_tail(report: &Report) -> Option<Finding> {
+    let compute = report.compute_ms.as_ref().filter(|_| !report.samples.are_requests())?;
+    let (usual_ms, slowest_ms) = (compute.median, compute.max?);
+    let exceeds = |ms: f64, least_ms: f64| ms - usual_ms >= least_ms.max(0.2 * usual_ms);
+    let is_long = compute.p99.is_some_and(|p99| exceeds(p99, NOTICEABLE_MS)) || exceeds(slowest_ms, LONG_MS);
+    let tail = compute.p99.map_or(String::new(), |p99| format!("The p99 is {}. ", milliseconds(p99)));
+    (is_long && bimodal(report).is_none()).then(|| {
+        Finding::new(
+            Code::Outliers,
+            format!(
+                "Some iterations took up to {} instead of {}; cause unknown.",
+                milliseconds(slowest_ms),
+                milliseconds(usual_ms)
+            ),
+            format!("{tail}A summary shows neither when they came, nor the clocks, nor other processes."),
+            "Explain the run's --exportTimes file to see their period, or measure with `truexec bench`.",
+        )
+    })
 }
 
 fn outliers_in(report: &Report, times: &[f64], noun: &str) -> Option<Finding> {
@@ -58,7 +84,7 @@ fn outliers_in(report: &Report, times: &[f64], noun: &str) -> Option<Finding> {
     let delays = || slow.iter().map(|&position| times[position] - usual_ms);
     let are_frequent = slow.len() >= 2 && 100 * slow.len() >= times.len();
     let are_costly = delays().sum::<f64>() >= 0.01 * usual_ms * times.len() as f64;
-    let are_long = delays().filter(|&delay| delay >= 2.0).count() >= 2;
+    let are_long = delays().filter(|&delay| delay >= LONG_MS).count() >= 2;
     if !(are_frequent || are_costly || are_long) {
         return None;
     }
@@ -126,7 +152,8 @@ fn others(positions: &[usize], count: usize) -> Vec<usize> {
 
 /// When the slow iterations came: their period if they have one, and otherwise their positions.
 fn rhythm(report: &Report, slow: &[usize]) -> String {
-    let positions: Vec<f64> = bursts(slow).map(|position| position as f64).collect();
+    let stride = report.samples.averaged_over.unwrap_or(1);
+    let positions: Vec<f64> = bursts(slow).map(|position| (position * stride) as f64).collect();
     let moments: Vec<f64> = bursts(slow).filter_map(|at| report.samples.start_ms.get(at).copied()).collect();
     match (period(&moments), period(&positions)) {
         (Some(period_ms), Some(iterations)) => {

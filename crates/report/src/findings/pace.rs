@@ -11,7 +11,8 @@ fn median(summary: &Option<Summary>) -> Option<f64> {
 }
 
 pub(super) fn impossible_throughput(report: &Report) -> Option<Finding> {
-    let (claimed, compute) = (report.batches_per_second?, report.compute_ms.as_ref()?);
+    let (claimed, compute) =
+        (report.claimed_per_second.or(report.batches_per_second)?, report.compute_ms.as_ref()?);
     let each_ms = compute.mean.map_or(compute.median, |mean| mean.min(compute.median));
     let possible = 1e3 * report.load.streams.max(1) as f64 / each_ms;
     (claimed > 1.25 * possible).then(|| {
@@ -27,7 +28,8 @@ pub(super) fn impossible_throughput(report: &Report) -> Option<Finding> {
                 figure(possible),
                 figure(claimed)
             ),
-            "It counts samples that never ran. For a larger batch, change the model with `truexec rebatch`.",
+            "trtexec's --batch=N multiplies the count by N, though an engine from ONNX runs only the batch that it \
+             was built for. For a larger batch, change the model with `truexec rebatch`.",
         )
     })
 }
@@ -57,7 +59,9 @@ pub(super) fn enqueue_bound(report: &Report) -> Option<Finding> {
     let (enqueue, compute) = (median(&report.enqueue_ms)?, report.median_ms()?);
     (report.on_gpu() && enqueue > 0.8 * compute).then(|| {
         let advice = match (report.load.cuda_graph, report.load.transfers) {
-            (false, _) => "Launch the kernels as one CUDA graph, which is the default.",
+            (false, _) => {
+                "Launch the kernels as one CUDA graph: the default here, and trtexec's --useCudaGraph."
+            }
             (true, Transfers::Pageable) => "Use pinned memory: a copy from pageable memory blocks the host.",
             (true, _) => "Give each request more work: `truexec sweep` shows what a larger batch gains.",
         };

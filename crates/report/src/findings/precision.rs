@@ -21,7 +21,7 @@ pub(super) fn without_scales(report: &Report) -> Option<Finding> {
         let evidence = "The model had no Q/DQ nodes, and no calibration data was given.";
         return Some(Finding::new(Code::Int8WithoutQdq, message, evidence, advice));
     }
-    let plan = report.plan.as_ref()?;
+    let plan = report.plan.as_ref().filter(|plan| plan.is_complete())?;
     let lacks_scales = |kernel: &KernelSummary| {
         !kernel.precision.is_quantized()
             && kernel.wider_because.as_ref().is_none_or(|why| why.contains("Q/DQ"))
@@ -35,8 +35,19 @@ pub(super) fn without_scales(report: &Report) -> Option<Finding> {
 }
 
 pub(super) fn fallback(report: &Report) -> Option<Finding> {
-    let requested = report.precision.requested?;
-    let shares = &report.precision.flops_share;
+    let precision = &report.precision;
+    let (requested, (shares, measure)) = (precision.requested?, precision.executed());
+    if shares.is_empty() {
+        return precision.builder_warnings.first().map(|warning| {
+            Finding::new(
+                Code::PrecisionFallback,
+                format!("The builder warned that work runs wider than the {requested} asked for."),
+                format!("It said: {warning}"),
+                "To see how much, add --profilingVerbosity=detailed --exportLayerInfo=FILE, and explain the log \
+                 together with that file.",
+            )
+        });
+    }
     let wider: f64 = shares
         .iter()
         .filter(|(executed, _)| executed.bits() > requested.bits())
@@ -45,16 +56,16 @@ pub(super) fn fallback(report: &Report) -> Option<Finding> {
     if wider < NOTABLE_SHARE {
         return None;
     }
-    let mut evidence = format!("FLOPs: {}.", words::shares(shares));
-    if !report.precision.time_share.is_empty() {
-        evidence += &format!(" Time: {}.", words::shares(&report.precision.time_share));
+    let mut evidence = format!("By {measure}: {}.", words::shares(shares));
+    if !precision.time_share.is_empty() {
+        evidence += &format!(" By time: {}.", words::shares(&precision.time_share));
     }
     evidence.extend(report.plan.iter().flat_map(|plan| reasons(plan, requested)));
     Some(Finding::new(
         Code::PrecisionFallback,
-        format!("{} of the arithmetic ran wider than the {requested} asked for.", percent(wider)),
+        format!("{} of the {measure} ran wider than the {requested} asked for.", percent(wider)),
         evidence,
-        "Remove the reason given for those nodes. `--profile` shows what each costs.",
+        "Remove what keeps those nodes wide. A profile shows what each costs.",
     ))
 }
 

@@ -20,7 +20,7 @@ impl Layout for Comparison {
     fn document(&self) -> Document {
         let mut blocks = vec![verdict(self), Block::Findings(self.findings.clone()), sides(self)];
         blocks.extend(differences(self));
-        Document { title: format!("{} (new) against {} (base)", self.new.model, self.base.model), blocks }
+        Document { title: format!("{} (new) against {} (base)", self.new.name, self.base.name), blocks }
     }
 
     fn sheet(&self) -> Sheet {
@@ -62,7 +62,7 @@ fn sides(comparison: &Comparison) -> Block {
             cell(side.samples_per_second, figure),
             cell(side.batches_per_second, figure),
             cell(side.precision.requested, |precision| precision.to_string()),
-            words::shares(&side.precision.flops_share),
+            words::shares(side.precision.executed().0),
         ]
     };
     let columns = [
@@ -73,7 +73,7 @@ fn sides(comparison: &Comparison) -> Block {
         Number("samples/s"),
         Number("batches/s"),
         Text("asked for"),
-        Text("FLOPs ran in"),
+        Text("ran in"),
     ];
     Block::Table(Table::new(columns, [("base", &comparison.base), ("new", &comparison.new)].map(row)))
 }
@@ -151,8 +151,16 @@ fn runs(runs: &[Report]) -> Block {
             cell(report.samples_per_second, figure),
             cell(report.batches_per_second, figure),
             run::title(report),
+            cell(report.source.clone(), |source| source),
         ]
     };
-    let columns = [Number("run"), Number("compute ms"), Number("samples/s"), Number("batches/s"), Text("")];
+    let columns = [
+        Number("run"),
+        Number("compute ms"),
+        Number("samples/s"),
+        Number("batches/s"),
+        Text(""),
+        Text("from"),
+    ];
     Block::Table(Table::new(columns, runs.iter().enumerate().map(row)))
 }

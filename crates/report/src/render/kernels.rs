@@ -7,7 +7,7 @@ use super::csv::{self, Sheet};
 use super::document::Column::{Number, Text};
 use super::document::{Block, Table, cell};
 use super::words::{self, count, figure, milliseconds, percent, scaled};
-use crate::plan::KernelSummary;
+use crate::plan::{KernelKind, KernelSummary};
 use crate::profile::{Bound, KernelTime, Profile, Roofline};
 use crate::report::Report;
 
@@ -16,7 +16,9 @@ type Timed<'a> = (&'a KernelSummary, &'a KernelTime);
 pub(super) fn profile(report: &Report) -> Vec<Block> {
     let Some((profile, plan)) = report.profile.as_ref().zip(report.plan.as_ref()) else { return Vec::new() };
     let work = |(kernel, _): &Timed| {
-        (kernel.kind, kernel.precision, kernel.flops, kernel.bytes, kernel.tactic.clone())
+        // Where the amount of work is unknown, no two kernels are known to be alike.
+        let name = (kernel.bytes == 0).then(|| kernel.name.clone());
+        (kernel.kind, kernel.precision, kernel.flops, kernel.bytes, kernel.tactic.clone(), name)
     };
     let alike = report.timed_kernels().sorted_by_key(work).chunk_by(work);
     let groups = alike.into_iter().map(|(_, group)| group.collect_vec());
@@ -63,7 +65,10 @@ fn table(groups: &[Vec<Timed>], profile: &Profile, name: impl Fn(&[Timed]) -> St
             rate(if kernel.kind.is_heavy() { kernel.flops } else { 0 }, 1e12),
             rate(kernel.bytes, 1e9),
             limit,
-            format!("{} {}", kernel.precision, kernel.kind.name()),
+            match (kernel.kind, kernel.bytes) {
+                (KernelKind::Other, 0) => String::new(),
+                (kind, _) => format!("{} {}", kernel.precision, kind.name()),
+            },
             kernel.tactic.clone(),
             name(group),
         ]

@@ -31,7 +31,7 @@ pub(super) fn title(report: &Report) -> String {
     let place = line([Some(report.model.clone()), Some(report.device.name.clone())], " on ");
     let precision = report.precision.requested.map(|precision| precision.to_string());
     line([place, precision, report.batch.map(|batch| format!("batch {batch}"))], ", ")
-        .unwrap_or("A run".into())
+        .unwrap_or(report.name().into())
 }
 
 fn answer(report: &Report) -> Block {
@@ -109,6 +109,7 @@ fn load(report: &Report) -> Option<String> {
         Some(Stop::Interrupted) => "until interrupted",
         Some(Stop::Iterations | Stop::Duration) | None => "",
     };
+    report.compute_ms.as_ref()?;
     line([Some(report.load.to_string()), line([length, Some(stop.into())], ", ")], "; ")
 }
 
@@ -122,7 +123,11 @@ fn work(report: &Report) -> Option<String> {
     let shares =
         |shares, of: &str| Some(words::shares(shares)).filter(|text| !text.is_empty()).map(|text| text + of);
     let precision = &report.precision;
-    let executed = [shares(&precision.flops_share, " by FLOPs"), shares(&precision.time_share, " by time")];
+    let executed = [
+        shares(&precision.flops_share, " by FLOPs"),
+        shares(&precision.layers_share, " by layers"),
+        shares(&precision.time_share, " by time"),
+    ];
     line([line([amount, rate], ", ")].into_iter().chain(executed), "; ")
 }
 

@@ -24,7 +24,7 @@ pub(super) fn timeline(report: &Report) -> Option<Block> {
     });
     Some(Block::from(Chart {
         title: "Timeline",
-        x: Axis::linear(if starts.is_empty() { "iteration" } else { "seconds" }, [0.0, end]),
+        x: Axis::linear(if starts.is_empty() { "position in the run" } else { "seconds" }, [0.0, end]),
         y: Axis::linear("ms", times.iter().copied()),
         series: vec![Plot { name: "compute time".into(), mark: Mark::Dots, points }],
         overlay,
@@ -34,7 +34,10 @@ pub(super) fn timeline(report: &Report) -> Option<Block> {
 /// The histogram of the compute times, once for the terminal and once for the page.
 pub(super) fn distribution(report: &Report) -> Vec<Block> {
     let times = &report.samples.compute_ms;
-    let Some(series) = Series::new(times).filter(|_| times.len() >= 10) else { return Vec::new() };
+    let Some(series) = Series::new(times).filter(|_| times.len() >= 10 && report.samples.are_requests())
+    else {
+        return Vec::new();
+    };
     // One stray sample would squeeze all the others into the first bin.
     let (low, tail) = (series.min(), series.quantile(0.995));
     let high = series.max().min(tail + 0.25 * (tail - low)).max(1.001 * low);

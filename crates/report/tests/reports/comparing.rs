@@ -43,11 +43,11 @@ fn a_silent_change_to_fp32_is_named_with_its_layers() {
           Slower: the new run takes 2.735 times the base's compute time (95% interval 2.733 to 2.736;
           changes under 2.0% do not count)
 
-        ! precision-fallback: 94% of the arithmetic runs in a wider precision than in the base.
-          FLOPs were 100% fp16, and are 94% fp32, 6.2% fp16. Wider now: up, qkv.
+        ! precision-fallback: 94% of the FLOPs run in a wider precision than in the base.
+          The FLOPs were 100% fp16, and are 94% fp32, 6.2% fp16. Wider now: up, qkv.
           > Both asked for the same, so the model's own types changed: check its export, or set --precision.
 
-                batch  compute ms    p99  samples/s  batches/s  FLOPs ran in
+                batch  compute ms    p99  samples/s  batches/s  ran in
           base      1       1.500  1.507        667        667  100% fp16
           new       1       4.101  4.120        244        244  94% fp32, 6.2% fp16
 

@@ -138,8 +138,8 @@ fn work_that_ran_wider_than_asked_is_named_with_its_reason() {
         report.plan.as_mut().unwrap().kernels[1].wider_because = Some("no Q/DQ on its inputs".into());
     });
     expect![[r#"
-        precision-fallback: 50% of the arithmetic ran wider than the int8 asked for.
-          FLOPs: 50% fp16, 50% int8. Time: 67% fp16, 33% int8. In fp16 (no Q/DQ on its inputs): second.
+        precision-fallback: 50% of the FLOPs ran wider than the int8 asked for.
+          By FLOPs: 50% fp16, 50% int8. By time: 67% fp16, 33% int8. In fp16 (no Q/DQ on its inputs): second.
     "#]]
     .assert_eq(&told(&report.findings));
 

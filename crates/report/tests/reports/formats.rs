@@ -3,9 +3,9 @@
 use expect_test::expect;
 use serde_json::Value;
 use truexec_report::Precision::Fp16;
-use truexec_report::{Render, Report, Roofline, Saved, to_json};
+use truexec_report::{Render, Report, Roofline, to_json};
 
-use crate::simulated::{changed, run, steady, with_plan};
+use crate::simulated::{changed, read, run, steady, with_plan};
 
 fn profiled() -> Report {
     let kernels = [("narrow/up", Fp16, 50, 0.2), ("narrow/down", Fp16, 50, 0.2), ("wide/up", Fp16, 200, 0.7)];
@@ -58,7 +58,7 @@ fn json_reads_back_to_the_same_bits_however_it_was_saved() {
     let windows = format!("\u{feff}{}", json.replace('\n', "\r\n"));
     let utf16 = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
     for bytes in [json.into_bytes(), windows.into_bytes(), utf16] {
-        assert_eq!(Saved::parse(&bytes).unwrap(), Saved::Run(Box::new(report.clone())));
+        assert_eq!(read(bytes).unwrap(), std::slice::from_ref(&report));
     }
 }
 
@@ -67,7 +67,7 @@ fn what_is_no_report_is_refused_with_the_reason() {
     let cases = [
         ("", "it is empty"),
         (r#"{"schema": 1, "compute_ms": {"#, "it is cut short"),
-        (r#"{"name": "x"}"#, "no truexec report"),
+        (r#"{"name": "x"}"#, "JSON, but no report"),
         (r#"{"schema": 2}"#, "upgrade truexec"),
         (
             r#"{"schema": 1, "compute_ms": null, "samples": {"compute_ms": [1], "start_ms": [0, 1]}}"#,
@@ -75,7 +75,7 @@ fn what_is_no_report_is_refused_with_the_reason() {
         ),
     ];
     for (text, reason) in cases {
-        let error = Saved::parse(text.as_bytes()).unwrap_err().to_string();
+        let error = read(text).unwrap_err();
         assert!(error.contains(reason), "{text}: {error}");
     }
 }

@@ -3,5 +3,6 @@
 mod comparing;
 mod findings;
 mod formats;
+mod logs;
 mod simulated;
 mod sweeps;

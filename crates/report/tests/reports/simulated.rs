@@ -2,7 +2,7 @@
 
 use truexec_report::{
     Code, DeviceKind, DeviceSummary, Finding, KernelKind, KernelSummary, PlanSummary, Precision, Profile,
-    Reading, Report, Sample, Telemetry,
+    Reading, Report, Sample, Saved, Telemetry,
 };
 
 /// Back-to-back requests on a quiet GPU, with 0.5% of noise; `disturb` may change each before it is placed.
@@ -84,4 +84,12 @@ pub fn codes(findings: &[Finding]) -> Vec<Code> {
 pub fn told(findings: &[Finding]) -> String {
     let tell = |finding: &Finding| format!("{}: {}\n  {}\n", finding.code, finding.message, finding.evidence);
     findings.iter().map(tell).collect()
+}
+
+/// The runs in a file with this content, or the whole error.
+pub fn read(content: impl AsRef<[u8]>) -> Result<Vec<Report>, String> {
+    let mut saved = Saved::default();
+    saved.add("file", content.as_ref()).map_err(|error| format!("{error:#}"))?;
+    saved.runs.iter_mut().for_each(|run| run.source = None);
+    Ok(saved.runs)
 }

@@ -1,0 +1,160 @@
+//! The runs in saved files, which are told apart by content: our reports and sweeps, and trtexec's logs
+//! and exports. A file that gives no run gives the reason.
+
+use std::fs::File;
+use std::io::{BufRead, Read};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
+use serde_json::Value;
+
+use crate::json::SCHEMA;
+use crate::report::Report;
+use crate::sweep::Sweep;
+use crate::text;
+use crate::trtexec::{self, Export};
+
+const REMEDY: &str =
+    "give a report from `truexec bench MODEL --json FILE`, or trtexec's log or --exportTimes file";
+
+/// Measurements read back from files, and analysed afresh.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Saved {
+    /// The runs, in the order read. An export of trtexec's that completes the run before it is part of that run.
+    pub runs: Vec<Report>,
+    /// What `sweep` wrote.
+    pub sweeps: Vec<Sweep>,
+    /// What was passed over, and why: a log's runs that have no times, and a folder's other files.
+    pub skipped: Vec<String>,
+}
+
+impl Saved {
+    /// Reads files, and the files in folders.
+    pub fn read(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
+        let mut saved = Self::default();
+        paths.into_iter().try_for_each(|path| saved.add_path(path.as_ref()))?;
+        Ok(saved)
+    }
+
+    /// Adds a file, or the files in a folder.
+    pub fn add_path(&mut self, path: &Path) -> Result<()> {
+        let name = path.display().to_string();
+        if !path.is_dir() {
+            return self.add(&name, File::open(path).with_context(|| format!("cannot open {name}"))?);
+        }
+        let entries = path.read_dir().and_then(|entries| entries.map_ok(|entry| entry.path()).try_collect());
+        let files: Vec<PathBuf> = entries.with_context(|| format!("cannot list {name}"))?;
+        let known = self.runs.len() + self.sweeps.len();
+        for file in files.iter().filter(|file| file.is_file()).sorted() {
+            if let Err(error) = self.add_path(file) {
+                self.skipped.push(format!("{error:#}"));
+            }
+        }
+        ensure!(self.runs.len() + self.sweeps.len() > known, "no file in {name} holds a run; {REMEDY}");
+        Ok(())
+    }
+
+    /// Adds what `source` holds. A log is read in constant memory.
+    pub fn add(&mut self, name: &str, source: impl Read) -> Result<()> {
+        self.add_text(name, source).with_context(|| format!("cannot read a run from {name}"))
+    }
+
+    /// Whether a file that starts with these bytes is text, and so no model or engine.
+    pub fn recognizes(start: &[u8]) -> bool {
+        text::decoded(start).is_ok_and(|mut text| text.fill_buf().is_ok_and(|start| !is_binary(start)))
+    }
+
+    fn add_text(&mut self, name: &str, source: impl Read) -> Result<()> {
+        let (mut text, mut start) = (text::decoded(source)?, Vec::new());
+        text.by_ref().take(4096).read_to_end(&mut start)?;
+        let opening: Vec<u8> =
+            start.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).take(2).collect();
+        match opening[..] {
+            [] if start.len() < 4096 => bail!("it is empty; {REMEDY}"),
+            [0x1f, 0x8b] | [b'P', b'K'] if is_binary(&start) => bail!("it is compressed; unpack it first"),
+            _ if is_binary(&start) => {
+                bail!("it is not text; {REMEDY}. To measure a model, use `truexec bench`")
+            }
+            [b'{', b'"' | b'}'] | [b'[', b'{' | b']'] => {
+                text.read_to_end(&mut start)?;
+                self.add_json(name, &String::from_utf8_lossy(&start))
+            }
+            _ => self.add_log(name, start.as_slice().chain(text)),
+        }
+    }
+
+    fn add_log(&mut self, name: &str, text: impl BufRead) -> Result<()> {
+        let outcomes = trtexec::read_log(text)?;
+        if !outcomes.iter().any(Result::is_ok) {
+            match outcomes.last() {
+                Some(Err(reason)) => bail!("this log has no times: {reason}"),
+                _ => bail!("nothing in it is trtexec's output; {REMEDY}"),
+            }
+        }
+        let has_several = outcomes.len() > 1;
+        for (position, outcome) in outcomes.into_iter().enumerate() {
+            let source = if has_several { format!("{name}, run {}", position + 1) } else { name.to_owned() };
+            match outcome {
+                Ok(run) => self.push(source, run),
+                Err(reason) => self.skipped.push(format!("{source} has no times: {reason}")),
+            }
+        }
+        Ok(())
+    }
+
+    fn add_json(&mut self, name: &str, text: &str) -> Result<()> {
+        let document: Value = match serde_json::from_str(text) {
+            Ok(document) => document,
+            Err(error) if error.is_eof() => bail!("it is cut short at line {}; copy it again", error.line()),
+            Err(error) => bail!("it is not valid JSON ({error})"),
+        };
+        if let Some(export) = Export::parse(&document)? {
+            let is_ours = |run: &Report| run.plan.as_ref().is_some_and(|plan| plan.is_complete());
+            match self.runs.last_mut().filter(|run| !is_ours(run) && export.completes(run)) {
+                Some(run) => export.add_to(run),
+                None => self.push(name.into(), export.into_run()),
+            }
+            return Ok(());
+        }
+        match document["schema"].as_u64() {
+            Some(SCHEMA) => {}
+            Some(other) => bail!("it has schema {other}, and this version reads {SCHEMA}; upgrade truexec"),
+            None => bail!("it is JSON, but no report; {REMEDY}"),
+        }
+        // Parsed from the text again, so that an error has a line number.
+        if document.get("points").is_some() {
+            let mut sweep: Sweep = serde_json::from_str(text)?;
+            sweep.points.iter().flat_map(|point| &point.report).try_for_each(validate)?;
+            sweep.analyze();
+            self.sweeps.push(sweep);
+        } else {
+            ensure!(document.get("compute_ms").is_some(), "it holds no run of its own; {REMEDY}");
+            let mut run: Report = serde_json::from_str(text)?;
+            validate(&run)?;
+            run.analyze();
+            self.push(name.into(), run);
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, source: String, mut run: Report) {
+        run.source = Some(source);
+        self.runs.push(run);
+    }
+}
+
+/// Protobuf opens with a field's tag and archives with a magic number; text has no such bytes so early.
+fn is_binary(start: &[u8]) -> bool {
+    start.iter().take(16).any(|&byte| byte < b' ' && !byte.is_ascii_whitespace() && byte != 0x1b)
+}
+
+fn validate(report: &Report) -> Result<()> {
+    let count = report.samples.len();
+    for (name, column) in report.samples.columns() {
+        ensure!(column.len() == count, "samples.{name} has {} values for {count} samples", column.len());
+        ensure!(column.iter().all(|&time| time >= 0.0), "samples.{name} holds a negative time");
+    }
+    Ok(())
+}

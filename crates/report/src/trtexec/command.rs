@@ -1,0 +1,123 @@
+//! How a logged run was set up. The log's own list of options counts first, and then its command line,
+//! so a log that has lost either gives the same answer.
+
+use std::collections::HashMap;
+
+use crate::load::{Load, Transfers};
+use crate::plan::{Precision, TensorSummary};
+
+#[derive(Default)]
+pub(super) struct Setup {
+    flags: HashMap<String, String>,
+    printed: HashMap<&'static str, String>,
+    /// `TensorRT 8.6.1` or `truexec 0.1.0`, from the banner.
+    program: Option<String>,
+}
+
+impl Setup {
+    /// Takes the flags from a banner or a typed command, whose dashes a web page may have merged.
+    pub(super) fn read_command(&mut self, text: &str) {
+        let words = text.split_whitespace().map(|word| word.trim_matches(['`', '"', '\\']));
+        for flag in words.filter_map(|word| word.strip_prefix('-')) {
+            let (name, value) = flag.split_once('=').unwrap_or((flag, ""));
+            self.flags.insert(name.trim_start_matches('-').into(), value.trim_matches('"').into());
+        }
+        let version = |label: &str| Some(text.split_once(label)?.1.split_once(']')?.0);
+        if let Some(ours) = version("[truexec v") {
+            self.program = Some(format!("truexec {ours}"));
+        } else if let Some(number) = version("[TensorRT v").and_then(|digits| digits.parse::<u32>().ok()) {
+            // 8601 is 8.6.1, and 100300 is 10.3.0.
+            let major = if number < 10_000 { 1000 } else { 10_000 };
+            self.program =
+                Some(format!("TensorRT {}.{}.{}", number / major, number % major / 100, number % 100));
+        }
+    }
+
+    pub(super) fn read_setting(&mut self, name: &'static str, value: &str) {
+        if !value.is_empty() {
+            self.printed.insert(name, value.into());
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.flags.is_empty() && self.printed.is_empty()
+    }
+
+    pub(super) fn has(&self, flag: &str) -> bool {
+        self.flags.contains_key(flag)
+    }
+
+    pub(super) fn value(&self, name: &str) -> Option<&str> {
+        self.printed.get(name).or(self.flags.get(name)).map(String::as_str)
+    }
+
+    pub(super) fn count(&self, name: &str) -> Option<usize> {
+        self.value(name)?.parse().ok().filter(|&count| count > 0)
+    }
+
+    pub(super) fn program(&self) -> String {
+        let printed = || self.value("version").map(|version| format!("TensorRT {version}"));
+        self.program.clone().or_else(printed).unwrap_or_default()
+    }
+
+    pub(super) fn model(&self) -> &str {
+        let path = self.value("loadEngine").or(self.value("onnx")).unwrap_or_default();
+        path.rsplit(['/', '\\']).next().unwrap_or_default()
+    }
+
+    /// Whether the log shows a Caffe or UFF engine that was built for `--batch`. No other can run it.
+    pub(super) fn has_implicit_batch(&self) -> bool {
+        let is_old_format =
+            self.has("deploy") || self.has("uff") || matches!(self.value("format"), Some("Caffe" | "UFF"));
+        is_old_format && self.count("maxBatch").is_none_or(|most| self.count("batch") <= Some(most))
+    }
+
+    pub(super) fn asks_for(&self, precision: Precision) -> bool {
+        let printed = self.value("precision").unwrap_or_default().to_lowercase();
+        let by_best = self.has("best") && matches!(precision, Precision::Int8 | Precision::Fp16);
+        by_best || self.has(precision.name()) || printed.contains(precision.name())
+    }
+
+    /// The narrowest type that the build was allowed. A loaded engine's is unknown, whatever is printed.
+    pub(super) fn requested(&self) -> Option<Precision> {
+        let narrow = [Precision::Fp8, Precision::Int8, Precision::Fp16, Precision::Bf16];
+        narrow.into_iter().find(|&precision| self.value("loadEngine").is_none() && self.asks_for(precision))
+    }
+
+    pub(super) fn load(&self) -> Load {
+        let program = self.program();
+        let major =
+            program.strip_prefix("TensorRT ").and_then(|version| version.split('.').next()?.parse().ok());
+        let is_eleven = major >= Some(11) || self.has("noCudaGraph") || self.has("includeDataTransfers");
+        let enabled =
+            |name: &str, otherwise: bool| self.value(name).map_or(otherwise, |value| value == "Enabled");
+        let copies = if is_eleven { self.has("includeDataTransfers") } else { !self.has("noDataTransfers") };
+        Load {
+            streams: self.streams().unwrap_or(1),
+            transfers: if enabled("transfers", copies) { Transfers::Pinned } else { Transfers::None },
+            cuda_graph: enabled(
+                "graph",
+                if is_eleven { !self.has("noCudaGraph") } else { self.has("useCudaGraph") },
+            ),
+            ..Load::default()
+        }
+    }
+
+    pub(super) fn streams(&self) -> Option<usize> {
+        self.count("infStreams").or(self.count("streams"))
+    }
+
+    pub(super) fn shapes(&self) -> Vec<TensorSummary> {
+        let pairs = self.value("shapes").or(self.value("optShapes")).unwrap_or_default().split(',');
+        pairs
+            .filter_map(|pair| pair.rsplit_once(':'))
+            .filter_map(|(name, sizes)| input(name, sizes))
+            .collect()
+    }
+}
+
+/// An input from its name and sizes, such as `1x3x224x224`.
+pub(super) fn input(name: &str, sizes: &str) -> Option<TensorSummary> {
+    let shape: Option<Vec<usize>> = sizes.trim().split('x').map(|size| size.parse().ok()).collect();
+    Some(TensorSummary::new(name.trim().trim_matches(['\'', '\\']), "", shape?))
+}
