@@ -15,10 +15,11 @@ use truexec_tensor::{Tensor, write_atomically};
 
 /// Other readers of protobuf refuse a longer message.
 const MAX_MESSAGE_BYTES: usize = i32::MAX as usize;
-/// A `Constant` node this large counts as a weight.
-const LEAST_WEIGHT_BYTES: usize = 1024;
 
 impl Model {
+    /// A `Constant` node this large counts as a weight.
+    pub const LEAST_WEIGHT_BYTES: usize = 1024;
+
     /// Loads a model and its external data. Weights are mapped, and read only when they are used.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
@@ -67,7 +68,7 @@ impl Model {
     /// its large `Constant` nodes. [`Model::from_parts`] joins them again.
     pub fn to_parts(&self) -> Result<(Vec<u8>, BTreeMap<String, Tensor>)> {
         let mut model = self.clone();
-        model.graph.hoist_constants(LEAST_WEIGHT_BYTES);
+        model.graph.hoist_constants(Self::LEAST_WEIGHT_BYTES);
         let weights = std::mem::take(&mut model.graph.initializers);
         Ok((model.to_bytes()?, weights))
     }

@@ -1,0 +1,141 @@
+//! The table of operators: a file for each family, and in it a row and a function for each operator.
+
+mod activation;
+mod arithmetic;
+mod control;
+mod convolution;
+mod indexing;
+mod matrix;
+mod normalization;
+mod pooling;
+mod quantization;
+mod recurrent;
+mod reduction;
+mod resize;
+mod selection;
+mod sequence;
+mod shape;
+mod window;
+
+use crate::call::Call;
+use crate::expr::Expr;
+use crate::session::Item;
+use anyhow::Result;
+use itertools::Itertools;
+use std::collections::HashMap;
+use std::sync::LazyLock;
+use truexec_onnx::Node;
+
+/// The newest version of the standard operator set whose meanings are known.
+pub const NEWEST_OPSET: i64 = 29;
+
+const FAMILIES: &[(&str, &[Operator])] = &[
+    ("Arithmetic and logic", arithmetic::OPERATORS),
+    ("Activations", activation::OPERATORS),
+    ("Shapes and constants", shape::OPERATORS),
+    ("Indexing", indexing::OPERATORS),
+    ("Reductions", reduction::OPERATORS),
+    ("Matrices", matrix::OPERATORS),
+    ("Convolutions", convolution::OPERATORS),
+    ("Pooling", pooling::OPERATORS),
+    ("Normalization", normalization::OPERATORS),
+    ("Resizing", resize::OPERATORS),
+    ("Quantization", quantization::OPERATORS),
+    ("Recurrent layers", recurrent::OPERATORS),
+    ("Control flow", control::OPERATORS),
+    ("Sequences and optionals", sequence::OPERATORS),
+    ("Results of data-dependent size", selection::OPERATORS),
+];
+
+/// One row of the table.
+pub struct Operator {
+    /// After its domain and a dot, if that is not the standard one.
+    name: &'static str,
+    function: Function,
+    /// What a user should know of it.
+    note: &'static str,
+}
+
+enum Function {
+    One(fn(Call) -> Result<Expr>),
+    Wide(fn(Call) -> Result<Expr>),
+    Many(fn(Call) -> Result<Vec<Expr>>),
+    Items(fn(Call) -> Result<Vec<Item>>),
+}
+
+/// An operator with one output.
+const fn one(name: &'static str, function: fn(Call) -> Result<Expr>) -> Operator {
+    Operator { name, function: Function::One(function), note: "" }
+}
+
+/// A formula that is computed in `F32` at least, and whose result has the type of the first input.
+const fn wide(name: &'static str, function: fn(Call) -> Result<Expr>) -> Operator {
+    Operator { name, function: Function::Wide(function), note: "" }
+}
+
+/// An operator with several outputs.
+const fn many(name: &'static str, function: fn(Call) -> Result<Vec<Expr>>) -> Operator {
+    Operator { name, function: Function::Many(function), note: "" }
+}
+
+/// An operator whose outputs need not be tensors.
+const fn items(name: &'static str, function: fn(Call) -> Result<Vec<Item>>) -> Operator {
+    Operator { name, function: Function::Items(function), note: "" }
+}
+
+impl Operator {
+    const fn note(self, note: &'static str) -> Self {
+        Self { note, ..self }
+    }
+
+    pub fn import(&self, call: Call) -> Result<Vec<Item>> {
+        Ok(match self.function {
+            Function::One(function) => vec![function(call)?.into()],
+            Function::Wide(function) => {
+                let dtype = call.input(0)?.dtype();
+                vec![function(Call { widens: true, ..call })?.cast(dtype).into()]
+            }
+            Function::Many(function) => function(call)?.into_iter().map(Item::from).collect(),
+            Function::Items(function) => function(call)?,
+        })
+    }
+}
+
+pub fn find(node: &Node) -> Option<&'static Operator> {
+    static BY_NAME: LazyLock<HashMap<(&str, &str), &Operator>> = LazyLock::new(|| {
+        let operators = FAMILIES.iter().flat_map(|(_, operators)| *operators);
+        operators
+            .map(|operator| (operator.name.rsplit_once('.').unwrap_or(("", operator.name)), operator))
+            .collect()
+    });
+    BY_NAME.get(&(&*node.domain, &*node.op_type)).copied()
+}
+
+/// The table of operators as a Markdown page.
+pub fn operator_manual() -> String {
+    let count: usize = FAMILIES.iter().map(|(_, operators)| operators.len()).sum();
+    let mut page = format!(
+        "# Operators\n\n\
+         These {count} operators run on both back ends, each with the meaning that it has in the model's opset, from 7\n\
+         to {NEWEST_OPSET}. A model's own functions are inlined. An attribute or input that is not implemented is an error.\n\
+         [models.md](models.md) has the types and limits. This page is generated from the table in `crates/import/src/ops`.\n"
+    );
+    for (family, operators) in FAMILIES {
+        let sorted = || operators.iter().sorted_by_key(|operator| operator.name);
+        let mut lines = vec![String::new()];
+        for operator in sorted() {
+            if lines.last().is_some_and(|line| line.len() + operator.name.len() > 110) {
+                lines.push(String::new());
+            }
+            lines.last_mut().into_iter().for_each(|line| *line += &format!("{}, ", operator.name));
+        }
+        let names = lines.iter().map(|line| line.trim_end()).join("\n");
+        page += &format!("\n## {family}\n\n{}\n", names.trim_end_matches(','));
+        let noted = sorted().filter(|operator| !operator.note.is_empty());
+        let notes = noted.map(|operator| format!("- **{}**: {}\n", operator.name, operator.note)).join("");
+        if !notes.is_empty() {
+            page += &format!("\n{notes}");
+        }
+    }
+    page
+}

@@ -1,0 +1,182 @@
+//! Quantized tensors, spelled so that the planner finds the 8-bit products in them.
+
+use super::arithmetic::check_saturates;
+use super::convolution::{convolve, with_bias};
+use super::{Operator, many, one};
+use crate::call::{Call, size};
+use crate::expr::Expr;
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+use truexec_ir::ReduceOp;
+use truexec_tensor::{DType, Dims};
+
+pub const OPERATORS: &[Operator] = &[
+    one("ConvInteger", |op| integer_conv(op, signed(op, 0, 2)?, signed(op, 1, 3)?)),
+    one("DequantizeLinear", dequantize_linear).note("2-bit and 4-bit integers are held as 8-bit ones"),
+    many("DynamicQuantizeLinear", |op| Ok(quantize_dynamically(op.input(0)?)?.into())),
+    one("MatMulInteger", |op| integer_matmul(signed(op, 0, 2)?, signed(op, 1, 3)?)),
+    one("QLinearConv", quantized_conv),
+    one("QLinearMatMul", quantized_matmul),
+    one("QuantizeLinear", quantize_linear)
+        .note("to integers of 2 to 16 bits, and with `saturate` to E4M3 and E5M2"),
+    one("com.microsoft.DequantizeLinear", dequantize_linear),
+    one("com.microsoft.QuantizeLinear", quantize_linear),
+];
+
+/// A scale or zero point for the whole of `x`, each position of an axis, or each block on one.
+fn spread<'a>(op: Call<'a>, parameter: Expr<'a>, x: Expr<'a>) -> Result<Expr<'a>> {
+    let (shape, block) = (x.shape(), size(op.int("block_size").unwrap_or(0))?);
+    if parameter.elements() == 1 {
+        op.ignore(&["axis"]);
+        return parameter.only();
+    }
+    let axis = op.axis(1, shape.len())?;
+    if block == 0 {
+        return parameter.along(axis, shape.len())?.broadcast(&shape);
+    }
+    let mut blocks = shape.clone();
+    blocks[axis] = shape[axis].div_ceil(block);
+    ensure!(
+        parameter.shape() == blocks,
+        "its scales must be {}, but they are {}",
+        Dims(&blocks),
+        Dims(&parameter.shape())
+    );
+    parameter.remap(axis, shape[axis], 0, |position| position.floor_div(block))
+}
+
+/// The zero point at `position`, unless it is absent or zero.
+fn zero_point(op: Call, position: usize) -> Result<Option<Expr>> {
+    Ok(op.optional(position)?.filter(|zero| !zero.is_zero()))
+}
+
+/// Rounds `steps`, which are already divided by their scale, and moves them by a zero point.
+pub fn round_to<'a>(dtype: DType, steps: Expr<'a>, zero: Option<Expr<'a>>) -> Expr<'a> {
+    let Some(zero) = zero else { return steps.quantize(dtype) };
+    (if dtype.is_integer() { steps.round() } else { steps } + zero.cast(steps.dtype())).quantize(dtype)
+}
+
+fn quantize_linear(op: Call) -> Result<Expr> {
+    op.ignore(&["precision"]);
+    let (x, scale) = (op.input(0)?, op.input(1)?);
+    let (stated_type, stated_range) = match op.int("output_dtype") {
+        Some(21) => (Some(DType::U8), Some([0, 15])),
+        Some(22) => (Some(DType::I8), Some([-8, 7])),
+        Some(25) => (Some(DType::U8), Some([0, 3])),
+        Some(26) => (Some(DType::I8), Some([-2, 1])),
+        _ => (op.dtype("output_dtype")?, None),
+    };
+    let dtype = op.optional(2)?.map(Expr::dtype).or(stated_type).unwrap_or(DType::U8);
+    check_saturates(op, dtype)?;
+    let steps = x.as_float() / spread(op, scale.cast(x.as_float().dtype()), x)?;
+    let quantized = round_to(dtype, steps, zero_point(op, 2)?.map(|zero| spread(op, zero, x)).transpose()?);
+    let range = op.node.input(2).and_then(|name| op.session.narrow_ranges.borrow().get(name).copied());
+    Ok(range
+        .or(stated_range)
+        .map_or(quantized, |[least, greatest]| quantized.clamp(least as f64, greatest as f64)))
+}
+
+fn dequantize_linear(op: Call) -> Result<Expr> {
+    let (x, scale) = (op.input(0)?, op.input(1)?);
+    let dtype = op.dtype("output_dtype")?.unwrap_or(scale.dtype());
+    ensure!(dtype.is_float(), "its scale must be a float, not {dtype}");
+    // A 16-bit float holds every 8-bit number, but no wider ones.
+    let working = if x.dtype().size() == 1 && dtype == scale.dtype() { dtype } else { DType::F32 };
+    let zero = zero_point(op, 2)?.map(|zero| spread(op, zero.cast(working), x)).transpose()?;
+    let steps = zero.map_or(x.cast(working), |zero| x.cast(working) - zero);
+    Ok((steps * spread(op, scale.cast(working), x)?).cast(dtype))
+}
+
+/// `x` as `U8` over its own range, with the scale and the zero point.
+pub fn quantize_dynamically(x: Expr) -> Result<[Expr; 3]> {
+    let axes = (0..x.rank()).collect_vec();
+    let least = x.reduce_away(ReduceOp::Min, &axes)?.min(0.0);
+    let range = x.reduce_away(ReduceOp::Max, &axes)?.max(0.0) - least;
+    let scale = range.unless(range.equals(0.0), 1.0) / 255.0;
+    let zero = (-least / scale).quantize(DType::U8);
+    Ok([round_to(DType::U8, x / scale, Some(zero)), scale, zero])
+}
+
+/// `I8` data, which tensor cores take, and its `I32` zero point unless that is zero.
+#[derive(Clone, Copy)]
+pub struct Signed<'a> {
+    data: Expr<'a>,
+    zero: Option<Expr<'a>>,
+}
+
+impl<'a> Signed<'a> {
+    pub fn new(data: Expr<'a>, zero: Option<Expr<'a>>) -> Result<Self> {
+        let dtype = data.dtype();
+        ensure!(matches!(dtype, DType::I8 | DType::U8), "its operands must be int8 or uint8, not {dtype}");
+        let shift = if dtype == DType::U8 { 128.0 } else { 0.0 };
+        let zero = zero.unwrap_or(data.number(0));
+        let is_centered = zero.stored().is_some_and(|zero| zero.scalars().all(|zero| zero.to_f64() == shift));
+        let shifted = |x: Expr<'a>| x.cast(DType::I32) - shift;
+        let data = if dtype == DType::U8 { shifted(data).cast(DType::I8) } else { data };
+        Ok(Self { data, zero: (!is_centered).then(|| shifted(zero)) })
+    }
+}
+
+pub fn signed(op: Call, data: usize, zero: usize) -> Result<Signed> {
+    Signed::new(op.input(data)?, op.optional(zero)?)
+}
+
+/// A zero point or scale of the left operand of a matmul, where a vector has one for each row.
+fn for_rows(parameter: Expr) -> Result<Expr> {
+    if parameter.elements() == 1 {
+        parameter.only()
+    } else if parameter.rank() == 1 {
+        parameter.unsqueeze(1)
+    } else {
+        Ok(parameter)
+    }
+}
+
+/// `(a - za)(b - zb)`, multiplied out so that the one large product is of 8-bit data.
+pub fn integer_matmul<'a>(a: Signed<'a>, b: Signed<'a>) -> Result<Expr<'a>> {
+    let result_shape = a.data.matmul(b.data)?.shape();
+    let left = if a.data.rank() == 1 { a.data.unsqueeze(0)? } else { a.data };
+    let right = if b.data.rank() == 1 { b.data.unsqueeze(1)? } else { b.data };
+    let mut product = left.matmul(right)?;
+    let (left_zero, depth) = (a.zero.map(for_rows).transpose()?, left.shape()[left.rank() - 1] as f64);
+    if let Some(zero) = left_zero {
+        product = product - zero * right.cast(DType::I32).sum(&[right.rank() - 2])?;
+    }
+    if let Some(zero) = b.zero {
+        let sums = left.cast(DType::I32).sum(&[left.rank() - 1])?;
+        product = product - zero * left_zero.map_or(sums, |left_zero| sums - left_zero * depth);
+    }
+    product.reshape(&result_shape)
+}
+
+/// Like [`integer_matmul`]. Padding stands for the zero point, so its corrections are convolutions of ones.
+fn integer_conv<'a>(op: Call<'a>, x: Signed<'a>, weights: Signed<'a>) -> Result<Expr<'a>> {
+    let centered = |filter: Expr<'a>| {
+        let product = convolve(op, x.data, filter)?;
+        let Some(zero) = x.zero else { return Ok(product) };
+        let ones = op.full(DType::I8, &[&[1], &x.data.shape()[1..]].concat(), 1)?;
+        anyhow::Ok(product - zero.only()? * convolve(op, ones, filter)?)
+    };
+    let product = centered(weights.data)?;
+    let Some(zero) = weights.zero else { return Ok(product) };
+    let (filter, groups) = (weights.data.shape(), op.count("group", Some(1))?);
+    let sums = centered(op.full(DType::I8, &[&[groups], &filter[1..]].concat(), 1)?)?;
+    let sums = sums.remap(1, filter[0], 0, |channel| channel.floor_div(filter[0] / groups))?;
+    Ok(product - zero.along(1, product.rank())? * sums)
+}
+
+/// Brings the sums of a `QLinear` operator to its output's scale and type.
+fn requantize<'a>(op: Call<'a>, sums: Expr<'a>, scale: Expr<'a>) -> Result<Expr<'a>> {
+    let steps = sums.as_float() * (scale / for_rows(op.input(6)?)?.widened());
+    Ok(round_to(op.input(7)?.dtype(), steps, zero_point(op, 7)?.map(for_rows).transpose()?))
+}
+
+fn quantized_conv(op: Call) -> Result<Expr> {
+    let sums = with_bias(integer_conv(op, signed(op, 0, 2)?, signed(op, 3, 5)?)?, op.optional(8)?)?;
+    requantize(op, sums, op.input(1)?.only()? * op.input(4)?.along(1, sums.rank())?)
+}
+
+fn quantized_matmul(op: Call) -> Result<Expr> {
+    let sums = integer_matmul(signed(op, 0, 2)?, signed(op, 3, 5)?)?;
+    requantize(op, sums, for_rows(op.input(1)?)?.widened() * op.input(4)?.widened())
+}

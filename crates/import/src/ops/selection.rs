@@ -1,0 +1,80 @@
+//! Operators whose results' sizes depend on data. They are computed here, once that data is known.
+
+use super::{Operator, many, one};
+use crate::call::{Call, axis};
+use crate::expr::Expr;
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+use std::cmp::Ordering;
+use truexec_ir::row_major_strides;
+use truexec_tensor::{DType, Scalar, Tensor};
+
+pub const OPERATORS: &[Operator] =
+    &[one("Compress", compress), one("NonZero", non_zero), many("Unique", unique)];
+
+pub fn index_vector<'a>(op: Call<'a>, positions: &[usize]) -> Result<Expr<'a>> {
+    Ok(op.constant(Tensor::new(
+        [positions.len()],
+        positions.iter().map(|&position| position as i64).collect(),
+    )?))
+}
+
+fn true_positions(tensor: &Tensor) -> Vec<usize> {
+    match tensor.dtype() {
+        DType::Bool => tensor.bytes().iter().positions(|&byte| byte != 0).collect(),
+        _ => tensor.scalars().positions(Scalar::to_bool).collect(),
+    }
+}
+
+/// The first input and the node's axis, or without one the input as a vector.
+fn input_and_axis(op: Call) -> Result<(Expr, usize)> {
+    let x = op.input(0)?;
+    op.int("axis").map_or(Ok((x.flattened()?, 0)), |given| Ok((x, axis(given, x.rank())?)))
+}
+
+fn compress(op: Call) -> Result<Expr> {
+    let (x, axis) = input_and_axis(op)?;
+    let mut kept = true_positions(&op.input(1)?.data()?);
+    kept.retain(|&position| position < x.shape()[axis]);
+    x.take(axis, index_vector(op, &kept)?)
+}
+
+fn non_zero(op: Call) -> Result<Expr> {
+    let x = op.input(0)?;
+    let (shape, found) = (x.shape(), true_positions(&x.data()?));
+    let axes = shape.iter().zip(row_major_strides(&shape));
+    let coordinates =
+        axes.flat_map(|(size, stride)| found.iter().map(move |position| position / stride % size));
+    index_vector(op, &coordinates.collect_vec())?.reshape(&[shape.len(), found.len()])
+}
+
+/// An order in which NaN is greatest, and equal to itself.
+fn compare(a: Scalar, b: Scalar) -> Ordering {
+    match (a, b) {
+        (Scalar::Float(a), Scalar::Float(b)) => a.partial_cmp(&b).unwrap_or(a.is_nan().cmp(&b.is_nan())),
+        _ => a.to_int().cmp(&b.to_int()),
+    }
+}
+
+fn unique(op: Call) -> Result<Vec<Expr>> {
+    let (x, axis) = input_and_axis(op)?;
+    let (slices, count) = (x.move_axis(axis, 0)?.data()?, x.shape()[axis]);
+    ensure!(count <= crate::limits::MOST_FOLDED_ELEMENTS, "axis {axis} is too long to sort");
+    let width = slices.len() / count.max(1);
+    let order = |a: &usize, b: &usize| {
+        let orders = (0..width).map(|k| compare(slices.get(a * width + k), slices.get(b * width + k)));
+        orders.into_iter().find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
+    };
+    let sorted = (0..count).sorted_by(order).collect_vec();
+    let mut groups = sorted.chunk_by(|a, b| order(a, b).is_eq()).collect_vec();
+    if !op.flag("sorted", true) {
+        groups.sort_by_key(|group| group[0]);
+    }
+    let mut inverse = vec![0; count];
+    for (number, group) in groups.iter().enumerate() {
+        group.iter().for_each(|&position| inverse[position] = number);
+    }
+    let firsts = index_vector(op, &groups.iter().map(|group| group[0]).collect_vec())?;
+    let counts = index_vector(op, &groups.iter().map(|group| group.len()).collect_vec())?;
+    Ok(vec![x.take(axis, firsts)?, firsts, index_vector(op, &inverse)?, counts])
+}

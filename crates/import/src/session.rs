@@ -1,0 +1,237 @@
+//! The walk over a model's nodes. Each is imported, inlined, or put off until the model runs.
+
+use crate::call::{Call, Usage};
+use crate::known::{Deferred, Knowledge};
+use crate::limits::{MOST_AXES, MOST_NESTING, MOST_NODES};
+use crate::support::{Functions, labels};
+use crate::{Evaluator, ops};
+use anyhow::{Context, Result, anyhow, ensure};
+use itertools::Itertools;
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use truexec_ir::{Builder, Value};
+use truexec_onnx::{Attribute, Function, Graph, Node};
+
+/// What a name in the model stands for. Sequences and optionals exist only here.
+#[derive(Clone, Debug)]
+pub enum Item {
+    Tensor(Value),
+    Sequence(Vec<Value>),
+    /// An omitted input, or an optional that holds nothing.
+    Absent,
+    /// A tensor whose elements have this `TensorProto.DataType`, which nothing can compute with.
+    Foreign(i64),
+    /// An output of a [`Step`].
+    Later {
+        step: usize,
+        output: usize,
+    },
+}
+
+/// The version of each domain's operator set.
+pub type Opsets = Arc<BTreeMap<String, i64>>;
+
+/// A node that was put off, with everything that it reads.
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub node: Node,
+    pub label: Arc<str>,
+    pub opsets: Opsets,
+    pub reads: Vec<(String, Item)>,
+}
+
+/// The names of one graph or function body.
+pub struct Scope<'a> {
+    pub items: HashMap<String, Item>,
+    pub opsets: Opsets,
+    outer: Option<&'a Scope<'a>>,
+    depth: usize,
+}
+
+impl Scope<'_> {
+    pub fn root(opsets: Opsets) -> Self {
+        Self { items: HashMap::new(), opsets, outer: None, depth: 0 }
+    }
+
+    pub fn get(&self, name: &str) -> Result<Item> {
+        if name.is_empty() {
+            return Ok(Item::Absent);
+        }
+        let mut scopes = std::iter::successors(Some(self), |scope| scope.outer);
+        let found = scopes.find_map(|scope| scope.items.get(name));
+        found.cloned().with_context(|| format!("no node, input or initializer gives the tensor `{name}`"))
+    }
+
+    pub fn bind<'n>(&mut self, names: impl IntoIterator<Item = &'n String>, items: Vec<Item>) {
+        let items = items.into_iter().chain(std::iter::repeat(Item::Absent));
+        self.items.extend(names.into_iter().cloned().zip(items));
+    }
+
+    fn inner(&self) -> Result<Scope<'_>> {
+        ensure!(self.depth < MOST_NESTING, "functions and subgraphs are nested over {MOST_NESTING} deep");
+        Ok(Scope { outer: Some(self), depth: self.depth + 1, ..Scope::root(self.opsets.clone()) })
+    }
+}
+
+/// The state of one import, or of one run of a tail.
+pub struct Session<'a> {
+    pub builder: RefCell<Builder>,
+    pub knowledge: RefCell<Knowledge>,
+    pub evaluator: Evaluator<'a>,
+    pub steps: RefCell<Vec<Step>>,
+    pub notes: RefCell<Vec<String>>,
+    /// The ranges of the 2-bit and 4-bit initializers, which are held as 8-bit ones.
+    pub narrow_ranges: RefCell<HashMap<String, [i64; 2]>>,
+    functions: &'a Functions,
+    failure: RefCell<Option<anyhow::Error>>,
+    node_count: Cell<usize>,
+}
+
+impl<'a> Session<'a> {
+    pub fn new(functions: &'a Functions, evaluator: Evaluator<'a>) -> Self {
+        Self {
+            builder: RefCell::default(),
+            knowledge: RefCell::default(),
+            evaluator,
+            steps: RefCell::default(),
+            notes: RefCell::default(),
+            narrow_ranges: RefCell::default(),
+            functions,
+            failure: RefCell::default(),
+            node_count: Cell::new(0),
+        }
+    }
+
+    /// Makes the current node fail when its function returns. The first failure is the one reported.
+    pub fn fail(&self, error: anyhow::Error) {
+        self.failure.borrow_mut().get_or_insert(error);
+    }
+
+    /// The outputs of `node`, which are [`Item::Later`] if it needs a value that only a run gives.
+    pub fn run_node(&self, node: &Node, label: &Arc<str>, scope: &Scope) -> Result<Vec<Item>> {
+        self.node_count.set(self.node_count.get() + 1);
+        ensure!(
+            self.node_count.get() <= MOST_NODES,
+            "the model has over {MOST_NODES} nodes once its functions and loops are written out"
+        );
+        let step = self.steps.borrow().len();
+        match self.call(node, label, scope) {
+            Err(error) if error.is::<Deferred>() => {
+                let read = |name: &str| anyhow::Ok((name.to_owned(), scope.get(name)?));
+                let reads = node.reads().map(read).try_collect()?;
+                let mut steps = self.steps.borrow_mut();
+                // What its body put off is done again with it.
+                steps.truncate(step);
+                steps.push(Step {
+                    node: node.clone(),
+                    label: label.clone(),
+                    opsets: scope.opsets.clone(),
+                    reads,
+                });
+                Ok((0..node.outputs.len()).map(|output| Item::Later { step, output }).collect())
+            }
+            outputs => outputs,
+        }
+    }
+
+    /// The outputs of a branch or a loop's body, which sees the names of `outer`.
+    pub fn run_graph(
+        &self,
+        graph: &Graph,
+        inputs: Vec<Item>,
+        owner: &Arc<str>,
+        outer: &Scope,
+    ) -> Result<Vec<Item>> {
+        let (taken, given) = (graph.inputs.len(), inputs.len());
+        ensure!(taken == given, "its body takes {taken} inputs, but there are {given}");
+        let mut scope = outer.inner()?;
+        for (name, tensor) in &graph.initializers {
+            scope
+                .items
+                .insert(name.clone(), Item::Tensor(self.builder.borrow_mut().constant(tensor.clone())));
+        }
+        self.bind_foreign_initializers(graph, &mut scope);
+        scope.bind(graph.inputs.iter().map(|input| &input.name), inputs);
+        self.run_body(&graph.nodes, owner, &mut scope)?;
+        graph.outputs.iter().map(|output| scope.get(&output.name)).collect()
+    }
+
+    pub fn bind_foreign_initializers(&self, graph: &Graph, scope: &mut Scope) {
+        for (name, tensor) in &graph.foreign_initializers {
+            let item = tensor.unpack().map_or(Item::Foreign(tensor.type_code), |(unpacked, range)| {
+                self.narrow_ranges.borrow_mut().insert(name.clone(), range);
+                Item::Tensor(self.builder.borrow_mut().constant(unpacked))
+            });
+            scope.items.insert(name.clone(), item);
+        }
+    }
+
+    fn run_body(&self, nodes: &[Node], owner: &Arc<str>, scope: &mut Scope) -> Result<()> {
+        if let Some(failure) = self.failure.take() {
+            return Err(failure);
+        }
+        for (node, own_label) in nodes.iter().zip(labels(nodes)) {
+            let outputs = self.run_node(node, &format!("{owner}/{own_label}").into(), scope);
+            scope.bind(&node.outputs, outputs.with_context(|| format!("in its node `{own_label}`"))?);
+        }
+        self.builder.borrow_mut().set_origins([owner.clone()]);
+        Ok(())
+    }
+
+    fn call(&self, node: &Node, label: &Arc<str>, scope: &Scope) -> Result<Vec<Item>> {
+        let inputs: Vec<_> = node.inputs.iter().map(|name| scope.get(name)).try_collect()?;
+        let Some(operator) = ops::find(node) else {
+            let function = self.functions.get(node).context("the operator is not supported")?;
+            return self.inline(function, node, inputs, label, scope);
+        };
+        self.builder.borrow_mut().set_origins([label.clone()]);
+        let usage = Usage::default();
+        let call = Call { session: self, node, label, scope, inputs: &inputs, usage: &usage, widens: false };
+        let outputs = operator.import(call);
+        let outputs = self.failure.take().map_or(outputs, Err)?;
+        call.check_all_was_read()?;
+        if let Some(extra) = node.outputs.iter().skip(outputs.len()).find(|name| !name.is_empty()) {
+            return Err(anyhow!("its output `{extra}` is not supported"));
+        }
+        for output in &outputs {
+            let rank =
+                if let Item::Tensor(value) = output { self.builder.borrow().shape(*value).len() } else { 0 };
+            ensure!(rank <= MOST_AXES, "its result has {rank} axes, and the limit is {MOST_AXES}");
+        }
+        Ok(outputs)
+    }
+
+    fn inline(
+        &self,
+        function: &Function,
+        caller: &Node,
+        inputs: Vec<Item>,
+        label: &Arc<str>,
+        outer: &Scope,
+    ) -> Result<Vec<Item>> {
+        let (taken, given) = (function.inputs.len(), inputs.len());
+        ensure!(given <= taken, "the function takes {taken} inputs, but it is given {given}");
+        let mut opsets = (*outer.opsets).clone();
+        opsets.extend(function.opsets.clone());
+        let mut scope = Scope { outer: None, opsets: opsets.into(), ..outer.inner()? };
+        scope.bind(&function.inputs, inputs);
+        let mut body = function.nodes.clone();
+        let argument =
+            |name: &str| caller.attributes.get(name).or(function.attributes.get(name)?.as_ref()).cloned();
+        body.iter_mut().for_each(|node| resolve_references(node, &argument));
+        self.run_body(&body, label, &mut scope)?;
+        function.outputs.iter().map(|name| scope.get(name)).collect()
+    }
+}
+
+/// Replaces each reference to a caller's attribute by its value, or drops it if there is none.
+fn resolve_references(node: &mut Node, argument: &dyn Fn(&str) -> Option<Attribute>) {
+    for inner in node.subgraphs_mut().flat_map(|graph| &mut graph.nodes) {
+        resolve_references(inner, argument);
+    }
+    node.attributes.retain(|_, attribute| match attribute {
+        Attribute::Reference(name, _) => argument(name).map(|value| *attribute = value).is_some(),
+        _ => true,
+    });
+}

@@ -1,0 +1,95 @@
+//! What can be said of a model's nodes without any shape: their labels, and which are not supported.
+
+use crate::ops;
+use itertools::Itertools;
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+use std::sync::Arc;
+use truexec_onnx::{Function, Model, Node};
+
+/// A name for each of `nodes` that no other has: [`Node::label`], with `#2` and so on where that repeats.
+///
+/// These are the origins of the imported nodes. One within a function or a subgraph is `outer/inner`.
+pub fn labels(nodes: &[Node]) -> Vec<String> {
+    let mut labels = nodes.iter().map(Node::label).collect_vec();
+    let mut taken: HashSet<_> = labels.iter().cloned().collect();
+    let mut counts: HashMap<String, usize> = HashMap::new();
+    for label in &mut labels {
+        let (plain, count) = (label.clone(), counts.entry(label.clone()).or_default());
+        *count += 1;
+        while *count > 1 {
+            *label = format!("{plain}#{count}");
+            if taken.insert(label.clone()) {
+                break;
+            }
+            *count += 1;
+        }
+    }
+    labels
+}
+
+/// A node that keeps a model from being imported.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Blocker {
+    /// The label of the main graph's node that is or holds it.
+    pub node: String,
+    /// Its operator, after its domain if that is not the standard one.
+    pub operator: String,
+    /// What is wrong with it, or `None` if its operator is not supported at all.
+    pub fault: Option<String>,
+}
+
+impl fmt::Display for Blocker {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let fault = self.fault.as_deref().unwrap_or("the operator is not supported");
+        write!(formatter, "node `{}` ({}): {fault}", self.node, self.operator)
+    }
+}
+
+/// Every node that an output depends on and whose operator is not supported.
+pub fn unsupported(model: &Model) -> Vec<Blocker> {
+    let functions = Functions::of(model);
+    let nodes = model.graph.nodes.iter().zip(labels(&model.graph.nodes)).zip(model.graph.live_nodes());
+    let live = nodes.filter_map(|(labelled, is_live)| is_live.then_some(labelled));
+    live.flat_map(|(node, label)| functions.unsupported_in(node, &label)).collect()
+}
+
+pub fn qualified_name(node: &Node) -> String {
+    if node.domain.is_empty() { node.op_type.clone() } else { format!("{}.{}", node.domain, node.op_type) }
+}
+
+/// A model's own operators, by domain, name and overload.
+#[derive(Clone, Debug)]
+pub struct Functions(Arc<HashMap<[String; 3], Function>>);
+
+impl Functions {
+    pub fn of(model: &Model) -> Self {
+        let entry = |function: &Function| {
+            ([&function.domain, &function.name, &function.overload].map(String::clone), function.clone())
+        };
+        Self(Arc::new(model.functions.iter().map(entry).collect()))
+    }
+
+    pub fn get(&self, node: &Node) -> Option<&Function> {
+        self.0.get(&[&node.domain, &node.op_type, &node.overload].map(String::clone))
+    }
+
+    /// The unsupported operators of `node`, of its subgraphs and of the functions that those call.
+    pub fn unsupported_in(&self, node: &Node, label: &str) -> Vec<Blocker> {
+        let (mut pending, mut seen, mut missing) = (vec![node], HashSet::new(), Vec::new());
+        while let Some(node) = pending.pop() {
+            pending.extend(node.subgraphs().flat_map(|graph| &graph.nodes));
+            if ops::find(node).is_none() && seen.insert((&node.domain, &node.op_type, &node.overload)) {
+                match self.get(node) {
+                    Some(function) => pending.extend(&function.nodes),
+                    None => missing.push(Blocker {
+                        node: label.into(),
+                        operator: qualified_name(node),
+                        fault: None,
+                    }),
+                }
+            }
+        }
+        missing
+    }
+}
