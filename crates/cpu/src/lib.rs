@@ -1,1 +1,26 @@
-//! Internal to truexec: runs a plan on the CPU.
+//! Internal to truexec: runs a plan on the CPU, with the plan's own fusions and roundings.
+//!
+//! [`Weights`] runs a plan's setup, for this back end and for every other. An [`Executable`] holds
+//! what all runs share, and a [`Context`] the memory of one run at a time.
+//!
+//! | module | runs |
+//! |---|---|
+//! | `interpreter` | fused kernels and epilogues, on blocks of about a thousand points |
+//! | `product`, `attention` | the heavy kernels, a tile at a time, on the library product in `gemm` |
+//! | `rows` | scans, sorts and scatters |
+
+mod attention;
+mod convert;
+mod executable;
+mod gemm;
+mod interpreter;
+mod kernel;
+mod math;
+mod memory;
+mod product;
+mod rows;
+mod weights;
+
+pub use convert::cast;
+pub use executable::{Context, Executable, Shared};
+pub use weights::{WeightKey, Weights};

@@ -53,8 +53,8 @@ impl Scalar {
         Self::read(dtype, &bytes[..dtype.size()])
     }
 
-    /// Decodes one little-endian element.
-    pub(crate) fn read(dtype: DType, bytes: &[u8]) -> Self {
+    /// Decodes one little-endian element, which must fill `bytes`.
+    pub fn read(dtype: DType, bytes: &[u8]) -> Self {
         let mut wide = [0; 8];
         wide[..bytes.len()].copy_from_slice(bytes);
         let bits = u64::from_le_bytes(wide);
@@ -75,7 +75,7 @@ impl Scalar {
     }
 
     /// Encodes one little-endian element, with the conversions of [`Scalar::cast`].
-    pub(crate) fn write(self, dtype: DType, bytes: &mut [u8]) {
+    pub fn write(self, dtype: DType, bytes: &mut [u8]) {
         let bits = match (dtype, dtype.integer_range(), self) {
             (_, Some((least, greatest)), Self::Float(_)) => self.to_int().clamp(least, greatest) as u64,
             (_, Some(_), _) => self.to_int() as u64,

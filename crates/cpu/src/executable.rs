@@ -1,0 +1,144 @@
+//! A plan with its weights, and the memory in which it runs.
+
+use crate::kernel::Runnable;
+use crate::memory::{Block, Memory, Span};
+use crate::product::{Packing, Panels};
+use crate::{WeightKey, Weights};
+use anyhow::{Context as _, Result, ensure};
+use bytes::Bytes;
+use itertools::Itertools;
+use rayon::prelude::*;
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::{Duration, Instant};
+use truexec_plan::{BufferId, Kernel, Place, Plan, Work};
+use truexec_tensor::Tensor;
+
+/// The weights that the executables of one model have in common. It keeps none of them alive.
+#[derive(Default)]
+pub struct Shared {
+    plain: Pool<WeightKey, Bytes>,
+    packed: Pool<(WeightKey, Packing), Panels>,
+}
+
+struct Pool<K, V>(Mutex<HashMap<K, Weak<V>>>);
+
+impl<K, V> Default for Pool<K, V> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<K: Eq + Hash, V> Pool<K, V> {
+    fn get_or_make(&self, key: K, make: impl FnOnce() -> Result<V>) -> Result<Arc<V>> {
+        let entries = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(known) = entries().get(&key).and_then(Weak::upgrade) {
+            return Ok(known);
+        }
+        let made = Arc::new(make()?);
+        let mut entries = entries();
+        if entries.len() == entries.capacity() {
+            entries.retain(|_, value| value.strong_count() > 0);
+        }
+        entries.insert(key, Arc::downgrade(&made));
+        Ok(made)
+    }
+}
+
+/// What all runs of a plan share.
+pub struct Executable {
+    plan: Arc<Plan>,
+    kernels: Vec<Runnable>,
+    weights: HashMap<BufferId, Arc<Bytes>>,
+}
+
+impl Executable {
+    /// Runs the plan's setup and packs its weights, but for those that `shared` already has.
+    pub fn new(plan: Arc<Plan>, shared: &Shared) -> Result<Self> {
+        let source = Weights::new(&plan);
+        let prepare = |kernel: &Kernel| match &kernel.work {
+            Work::Product(product) if plan[product.b.buffer].is_constant() => {
+                let (packing, id) = (Packing::of(product), product.b.buffer);
+                let pack = || packing.pack(Span::readable(&source.bytes(id)?));
+                Ok(Runnable::new(kernel, Some(shared.packed.get_or_make((source.key(id), packing), pack)?)))
+            }
+            _ => Ok(Runnable::new(kernel, None)),
+        };
+        let kernels: Vec<_> = plan.kernels.par_iter().map(prepare).collect::<Result<_>>()?;
+        let read = kernels.iter().flat_map(|kernel| &kernel.buffers).filter(|&&id| plan[id].is_constant());
+        let weight = |&id: &BufferId| Ok((id, shared.plain.get_or_make(source.key(id), || source.bytes(id))?));
+        let weights = read.unique().collect_vec().into_par_iter().map(weight).collect::<Result<_>>()?;
+        Ok(Self { plan, kernels, weights })
+    }
+}
+
+/// The memory of one run at a time.
+pub struct Context {
+    executable: Arc<Executable>,
+    inputs: Vec<Bytes>,
+    outputs: Vec<Block>,
+    arena: Block,
+}
+
+impl Context {
+    /// Allocates the outputs and the arena.
+    pub fn new(executable: Arc<Executable>) -> Result<Self> {
+        let plan = &executable.plan;
+        let outputs = plan.outputs.iter().map(|port| Block::zeroed(port.bytes())).try_collect()?;
+        let (inputs, arena) = (vec![Bytes::new(); plan.inputs.len()], Block::zeroed(plan.arena_bytes)?);
+        Ok(Self { executable, inputs, outputs, arena })
+    }
+
+    /// Takes the plan's inputs, in order and without a copy.
+    pub fn set_inputs(&mut self, inputs: &[Tensor]) -> Result<()> {
+        let ports = &self.executable.plan.inputs;
+        let sizes = inputs.iter().map(|input| input.bytes().len());
+        ensure!(sizes.eq(ports.iter().map(|port| port.bytes())), "the inputs are not those of the plan");
+        self.inputs = inputs.iter().map(|input| input.bytes().clone()).collect();
+        Ok(())
+    }
+
+    /// Runs these of the plan's kernels, and returns the time that each took.
+    pub fn run(&mut self, kernels: Range<usize>) -> Result<Vec<Duration>> {
+        let Executable { plan, weights, kernels: runnables } = &*self.executable;
+        let arena = Span::writable(self.arena.as_mut());
+        let outputs = self.outputs.iter_mut().map(|output| Span::writable(output.as_mut())).collect_vec();
+        let span = |id: BufferId| match plan[id].place {
+            Place::Input(position) => {
+                let given = &self.inputs[position];
+                ensure!(given.len() == plan[id].bytes(), "the input {} was not set", plan.inputs[position].name);
+                Ok(Span::readable(given))
+            }
+            Place::Output(position) => Ok(outputs[position]),
+            Place::Arena(offset) => Ok(arena.part(offset, plan[id].bytes())),
+            Place::Stored(_) | Place::Prepared => Ok(Span::readable(&weights[&id])),
+        };
+        let run = |position: usize| {
+            let (started, runnable) = (Instant::now(), &runnables[position]);
+            let memory: Memory = runnable.buffers.iter().map(|&id| Ok((id, span(id)?))).collect::<Result<_>>()?;
+            runnable.run(plan, &plan.kernels[position], &memory)?;
+            Ok(started.elapsed())
+        };
+        // From inside the pool, a kernel starts without waking a thread.
+        rayon::scope(|_| kernels.map(run).collect())
+    }
+
+    /// Copies of the plan's outputs.
+    pub fn outputs(&self) -> Result<Vec<Tensor>> {
+        let outputs = self.executable.plan.outputs.iter().zip(&self.outputs);
+        outputs.map(|(port, block)| Tensor::from_bytes(port.dtype, &port.shape[..], block.as_ref().to_vec())).collect()
+    }
+
+    /// The memory of an output or of a buffer in the arena.
+    pub fn buffer(&mut self, id: BufferId) -> Result<&mut [u8]> {
+        let buffer = &self.executable.plan[id];
+        let bytes = match buffer.place {
+            Place::Output(position) => Some(self.outputs[position].as_mut()),
+            Place::Arena(offset) => Some(&mut self.arena.as_mut()[offset..][..buffer.bytes()]),
+            _ => None,
+        };
+        bytes.with_context(|| format!("no kernel writes the buffer {id}"))
+    }
+}

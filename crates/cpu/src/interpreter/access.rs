@@ -1,0 +1,103 @@
+//! Moves the elements of a block, whatever their type, between buffers and slots.
+
+use super::step::Axes;
+use crate::memory::Span;
+
+/// How an address goes on from the start of its row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Address {
+    /// By this much with each column.
+    Linear(i64),
+    /// By the elements of a second operand.
+    Table,
+}
+
+/// The addresses of a block.
+pub struct Rows<'a> {
+    pub address: Address,
+    /// One for each row, or one for all.
+    pub starts: &'a [i64],
+    /// One for each column, or one for each point.
+    pub table: &'a [i64],
+    pub shape: [usize; 2],
+}
+
+impl Rows<'_> {
+    #[inline(always)]
+    fn start(&self, row: usize) -> i64 {
+        self.starts[row.min(self.starts.len() - 1)]
+    }
+
+    /// The length of the runs that are contiguous both in the buffer and in the block, if rows are.
+    #[inline(always)]
+    fn contiguous_run(&self) -> Option<usize> {
+        let [height, width] = self.shape;
+        let are_adjacent = || (1..height).all(|row| self.start(row) == self.start(row - 1) + width as i64);
+        (self.address == Address::Linear(1)).then(|| if are_adjacent() { height * width } else { width })
+    }
+
+    /// Calls `visit` with each lane and its address, in the order that keeps to a cache line the longest.
+    #[inline(always)]
+    fn for_each(&self, mut visit: impl FnMut(usize, usize)) {
+        let [height, width] = self.shape;
+        let is_transposed = self.starts.len() > 1 && self.starts[1] == self.starts[0] + 1;
+        match self.address {
+            Address::Linear(stride) if is_transposed || width == 1 && self.starts.len() == height => {
+                for column in 0..width {
+                    for (row, start) in self.starts.iter().enumerate() {
+                        visit(row * width + column, (start + column as i64 * stride) as usize);
+                    }
+                }
+            }
+            Address::Linear(stride) => {
+                for row in 0..height {
+                    let start = self.start(row);
+                    for column in 0..width {
+                        visit(row * width + column, (start + column as i64 * stride) as usize);
+                    }
+                }
+            }
+            Address::Table => {
+                for (row, offsets) in (0..height).zip(self.table.chunks_exact(width).cycle()) {
+                    let start = self.start(row);
+                    for (column, offset) in offsets.iter().enumerate() {
+                        visit(row * width + column, (start + offset) as usize);
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+pub fn load<const N: usize>(rows: &Rows, buffer: Span, target: &mut [u8]) {
+    let Some(run) = rows.contiguous_run() else {
+        let (cells, _) = target.as_chunks_mut::<N>();
+        return rows.for_each(|lane, address| cells[lane] = buffer.get(address));
+    };
+    for (row, cells) in target.chunks_exact_mut(run * N).enumerate() {
+        cells.copy_from_slice(buffer.part(rows.start(row) as usize * N, run * N).bytes());
+    }
+}
+
+#[inline(always)]
+pub fn store<const N: usize>(rows: &Rows, buffer: Span, source: &[u8]) {
+    let Some(run) = rows.contiguous_run() else {
+        let (cells, _) = source.as_chunks::<N>();
+        return rows.for_each(|lane, address| buffer.set(address, cells[lane]));
+    };
+    for (row, cells) in source.chunks_exact(run * N).enumerate() {
+        buffer.write(rows.start(row) as usize * N, cells);
+    }
+}
+
+/// Fills rows of `width` from `source`, which changes along `axes` only.
+#[inline(always)]
+pub fn spread<const N: usize>(target: &mut [u8], width: usize, source: &[u8], axes: Axes) {
+    let ((cells, _), (source, _)) = (target.as_chunks_mut::<N>(), source.as_chunks::<N>());
+    match axes {
+        Axes::NONE => cells.fill(source[0]),
+        Axes::ROWS => cells.chunks_exact_mut(width).zip(source).for_each(|(row, &element)| row.fill(element)),
+        _ => cells.chunks_exact_mut(width).for_each(|row| row.copy_from_slice(source)),
+    }
+}

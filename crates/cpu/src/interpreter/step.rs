@@ -1,0 +1,227 @@
+//! The steps that a program is lowered to, and the loop that runs them on one block.
+
+use super::Tile;
+use super::access::{self, Address};
+use super::apply::{apply, reduce};
+use crate::convert::convert;
+use crate::memory::{Block, Memory};
+use anyhow::Result;
+use bytemuck::{cast_slice, cast_slice_mut};
+use rten_simd::{Isa, SimdOp};
+use std::ops::BitOr;
+use truexec_ir::{ReduceOp, ScalarOp, resolve_subscript};
+use truexec_plan::{BATCH, BufferId, ROW};
+use truexec_tensor::DType;
+
+/// Along which of a block's axes a value changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Axes {
+    pub rows: bool,
+    pub columns: bool,
+}
+
+impl Axes {
+    pub const NONE: Self = Self { rows: false, columns: false };
+    pub const ROWS: Self = Self { rows: true, columns: false };
+    pub const COLUMNS: Self = Self { rows: false, columns: true };
+    pub const BOTH: Self = Self { rows: true, columns: true };
+
+    /// The rows and columns that a value takes in a block of this size.
+    #[inline(always)]
+    pub fn within(self, [height, width]: [usize; 2]) -> [usize; 2] {
+        [if self.rows { height } else { 1 }, if self.columns { width } else { 1 }]
+    }
+}
+
+impl BitOr for Axes {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self { rows: self.rows || other.rows, columns: self.columns || other.columns }
+    }
+}
+
+/// The elements of one value in a block, dense and row-major.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Lanes {
+    pub slot: usize,
+    pub dtype: DType,
+    pub axes: Axes,
+}
+
+/// What a step does. Operands have the axes of the result unless it says otherwise.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Operation {
+    /// One element, given as its bytes.
+    Literal([u8; 8]),
+    /// The domain's variable of this id.
+    Counter(usize),
+    /// A constant plus multiples of the operands, which may lack either axis.
+    Linear(Vec<i64>, i64),
+    /// The quotient of an operand in `0..2^31`, as a product and a shift.
+    SmallQuotient(u32, u32),
+    /// The nearest value in `0..size`.
+    Clamp(i64),
+    /// Whether the operand lies in `0..size`.
+    Within(usize),
+    /// Checks the operand against this size, and counts it from the end if negative.
+    Subscript(usize),
+    /// Repeats the operand along the axes that it lacks.
+    Spread,
+    Convert,
+    Apply(ScalarOp),
+    /// Combines an operand of both axes along the one that the result lacks.
+    Reduce(ReduceOp),
+    ReadSums,
+    WriteSums,
+    /// The operands are those of the address.
+    Load(BufferId, Address),
+    /// The operands are those of the address, and then the value.
+    Store(BufferId, Address),
+}
+
+pub struct Step {
+    pub operation: Operation,
+    pub operands: Vec<Lanes>,
+    pub result: Lanes,
+}
+
+impl Step {
+    /// A rough cost in a block of this size, by which cuts of a domain are compared.
+    pub fn cycles(&self, block: [usize; 2]) -> usize {
+        let [height, width] = self.operands.iter().fold(self.result.axes, |all, one| all | one.axes).within(block);
+        let (per_row, per_eight_lanes) = match &self.operation {
+            Operation::Load(_, Address::Linear(1)) | Operation::Store(_, Address::Linear(1)) => (16, 2),
+            Operation::Load(..) | Operation::Store(..) => (6, 16),
+            Operation::Linear(factors, _) => (4 * factors.len(), 6 * factors.len()),
+            Operation::SmallQuotient(..) | Operation::Clamp(_) | Operation::Subscript(_) => (0, 6),
+            Operation::Reduce(_) if self.result.axes == Axes::ROWS => (30, 2),
+            Operation::Spread | Operation::Reduce(_) => (8, 1),
+            _ => (0, 2),
+        };
+        30 + height * (per_row + width * per_eight_lanes / 8)
+    }
+}
+
+/// One block while a routine runs on it.
+pub struct Frame<'a> {
+    pub tile: Tile,
+    pub sums: &'a mut [u8],
+    pub slots: &'a mut [Block],
+    pub memory: &'a Memory<'a>,
+}
+
+/// The steps of one block, compiled once for each instruction set that the processor may have.
+struct Vectorized<'a>(Frame<'a>, &'a [Step]);
+
+impl SimdOp for Vectorized<'_> {
+    type Output = Result<()>;
+
+    #[inline(always)]
+    fn eval<I: Isa>(mut self, _: I) -> Result<()> {
+        for step in self.1 {
+            let mut result = std::mem::take(&mut self.0.slots[step.result.slot]);
+            let outcome = self.0.take_step(step, &mut result);
+            self.0.slots[step.result.slot] = result;
+            outcome?;
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Frame<'a> {
+    pub fn run(self, steps: &'a [Step]) -> Result<()> {
+        Vectorized(self, steps).dispatch()
+    }
+
+    #[inline(always)]
+    fn take_step(&mut self, step: &Step, result: &mut Block) -> Result<()> {
+        let block = [self.tile.rows.len(), self.tile.columns.len()];
+        let size = |lanes: Lanes| lanes.axes.within(block).iter().product::<usize>() * lanes.dtype.size();
+        let (Step { operands, result: lanes, .. }, slots) = (step, &*self.slots);
+        let operand = |k: usize| &slots[operands[k].slot].as_ref()[..size(operands[k])];
+        let integers = |k: usize| cast_slice::<_, i64>(operand(k));
+        let (target, shape) = (result.first::<u8>(size(*lanes)), lanes.axes.within(block));
+        macro_rules! by_element_size {
+            ($function:ident $arguments:tt) => {
+                match lanes.dtype.size() {
+                    1 => access::$function::<1> $arguments,
+                    2 => access::$function::<2> $arguments,
+                    4 => access::$function::<4> $arguments,
+                    _ => access::$function::<8> $arguments,
+                }
+            };
+        }
+        match &step.operation {
+            Operation::Literal(bytes) => target.copy_from_slice(&bytes[..lanes.dtype.size()]),
+            &Operation::Counter(id) => {
+                let start = match id {
+                    BATCH => self.tile.batch,
+                    ROW => self.tile.rows.start,
+                    _ => self.tile.columns.start,
+                };
+                cast_slice_mut(target).iter_mut().zip(start as i64..).for_each(|(cell, count)| *cell = count);
+            }
+            Operation::Linear(factors, offset) => {
+                let target = cast_slice_mut(target);
+                target.fill(*offset);
+                for (k, &factor) in factors.iter().enumerate() {
+                    add_multiple(target, shape[1], integers(k), operands[k].axes, lanes.axes, factor);
+                }
+            }
+            &Operation::SmallQuotient(factor, shift) => {
+                map(target, integers(0), |x| ((u64::from(x as u32) * u64::from(factor)) >> shift) as i64);
+            }
+            &Operation::Clamp(size) => map(target, integers(0), |x| x.min(size - 1).max(0)),
+            &Operation::Within(size) => map(target, integers(0), |x| u8::from((x as u64) < size as u64)),
+            &Operation::Subscript(size) => {
+                let size = size as i64;
+                if let Some(&stray) = integers(0).iter().find(|x| !(-size..size).contains(x)) {
+                    resolve_subscript(stray.into(), size as usize)?;
+                }
+                map(target, integers(0), |x| if x < 0 { x + size } else { x });
+            }
+            Operation::Spread => by_element_size!(spread(target, shape[1], operand(0), operands[0].axes)),
+            Operation::Convert => convert(operands[0].dtype, operand(0), lanes.dtype, target),
+            &Operation::Apply(op) => {
+                let last = operands.len() - 1;
+                let arguments = [operand(0), operand(last.min(1)), operand(last)];
+                apply(op, operands[last].dtype, arguments, lanes.dtype, target);
+            }
+            &Operation::Reduce(op) => reduce(op, lanes.dtype, operand(0), lanes.axes, target),
+            Operation::ReadSums => target.copy_from_slice(self.sums),
+            Operation::WriteSums => self.sums.copy_from_slice(operand(0)),
+            Operation::Load(buffer, address) | Operation::Store(buffer, address) => {
+                let table = if *address == Address::Table { integers(1) } else { &[] };
+                let rows = access::Rows { address: *address, starts: integers(0), table, shape };
+                match step.operation {
+                    Operation::Load(..) => by_element_size!(load(&rows, self.memory[buffer], target)),
+                    _ => by_element_size!(store(&rows, self.memory[buffer], operand(operands.len() - 1))),
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+#[inline(always)]
+fn map<T: bytemuck::Pod>(target: &mut [u8], source: &[i64], function: impl Fn(i64) -> T) {
+    for (cell, &x) in cast_slice_mut(target).iter_mut().zip(source) {
+        *cell = function(x);
+    }
+}
+
+#[inline(always)]
+fn add_multiple(target: &mut [i64], width: usize, term: &[i64], own: Axes, all: Axes, factor: i64) {
+    let width = if own == all || own == Axes::NONE { target.len() } else { width };
+    for (row, cells) in target.chunks_exact_mut(width).enumerate() {
+        if own == Axes::NONE || own != all && own == Axes::ROWS {
+            let addend = term[row] * factor;
+            cells.iter_mut().for_each(|cell| *cell += addend);
+        } else if factor == 1 {
+            cells.iter_mut().zip(term).for_each(|(cell, x)| *cell += x);
+        } else {
+            cells.iter_mut().zip(term).for_each(|(cell, x)| *cell += x * factor);
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Functions of `f32` without branches or calls, so that a loop over them is vectorized.
+//!
+//! Each is within a few units in the last place, and passes NaN through.
+
+/// Adding this leaves a small float's nearest integer, ties to even, in the low bits of the sum.
+pub const ROUNDER: f32 = 12_582_912.0;
+
+#[inline(always)]
+fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
+    let mut sum = coefficients[N - 1];
+    for k in (0..N - 1).rev() {
+        sum = sum * x + coefficients[k];
+    }
+    sum
+}
+
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    // ln 2 in two parts, the first of which has few enough bits to be multiplied exactly.
+    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    const TAYLOR: [f32; 8] = [1.0, 1.0, 0.5, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0];
+    let x = x.clamp(-104.0, 89.0);
+    let shifted = x * std::f32::consts::LOG2_E + ROUNDER;
+    let (whole, exponent) = (shifted - ROUNDER, shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32);
+    let power = |exponent: i32| f32::from_bits((exponent.wrapping_add(127) << 23) as u32);
+    // Two factors reach the subnormal numbers and infinity, which one cannot. Masked scores take the
+    // zero, which is faster than underflowing to it.
+    let last = if x <= -104.0 { 0.0 } else { power(exponent.wrapping_sub(exponent >> 1)) };
+    polynomial(x - whole * LN_2[0] - whole * LN_2[1], TAYLOR) * power(exponent >> 1) * last
+}
+
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+#[inline(always)]
+pub fn tanh(x: f32) -> f32 {
+    const TAYLOR: [f32; 6] = [1.0, -1.0 / 3.0, 2.0 / 15.0, -17.0 / 315.0, 62.0 / 2835.0, -1382.0 / 155_925.0];
+    let far = (1.0 - 2.0 / (exp(2.0 * x.abs()) + 1.0)).copysign(x);
+    if x.abs() < 0.375 { x * polynomial(x * x, TAYLOR) } else { far }
+}
+
+/// The Taylor series near zero, and formula 7.1.26 of Abramowitz and Stegun elsewhere.
+#[inline(always)]
+pub fn erf(x: f32) -> f32 {
+    const TAYLOR: [f32; 7] = [1.0, -1.0 / 3.0, 0.1, -1.0 / 42.0, 1.0 / 216.0, -1.0 / 1320.0, 1.0 / 9360.0];
+    const TAIL: [f32; 5] = [0.254_829_6, -0.284_496_72, 1.421_413_8, -1.453_152_1, 1.061_405_4];
+    let size = x.abs().clamp(0.0, 5.0);
+    let t = 1.0 / (1.0 + 0.327_591_1 * size);
+    let far = (1.0 - t * polynomial(t, TAIL) * exp(-size * size)).copysign(x);
+    if size < 0.625 { x * std::f32::consts::FRAC_2_SQRT_PI * polynomial(x * x, TAYLOR) } else { far }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn check(ours: fn(f32) -> f32, exact: fn(f64) -> f64) {
+        let sweep = (-110_000..110_000).map(|step| step as f32 / 1000.0);
+        for x in sweep.chain([1e-20, -1e30, f32::INFINITY, f32::NEG_INFINITY]) {
+            let (got, wanted) = (ours(x), exact(x.into()) as f32);
+            let allowed = 5.0 * f32::EPSILON * wanted.abs() + f32::MIN_POSITIVE;
+            assert!(got == wanted || (got - wanted).abs() <= allowed, "at {x}: {got}, not {wanted}");
+        }
+        assert!(ours(f32::NAN).is_nan());
+    }
+
+    #[test]
+    fn functions_are_within_a_few_units_in_the_last_place() {
+        check(exp, f64::exp);
+        check(tanh, f64::tanh);
+        check(erf, libm::erf);
+        check(sigmoid, |x| 1.0 / (1.0 + (-x).exp()));
+    }
+}
