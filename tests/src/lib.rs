@@ -1,1 +1,83 @@
-//! Test suites that run on every back end.
+//! The graphs that every back end is tested on, and the rule by which results are judged.
+
+mod attention;
+mod judge;
+mod products;
+mod random;
+mod scalars;
+mod sketch;
+mod structure;
+
+pub use judge::judge;
+pub use sketch::Sketch;
+
+use anyhow::Result;
+use truexec_engine::{BuildOptions, Device};
+use truexec_ir::{Graph, Value};
+use truexec_plan::Plan;
+use truexec_report::Precision;
+use truexec_tensor::Tensor;
+
+type Draw = dyn Fn(&mut Sketch) -> Result<Vec<Value>> + Send + Sync;
+
+/// A graph to be run in one precision. The graph is made only when it is asked for.
+pub struct Case {
+    /// Such as `matmul/ragged/fp16`.
+    pub name: String,
+    /// What the planner is asked for.
+    pub precision: Precision,
+    /// The error allowed in a float, relative to its size plus the size that its tensor typically has.
+    pub tolerance: f64,
+    seed: u64,
+    draw: Box<Draw>,
+}
+
+impl Case {
+    fn new(
+        name: &str,
+        precision: Precision,
+        tolerance: f64,
+        draw: impl Fn(&mut Sketch) -> Result<Vec<Value>> + Send + Sync + 'static,
+    ) -> Self {
+        let seed = name.bytes().fold(0u64, |hash, byte| hash.wrapping_mul(131) ^ u64::from(byte));
+        Self { name: format!("{name}/{precision}"), precision, tolerance, seed, draw: Box::new(draw) }
+    }
+
+    /// The graph and its inputs.
+    pub fn graph(&self) -> Result<(Graph, Vec<Tensor>)> {
+        let mut sketch = Sketch::new(self.precision, self.seed);
+        let outputs = (self.draw)(&mut sketch)?;
+        Ok(sketch.finish(&outputs))
+    }
+
+    /// The options that the graph is built with.
+    pub fn options(&self) -> BuildOptions {
+        let mut options = BuildOptions::default();
+        options.precision = Some(self.precision);
+        options
+    }
+
+    /// The plan of the graph that [`Case::graph`] gave.
+    pub fn plan(&self, graph: &Graph) -> Result<Plan> {
+        truexec_plan::compile(graph, &self.options().for_planner(graph))
+    }
+}
+
+/// Every case.
+pub fn cases() -> Vec<Case> {
+    [products::cases, attention::cases, structure::cases, scalars::cases, random::cases].iter().flat_map(|cases| cases()).collect()
+}
+
+/// The device that `TRUEXEC_TEST_DEVICE` names, or the CPU.
+pub fn device() -> Result<Device> {
+    Device::open(std::env::var("TRUEXEC_TEST_DEVICE").as_deref().unwrap_or("cpu").parse()?)
+}
+
+/// What is allowed where intermediate tensors are rounded to the storage type of `precision`.
+fn rounded_tolerance(precision: Precision) -> f64 {
+    match precision {
+        Precision::Fp32 => 1e-4,
+        Precision::Bf16 => 8e-2,
+        _ => 1e-2,
+    }
+}

@@ -1,3 +1,42 @@
-//! The truexec command.
+//! The `truexec` command. It parses arguments and prints; the libraries do the work.
 
-fn main() {}
+mod commands;
+mod console;
+mod open;
+
+use anyhow::Result;
+use clap::Parser;
+use std::process::ExitCode;
+
+/// Inspects, builds, checks and measures inference engines for ONNX models.
+#[derive(Parser)]
+#[command(name = "truexec", version)]
+enum Command {
+    /// Build and tune an engine
+    Build(commands::build::Arguments),
+    /// Run one inference, and save its outputs
+    Run(commands::run::Arguments),
+}
+
+/// How a command that met no error ended. An error is status 1, and wrong usage 2.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(dead_code, reason = "not every status has a command yet")]
+enum Status {
+    Done = 0,
+    /// Outputs were wrong, or the new run was slower.
+    CheckFailed = 3,
+    Inconclusive = 4,
+}
+
+fn run() -> Result<Status> {
+    match Command::parse() {
+        Command::Build(arguments) => commands::build::run(&arguments),
+        Command::Run(arguments) => commands::run::run(&arguments),
+    }
+}
+
+fn main() -> ExitCode {
+    let outcome = run();
+    console::clear_progress();
+    ExitCode::from(outcome.map_or_else(|error| console::report(&error), |status| status as u8))
+}

@@ -9,7 +9,6 @@ use bytemuck::cast_slice_mut;
 use rten_gemm::{GemmExecutor, GemmInputA, GemmInputB, GemmOptions, PackedBMatrix};
 use rten_tensor::Matrix;
 use std::cell::Cell;
-use std::sync::LazyLock;
 use truexec_plan::Precision;
 use truexec_tensor::DType;
 
@@ -18,9 +17,10 @@ pub const TILE_ROWS: usize = 66;
 /// The rows that its innermost loop takes at once on x86, and a fair multiple elsewhere.
 pub const ROW_UNIT: usize = 6;
 
-static LIBRARY: LazyLock<GemmExecutor> = LazyLock::new(GemmExecutor::new);
-
-thread_local!(static SCRATCH: Cell<[Block; 3]> = Cell::default());
+thread_local! {
+    static LIBRARY: GemmExecutor = GemmExecutor::new();
+    static SCRATCH: Cell<[Block; 3]> = Cell::default();
+}
 
 /// Lends this thread's scratch memory, as three arrays of the given lengths.
 pub fn with_scratch<T>(lengths: [usize; 3], run: impl FnOnce([&mut [f32]; 3]) -> Result<T>) -> Result<T> {
@@ -65,13 +65,14 @@ pub struct Packed(PackedBMatrix<f32>);
 impl Packed {
     /// Packs a matrix of `shape`: the elements that are summed, and the columns.
     pub fn new(elements: &[f32], shape: [usize; 2], strides: [usize; 2]) -> Result<Self> {
-        Ok(Self(LIBRARY.prepack_b(Matrix::from_slice_with_strides(shape, elements, strides)?)))
+        let matrix = Matrix::from_slice_with_strides(shape, elements, strides)?;
+        Ok(Self(LIBRARY.with(|library| library.prepack_b(matrix))))
     }
 
     /// Fills the dense `target` with the product of `rows`, which are `stride` apart, and this matrix.
     pub fn multiply(&self, rows: &[f32], stride: usize, target: &mut [f32]) -> Result<()> {
         let right = GemmInputB::Packed(&self.0);
         let left = Matrix::from_slice_with_strides([target.len() / right.cols(), right.rows()], rows, [stride, 1])?;
-        Ok(LIBRARY.gemm(target, GemmInputA::Unpacked(left), right, GemmOptions::default())?)
+        Ok(LIBRARY.with(|library| library.gemm(target, GemmInputA::Unpacked(left), right, GemmOptions::default()))?)
     }
 }

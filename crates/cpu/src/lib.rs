@@ -24,3 +24,17 @@ mod weights;
 pub use convert::cast;
 pub use executable::{Context, Executable, Shared};
 pub use weights::{WeightKey, Weights};
+
+use anyhow::Result;
+use std::sync::Arc;
+use truexec_ir::Graph;
+use truexec_tensor::Tensor;
+
+/// What [`truexec_ir::evaluate`] computes, by planning the graph in its own types and running it once.
+pub fn evaluate(graph: &Graph, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    let plan = Arc::new(truexec_plan::compile(graph, &truexec_plan::Options::default())?);
+    let mut context = Context::new(Arc::new(Executable::new(plan.clone(), &Shared::default())?))?;
+    context.set_inputs(inputs)?;
+    context.run(0..plan.kernels.len())?;
+    context.outputs()
+}

@@ -1,1 +1,52 @@
 //! Builds, stores and runs inference engines.
+//!
+//! An [`Engine`] is an ONNX model compiled for a [`Device`]. It can be shared between threads, and
+//! each thread runs it in a [`Context`] of its own.
+//!
+//! ```
+//! use truexec_engine::{BuildOptions, Device, DeviceChoice, Engine, Tensor};
+//! use truexec_onnx::{Graph, Model, Node, ValueInfo};
+//! use truexec_tensor::DType;
+//!
+//! let graph = Graph::default()
+//!     .with_input(ValueInfo::new("x", DType::F32, ["length"]))
+//!     .with_node(Node::new("Relu", ["x"], ["y"]))
+//!     .with_output(ValueInfo::untyped("y"));
+//! let mut options = BuildOptions::default();
+//! options.shapes = "x:2".parse()?;
+//! let engine = Engine::build(Model::new(graph, 17), &Device::open(DeviceChoice::Auto)?, &options)?;
+//!
+//! let outputs = engine.context()?.run(&[("x", Tensor::new([2], vec![-1f32, 2.0])?)])?;
+//! assert_eq!(outputs[0].1.values::<f32>()?[..], [0.0, 2.0]);
+//! # anyhow::Ok(())
+//! ```
+
+mod backend;
+mod check;
+mod compiled;
+mod context;
+mod device;
+mod engine;
+mod file;
+mod generate;
+mod options;
+mod range;
+mod request;
+mod shapes;
+mod specialization;
+mod summary;
+
+pub use check::KernelCheck;
+#[doc(hidden)]
+pub use compiled::Compiled;
+pub use context::{Context, DeviceTensor};
+pub use device::{Device, DeviceChoice, Progress, cache_folder};
+pub use engine::Engine;
+pub use file::{EngineFile, Origin};
+pub use generate::GeneratedInput;
+pub use options::BuildOptions;
+pub use request::{Request, Timing};
+pub use shapes::Shapes;
+pub use truexec_onnx::Model;
+pub use truexec_report::{PlanSummary, Precision, Transfers};
+pub use truexec_tensor::{DType, Tensor};

@@ -59,7 +59,9 @@ pub fn evaluate_node(node: &Node, operands: &[&Tensor]) -> Result<Tensor> {
         Op::Scatter(op) => scatter(node, operands, *op)?,
         Op::MatMul => each(&|position| matmul_element(node, operands, position)),
         Op::Conv { groups, window } => {
-            each(&|position| conv_element(node, operands, *groups, window, position))
+            let filter = &operands[1].shape()[1..];
+            let taps = (0..filter.iter().product()).map(|position| point(position, filter)).collect_vec();
+            each(&|position| conv_element(node, operands, *groups, window, &taps, position))
         }
         Op::Attention { zero_if_masked } => {
             each(&|position| attention_element(node, operands, *zero_if_masked, position))
@@ -187,26 +189,26 @@ fn matmul_element(node: &Node, operands: &[&Tensor], position: usize) -> Scalar 
     )
 }
 
+/// `taps` are the coordinates of each element of one filter, its channel first.
 fn conv_element(
     node: &Node,
     operands: &[&Tensor],
     groups: usize,
     window: &[WindowAxis],
+    taps: &[Vec<i64>],
     position: usize,
 ) -> Scalar {
     let (image, weights, at) = (operands[0], operands[1], point(position, &node.shape));
-    let (filter, output) = (&weights.shape()[1..], at[1] as usize);
-    let (depth, first_channel) =
-        (filter.iter().product::<usize>(), output / (node.shape[1] / groups) * filter[0]);
-    let pair = |k| {
-        let tap = point(k, filter);
-        let spatial = window.iter().zip(at[2..].iter().zip(&tap[1..]));
-        let spatial =
-            spatial.map(|(axis, (&place, &tap))| axis.coordinate(place.into(), tap.into()).offset());
-        let pixel = element_at(image, [at[0], first_channel as i64 + tap[0]].into_iter().chain(spatial))?;
-        Some([pixel, weights.get(output * depth + k)])
+    let output = at[1] as usize;
+    let first_channel = (output / (node.shape[1] / groups) * weights.shape()[1]) as i64;
+    let pair = |(k, tap): (usize, &Vec<i64>)| {
+        let spatial = window.iter().zip(at[2..].iter().zip(&tap[1..])).map(|(axis, (place, tap))| {
+            place * axis.stride as i64 + tap * axis.dilation as i64 - axis.padding[0] as i64
+        });
+        let pixel = element_at(image, [at[0], first_channel + tap[0]].into_iter().chain(spatial))?;
+        Some([pixel, weights.get(output * taps.len() + k)])
     };
-    dot(node.dtype, (0..depth).filter_map(pair))
+    dot(node.dtype, taps.iter().enumerate().filter_map(pair))
 }
 
 fn attention_element(node: &Node, operands: &[&Tensor], zero_if_masked: bool, position: usize) -> Scalar {

@@ -55,9 +55,7 @@ impl Scalar {
 
     /// Decodes one little-endian element, which must fill `bytes`.
     pub fn read(dtype: DType, bytes: &[u8]) -> Self {
-        let mut wide = [0; 8];
-        wide[..bytes.len()].copy_from_slice(bytes);
-        let bits = u64::from_le_bytes(wide);
+        let bits = bytes.iter().rfold(0, |bits, &byte| bits << 8 | u64::from(byte));
         let unused = 64 - 8 * bytes.len();
         match dtype {
             DType::Bool => Self::Bool(bits != 0),

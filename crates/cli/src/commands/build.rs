@@ -1,0 +1,80 @@
+//! `truexec build`: an ONNX file becomes an engine's file.
+
+use crate::Status;
+use crate::console::{WrongUsage, note, print};
+use crate::open::{ModelArgs, open};
+use anyhow::{Result, ensure};
+use clap::Args;
+use indicatif::DecimalBytes;
+use std::path::PathBuf;
+use std::time::Instant;
+use truexec_engine::{EngineFile, PlanSummary, Shapes};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The ONNX file
+    #[arg(value_name = "ONNX")]
+    model: PathBuf,
+    /// Where the engine is written
+    #[arg(short, long, value_name = "ENGINE")]
+    output: PathBuf,
+    #[command(flatten)]
+    build: ModelArgs,
+    /// Example inputs. They settle shapes, and one whose values decide a shape is bound
+    #[arg(long, value_name = "DATA")]
+    inputs: Option<String>,
+    /// The least shapes that the engine accepts
+    #[arg(long, value_name = "SHAPES")]
+    min_shapes: Option<Shapes>,
+    /// The greatest shapes that the engine accepts
+    #[arg(long, value_name = "SHAPES")]
+    max_shapes: Option<Shapes>,
+    /// Also compile these shapes of the range now. It may be repeated
+    #[arg(long, value_name = "SHAPES")]
+    prepare: Vec<Shapes>,
+    /// Print the plan's buffers and programs
+    #[arg(long, hide = true)]
+    dump_plan: bool,
+}
+
+pub fn run(arguments: &Arguments) -> Result<Status> {
+    let (Arguments { model, output, .. }, started) = (arguments, Instant::now());
+    ensure!(!EngineFile::is_engine(model), "{} is an engine already; give its ONNX file", model.display());
+    let is_same_file = model.canonicalize().is_ok_and(|model| output.canonicalize().is_ok_and(|output| output == model));
+    ensure!(!is_same_file, WrongUsage("the engine would replace its own model; give -o another name".into()));
+    truexec_tensor::check_writable(output)?;
+
+    let mut options = arguments.build.options();
+    options.min_shapes = arguments.min_shapes.clone().unwrap_or_default();
+    options.max_shapes = arguments.max_shapes.clone().unwrap_or_default();
+    options.prepared_shapes = arguments.prepare.clone();
+    let engine = open(model, arguments.inputs.as_deref(), &arguments.build.device, options)?.engine;
+    engine.save(output)?;
+    if arguments.dump_plan {
+        print(engine.dump_plan())?;
+    }
+
+    let (summary, (min, max)) = (engine.summary(), engine.shape_range());
+    note_missing_scales(summary);
+    let shares: Vec<_> = summary.flops_share().iter().map(|(precision, share)| format!(", {:.0}% {precision}", share * 100.0)).collect();
+    print(format!(
+        "Built {} ({}) in {:.1} s for {}\n  shapes   {}\n  kernels  {}{}\n  memory   {} of weights, and {} for each context",
+        output.display(),
+        DecimalBytes(output.metadata()?.len()),
+        started.elapsed().as_secs_f64(),
+        engine.device(),
+        if min == max { min.to_string() } else { format!("{min} to {max}") },
+        summary.kernels.len(),
+        shares.concat(),
+        DecimalBytes(summary.weight_bytes),
+        DecimalBytes(summary.arena_bytes),
+    ))?;
+    Ok(Status::Done)
+}
+
+pub fn note_missing_scales(summary: &PlanSummary) {
+    let requested = summary.requested.filter(|precision| precision.is_quantized());
+    if let Some(precision) = requested.filter(|precision| !summary.flops_share().contains_key(precision)) {
+        note(format!("nothing runs in {precision}, which needs Q/DQ nodes of that type; `truexec quantize` adds them"));
+    }
+}

@@ -1,0 +1,4 @@
+//! A file for each command, with its arguments and a `run` function.
+
+pub mod build;
+pub mod run;

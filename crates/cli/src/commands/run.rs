@@ -1,0 +1,41 @@
+//! `truexec run`: one inference, from files to a file.
+
+use crate::Status;
+use crate::console::{WrongUsage, print};
+use crate::open::{ModelArgs, Opened};
+use anyhow::{Result, ensure};
+use clap::Args;
+use std::path::PathBuf;
+use truexec_report::printable;
+
+#[derive(Args)]
+pub struct Arguments {
+    /// An ONNX file or an engine
+    model: PathBuf,
+    /// An .npz file, a folder of NAME.npy files, a lone file for a lone input, or name:FILE,...
+    #[arg(long, value_name = "DATA")]
+    inputs: Option<String>,
+    /// The .npz file to write, with an array named after each output
+    #[arg(long, value_name = "OUT.npz")]
+    outputs: Option<PathBuf>,
+    #[command(flatten)]
+    build: ModelArgs,
+}
+
+pub fn run(arguments: &Arguments) -> Result<Status> {
+    if let Some(path) = &arguments.outputs {
+        let is_model = path.canonicalize().is_ok_and(|path| arguments.model.canonicalize().is_ok_and(|model| model == path));
+        ensure!(!is_model, WrongUsage("the outputs would replace the model; give --outputs another name".into()));
+        truexec_tensor::check_writable(path)?;
+    }
+    let Opened { engine, inputs, .. } = arguments.build.open(&arguments.model, arguments.inputs.as_deref())?;
+    let lacks_inputs = arguments.inputs.is_none() && !engine.inputs().is_empty();
+    ensure!(!lacks_inputs, WrongUsage("give the model's inputs with --inputs; `truexec bench` can invent them".into()));
+    super::build::note_missing_scales(engine.summary());
+    let outputs = engine.context()?.run(&inputs)?;
+    if let Some(path) = &arguments.outputs {
+        truexec_tensor::write_npz(path, outputs.iter().map(|(name, tensor)| (name.as_str(), tensor)))?;
+    }
+    outputs.iter().try_for_each(|(name, tensor)| print(format!("{}: {tensor:?}", printable(name))))?;
+    Ok(Status::Done)
+}

@@ -1,0 +1,107 @@
+//! The host's processor as a back end. A request runs to its end when it is submitted.
+
+use super::{Backend, Executable, Job, Session};
+use crate::{Progress, Request, Timing};
+use anyhow::{Context as _, Result};
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use truexec_plan::{BufferId, Plan, Work};
+use truexec_report::{DeviceKind, DeviceSummary, Roofline};
+use truexec_tensor::Tensor;
+
+#[derive(Default)]
+pub struct Cpu(truexec_cpu::Shared);
+
+struct CpuExecutable {
+    plan: Arc<Plan>,
+    kernels: Arc<truexec_cpu::Executable>,
+}
+
+struct CpuSession {
+    context: truexec_cpu::Context,
+    kernels: usize,
+    finished: VecDeque<Result<Duration>>,
+}
+
+/// The value of the first `key: value` line of one of Linux's status files.
+fn system_fact(file: &str, key: &str) -> Option<String> {
+    let text = std::fs::read_to_string(file).ok()?;
+    let mut facts = text.lines().filter_map(|line| line.split_once(':'));
+    facts.find(|(name, _)| name.trim() == key).map(|(_, value)| value.trim().into())
+}
+
+fn milliseconds(duration: Duration) -> f64 {
+    duration.as_secs_f64() * 1e3
+}
+
+impl Backend for Cpu {
+    fn summary(&self) -> DeviceSummary {
+        let model = system_fact("/proc/cpuinfo", "model name").unwrap_or(std::env::consts::ARCH.into());
+        DeviceSummary::new(DeviceKind::Cpu, format!("{model}, {} threads", rayon::current_num_threads()))
+    }
+
+    fn roofline(&self) -> Result<Option<Roofline>> {
+        Ok(None)
+    }
+
+    fn free_bytes(&self) -> Option<u64> {
+        let kibibytes = |key| system_fact("/proc/meminfo", key)?.strip_suffix(" kB")?.parse::<u64>().ok();
+        Some((kibibytes("MemAvailable")? + kibibytes("SwapFree").unwrap_or(0)) * 1024)
+    }
+
+    fn build(&self, job: Job) -> Result<Arc<dyn Executable>> {
+        (job.progress)(Progress::new("Preparing weights", 0, 0));
+        let kernels = Arc::new(truexec_cpu::Executable::new(job.plan.clone(), &self.0)?);
+        Ok(Arc::new(CpuExecutable { plan: job.plan, kernels }))
+    }
+}
+
+impl Executable for CpuExecutable {
+    fn tactic(&self, kernel: usize) -> String {
+        match self.plan.kernels[kernel].work {
+            Work::Product(_) | Work::Attention(_) => "gemm",
+            Work::Fused(_) => "blocks",
+            Work::Scan(..) | Work::Sort(..) | Work::Scatter(_) => "rows",
+        }
+        .into()
+    }
+
+    fn session(self: Arc<Self>) -> Result<Box<dyn Session>> {
+        let context = truexec_cpu::Context::new(self.kernels.clone())?;
+        Ok(Box::new(CpuSession { context, kernels: self.plan.kernels.len(), finished: VecDeque::new() }))
+    }
+}
+
+impl Session for CpuSession {
+    fn set_inputs(&mut self, inputs: &[Tensor]) -> Result<()> {
+        self.context.set_inputs(inputs)
+    }
+
+    fn submit(&mut self, _: Request) -> Result<()> {
+        let started = Instant::now();
+        self.finished.push_back(self.context.run(0..self.kernels).map(|_| started.elapsed()));
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Timing> {
+        let elapsed = self.finished.pop_front().context("no request is in flight")??;
+        Ok(Timing { compute_ms: milliseconds(elapsed), ..Timing::default() })
+    }
+
+    fn outputs(&mut self) -> Result<Vec<Tensor>> {
+        self.context.outputs()
+    }
+
+    fn profile(&mut self) -> Result<Vec<f64>> {
+        Ok(self.context.run(0..self.kernels)?.into_iter().map(milliseconds).collect())
+    }
+
+    fn run_kernel(&mut self, kernel: usize) -> Result<()> {
+        self.context.run(kernel..kernel + 1).map(drop)
+    }
+
+    fn read_buffer(&mut self, id: BufferId) -> Result<Vec<u8>> {
+        Ok(self.context.buffer(id)?.to_vec())
+    }
+}

@@ -1,0 +1,110 @@
+//! Compares each kernel on the device with the same kernel on the CPU, on the device's own inputs.
+//!
+//! In a deep network one flipped rounding grows until it hides a real fault. Here no error carries
+//! over from one kernel to the next.
+
+use crate::compiled::Compiled;
+use anyhow::Result;
+use itertools::Itertools;
+use std::sync::Arc;
+use truexec_cpu::{Context, Executable, Shared, cast};
+use truexec_plan::{BufferId, Place};
+use truexec_tensor::{DType, Tensor};
+
+/// How far what one kernel wrote to one buffer is from what the CPU writes.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct KernelCheck {
+    /// The kernel's position in the plan's summary, which also has its precision and its tactic.
+    pub kernel: usize,
+    /// The ONNX nodes whose work it does.
+    pub nodes: Vec<String>,
+    /// The type that it stored. A unit in its last place is to be expected.
+    pub dtype: DType,
+    /// The norm of the differences over the norm of the CPU's results. It is infinite if only one
+    /// of the two results for an element is finite.
+    pub relative_error: f64,
+    /// The greatest difference in one element.
+    pub largest_difference: f64,
+    /// The elements that were compared: those that either side changed.
+    pub elements: usize,
+    /// Those that differ at all.
+    pub differing: usize,
+    /// Those that are infinite or NaN on the device.
+    pub not_finite: usize,
+}
+
+pub fn check_kernels(compiled: &Compiled, inputs: &[Tensor]) -> Result<Vec<KernelCheck>> {
+    let plan = &compiled.plan;
+    let mut reference = Context::new(Arc::new(Executable::new(plan.clone(), &Shared::default())?))?;
+    let mut device = compiled.executable.clone().session()?;
+    reference.set_inputs(inputs)?;
+    device.set_inputs(inputs)?;
+    let mut checks = Vec::new();
+    for (position, kernel) in plan.kernels.iter().enumerate() {
+        let is_written = |&id: &BufferId| matches!(plan[id].place, Place::Arena(_) | Place::Output(_));
+        for id in kernel.reads().into_iter().chain(kernel.writes()).filter(is_written).unique() {
+            reference.buffer(id)?.copy_from_slice(&device.read_buffer(id)?);
+        }
+        let earlier: Vec<_> = kernel.writes().into_iter().map(|id| reference.buffer(id).map(|bytes| (id, bytes.to_vec()))).try_collect()?;
+        device.run_kernel(position)?;
+        reference.run(position..position + 1)?;
+        for (id, before) in earlier {
+            let tensor = |bytes| Tensor::from_bytes(plan[id].dtype, [plan[id].elements], bytes);
+            let (got, wanted) = (tensor(device.read_buffer(id)?)?, tensor(reference.buffer(id)?.to_vec())?);
+            let nodes = kernel.origins.iter().map(|origin| origin.to_string()).collect();
+            checks.push(KernelCheck { kernel: position, nodes, ..compare(&before, &got, &wanted)? });
+        }
+    }
+    Ok(checks)
+}
+
+fn compare(before: &[u8], got: &Tensor, wanted: &Tensor) -> Result<KernelCheck> {
+    let dtype = got.dtype();
+    let mut check = KernelCheck {
+        kernel: 0,
+        nodes: Vec::new(),
+        dtype,
+        relative_error: 0.0,
+        largest_difference: 0.0,
+        elements: 0,
+        differing: 0,
+        not_finite: 0,
+    };
+    let [earlier, ours, theirs] = [before, got.bytes(), wanted.bytes()].map(|bytes| bytes.chunks_exact(dtype.size()));
+    let changed = itertools::izip!(earlier, ours, theirs).map(|(before, a, b)| a != before || b != before);
+    let (got, wanted) = (cast(got, DType::F64)?, cast(wanted, DType::F64)?);
+    let (got, wanted) = (got.values::<f64>()?, wanted.values::<f64>()?);
+    let (mut squared_error, mut squared_norm) = (0.0, 0.0);
+    for (_, &got, &wanted) in itertools::izip!(changed, &*got, &*wanted).filter(|(changed, ..)| *changed) {
+        let difference = match (got - wanted).abs() {
+            _ if got == wanted || got.is_nan() && wanted.is_nan() => 0.0,
+            difference if difference.is_nan() => f64::INFINITY,
+            difference => difference,
+        };
+        check.elements += 1;
+        check.differing += usize::from(difference > 0.0);
+        check.not_finite += usize::from(!got.is_finite());
+        check.largest_difference = check.largest_difference.max(difference);
+        squared_error += difference * difference;
+        squared_norm += if wanted.is_finite() { wanted * wanted } else { 0.0 };
+    }
+    check.relative_error = if check.differing == 0 { 0.0 } else { (squared_error / squared_norm).sqrt() };
+    Ok(check)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_a_kernel_wrote_is_compared() -> Result<()> {
+        let tensor = |values: [f32; 3]| Tensor::new([3], values.to_vec());
+        let before = tensor([1e30, 0.0, 0.0])?;
+        let check = compare(before.bytes(), &tensor([1e30, 3.0, 5.0])?, &tensor([1e30, 3.0, 4.0])?)?;
+        assert_eq!((check.elements, check.differing, check.relative_error), (2, 1, 0.2));
+        let check = compare(before.bytes(), &tensor([1e30, 3.0, f32::NAN])?, &tensor([1e30, 3.0, 4.0])?)?;
+        assert_eq!((check.not_finite, check.relative_error), (1, f64::INFINITY));
+        Ok(())
+    }
+}

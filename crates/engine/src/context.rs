@@ -1,0 +1,256 @@
+//! An execution context: the memory of one inference at a time, for each shape that it has lately run.
+//!
+//! Names, types, shapes and byte counts are checked here, so a back end is never given wrong ones.
+
+use crate::backend::Session;
+use crate::engine::CACHED_SHAPES;
+use crate::specialization::{Specialization, Values};
+use crate::{Engine, KernelCheck, Request, Shapes, Timing, shapes};
+use anyhow::{Context as _, Result, ensure};
+use itertools::Itertools;
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+use truexec_plan::Port;
+use truexec_report::PlanSummary;
+use truexec_tensor::{DType, Dims, Tensor};
+
+/// One request may be copied in while the one before it computes.
+const MOST_IN_FLIGHT: usize = 2;
+
+/// Runs an engine. Each thread needs its own.
+pub struct Context {
+    engine: Engine,
+    /// The first is for the present inputs.
+    sessions: VecDeque<(Arc<Specialization>, Box<dyn Session>)>,
+    inputs: Option<Vec<Tensor>>,
+    /// A request with a CPU segment is finished when it is submitted, and has its timing here.
+    in_flight: VecDeque<Option<Timing>>,
+    has_outputs: bool,
+    tail_outputs: Vec<Tensor>,
+}
+
+/// A dense, row-major tensor in the caller's memory on the engine's GPU.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct DeviceTensor<'a> {
+    /// The model's name for it.
+    pub name: &'a str,
+    /// The type of its elements.
+    pub dtype: DType,
+    /// The size of each axis.
+    pub shape: &'a [usize],
+    /// Its device address.
+    pub address: u64,
+}
+
+impl<'a> DeviceTensor<'a> {
+    /// Describes the tensor at `address`.
+    pub fn new(name: &'a str, dtype: DType, shape: &'a [usize], address: u64) -> Self {
+        Self { name, dtype, shape, address }
+    }
+}
+
+impl Context {
+    pub(crate) fn new(engine: Engine) -> Result<Self> {
+        let first = engine.0.prepared[0].clone();
+        let sessions = [(first.clone(), first.compiled.executable.clone().session()?)].into();
+        Ok(Self { engine, sessions, inputs: None, in_flight: VecDeque::new(), has_outputs: false, tail_outputs: Vec::new() })
+    }
+
+    /// One inference on host tensors. The outputs come in the model's order.
+    pub fn run(&mut self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<Vec<(String, Tensor)>> {
+        self.set_inputs(inputs)?;
+        self.submit(Request::default())?;
+        self.collect()?;
+        self.outputs()
+    }
+
+    /// Takes the inputs of the requests that follow. The first use of new shapes compiles for them.
+    pub fn set_inputs(&mut self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<()> {
+        self.ensure_idle()?;
+        let described = inputs.iter().map(|(name, tensor)| (name.as_ref(), tensor.dtype(), tensor.shape()));
+        let mut values = self.engine.0.prepared[0].bound.clone();
+        let shapes = self.checked_shapes(described, &values)?;
+        values.extend(inputs.iter().map(|(name, tensor)| (name.as_ref().to_owned(), tensor.clone())));
+        self.switch(&shapes, &values)?;
+        let ordered = self.engine.inputs().iter().map(|input| values[&input.name].clone()).collect_vec();
+        self.sessions[0].1.set_inputs(&ordered)?;
+        self.inputs = Some(ordered);
+        Ok(())
+    }
+
+    /// Starts an inference on the present inputs. Two may be in flight.
+    pub fn submit(&mut self, request: Request) -> Result<()> {
+        self.present_inputs()?;
+        ensure!(self.in_flight.len() < MOST_IN_FLIGHT, "two requests are in flight already; collect one first");
+        self.has_outputs = false;
+        let (specialization, session) = &mut self.sessions[0];
+        session.submit(request)?;
+        let finished = if specialization.tail.is_some() {
+            let timing = session.collect()?;
+            Some(Timing { compute_ms: timing.compute_ms + self.run_tail()?, ..timing })
+        } else {
+            None
+        };
+        self.in_flight.push_back(finished);
+        Ok(())
+    }
+
+    /// Waits for the oldest request in flight. The time of a CPU segment is part of its compute time.
+    pub fn collect(&mut self) -> Result<Timing> {
+        let finished = self.in_flight.pop_front().context("no request is in flight; submit one first")?;
+        let timing = finished.map_or_else(|| self.sessions[0].1.collect(), Ok);
+        self.has_outputs = timing.is_ok();
+        timing
+    }
+
+    /// The outputs of the last request, once all have been collected.
+    pub fn outputs(&mut self) -> Result<Vec<(String, Tensor)>> {
+        self.ensure_idle()?;
+        ensure!(self.has_outputs, "no request has succeeded on these inputs; submit and collect one first");
+        let (specialization, session) = &mut self.sessions[0];
+        let tensors = if specialization.tail.is_some() { self.tail_outputs.clone() } else { session.outputs()? };
+        Ok(self.engine.outputs().iter().map(|output| output.name.clone()).zip(tensors).collect())
+    }
+
+    /// Runs one inference, and returns the milliseconds of each kernel of [`Context::summary`].
+    pub fn profile(&mut self) -> Result<Vec<f64>> {
+        self.ensure_idle()?;
+        self.present_inputs()?;
+        let mut times = self.sessions[0].1.profile()?;
+        if self.sessions[0].0.tail.is_some() {
+            times.push(self.run_tail()?);
+        }
+        Ok(times)
+    }
+
+    /// Runs each kernel on the device, and on the CPU from the device's own inputs, and compares
+    /// each buffer that they write.
+    pub fn check_kernels(&self) -> Result<Vec<KernelCheck>> {
+        self.sessions[0].0.compiled.check_kernels(self.present_inputs()?)
+    }
+
+    /// What is executed for the present shapes.
+    pub fn summary(&self) -> &PlanSummary {
+        &self.sessions[0].0.summary
+    }
+
+    /// Makes these the present input shapes, and returns the outputs that [`Context::enqueue`] then writes.
+    /// Their addresses are zero.
+    pub fn prepare(&mut self, inputs: &[DeviceTensor]) -> Result<Vec<DeviceTensor<'_>>> {
+        self.ensure_idle()?;
+        let bound = self.engine.0.prepared[0].bound.clone();
+        let shapes = self.checked_shapes(inputs.iter().map(|input| (input.name, input.dtype, input.shape)), &Values::new())?;
+        self.switch(&shapes, &bound)?;
+        let specialization = &self.sessions[0].0;
+        ensure!(
+            specialization.tail.is_none() && specialization.bound.is_empty(),
+            "this model's shapes depend on values that the host must see, so it needs host tensors"
+        );
+        let ports = specialization.compiled.plan.outputs.iter();
+        Ok(ports.map(|port| DeviceTensor::new(&port.name, port.dtype, &port.shape, 0)).collect())
+    }
+
+    /// Queues one inference on the caller's CUDA `stream` and device memory, and returns at once.
+    ///
+    /// `stream` is a `CUstream` or `cudaStream_t`; zero is the default stream. An index that is out of
+    /// range is reported by [`Context::synchronize`].
+    ///
+    /// # Safety
+    /// The stream and the memory must belong to the engine's GPU, and stay valid until the inference is
+    /// done. Each tensor must be as large as it is described, and no output may overlap another tensor.
+    pub unsafe fn enqueue(&mut self, stream: usize, inputs: &[DeviceTensor], outputs: &[DeviceTensor]) -> Result<()> {
+        let present = &self.sessions[0].0;
+        let is_ready = present.tail.is_none() && present.bound.is_empty() && self.in_flight.is_empty();
+        let sources = match addresses(&present.compiled.plan.inputs, inputs, "input") {
+            Ok(sources) if is_ready => sources,
+            _ => {
+                self.prepare(inputs)?;
+                addresses(&self.sessions[0].0.compiled.plan.inputs, inputs, "input")?
+            }
+        };
+        let (specialization, session) = &mut self.sessions[0];
+        let targets = addresses(&specialization.compiled.plan.outputs, outputs, "output")?;
+        (self.inputs, self.has_outputs) = (None, false);
+        // SAFETY: the caller vouches for the stream and the memory, whose sizes are the plan's.
+        unsafe { session.enqueue(stream, &sources, &targets) }
+    }
+
+    /// Waits for all that [`Context::enqueue`] queued, and fails if an index was out of range.
+    pub fn synchronize(&mut self) -> Result<()> {
+        self.sessions.iter_mut().try_for_each(|(_, session)| session.synchronize())
+    }
+
+    fn ensure_idle(&self) -> Result<()> {
+        ensure!(self.in_flight.is_empty(), "a request is in flight; collect it first");
+        Ok(())
+    }
+
+    fn present_inputs(&self) -> Result<&[Tensor]> {
+        self.inputs.as_deref().context("the context has no inputs; set them first")
+    }
+
+    /// Returns its milliseconds.
+    fn run_tail(&mut self) -> Result<f64> {
+        let (started, (specialization, session)) = (Instant::now(), &mut self.sessions[0]);
+        if let Some(tail) = &specialization.tail {
+            self.tail_outputs = tail.run(&session.outputs()?, &truexec_cpu::evaluate)?;
+        }
+        Ok(started.elapsed().as_secs_f64() * 1e3)
+    }
+
+    /// The shapes of all inputs. Those that have `defaults` need not be given.
+    fn checked_shapes<'a>(&self, given: impl Iterator<Item = (&'a str, DType, &'a [usize])>, defaults: &Values) -> Result<Shapes> {
+        let (declared, mut shapes) = (self.engine.inputs(), Shapes::default());
+        for (name, dtype, shape) in given {
+            ensure!(!name.is_empty(), "an input has no name");
+            let wanted = shapes::find(declared, name)?;
+            let kind = wanted.type_name();
+            ensure!(wanted.dtype == Some(dtype), "the input `{name}` must be {kind}, but it is {dtype}; convert it");
+            ensure!(shapes.0.insert(name.into(), shape.into()).is_none(), "the input `{name}` is given twice");
+        }
+        for (name, tensor) in defaults {
+            shapes.0.entry(name.clone()).or_insert_with(|| tensor.shape().into());
+        }
+        let mut missing = declared.iter().filter(|input| !shapes.0.contains_key(&input.name)).map(|input| &input.name).peekable();
+        ensure!(missing.peek().is_none(), "no data was given for the input `{}`", missing.join("`, `"));
+        Ok(shapes)
+    }
+
+    fn switch(&mut self, shapes: &Shapes, values: &Values) -> Result<()> {
+        let entry = match self.sessions.iter().position(|(known, _)| known.serves(shapes, values)) {
+            Some(position) => self.sessions.remove(position),
+            None => {
+                let specialization = self.engine.specialization(shapes, values)?;
+                let session = specialization.compiled.executable.clone().session()?;
+                self.sessions.truncate(self.engine.0.prepared.len() + CACHED_SHAPES - 1);
+                Some((specialization, session))
+            }
+        };
+        entry.into_iter().for_each(|entry| self.sessions.push_front(entry));
+        (self.inputs, self.has_outputs) = (None, false);
+        Ok(())
+    }
+}
+
+/// The address of each of `ports` among `tensors`, which must be just those.
+fn addresses(ports: &[Port], tensors: &[DeviceTensor], role: &str) -> Result<Vec<u64>> {
+    if let Some(stray) = tensors.iter().find(|tensor| ports.iter().all(|port| port.name != tensor.name)) {
+        anyhow::bail!("the model has no {role} `{}`", stray.name);
+    }
+    let address = |Port { name, dtype, shape }: &Port| {
+        let tensor = tensors.iter().find(|tensor| tensor.name == name);
+        let tensor = tensor.with_context(|| format!("no memory was given for the {role} `{name}`"))?;
+        ensure!(
+            (tensor.dtype, tensor.shape) == (*dtype, shape),
+            "the {role} `{name}` must be {dtype} {}, but it is {} {}",
+            Dims(shape),
+            tensor.dtype,
+            Dims(tensor.shape)
+        );
+        ensure!(tensor.address != 0 || shape.contains(&0), "the {role} `{name}` has a null address");
+        Ok(tensor.address)
+    };
+    ports.iter().map(address).collect()
+}

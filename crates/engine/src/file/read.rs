@@ -1,0 +1,198 @@
+//! Reads an engine's file. It is mapped, and each way in which it can be broken has its own message.
+
+use super::header::{Blob, Header, Shape, StoredTensor};
+use super::write::model_hash;
+use super::{FORMAT, MAGIC, PAGE, PREFIX_BYTES, hash};
+use crate::engine::Source;
+use crate::range::Range;
+use crate::specialization::Values;
+use crate::{BuildOptions, Device, Shapes};
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
+use prost::Message;
+use rayon::prelude::*;
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use truexec_onnx::{Model, dtype_from_code};
+use truexec_report::PlanSummary;
+use truexec_tensor::{DType, Tensor, read_file};
+
+const REMEDY: &str = "copy it again, or rebuild it with `truexec build`";
+
+/// An engine's file, opened without a device and without reading its weights.
+#[derive(Debug)]
+pub struct EngineFile {
+    header: Header,
+    payload: Bytes,
+    summary: PlanSummary,
+}
+
+/// Where an engine came from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Origin {
+    /// The version of truexec that wrote the file.
+    pub release: String,
+    /// The ONNX file, as the build named it.
+    pub source: Option<PathBuf>,
+    /// A hash of that model's graph and weights.
+    pub source_hash: String,
+}
+
+impl Origin {
+    /// Whether `model` is the one that the engine was built from.
+    pub fn is_of(&self, model: &Model) -> Result<bool> {
+        let (graph, weights) = model.to_parts()?;
+        Ok(model_hash(&graph, &weights) == self.source_hash)
+    }
+}
+
+fn dtype(code: i32) -> Result<DType> {
+    dtype_from_code(code as _).ok().with_context(|| format!("it has the unknown element type {code}"))
+}
+
+fn shapes(stored: &BTreeMap<String, Shape>) -> Shapes {
+    stored.iter().map(|(name, shape)| (name, shape.to_vec())).collect()
+}
+
+impl EngineFile {
+    /// Whether `path` is a file that starts like an engine.
+    pub fn is_engine(path: impl AsRef<Path>) -> bool {
+        let (path, mut start) = (path.as_ref(), [0; 4]);
+        // Reading a pipe would take its bytes away.
+        path.is_file()
+            && std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+            && MAGIC.starts_with(&start)
+    }
+
+    /// Opens a file and checks its header.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        Self::from_bytes(read_file(path)?).with_context(|| format!("cannot load {}", path.display()))
+    }
+
+    /// Like [`EngineFile::open`], for a file's contents.
+    pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
+        let bytes = bytes.into();
+        let reach = |needed: u64| {
+            let found = bytes.len();
+            ensure!(needed <= found as u64, "the engine is truncated: it has {found} bytes, and needs {needed}; {REMEDY}");
+            Ok(())
+        };
+        ensure!(bytes.starts_with(&MAGIC[..4]), "the file is not a truexec engine; `truexec build` makes one from ONNX");
+        reach(PREFIX_BYTES as u64)?;
+        ensure!(bytes.starts_with(MAGIC), "the engine is damaged, as by a transfer in text mode; {REMEDY}");
+        let [format, length] = [8, 12].map(|at| u32::from_le_bytes(std::array::from_fn(|k| bytes[at + k])));
+        ensure!(
+            format == FORMAT,
+            "the engine has format {format}, and this truexec reads format {FORMAT}; update truexec, or rebuild the engine from its ONNX file"
+        );
+        let end = PREFIX_BYTES + length as usize;
+        reach(end.next_multiple_of(PAGE) as u64)?;
+        let encoded = &bytes[PREFIX_BYTES..end];
+        ensure!(hash(encoded) == bytes[16..PREFIX_BYTES], "the engine's header is damaged; {REMEDY}");
+        let header = Header::decode(encoded).context("the engine's header is malformed")?;
+        ensure!(!header.prepared.is_empty(), "the engine's header is malformed: it names no shapes");
+        let summary = serde_json::from_str(&header.summary).context("the engine's header is malformed")?;
+        let start = end.next_multiple_of(PAGE);
+        let file = Self { header, payload: bytes.slice(start..), summary };
+        let ends = file.blobs().into_iter().map(|(_, blob)| blob.offset.saturating_add(blob.length));
+        reach(ends.max().unwrap_or(0).saturating_add(start as u64))?;
+        Ok(file)
+    }
+
+    /// Where the engine came from.
+    pub fn origin(&self) -> Origin {
+        let Header { release, source, source_hash, .. } = &self.header;
+        Origin { release: release.clone(), source: source.as_ref().map(PathBuf::from), source_hash: source_hash.clone() }
+    }
+
+    /// What the engine executed where it was built.
+    pub fn summary(&self) -> &PlanSummary {
+        &self.summary
+    }
+
+    /// The options that it was built with, with every shape spelled out.
+    pub fn options(&self) -> Result<BuildOptions> {
+        let header = &self.header;
+        let pins = header.pins.iter().map(|(name, precision)| Ok((name.clone(), precision.parse()?)));
+        Ok(BuildOptions {
+            precision: header.precision.as_deref().map(str::parse).transpose()?,
+            pins: pins.collect::<Result<_>>()?,
+            shapes: shapes(&header.prepared[0].shapes),
+            min_shapes: shapes(&header.min_shapes),
+            max_shapes: shapes(&header.max_shapes),
+            prepared_shapes: header.prepared[1..].iter().map(|prepared| shapes(&prepared.shapes)).collect(),
+            architecture: header.architecture,
+            source: self.origin().source,
+            ..BuildOptions::default()
+        })
+    }
+
+    /// The model, with its weights in the types that they are stored in.
+    pub fn model(&self) -> Result<Model> {
+        self.check("its graph", &self.header.graph)?;
+        Model::from_parts(self.bytes(&self.header.graph), self.tensors(&self.header.weights)?)
+    }
+
+    /// The model's own type of each weight that is stored in a narrower one.
+    pub fn narrowed_weights(&self) -> Result<BTreeMap<String, DType>> {
+        let narrowed = self.header.weights.iter().filter_map(|weight| Some((&weight.name, weight.model_dtype?)));
+        narrowed.map(|(name, code)| Ok((name.clone(), dtype(code)?))).collect()
+    }
+
+    /// Reads the whole file, on all cores, and checks every hash.
+    pub fn verify(&self) -> Result<()> {
+        self.blobs().par_iter().try_for_each(|(what, blob)| self.check(what, blob))
+    }
+
+    pub(crate) fn source(&self, device: &Device) -> Result<Source> {
+        let (options, model) = (self.options()?, self.model()?);
+        let (built_on, here) = (&self.summary.device, device.summary());
+        let moved = built_on.kind != here.kind;
+        let note = moved.then(|| format!("the engine was built on {}, and was rebuilt for {device}", built_on.name));
+        let range = Range { min: options.min_shapes.clone(), max: options.max_shapes.clone() };
+        for prepared in &self.header.prepared {
+            let has_all = model.graph.inputs.iter().all(|input| prepared.shapes.contains_key(&input.name));
+            ensure!(has_all, "the engine's header is malformed: an input has no shape");
+        }
+        let (weight_types, origin) = (self.narrowed_weights()?, Some(self.origin()));
+        Ok(Source { model, weight_types, options, range, origin, notes: note.into_iter().collect() })
+    }
+
+    /// The shapes, the bound inputs and the back end's cache of each prepared specialization.
+    pub(crate) fn specializations(&self) -> Result<Vec<(Shapes, Values, Option<Bytes>)>> {
+        let prepared = self.header.prepared.iter().map(|prepared| {
+            let cache = Some(self.bytes(&prepared.cache)).filter(|cache| !cache.is_empty());
+            Ok((shapes(&prepared.shapes), self.tensors(&prepared.bound_inputs)?, cache))
+        });
+        prepared.collect()
+    }
+
+    fn blobs(&self) -> Vec<(String, &Blob)> {
+        let Header { graph, weights, prepared, .. } = &self.header;
+        let tensors = weights.iter().chain(prepared.iter().flat_map(|prepared| &prepared.bound_inputs));
+        let tensors = tensors.map(|tensor| (format!("the tensor `{}`", tensor.name), &tensor.data));
+        let caches = prepared.iter().map(|prepared| ("its compiled kernels".into(), &prepared.cache));
+        tensors.chain(caches).chain([("its graph".into(), graph)]).collect()
+    }
+
+    fn bytes(&self, blob: &Blob) -> Bytes {
+        self.payload.slice(blob.offset as usize..(blob.offset + blob.length) as usize)
+    }
+
+    fn check(&self, what: &str, blob: &Blob) -> Result<()> {
+        if hash(&self.bytes(blob)) != blob.blake3[..] {
+            bail!("the engine is damaged: the checksum of {what} does not match; {REMEDY}");
+        }
+        Ok(())
+    }
+
+    fn tensors(&self, stored: &[StoredTensor]) -> Result<Values> {
+        let tensor = |StoredTensor { name, dtype: code, shape, data, .. }: &StoredTensor| {
+            Ok((name.clone(), Tensor::from_bytes(dtype(*code)?, shape.to_vec(), self.bytes(data))?))
+        };
+        stored.iter().map(tensor).collect()
+    }
+}

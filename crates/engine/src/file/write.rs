@@ -1,0 +1,134 @@
+//! Writes an engine's file atomically.
+
+use super::header::{Blob, Header, Prepared, Shape, StoredTensor};
+use super::{FORMAT, MAGIC, PAGE, PREFIX_BYTES, hash};
+use crate::engine::Shared;
+use crate::specialization::{Specialization, Values};
+use crate::{Origin, Shapes};
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use prost::Message;
+use std::collections::{BTreeMap, HashMap};
+use std::io::Write;
+use std::path::Path;
+use truexec_onnx::dtype_to_code;
+use truexec_tensor::{DType, Tensor, write_atomically};
+
+const BLOB_ALIGNMENT: usize = 64;
+/// A smaller weight saves nothing worth having, and may be folded into a kernel as it is.
+const LEAST_NARROWED_BYTES: usize = 1024;
+
+/// What follows the header: tensors, each with the type that it is stored in.
+#[derive(Default)]
+struct Payload {
+    pieces: Vec<(Tensor, DType)>,
+    length: usize,
+}
+
+/// Narrowed weights are made twice, to be hashed and to be written, so that they are never all in memory.
+fn stored_bytes(tensor: &Tensor, dtype: DType) -> Result<Bytes> {
+    Ok(if dtype == tensor.dtype() { tensor.bytes().clone() } else { truexec_cpu::cast(tensor, dtype)?.bytes().clone() })
+}
+
+impl Payload {
+    fn add(&mut self, tensor: &Tensor, dtype: DType) -> Result<Blob> {
+        let (bytes, offset) = (stored_bytes(tensor, dtype)?, self.length as u64);
+        self.pieces.push((tensor.clone(), dtype));
+        self.length += bytes.len().next_multiple_of(BLOB_ALIGNMENT);
+        Ok(Blob { offset, length: bytes.len() as u64, blake3: hash(&bytes).as_bytes().to_vec() })
+    }
+
+    fn add_bytes(&mut self, bytes: Vec<u8>) -> Result<Blob> {
+        self.add(&Tensor::from_bytes(DType::U8, [bytes.len()], bytes)?, DType::U8)
+    }
+
+    fn add_tensor(&mut self, name: &str, tensor: &Tensor, dtype: DType, model_dtype: DType) -> Result<StoredTensor> {
+        Ok(StoredTensor {
+            name: name.into(),
+            dtype: dtype_to_code(dtype) as _,
+            model_dtype: (model_dtype != dtype).then(|| dtype_to_code(model_dtype) as _),
+            shape: Shape::of(tensor.shape()),
+            data: self.add(tensor, dtype)?,
+        })
+    }
+
+    fn add_prepared(&mut self, specialization: &Specialization) -> Result<Prepared> {
+        let bound = specialization.bound.iter();
+        let bound = bound.map(|(name, tensor)| self.add_tensor(name, tensor, tensor.dtype(), tensor.dtype()));
+        Ok(Prepared {
+            shapes: shapes(&specialization.shapes),
+            bound_inputs: bound.collect::<Result<_>>()?,
+            cache: self.add_bytes(specialization.compiled.executable.save()?)?,
+        })
+    }
+}
+
+fn shapes(shapes: &Shapes) -> BTreeMap<String, Shape> {
+    shapes.0.iter().map(|(name, shape)| (name.clone(), Shape::of(shape))).collect()
+}
+
+/// The weights that every prepared plan uses only rounded to one narrower type.
+fn narrowed(engine: &Shared) -> HashMap<&str, DType> {
+    fn of_one(specialization: &Specialization) -> HashMap<&str, DType> {
+        let listed = specialization.compiled.plan.narrowed.iter();
+        let free = listed.filter(|(name, _)| !specialization.exact_weights.contains(name));
+        free.map(|(name, dtype)| (name.as_str(), *dtype)).collect()
+    }
+    let common = engine.prepared.iter().map(|specialization| of_one(specialization)).reduce(|mut common, other| {
+        common.retain(|name, dtype| other.get(name) == Some(dtype));
+        common
+    });
+    common.unwrap_or_default()
+}
+
+/// Names a model by its content, wherever its weights were stored.
+pub fn model_hash(graph: &[u8], weights: &Values) -> String {
+    let mut hasher = blake3::Hasher::new();
+    hasher.update(graph);
+    weights.values().for_each(|tensor| _ = hasher.update(hash(tensor.bytes()).as_bytes()));
+    hasher.finalize().to_hex().to_string()
+}
+
+pub fn save(engine: &Shared, path: &Path) -> Result<()> {
+    let (source, options, narrowed) = (&engine.source, &engine.source.options, narrowed(engine));
+    let ((graph, weights), mut payload) = (source.model.to_parts()?, Payload::default());
+    let (origin, source_hash) = match &source.origin {
+        Some(Origin { source, source_hash, .. }) => (source.clone(), source_hash.clone()),
+        None => (options.source.clone(), model_hash(&graph, &weights)),
+    };
+    let graph = payload.add_bytes(graph)?;
+    let stored = weights.iter().map(|(name, tensor)| {
+        let narrow = narrowed.get(name.as_str()).filter(|_| tensor.bytes().len() >= LEAST_NARROWED_BYTES);
+        let [dtype, model_dtype] = [narrow, source.weight_types.get(name)].map(|dtype| dtype.copied().unwrap_or(tensor.dtype()));
+        payload.add_tensor(name, tensor, dtype, model_dtype)
+    });
+    let header = Header {
+        release: env!("CARGO_PKG_VERSION").into(),
+        source: origin.map(|path| path.to_string_lossy().into()),
+        source_hash,
+        graph,
+        weights: stored.collect::<Result<_>>()?,
+        precision: options.precision.map(|precision| precision.to_string()),
+        pins: options.pins.iter().map(|(name, precision)| (name.clone(), precision.to_string())).collect(),
+        architecture: options.architecture,
+        min_shapes: shapes(&source.range.min),
+        max_shapes: shapes(&source.range.max),
+        prepared: engine.prepared.iter().map(|prepared| payload.add_prepared(prepared)).collect::<Result<_>>()?,
+        summary: serde_json::to_string(&engine.prepared[0].summary)?,
+    };
+    let header = header.encode_to_vec();
+    let length = u32::try_from(header.len()).context("the engine's header is over 4 GiB")?;
+    write_atomically(path, |file| {
+        let mut start = [&MAGIC[..], &FORMAT.to_le_bytes(), &length.to_le_bytes(), hash(&header).as_bytes(), &header].concat();
+        start.resize((PREFIX_BYTES + header.len()).next_multiple_of(PAGE), 0);
+        file.write_all(&start)?;
+        let mut padding = 0;
+        for (tensor, dtype) in &payload.pieces {
+            let bytes = stored_bytes(tensor, *dtype)?;
+            file.write_all(&[0; BLOB_ALIGNMENT][..padding])?;
+            file.write_all(&bytes)?;
+            padding = bytes.len().next_multiple_of(BLOB_ALIGNMENT) - bytes.len();
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,95 @@
+//! What an engine is asked to be.
+
+use crate::Shapes;
+use crate::summary::planned;
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use truexec_ir::Graph;
+use truexec_onnx::Model;
+use truexec_report::Precision;
+use truexec_tensor::Tensor;
+
+/// The choices of a build. The default keeps the model's own types and shapes.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct BuildOptions {
+    /// What enters the multipliers. With `Int8` or `Fp8`, what has no Q/DQ runs in `Fp16`.
+    pub precision: Option<Precision>,
+    /// Nodes that run in another float precision than the rest. In a name, `*` stands for any text.
+    pub pins: BTreeMap<String, Precision>,
+    /// The shapes of inputs. Others follow from the dimensions that they share.
+    pub shapes: Shapes,
+    /// The sizes of dimensions, by their names in the model.
+    pub dims: BTreeMap<String, usize>,
+    /// Examples of inputs. They settle shapes, and one whose values decide a shape is bound like a shape.
+    pub inputs: Vec<(String, Tensor)>,
+    /// The least shapes that the engine accepts. With only `max_shapes`, free sizes may go down to one.
+    pub min_shapes: Shapes,
+    /// The greatest shapes that the engine accepts.
+    pub max_shapes: Shapes,
+    /// More shapes of the range that are compiled now and kept, so that their first use is quick.
+    pub prepared_shapes: Vec<Shapes>,
+    /// A compute capability, such as 80, whose instructions the kernels must keep to.
+    pub architecture: Option<u32>,
+    /// The most bytes that the weights and one context may take on the device.
+    pub memory_limit: Option<u64>,
+    /// The model's file, which the engine's file records.
+    pub source: Option<PathBuf>,
+}
+
+impl BuildOptions {
+    /// The planner's part of these options, with the pins spelled out for `graph`.
+    #[doc(hidden)]
+    pub fn for_planner(&self, graph: &Graph) -> truexec_plan::Options {
+        let patterns = self.pins.iter().filter(|(name, _)| name.contains('*')).collect_vec();
+        let pin = |origin: &str| {
+            // A node's name also stands for the nodes of its function or subgraph.
+            let mut names = origin.rmatch_indices('/').map(|(end, _)| &origin[..end]).chain([origin]);
+            let matching = || patterns.iter().find(|(pattern, _)| matches(pattern, origin)).map(|pin| pin.1);
+            let pinned = self.pins.get(origin).or_else(|| names.find_map(|name| self.pins.get(name))).or_else(matching);
+            Some((origin.to_owned(), planned(*pinned?)))
+        };
+        let origins = graph.nodes.iter().flat_map(|node| &node.origins).filter(|_| !self.pins.is_empty());
+        truexec_plan::Options {
+            precision: self.precision.map(planned),
+            pins: origins.filter_map(|origin| pin(origin)).collect(),
+        }
+    }
+
+    pub(crate) fn check_pins(&self, model: &Model) -> Result<()> {
+        let labels = truexec_import::labels(&model.graph.nodes);
+        for (name, precision) in &self.pins {
+            let is_inside = |label: &str| name.strip_prefix(label).is_some_and(|rest| rest.starts_with('/'));
+            ensure!(
+                labels.iter().any(|label| matches(name, label) || is_inside(label)),
+                "no node is named `{name}`; `*` stands for any text, and `truexec bench --profile` shows the names"
+            );
+            ensure!(!precision.is_quantized(), "`{name}` cannot be pinned to {precision}, which only Q/DQ nodes give");
+        }
+        Ok(())
+    }
+}
+
+fn matches(pattern: &str, name: &str) -> bool {
+    let Some((start, rest)) = pattern.split_once('*') else { return pattern == name };
+    let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let inner = name.strip_prefix(start).and_then(|name| name.strip_suffix(end));
+    inner.and_then(|inner| middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1))).is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::matches;
+
+    #[test]
+    fn a_star_stands_for_any_text() {
+        for pattern in ["/layer.1/Add", "*", "/layer*", "*Add", "*layer*/*", "/layer.1/Add*"] {
+            assert!(matches(pattern, "/layer.1/Add"), "{pattern}");
+        }
+        for pattern in ["", "/layer.1", "*layer", "*Add*layer*", "/layer.1/A*Add"] {
+            assert!(!matches(pattern, "/layer.1/Add"), "{pattern}");
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! Describes a plan as plain data, for reports.
+
+use crate::compiled::Compiled;
+use truexec_plan::{Action, Kernel, Port, Work};
+use truexec_report::{KernelKind, KernelSummary, Precision, TensorSummary};
+use truexec_ir::ScalarOp;
+use truexec_plan::Precision as Planned;
+
+const PRECISIONS: [(Precision, Planned); 6] = [
+    (Precision::Fp32, Planned::Fp32),
+    (Precision::Tf32, Planned::Tf32),
+    (Precision::Fp16, Planned::Fp16),
+    (Precision::Bf16, Planned::Bf16),
+    (Precision::Int8, Planned::Int8),
+    (Precision::Fp8, Planned::Fp8),
+];
+
+pub fn planned(precision: Precision) -> Planned {
+    PRECISIONS.iter().find(|pair| pair.0 == precision).map_or(Planned::Fp32, |pair| pair.1)
+}
+
+fn reported(precision: Option<Planned>) -> Precision {
+    PRECISIONS.iter().find(|pair| Some(pair.1) == precision).map_or(Precision::Fp32, |pair| pair.0)
+}
+
+pub fn tensors(ports: &[Port]) -> Vec<TensorSummary> {
+    ports.iter().map(|port| TensorSummary::new(&port.name, port.dtype, &port.shape[..])).collect()
+}
+
+pub fn kernels(compiled: &Compiled) -> Vec<KernelSummary> {
+    let describe = |(position, kernel): (usize, &Kernel)| {
+        let name = format!("{position}: {}", kernel.work);
+        let mut summary = KernelSummary::new(name, kind(kernel), reported(kernel.precision));
+        summary.nodes = kernel.origins.iter().map(|origin| origin.to_string()).collect();
+        summary.wider_because = kernel.fallback.clone();
+        (summary.flops, summary.bytes) = (kernel.flops, kernel.bytes);
+        summary.tactic = compiled.executable.tactic(position);
+        summary
+    };
+    compiled.plan.kernels.iter().enumerate().map(describe).collect()
+}
+
+fn kind(kernel: &Kernel) -> KernelKind {
+    let only_moves = |action: &Action| match action {
+        Action::Apply(op, _) => matches!(op, ScalarOp::Cast | ScalarOp::Quantize | ScalarOp::Select | ScalarOp::And),
+        Action::Reduce(..) | Action::Subscript(..) | Action::Position(_) => false,
+        _ => true,
+    };
+    match &kernel.work {
+        Work::Product(product) if product.window.is_none() => KernelKind::MatMul,
+        Work::Product(_) => KernelKind::Conv,
+        Work::Attention(_) => KernelKind::Attention,
+        // A depthwise convolution, or a product of a type that tensor cores do not take.
+        Work::Fused(_) if kernel.flops > 0 => KernelKind::Conv,
+        Work::Fused(fused) if fused.program.iter().all(|(_, step)| only_moves(&step.action)) => KernelKind::Convert,
+        Work::Fused(_) => KernelKind::Fused,
+        Work::Scan(..) | Work::Sort(..) | Work::Scatter(_) => KernelKind::Other,
+    }
+}

@@ -1,0 +1,66 @@
+//! What plans are made of. A kernel too many here is a slower network on every device.
+
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+use truexec_ir::{ScalarOp, Value};
+use truexec_plan::{Options, Plan};
+use truexec_report::Precision;
+use truexec_tests::Sketch;
+
+type Test = fn() -> Result<()>;
+
+pub const TESTS: [(&str, Test); 4] = [
+    ("kernels/residual_block", residual_block),
+    ("kernels/transformer_layer", transformer_layer),
+    ("kernels/concatenation", concatenation),
+    ("kernels/arena", arena),
+];
+
+fn plan(shape: &[usize], draw: impl FnOnce(&mut Sketch, Value) -> Result<Value>) -> Result<Plan> {
+    let mut sketch = Sketch::new(Precision::Fp16, 0);
+    let x = sketch.floats(shape);
+    let y = draw(&mut sketch, x)?;
+    let options = Options { precision: Some(truexec_plan::Precision::Fp16), ..Options::default() };
+    truexec_plan::compile(&sketch.finish(&[y]).0, &options)
+}
+
+/// The first kernel of each plan narrows the input.
+fn check(plan: &Plan, wanted: &str) -> Result<()> {
+    let found = plan.kernels.iter().map(|kernel| kernel.work.kind()).join(" ");
+    ensure!(found == format!("elementwise {wanted}"), "the kernels are: {found}\n{plan}");
+    Ok(())
+}
+
+fn residual_block() -> Result<()> {
+    let plan = plan(&[2, 64, 14, 14], |sketch, x| {
+        let y = sketch.residual_block(x, 128, 2)?;
+        sketch.residual_block(y, 128, 1)
+    })?;
+    check(&plan, "matmul convolution matmul convolution matmul convolution matmul")
+}
+
+fn transformer_layer() -> Result<()> {
+    let plan = plan(&[2, 40, 128], |sketch, x| sketch.transformer_layer(x, 2))?;
+    check(&plan, "matmul attention matmul reduction matmul matmul reduction")
+}
+
+fn concatenation() -> Result<()> {
+    let plan = plan(&[1, 32, 10, 10], |sketch, x| {
+        let mut parts = vec![x];
+        for _ in 0..3 {
+            let y = sketch.conv_norm(parts[parts.len() - 1], 32, 3, 1, 1)?;
+            let gate = sketch.map(ScalarOp::Sigmoid, &[y])?;
+            parts.push(sketch.map(ScalarOp::Mul, &[y, gate])?);
+        }
+        let joined = sketch.concat(&parts, 1)?;
+        sketch.conv_norm(joined, 32, 1, 1, 1)
+    })?;
+    check(&plan, "convolution convolution convolution matmul")
+}
+
+/// However long a chain is, two of its tensors are live at a time.
+fn arena() -> Result<()> {
+    let plan = plan(&[64, 128], |sketch, x| (0..20).try_fold(x, |y, _| sketch.linear(y, 128)))?;
+    ensure!(plan.arena_bytes == 2 * 64 * 128 * 2, "the arena has {} bytes", plan.arena_bytes);
+    Ok(())
+}

@@ -1,0 +1,72 @@
+//! Compiled plans against the naive evaluator, on the device that `TRUEXEC_TEST_DEVICE` names.
+
+mod kernels;
+
+use anyhow::{Context, Result, ensure};
+use libtest_mimic::{Arguments, Trial};
+use truexec_engine::{BuildOptions, Compiled, Device};
+use truexec_ir::{Value, evaluate};
+use truexec_report::Precision;
+use truexec_tensor::{DType, Tensor};
+use truexec_tests::{Case, Sketch, judge};
+
+fn main() -> Result<()> {
+    let device = truexec_tests::device()?;
+    let trial = |name: &str, test: Box<dyn FnOnce(&Device) -> Result<()> + Send>| {
+        let device = device.clone();
+        Trial::test(name, move || test(&device).map_err(|error| format!("{error:#}").into()))
+    };
+    let cases = truexec_tests::cases().into_iter();
+    let mut trials: Vec<_> = cases.map(|case| trial(&case.name.clone(), Box::new(move |device| run(&case, device)))).collect();
+    trials.extend([
+        trial("gather/out_of_range", Box::new(|device| out_of_range(device, |sketch, x, at| sketch.take(x, 0, at)))),
+        trial("scatter/out_of_range", Box::new(|device| out_of_range(device, |sketch, x, at| sketch.scatter(None, x, at, x)))),
+        trial("kernels/agree_with_the_cpu", Box::new(kernels_agree_with_the_cpu)),
+    ]);
+    trials.extend(kernels::TESTS.map(|(name, test)| trial(name, Box::new(move |_| test()))));
+    libtest_mimic::run(&Arguments::from_args(), trials).exit()
+}
+
+/// `TRUEXEC_TEST_ARCHITECTURE`, such as `80`, keeps a GPU to that architecture's instructions.
+fn restricted(mut options: BuildOptions) -> Result<BuildOptions> {
+    options.architecture = std::env::var("TRUEXEC_TEST_ARCHITECTURE").ok().map(|text| text.parse()).transpose()?;
+    Ok(options)
+}
+
+fn run(case: &Case, device: &Device) -> Result<()> {
+    let (graph, inputs) = case.graph()?;
+    let compiled = Compiled::new(&graph, device, &restricted(case.options())?)?;
+    let outcome = judge(&compiled.run(&inputs)?, &evaluate(&graph, &inputs)?, case.tolerance);
+    match std::env::var_os("TRUEXEC_TEST_DUMP") {
+        Some(_) => outcome.with_context(|| format!("{graph}\n{}", compiled.plan)),
+        None => outcome,
+    }
+}
+
+fn out_of_range(device: &Device, index: fn(&mut Sketch, Value, Value) -> Result<Value>) -> Result<()> {
+    let mut sketch = Sketch::new(Precision::Fp32, 0);
+    let (x, at) = (sketch.floats(&[4, 3]), sketch.integers(DType::I64, &[4], -4..4));
+    let y = index(&mut sketch, x, at)?;
+    let (graph, inputs) = sketch.finish(&[y]);
+    let compiled = Compiled::new(&graph, device, &restricted(BuildOptions::default())?)?;
+    for stray in [4i64, -5, 1 << 32] {
+        let outcome = compiled.run(&[inputs[0].clone(), Tensor::new([4], vec![0, stray, 1, 2])?]);
+        let message = format!("{:#}", outcome.err().with_context(|| format!("the index {stray} was taken"))?);
+        ensure!(message.contains("out of range"), "{message}");
+    }
+    judge(&compiled.run(&inputs)?, &evaluate(&graph, &inputs)?, 0.0)
+}
+
+fn kernels_agree_with_the_cpu(device: &Device) -> Result<()> {
+    let wanted = ["attention/two_layers/fp16", "concat/in_place/fp16"];
+    for case in truexec_tests::cases().iter().filter(|case| wanted.contains(&case.name.as_str())) {
+        let (graph, inputs) = case.graph()?;
+        let compiled = Compiled::new(&graph, device, &restricted(case.options())?)?;
+        let checks = compiled.check_kernels(&inputs)?;
+        ensure!(checks.len() >= compiled.plan.kernels.len(), "some kernels of {} went unchecked", case.name);
+        for check in checks {
+            ensure!(check.elements > 0 && check.relative_error < 1e-3, "{}: {check:?}", case.name);
+        }
+    }
+    Ok(())
+}
