@@ -10,17 +10,26 @@ use truexec_report::Precision;
 use truexec_tensor::{DType, Tensor};
 use truexec_tests::{Case, Sketch, judge};
 
+type Test = Box<dyn FnOnce(&Device) -> Result<()> + Send>;
+
 fn main() -> Result<()> {
     let device = truexec_tests::device()?;
-    let trial = |name: &str, test: Box<dyn FnOnce(&Device) -> Result<()> + Send>| {
+    let trial = |name: &str, test: Test| {
         let device = device.clone();
         Trial::test(name, move || test(&device).map_err(|error| format!("{error:#}").into()))
     };
     let cases = truexec_tests::cases().into_iter();
-    let mut trials: Vec<_> = cases.map(|case| trial(&case.name.clone(), Box::new(move |device| run(&case, device)))).collect();
+    let mut trials: Vec<_> =
+        cases.map(|case| trial(&case.name.clone(), Box::new(move |device| run(&case, device)))).collect();
     trials.extend([
-        trial("gather/out_of_range", Box::new(|device| out_of_range(device, |sketch, x, at| sketch.take(x, 0, at)))),
-        trial("scatter/out_of_range", Box::new(|device| out_of_range(device, |sketch, x, at| sketch.scatter(None, x, at, x)))),
+        trial(
+            "gather/out_of_range",
+            Box::new(|device| out_of_range(device, |sketch, x, at| sketch.take(x, 0, at))),
+        ),
+        trial(
+            "scatter/out_of_range",
+            Box::new(|device| out_of_range(device, |sketch, x, at| sketch.scatter(None, x, at, x))),
+        ),
         trial("kernels/agree_with_the_cpu", Box::new(kernels_agree_with_the_cpu)),
     ]);
     trials.extend(kernels::TESTS.map(|(name, test)| trial(name, Box::new(move |_| test()))));
@@ -29,7 +38,8 @@ fn main() -> Result<()> {
 
 /// `TRUEXEC_TEST_ARCHITECTURE`, such as `80`, keeps a GPU to that architecture's instructions.
 fn restricted(mut options: BuildOptions) -> Result<BuildOptions> {
-    options.architecture = std::env::var("TRUEXEC_TEST_ARCHITECTURE").ok().map(|text| text.parse()).transpose()?;
+    options.architecture =
+        std::env::var("TRUEXEC_TEST_ARCHITECTURE").ok().map(|text| text.parse()).transpose()?;
     Ok(options)
 }
 

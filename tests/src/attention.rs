@@ -31,7 +31,8 @@ pub fn cases() -> Vec<Case> {
         for (name, [samples, heads, queries, keys, channels, columns], mask) in ATTENTIONS {
             cases.push(Case::new(&format!("attention/{name}"), precision, tolerance / 2.0, move |sketch| {
                 let shapes = [(queries, channels), (keys, channels), (keys, columns)];
-                let [q, k, v] = shapes.map(|(rows, width)| sketch.operand(&[samples, rows, heads * width], false));
+                let [q, k, v] =
+                    shapes.map(|(rows, width)| sketch.operand(&[samples, rows, heads * width], false));
                 // Sharp scores show a wrong key that an average over all would hide.
                 let q = sketch.map_scalar(ScalarOp::Mul, q?, 8.0)?;
                 Ok(vec![sketch.attend([q, k?, v?], heads, mask)?])
@@ -69,7 +70,8 @@ fn causal(sketch: &mut Sketch, scores: Value) -> Result<Value> {
 /// Some queries see no key at all, and give zeros; others see none in their first tiles.
 fn masked_rows(sketch: &mut Sketch) -> Result<Vec<Value>> {
     let [q, k, v] = [30, 150, 150].map(|rows| sketch.operand(&[2, rows, 32], false));
-    let is_seen = sketch.given(Tensor::from_fn(DType::Bool, [30, 150], |at| (at % 150 >= at / 150 * 7).into()));
+    let is_seen =
+        sketch.given(Tensor::from_fn(DType::Bool, [30, 150], |at| (at % 150 >= at / 150 * 7).into()));
     let scores = sketch.matmul_transposed(q?, k?)?;
     let [never, zero] = [f64::NEG_INFINITY, 0.0].map(|number| sketch.scalar(DType::F32, number));
     let scores = sketch.map(ScalarOp::Select, &[is_seen, scores, never])?;

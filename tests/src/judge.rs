@@ -20,7 +20,9 @@ pub fn judge(outputs: &[Tensor], references: &[Tensor], tolerance: f64) -> Resul
         let mut wrong = (0..got.len()).filter(|&at| !is_right(got.get(at), wanted.get(at)));
         if let Some(at) = wrong.next() {
             let (count, element, reference) = (wrong.count() + 1, got.get(at), wanted.get(at));
-            bail!("{count} elements of output {output} are wrong; at {at}, {element} is not {reference}\n{got:?}");
+            bail!(
+                "{count} elements of output {output} are wrong; at {at}, {element} is not {reference}\n{got:?}"
+            );
         }
     }
     Ok(())
@@ -28,7 +30,8 @@ pub fn judge(outputs: &[Tensor], references: &[Tensor], tolerance: f64) -> Resul
 
 /// The upper quartile of the sizes that are neither zero nor infinite.
 fn typical_size(tensor: &Tensor) -> f64 {
-    let mut sizes: Vec<_> = tensor.scalars().map(|x| x.to_f64().abs()).filter(|size| size.is_normal()).collect();
+    let mut sizes: Vec<_> =
+        tensor.scalars().map(|x| x.to_f64().abs()).filter(|size| size.is_normal()).collect();
     sizes.sort_unstable_by(f64::total_cmp);
     sizes.get(sizes.len() * 3 / 4).copied().unwrap_or(1.0)
 }

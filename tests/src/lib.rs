@@ -65,7 +65,10 @@ impl Case {
 
 /// Every case.
 pub fn cases() -> Vec<Case> {
-    [products::cases, attention::cases, structure::cases, scalars::cases, random::cases].iter().flat_map(|cases| cases()).collect()
+    [products::cases, attention::cases, structure::cases, scalars::cases, random::cases]
+        .iter()
+        .flat_map(|cases| cases())
+        .collect()
 }
 
 /// The device that `TRUEXEC_TEST_DEVICE` names, or the CPU.

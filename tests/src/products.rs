@@ -82,7 +82,8 @@ pub fn cases() -> Vec<Case> {
     cases.push(Case::new("conv/requantized", Precision::Int8, 5e-5, requantized));
     for dtype in [DType::F64, DType::I64, DType::U8] {
         cases.push(Case::new(&format!("matmul/{dtype}"), Precision::Fp32, 1e-12, move |sketch| {
-            let (a, b) = (sketch.integers(dtype, &[2, 9, 30], 0..256), sketch.integers(dtype, &[30, 7], 0..256));
+            let (a, b) =
+                (sketch.integers(dtype, &[2, 9, 30], 0..256), sketch.integers(dtype, &[30, 7], 0..256));
             Ok(vec![sketch.matmul(a, b)?])
         }));
     }

@@ -14,7 +14,8 @@ const MOST_ELEMENTS: usize = 6000;
 
 /// `TRUEXEC_TEST_GRAPHS` asks for another number of graphs.
 pub fn cases() -> Vec<Case> {
-    let count = std::env::var("TRUEXEC_TEST_GRAPHS").ok().and_then(|count| count.parse().ok()).unwrap_or(GRAPHS);
+    let count =
+        std::env::var("TRUEXEC_TEST_GRAPHS").ok().and_then(|count| count.parse().ok()).unwrap_or(GRAPHS);
     let case = |number: usize| {
         let precision = [Precision::Fp32, Precision::Fp16][number % 2];
         Case::new(&format!("random/{number:03}"), precision, 3.0 * rounded_tolerance(precision), graph)
@@ -25,7 +26,9 @@ pub fn cases() -> Vec<Case> {
 fn graph(sketch: &mut Sketch) -> Result<Vec<Value>> {
     let mut values = Vec::new();
     for is_input in [false, true, true] {
-        let shape = (0..sketch.rng.usize(2..=4)).map(|axis| size(sketch, if axis == 1 { 9 } else { 6 })).collect_vec();
+        let shape = (0..sketch.rng.usize(2..=4))
+            .map(|axis| size(sketch, if axis == 1 { 9 } else { 6 }))
+            .collect_vec();
         values.push(if is_input { sketch.floats(&shape) } else { sketch.weights(&shape, 1.0) });
     }
     for _ in 0..sketch.rng.usize(4..30) {
@@ -65,7 +68,8 @@ fn step(sketch: &mut Sketch, x: Value, earlier: &[Value]) -> Result<Value> {
         5 => sketch.per_channel(ScalarOp::Add, x, axis),
         6..=9 => view(sketch, x, axis),
         10 => {
-            let is_alike = |other: &[usize]| other.len() == rank && (0..rank).all(|k| k == axis || other[k] == shape[k]);
+            let is_alike =
+                |other: &[usize]| other.len() == rank && (0..rank).all(|k| k == axis || other[k] == shape[k]);
             let parts = [partner(sketch, &is_alike), x, partner(sketch, &is_alike)];
             let count = sketch.rng.usize(2..=3);
             sketch.concat(&parts[..count], axis)
@@ -89,7 +93,8 @@ fn step(sketch: &mut Sketch, x: Value, earlier: &[Value]) -> Result<Value> {
             let other = partner(sketch, &|other| other == shape);
             let products = sketch.matmul_transposed(x, other)?;
             let scores = sketch.map_scalar(ScalarOp::Mul, products, 1.0 / shape[rank - 1] as f64)?;
-            let weights = if sketch.rng.bool() { sketch.softmax(scores, &[rank - 1])? } else { return Ok(scores) };
+            let weights =
+                if sketch.rng.bool() { sketch.softmax(scores, &[rank - 1])? } else { return Ok(scores) };
             sketch.matmul(weights, other)
         }
         20 => {

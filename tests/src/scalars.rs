@@ -20,17 +20,35 @@ const OPERATIONS: [ScalarOp; 40] = [
 pub fn cases() -> Vec<Case> {
     let case = |dtype: DType| {
         let tolerance = if dtype == F64 { 1e-12 } else { 2e-6 };
-        let casts = Case::new(&format!("cast/{dtype}"), Precision::Fp32, 0.0, move |sketch| casts(sketch, dtype));
+        let casts =
+            Case::new(&format!("cast/{dtype}"), Precision::Fp32, 0.0, move |sketch| casts(sketch, dtype));
         let draw = move |sketch: &mut Sketch| operations(sketch, dtype);
         // 8-bit floats are for storage only.
         let computes = !matches!(dtype, F8E4M3 | F8E5M2);
-        [Some(casts), computes.then(|| Case::new(&format!("scalar/{dtype}"), Precision::Fp32, tolerance, draw))]
+        [
+            Some(casts),
+            computes.then(|| Case::new(&format!("scalar/{dtype}"), Precision::Fp32, tolerance, draw)),
+        ]
     };
     TYPES.into_iter().flat_map(case).flatten().collect()
 }
 
 fn edges(dtype: DType) -> Vec<Scalar> {
-    let floats = [0.0, -0.25, 0.5, 1.0, -1.0, 1.5, 2.5, -3.5, 17.0, -300.0, f64::INFINITY, f64::NEG_INFINITY, f64::NAN];
+    let floats = [
+        0.0,
+        -0.25,
+        0.5,
+        1.0,
+        -1.0,
+        1.5,
+        2.5,
+        -3.5,
+        17.0,
+        -300.0,
+        f64::INFINITY,
+        f64::NEG_INFINITY,
+        f64::NAN,
+    ];
     match dtype.integer_range() {
         Some((least, greatest)) => [least, greatest, -7, -1, 0, 1, 2, 3, 8, 33, 300].map(Scalar::Int).into(),
         None => floats.map(Scalar::Float).into(),
@@ -40,7 +58,8 @@ fn edges(dtype: DType) -> Vec<Scalar> {
 fn operations(sketch: &mut Sketch, dtype: DType) -> Result<Vec<Value>> {
     let values = edges(dtype);
     let count = values.len();
-    let [x, y] = [[count, 1], [1, count]].map(|shape| sketch.given(Tensor::from_fn(dtype, shape, |at| values[at])));
+    let [x, y] =
+        [[count, 1], [1, count]].map(|shape| sketch.given(Tensor::from_fn(dtype, shape, |at| values[at])));
     // The evaluator limits exponents to 32 bits, and so do networks.
     let small = sketch.integers(dtype, &[1, count], 0..7);
     let is_less = sketch.map(Less, &[x, y])?;

@@ -31,7 +31,12 @@ impl DerefMut for Sketch {
 impl Sketch {
     /// A sketch whose operands suit `precision`.
     pub fn new(precision: Precision, seed: u64) -> Self {
-        Self { builder: Builder::default(), inputs: Vec::new(), precision, rng: fastrand::Rng::with_seed(seed) }
+        Self {
+            builder: Builder::default(),
+            inputs: Vec::new(),
+            precision,
+            rng: fastrand::Rng::with_seed(seed),
+        }
     }
 
     /// The graph of `outputs`, and its inputs.
@@ -117,10 +122,19 @@ impl Sketch {
     }
 
     /// A convolution of images with square filters, followed by a batch norm.
-    pub fn conv_norm(&mut self, x: Value, outputs: usize, taps: usize, stride: usize, groups: usize) -> Result<Value> {
+    pub fn conv_norm(
+        &mut self,
+        x: Value,
+        outputs: usize,
+        taps: usize,
+        stride: usize,
+        groups: usize,
+    ) -> Result<Value> {
         let channels = self.shape(x)[1] / groups;
-        let weights = self.weights(&[outputs, channels, taps, taps], (4.0 / (channels * taps * taps) as f64).sqrt());
-        let sums = self.conv(x, weights, groups, &[WindowAxis { stride, dilation: 1, padding: [taps / 2; 2] }; 2])?;
+        let weights =
+            self.weights(&[outputs, channels, taps, taps], (4.0 / (channels * taps * taps) as f64).sqrt());
+        let sums =
+            self.conv(x, weights, groups, &[WindowAxis { stride, dilation: 1, padding: [taps / 2; 2] }; 2])?;
         let scaled = self.per_channel(ScalarOp::Mul, sums, 1)?;
         self.per_channel(ScalarOp::Add, scaled, 1)
     }
@@ -147,7 +161,8 @@ impl Sketch {
 
     /// Pools images over square windows.
     pub fn pool(&mut self, op: ReduceOp, x: Value, taps: usize, stride: usize) -> Result<Value> {
-        let (axis, image) = (WindowAxis { stride, dilation: 1, padding: [(taps - 1) / 2; 2] }, self.shape(x).to_vec());
+        let (axis, image) =
+            (WindowAxis { stride, dilation: 1, padding: [(taps - 1) / 2; 2] }, self.shape(x).to_vec());
         let positions = |size| axis.positions(size, taps).unwrap_or(1);
         let shape = [image[0], image[1], positions(image[2]), positions(image[3]), taps, taps];
         let at = Index::axes(&shape);
@@ -220,7 +235,8 @@ impl Sketch {
             y = self.map_scalar(ScalarOp::Max, y, 0.0)?;
         }
         y = self.conv_norm(y, outputs, 1, 1, 1)?;
-        let shortcut = if self.shape(x) == self.shape(y) { x } else { self.conv_norm(x, outputs, 1, stride, 1)? };
+        let shortcut =
+            if self.shape(x) == self.shape(y) { x } else { self.conv_norm(x, outputs, 1, stride, 1)? };
         let sum = self.map(ScalarOp::Add, &[y, shortcut])?;
         self.map_scalar(ScalarOp::Max, sum, 0.0)
     }

@@ -115,7 +115,15 @@ fn views(sketch: &mut Sketch) -> Result<Vec<Value>> {
 fn ports(sketch: &mut Sketch) -> Result<Vec<Value>> {
     let [x, _, empty, scalar] = [&[5, 3][..], &[2], &[0, 3], &[]].map(|shape| sketch.floats(shape));
     let (sum, weights) = (sketch.map(ScalarOp::Add, &[x, scalar])?, sketch.weights(&[40], 1.0));
-    Ok(vec![x, sum, sum, weights, empty, sketch.map(ScalarOp::Neg, &[scalar])?, sketch.concat(&[empty, x], 0)?])
+    Ok(vec![
+        x,
+        sum,
+        sum,
+        weights,
+        empty,
+        sketch.map(ScalarOp::Neg, &[scalar])?,
+        sketch.concat(&[empty, x], 0)?,
+    ])
 }
 
 fn gathers(sketch: &mut Sketch) -> Result<Vec<Value>> {
@@ -155,13 +163,16 @@ fn sorts(sketch: &mut Sketch) -> Result<Vec<Value>> {
         sketch.integers(DType::F16, &[3, 33], -4..4),
         sketch.given(Tensor::new([1, 8], awkward)?),
     ];
-    iproduct!(inputs, 0..2, [false, true]).map(|(x, axis, descending)| sketch.sort_order(x, axis, descending)).collect()
+    iproduct!(inputs, 0..2, [false, true])
+        .map(|(x, axis, descending)| sketch.sort_order(x, axis, descending))
+        .collect()
 }
 
 fn scatters(sketch: &mut Sketch) -> Result<Vec<Value>> {
     let mut outputs = Vec::new();
     for (dtype, width) in [(DType::F32, 37), (DType::I64, 1)] {
-        let (data, updates) = (sketch.integers(dtype, &[11, width], -3..4), sketch.integers(dtype, &[20, width], -3..4));
+        let (data, updates) =
+            (sketch.integers(dtype, &[11, width], -3..4), sketch.integers(dtype, &[20, width], -3..4));
         let rows = sketch.integers(DType::I64, &[20], -11..11);
         for op in REDUCTIONS.map(Some).into_iter().chain([None]) {
             outputs.push(sketch.scatter(op, data, rows, updates)?);

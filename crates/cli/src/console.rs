@@ -59,7 +59,8 @@ pub fn report(error: &anyhow::Error) -> u8 {
 fn say(text: impl Display) {
     clear_progress();
     // Names come from files, and must not steer the terminal.
-    let text: Vec<_> = text.to_string().lines().map(|line| truexec_report::printable(line).to_string()).collect();
+    let text: Vec<_> =
+        text.to_string().lines().map(|line| truexec_report::printable(line).to_string()).collect();
     // There is nowhere left to report a failure to.
     let _ = writeln!(stderr().lock(), "{}", text.join("\n  "));
 }
@@ -69,7 +70,8 @@ pub fn show_progress(Progress { stage, done, total, .. }: Progress) {
     let text = if total == 0 { stage.to_owned() } else { format!("{stage} {done}/{total}") };
     let start = || match stderr().is_terminal() {
         true => {
-            let style = ProgressStyle::with_template("{spinner} {msg} ({elapsed})").expect("the template is valid");
+            let style =
+                ProgressStyle::with_template("{spinner} {msg} ({elapsed})").expect("the template is valid");
             let bar = ProgressBar::with_draw_target(None, ProgressDrawTarget::stderr()).with_style(style);
             bar.enable_steady_tick(Duration::from_millis(100));
             Shown::Bar(bar)

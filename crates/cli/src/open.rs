@@ -70,9 +70,14 @@ fn architecture(text: &str) -> Result<u32> {
 fn byte_count(text: &str) -> Result<u64> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let unit = unit.to_ascii_uppercase();
-    let power = ["", "K", "M", "G", "T"].iter().position(|known| *known == unit.trim_end_matches('B').trim_end_matches('I'));
+    let power = ["", "K", "M", "G", "T"]
+        .iter()
+        .position(|known| *known == unit.trim_end_matches('B').trim_end_matches('I'));
     let number = number.trim().parse().ok().filter(|&number: &f64| number >= 0.0);
-    number.zip(power).map(|(number, power)| (number * 1024f64.powi(power as i32)) as u64).context("write it like 512M")
+    number
+        .zip(power)
+        .map(|(number, power)| (number * 1024f64.powi(power as i32)) as u64)
+        .context("write it like 512M")
 }
 
 impl DeviceArgs {
@@ -113,7 +118,12 @@ impl ModelArgs {
 }
 
 /// Like [`ModelArgs::open`], with any options.
-pub fn open(path: &Path, inputs: Option<&str>, device: &DeviceArgs, mut options: BuildOptions) -> Result<Opened> {
+pub fn open(
+    path: &Path,
+    inputs: Option<&str>,
+    device: &DeviceArgs,
+    mut options: BuildOptions,
+) -> Result<Opened> {
     let milliseconds = |started: Instant| Some(started.elapsed().as_secs_f64() * 1e3);
     let opened = if EngineFile::is_engine(path) {
         let built_with = EngineFile::open(path)?.options()?;
@@ -121,7 +131,11 @@ pub fn open(path: &Path, inputs: Option<&str>, device: &DeviceArgs, mut options:
         let (device, started) = (device.open()?, Instant::now());
         let (engine, load_ms) = (Engine::load(path, &device)?, milliseconds(started));
         let is_fixed = built_with.min_shapes == built_with.max_shapes;
-        let inputs = read_inputs(inputs, engine.inputs(), if is_fixed { &built_with.shapes } else { &options.shapes })?;
+        let inputs = read_inputs(
+            inputs,
+            engine.inputs(),
+            if is_fixed { &built_with.shapes } else { &options.shapes },
+        )?;
         Opened { engine, inputs, build_ms: None, load_ms }
     } else {
         let model = Model::load(path)?;
@@ -130,7 +144,10 @@ pub fn open(path: &Path, inputs: Option<&str>, device: &DeviceArgs, mut options:
         for (name, tensor) in &options.inputs {
             let (shape, found) = (options.shapes.0.get(name), truexec_tensor::Dims(tensor.shape()));
             let may_differ = !options.max_shapes.0.is_empty() || !options.min_shapes.0.is_empty();
-            ensure!(may_differ || shape.is_none_or(|shape| shape == found.0), "the data for `{name}` is {found}, which is not what --shapes says; leave --shapes out");
+            ensure!(
+                may_differ || shape.is_none_or(|shape| shape == found.0),
+                "the data for `{name}` is {found}, which is not what --shapes says; leave --shapes out"
+            );
         }
         options.source = Some(std::path::absolute(path)?);
         let (device, started) = (device.open()?, Instant::now());
@@ -147,10 +164,14 @@ fn check_agreement(asked: &BuildOptions, built_with: &BuildOptions) -> Result<()
     let flag = match asked {
         _ if asked.precision.is_some_and(|asked| Some(asked) != built_with.precision) => "--precision",
         _ if !asked.pins.is_empty() && asked.pins != built_with.pins => "--pin",
-        _ if asked.architecture.is_some_and(|asked| Some(asked) != built_with.architecture) => "--architecture",
+        _ if asked.architecture.is_some_and(|asked| Some(asked) != built_with.architecture) => {
+            "--architecture"
+        }
         _ => return Ok(()),
     };
-    bail!(WrongUsage(format!("the engine was not built with this {flag}; give its ONNX file, or leave {flag} out")))
+    bail!(WrongUsage(format!(
+        "the engine was not built with this {flag}; give its ONNX file, or leave {flag} out"
+    )))
 }
 
 /// A reader of data for a model's inputs or outputs. `shapes` are those that raw bytes are read in.

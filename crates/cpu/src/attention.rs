@@ -29,19 +29,22 @@ pub fn run(attention: &Attention, score: &Routine, epilogue: &Routine, memory: &
         })?;
         (0..rows.div_ceil(height)).into_par_iter().try_for_each(|tile| {
             let rows = nth_run(rows, height, tile);
-            with_scratch([channels, length, columns].map(|width| rows.len() * width), |[left, scores, sums]| {
-                read(queries, rows.start, channels, left);
-                keys.multiply(left, channels, scores)?;
-                let tile = Tile { batch, rows, columns: 0..length };
-                score.run_on_sums(&tile, cast_slice_mut(scores), memory)?;
-                let totals = exponentiate(scores, length, precision.operand_type());
-                values.multiply(scores, length, sums)?;
-                for (row, total) in sums.chunks_exact_mut(columns).zip(totals) {
-                    let is_masked = attention.zero_if_masked && total.is_nan();
-                    row.iter_mut().for_each(|sum| *sum = if is_masked { 0.0 } else { *sum / total });
-                }
-                epilogue.run_on_sums(&Tile { columns: 0..columns, ..tile }, cast_slice_mut(sums), memory)
-            })
+            with_scratch(
+                [channels, length, columns].map(|width| rows.len() * width),
+                |[left, scores, sums]| {
+                    read(queries, rows.start, channels, left);
+                    keys.multiply(left, channels, scores)?;
+                    let tile = Tile { batch, rows, columns: 0..length };
+                    score.run_on_sums(&tile, cast_slice_mut(scores), memory)?;
+                    let totals = exponentiate(scores, length, precision.operand_type());
+                    values.multiply(scores, length, sums)?;
+                    for (row, total) in sums.chunks_exact_mut(columns).zip(totals) {
+                        let is_masked = attention.zero_if_masked && total.is_nan();
+                        row.iter_mut().for_each(|sum| *sum = if is_masked { 0.0 } else { *sum / total });
+                    }
+                    epilogue.run_on_sums(&Tile { columns: 0..columns, ..tile }, cast_slice_mut(sums), memory)
+                },
+            )
         })
     })
 }

@@ -47,7 +47,8 @@ pub fn convert(from: DType, source: &[u8], to: DType, target: &mut [u8]) {
         (F32, F16) => match bytemuck::try_cast_slice(source) {
             Ok(source) => cast_slice_mut::<_, f16>(target).convert_from_f32_slice(source),
             Err(_) => {
-                cast_slice_mut::<_, f16>(target).convert_from_f32_slice(&bytemuck::pod_collect_to_vec(source));
+                cast_slice_mut::<_, f16>(target)
+                    .convert_from_f32_slice(&bytemuck::pod_collect_to_vec(source));
             }
         },
         (F16, F32) => match bytemuck::try_cast_slice::<_, f16>(source) {
@@ -104,14 +105,18 @@ mod tests {
 
     #[test]
     fn fast_conversions_agree_with_the_definition() -> Result<()> {
-        let halves = (0..=u16::MAX).step_by(4).map(|bits| f16::from_bits(bits).to_f32()).filter(|x| !x.is_nan());
+        let halves =
+            (0..=u16::MAX).step_by(4).map(|bits| f16::from_bits(bits).to_f32()).filter(|x| !x.is_nan());
         let values: Vec<_> = halves.collect();
         let floats = Tensor::new([values.len()], values)?;
         let types = [Bool, U8, I8, I16, I32, I64, F8E4M3, F16, Bf16, F32, F64];
         for (from, to) in itertools::iproduct!(types, types) {
             let source = floats.cast(from);
             let differs = |(a, b): (Scalar, Scalar)| a != b;
-            assert!(!cast(&source, to)?.scalars().zip(source.cast(to).scalars()).any(differs), "{from} to {to}");
+            assert!(
+                !cast(&source, to)?.scalars().zip(source.cast(to).scalars()).any(differs),
+                "{from} to {to}"
+            );
         }
         Ok(())
     }

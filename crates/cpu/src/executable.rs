@@ -68,7 +68,8 @@ impl Executable {
         };
         let kernels: Vec<_> = plan.kernels.par_iter().map(prepare).collect::<Result<_>>()?;
         let read = kernels.iter().flat_map(|kernel| &kernel.buffers).filter(|&&id| plan[id].is_constant());
-        let weight = |&id: &BufferId| Ok((id, shared.plain.get_or_make(source.key(id), || source.bytes(id))?));
+        let weight =
+            |&id: &BufferId| Ok((id, shared.plain.get_or_make(source.key(id), || source.bytes(id))?));
         let weights = read.unique().collect_vec().into_par_iter().map(weight).collect::<Result<_>>()?;
         Ok(Self { plan, kernels, weights })
     }
@@ -108,7 +109,11 @@ impl Context {
         let span = |id: BufferId| match plan[id].place {
             Place::Input(position) => {
                 let given = &self.inputs[position];
-                ensure!(given.len() == plan[id].bytes(), "the input {} was not set", plan.inputs[position].name);
+                ensure!(
+                    given.len() == plan[id].bytes(),
+                    "the input {} was not set",
+                    plan.inputs[position].name
+                );
                 Ok(Span::readable(given))
             }
             Place::Output(position) => Ok(outputs[position]),
@@ -117,7 +122,8 @@ impl Context {
         };
         let run = |position: usize| {
             let (started, runnable) = (Instant::now(), &runnables[position]);
-            let memory: Memory = runnable.buffers.iter().map(|&id| Ok((id, span(id)?))).collect::<Result<_>>()?;
+            let memory: Memory =
+                runnable.buffers.iter().map(|&id| Ok((id, span(id)?))).collect::<Result<_>>()?;
             runnable.run(plan, &plan.kernels[position], &memory)?;
             Ok(started.elapsed())
         };
@@ -128,7 +134,9 @@ impl Context {
     /// Copies of the plan's outputs.
     pub fn outputs(&self) -> Result<Vec<Tensor>> {
         let outputs = self.executable.plan.outputs.iter().zip(&self.outputs);
-        outputs.map(|(port, block)| Tensor::from_bytes(port.dtype, &port.shape[..], block.as_ref().to_vec())).collect()
+        outputs
+            .map(|(port, block)| Tensor::from_bytes(port.dtype, &port.shape[..], block.as_ref().to_vec()))
+            .collect()
     }
 
     /// The memory of an output or of a buffer in the arena.

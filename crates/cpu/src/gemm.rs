@@ -26,7 +26,10 @@ thread_local! {
 pub fn with_scratch<T>(lengths: [usize; 3], run: impl FnOnce([&mut [f32]; 3]) -> Result<T>) -> Result<T> {
     // Taken out, because a thread that waits inside `run` may start another job.
     let mut blocks = SCRATCH.take();
-    blocks.iter_mut().zip(lengths).try_for_each(|(block, length)| block.reserve(length * size_of::<f32>()))?;
+    blocks
+        .iter_mut()
+        .zip(lengths)
+        .try_for_each(|(block, length)| block.reserve(length * size_of::<f32>()))?;
     let [a, b, c] = &mut blocks;
     let outcome = run([a.first(lengths[0]), b.first(lengths[1]), c.first(lengths[2])]);
     SCRATCH.set(blocks);
@@ -55,7 +58,10 @@ impl Operand<'_> {
     /// Fills `target` with rows of `width`, the first at `start` and the others `stride` apart.
     pub fn read_rows(self, start: usize, stride: usize, width: usize, target: &mut [f32]) {
         let run = if stride == width { target.len() } else { width };
-        target.chunks_exact_mut(run).enumerate().for_each(|(row, cells)| self.read(start + row * stride, cells));
+        target
+            .chunks_exact_mut(run)
+            .enumerate()
+            .for_each(|(row, cells)| self.read(start + row * stride, cells));
     }
 }
 
@@ -72,7 +78,10 @@ impl Packed {
     /// Fills the dense `target` with the product of `rows`, which are `stride` apart, and this matrix.
     pub fn multiply(&self, rows: &[f32], stride: usize, target: &mut [f32]) -> Result<()> {
         let right = GemmInputB::Packed(&self.0);
-        let left = Matrix::from_slice_with_strides([target.len() / right.cols(), right.rows()], rows, [stride, 1])?;
-        Ok(LIBRARY.with(|library| library.gemm(target, GemmInputA::Unpacked(left), right, GemmOptions::default()))?)
+        let left =
+            Matrix::from_slice_with_strides([target.len() / right.cols(), right.rows()], rows, [stride, 1])?;
+        Ok(LIBRARY.with(|library| {
+            library.gemm(target, GemmInputA::Unpacked(left), right, GemmOptions::default())
+        })?)
     }
 }

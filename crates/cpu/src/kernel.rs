@@ -27,7 +27,8 @@ impl Runnable {
             Work::Product(product) => {
                 epilogue = Some(Routine::epilogue(&product.epilogue));
                 let loaded = product.epilogue.loads().map(|(buffer, _)| buffer);
-                if panels.is_some() && loaded.chain([product.a.buffer]).all(|other| other != product.b.buffer) {
+                if panels.is_some() && loaded.chain([product.a.buffer]).all(|other| other != product.b.buffer)
+                {
                     buffers.retain(|&buffer| buffer != product.b.buffer);
                 }
             }
@@ -54,7 +55,9 @@ impl Runnable {
                 attention::run(work, score, epilogue, memory)
             }
             (Work::Scan(op, work), _) => rows::scan(*op, work, plan[work.input].dtype, memory),
-            (Work::Sort(descending, work), _) => rows::sort(*descending, work, plan[work.input].dtype, memory),
+            (Work::Sort(descending, work), _) => {
+                rows::sort(*descending, work, plan[work.input].dtype, memory)
+            }
             (Work::Scatter(work), _) => rows::scatter(work, plan[work.updates].dtype, memory),
             _ => unreachable!("the kernel is the one that was prepared"),
         };

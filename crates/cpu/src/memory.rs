@@ -79,7 +79,12 @@ unsafe impl Sync for Span<'_> {}
 
 impl<'a> Span<'a> {
     pub fn readable(bytes: &'a [u8]) -> Self {
-        Self { start: bytes.as_ptr().cast_mut(), length: bytes.len(), is_writable: false, borrowed: PhantomData }
+        Self {
+            start: bytes.as_ptr().cast_mut(),
+            length: bytes.len(),
+            is_writable: false,
+            borrowed: PhantomData,
+        }
     }
 
     pub fn writable(bytes: &'a mut [u8]) -> Self {

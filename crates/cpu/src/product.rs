@@ -60,14 +60,26 @@ impl Packing {
         let ([offset, batch_stride, row_stride], depth) = (self.strides, self.depth());
         let pack_tile = |tile: usize| {
             let columns = nth_run(self.columns, self.tile_columns(), tile % self.column_tiles());
-            let start = offset + tile / self.column_tiles() * batch_stride + columns.start * self.taps * row_stride;
+            let start =
+                offset + tile / self.column_tiles() * batch_stride + columns.start * self.taps * row_stride;
             with_scratch([columns.len() * depth, 0, 0], |[dense, ..]| {
-                Operand { span, precision: self.precision }.read_rows(start, row_stride, self.channels, dense);
-                let pack = |part: Range<usize>| Packed::new(&dense[part.start..], [part.len(), columns.len()], [1, depth]);
+                Operand { span, precision: self.precision }.read_rows(
+                    start,
+                    row_stride,
+                    self.channels,
+                    dense,
+                );
+                let pack = |part: Range<usize>| {
+                    Packed::new(&dense[part.start..], [part.len(), columns.len()], [1, depth])
+                };
                 self.parts().map(pack).collect()
             })
         };
-        (0..self.batches * self.column_tiles()).into_par_iter().map(pack_tile).collect::<Result<_>>().map(Panels)
+        (0..self.batches * self.column_tiles())
+            .into_par_iter()
+            .map(pack_tile)
+            .collect::<Result<_>>()
+            .map(Panels)
     }
 }
 
@@ -106,7 +118,11 @@ pub fn run(product: &Product, panels: &Panels, epilogue: &Routine, memory: &Memo
         })
     };
     let least_jobs = LEAST_JOB.div_ceil(height * width * tiles_per_job * depth);
-    (0..batches * groups * down).into_par_iter().with_min_len(least_jobs).with_max_len(least_jobs).try_for_each(job)
+    (0..batches * groups * down)
+        .into_par_iter()
+        .with_min_len(least_jobs)
+        .with_max_len(least_jobs)
+        .try_for_each(job)
 }
 
 /// All of `a`, if the library can read it where it lies.
@@ -116,7 +132,13 @@ fn rows_in_place<'a>(product: &Product, memory: &Memory<'a>) -> Option<&'a [f32]
     is_plain.then(|| bytemuck::try_cast_slice(memory[&product.a.buffer].bytes()).ok())?
 }
 
-fn sum_integers(parts: &[Packed], left: &[f32], stride: usize, scratch: &mut [f32], sums: &mut [i32]) -> Result<()> {
+fn sum_integers(
+    parts: &[Packed],
+    left: &[f32],
+    stride: usize,
+    scratch: &mut [f32],
+    sums: &mut [i32],
+) -> Result<()> {
     let scratch = &mut scratch[..sums.len()];
     sums.fill(0);
     for (position, part) in parts.iter().enumerate() {
@@ -144,7 +166,8 @@ fn gather(product: &Product, start: usize, rows: Range<usize>, memory: &Memory, 
         let first = (0..taps[2]).find_map(|tap| Some((tap, coordinate(2, tap)?)));
         let count = (0..taps[2]).filter(|&tap| coordinate(2, tap).is_some()).count();
         for (tap, line) in (0..taps[0] * taps[1]).zip(&mut lines) {
-            let (Some(z), Some(y), Some((skipped, x))) = (coordinate(0, tap / taps[1]), coordinate(1, tap % taps[1]), first)
+            let (Some(z), Some(y), Some((skipped, x))) =
+                (coordinate(0, tap / taps[1]), coordinate(1, tap % taps[1]), first)
             else {
                 line.fill(0.0);
                 continue;

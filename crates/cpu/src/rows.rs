@@ -8,7 +8,12 @@ use truexec_ir::{ReduceOp, resolve_subscript};
 use truexec_plan::{Rows, Scatter};
 use truexec_tensor::{DType, Scalar};
 
-fn for_each_row(rows: &Rows, dtype: DType, memory: &Memory, result: impl Fn(&[u8]) -> Vec<u8> + Sync) -> Result<()> {
+fn for_each_row(
+    rows: &Rows,
+    dtype: DType,
+    memory: &Memory,
+    result: impl Fn(&[u8]) -> Vec<u8> + Sync,
+) -> Result<()> {
     let (input, output) = (memory[&rows.input].bytes(), memory[&rows.output]);
     input.par_chunks_exact(rows.shape[1] * dtype.size()).enumerate().for_each(|(position, row)| {
         let bytes = result(row);
@@ -57,7 +62,9 @@ pub fn scatter(scatter: &Scatter, dtype: DType, memory: &Memory) -> Result<()> {
             continue;
         };
         for (cell, element) in row.chunks_exact_mut(size).zip(update.chunks_exact(size)) {
-            op.step().apply(&[Scalar::read(dtype, cell), Scalar::read(dtype, element)], dtype).write(dtype, cell);
+            op.step()
+                .apply(&[Scalar::read(dtype, cell), Scalar::read(dtype, element)], dtype)
+                .write(dtype, cell);
         }
     }
     memory[&output].write(0, &result);

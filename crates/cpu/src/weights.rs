@@ -6,6 +6,7 @@ use crate::kernel::Runnable;
 use crate::memory::{Block, Memory, Span};
 use anyhow::Result;
 use bytes::Bytes;
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, HashMap};
 use std::hash::{Hash, Hasher};
 use truexec_plan::{BufferId, Place, Plan};
@@ -45,8 +46,8 @@ impl<'a> Weights<'a> {
             for &buffer in &runnable.buffers {
                 if let Place::Stored(tensor) = &plan[buffer].place {
                     memory.insert(buffer, Span::readable(tensor.bytes()));
-                } else if !blocks.contains_key(&buffer) {
-                    blocks.insert(buffer, Block::zeroed(plan[buffer].bytes())?);
+                } else if let Entry::Vacant(entry) = blocks.entry(buffer) {
+                    entry.insert(Block::zeroed(plan[buffer].bytes())?);
                 }
             }
             memory.extend(blocks.iter_mut().map(|(&buffer, block)| (buffer, Span::writable(block.as_mut()))));
@@ -71,7 +72,9 @@ impl<'a> Weights<'a> {
         for buffer in met.into_iter().map(|id| &self.plan[id]) {
             (buffer.dtype, buffer.elements).hash(&mut digest);
             match &buffer.place {
-                Place::Stored(tensor) if buffer.bytes() > HASHED_BYTES => (0, tensor.bytes().as_ptr()).hash(&mut digest),
+                Place::Stored(tensor) if buffer.bytes() > HASHED_BYTES => {
+                    (0, tensor.bytes().as_ptr()).hash(&mut digest)
+                }
                 Place::Stored(tensor) => (1, tensor.bytes()).hash(&mut digest),
                 _ => 2.hash(&mut digest),
             }

@@ -46,7 +46,11 @@ pub fn check_kernels(compiled: &Compiled, inputs: &[Tensor]) -> Result<Vec<Kerne
         for id in kernel.reads().into_iter().chain(kernel.writes()).filter(is_written).unique() {
             reference.buffer(id)?.copy_from_slice(&device.read_buffer(id)?);
         }
-        let earlier: Vec<_> = kernel.writes().into_iter().map(|id| reference.buffer(id).map(|bytes| (id, bytes.to_vec()))).try_collect()?;
+        let earlier: Vec<_> = kernel
+            .writes()
+            .into_iter()
+            .map(|id| reference.buffer(id).map(|bytes| (id, bytes.to_vec())))
+            .try_collect()?;
         device.run_kernel(position)?;
         reference.run(position..position + 1)?;
         for (id, before) in earlier {
@@ -71,7 +75,8 @@ fn compare(before: &[u8], got: &Tensor, wanted: &Tensor) -> Result<KernelCheck> 
         differing: 0,
         not_finite: 0,
     };
-    let [earlier, ours, theirs] = [before, got.bytes(), wanted.bytes()].map(|bytes| bytes.chunks_exact(dtype.size()));
+    let [earlier, ours, theirs] =
+        [before, got.bytes(), wanted.bytes()].map(|bytes| bytes.chunks_exact(dtype.size()));
     let changed = itertools::izip!(earlier, ours, theirs).map(|(before, a, b)| a != before || b != before);
     let (got, wanted) = (cast(got, DType::F64)?, cast(wanted, DType::F64)?);
     let (got, wanted) = (got.values::<f64>()?, wanted.values::<f64>()?);

@@ -34,12 +34,22 @@ impl Compiled {
         Self::with_history(graph, device, options, History::default())
     }
 
-    pub(crate) fn with_history(graph: &Graph, device: &Device, options: &BuildOptions, history: History) -> Result<Self> {
+    pub(crate) fn with_history(
+        graph: &Graph,
+        device: &Device,
+        options: &BuildOptions,
+        history: History,
+    ) -> Result<Self> {
         let History { saved, shares_weights } = history;
         (device.progress)(Progress::new("Planning", 0, 0));
         let plan = Arc::new(truexec_plan::compile(graph, &options.for_planner(graph))?);
         check_memory(&plan, device, options.memory_limit, shares_weights)?;
-        let job = Job { plan: plan.clone(), architecture: options.architecture, saved, progress: &*device.progress };
+        let job = Job {
+            plan: plan.clone(),
+            architecture: options.architecture,
+            saved,
+            progress: &*device.progress,
+        };
         Ok(Self { executable: device.backend.build(job)?, plan, index_limits: index_limits(graph) })
     }
 
@@ -71,14 +81,21 @@ pub fn context_bytes(plan: &Plan) -> u64 {
 fn check_memory(plan: &Plan, device: &Device, limit: Option<u64>, shares_weights: bool) -> Result<()> {
     let (weights, working) = (weight_bytes(plan), context_bytes(plan));
     let needs = || {
-        format!("the engine needs {} bytes: {weights} for weights and {working} for one inference", weights + working)
+        format!(
+            "the engine needs {} bytes: {weights} for weights and {working} for one inference",
+            weights + working
+        )
     };
     let remedy = "use a smaller batch, smaller shapes or a narrower precision";
     if let Some(limit) = limit {
         ensure!(weights + working <= limit, "{}, and the limit is {limit}; raise it, or {remedy}", needs());
     }
     if let Some(free) = device.backend.free_bytes() {
-        ensure!(working + if shares_weights { 0 } else { weights } <= free, "{}, and {device} has {free} free; {remedy}", needs());
+        ensure!(
+            working + if shares_weights { 0 } else { weights } <= free,
+            "{}, and {device} has {free} free; {remedy}",
+            needs()
+        );
     }
     Ok(())
 }

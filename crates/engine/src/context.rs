@@ -55,7 +55,14 @@ impl Context {
     pub(crate) fn new(engine: Engine) -> Result<Self> {
         let first = engine.0.prepared[0].clone();
         let sessions = [(first.clone(), first.compiled.executable.clone().session()?)].into();
-        Ok(Self { engine, sessions, inputs: None, in_flight: VecDeque::new(), has_outputs: false, tail_outputs: Vec::new() })
+        Ok(Self {
+            engine,
+            sessions,
+            inputs: None,
+            in_flight: VecDeque::new(),
+            has_outputs: false,
+            tail_outputs: Vec::new(),
+        })
     }
 
     /// One inference on host tensors. The outputs come in the model's order.
@@ -83,7 +90,10 @@ impl Context {
     /// Starts an inference on the present inputs. Two may be in flight.
     pub fn submit(&mut self, request: Request) -> Result<()> {
         self.present_inputs()?;
-        ensure!(self.in_flight.len() < MOST_IN_FLIGHT, "two requests are in flight already; collect one first");
+        ensure!(
+            self.in_flight.len() < MOST_IN_FLIGHT,
+            "two requests are in flight already; collect one first"
+        );
         self.has_outputs = false;
         let (specialization, session) = &mut self.sessions[0];
         session.submit(request)?;
@@ -110,7 +120,8 @@ impl Context {
         self.ensure_idle()?;
         ensure!(self.has_outputs, "no request has succeeded on these inputs; submit and collect one first");
         let (specialization, session) = &mut self.sessions[0];
-        let tensors = if specialization.tail.is_some() { self.tail_outputs.clone() } else { session.outputs()? };
+        let tensors =
+            if specialization.tail.is_some() { self.tail_outputs.clone() } else { session.outputs()? };
         Ok(self.engine.outputs().iter().map(|output| output.name.clone()).zip(tensors).collect())
     }
 
@@ -141,7 +152,10 @@ impl Context {
     pub fn prepare(&mut self, inputs: &[DeviceTensor]) -> Result<Vec<DeviceTensor<'_>>> {
         self.ensure_idle()?;
         let bound = self.engine.0.prepared[0].bound.clone();
-        let shapes = self.checked_shapes(inputs.iter().map(|input| (input.name, input.dtype, input.shape)), &Values::new())?;
+        let shapes = self.checked_shapes(
+            inputs.iter().map(|input| (input.name, input.dtype, input.shape)),
+            &Values::new(),
+        )?;
         self.switch(&shapes, &bound)?;
         let specialization = &self.sessions[0].0;
         ensure!(
@@ -160,7 +174,12 @@ impl Context {
     /// # Safety
     /// The stream and the memory must belong to the engine's GPU, and stay valid until the inference is
     /// done. Each tensor must be as large as it is described, and no output may overlap another tensor.
-    pub unsafe fn enqueue(&mut self, stream: usize, inputs: &[DeviceTensor], outputs: &[DeviceTensor]) -> Result<()> {
+    pub unsafe fn enqueue(
+        &mut self,
+        stream: usize,
+        inputs: &[DeviceTensor],
+        outputs: &[DeviceTensor],
+    ) -> Result<()> {
         let present = &self.sessions[0].0;
         let is_ready = present.tail.is_none() && present.bound.is_empty() && self.in_flight.is_empty();
         let sources = match addresses(&present.compiled.plan.inputs, inputs, "input") {
@@ -201,19 +220,33 @@ impl Context {
     }
 
     /// The shapes of all inputs. Those that have `defaults` need not be given.
-    fn checked_shapes<'a>(&self, given: impl Iterator<Item = (&'a str, DType, &'a [usize])>, defaults: &Values) -> Result<Shapes> {
+    fn checked_shapes<'a>(
+        &self,
+        given: impl Iterator<Item = (&'a str, DType, &'a [usize])>,
+        defaults: &Values,
+    ) -> Result<Shapes> {
         let (declared, mut shapes) = (self.engine.inputs(), Shapes::default());
         for (name, dtype, shape) in given {
             ensure!(!name.is_empty(), "an input has no name");
             let wanted = shapes::find(declared, name)?;
             let kind = wanted.type_name();
-            ensure!(wanted.dtype == Some(dtype), "the input `{name}` must be {kind}, but it is {dtype}; convert it");
-            ensure!(shapes.0.insert(name.into(), shape.into()).is_none(), "the input `{name}` is given twice");
+            ensure!(
+                wanted.dtype == Some(dtype),
+                "the input `{name}` must be {kind}, but it is {dtype}; convert it"
+            );
+            ensure!(
+                shapes.0.insert(name.into(), shape.into()).is_none(),
+                "the input `{name}` is given twice"
+            );
         }
         for (name, tensor) in defaults {
             shapes.0.entry(name.clone()).or_insert_with(|| tensor.shape().into());
         }
-        let mut missing = declared.iter().filter(|input| !shapes.0.contains_key(&input.name)).map(|input| &input.name).peekable();
+        let mut missing = declared
+            .iter()
+            .filter(|input| !shapes.0.contains_key(&input.name))
+            .map(|input| &input.name)
+            .peekable();
         ensure!(missing.peek().is_none(), "no data was given for the input `{}`", missing.join("`, `"));
         Ok(shapes)
     }

@@ -31,7 +31,11 @@ impl FromStr for DeviceChoice {
             "cuda" => Self::Cuda(0),
             other => {
                 let ordinal = other.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok());
-                Self::Cuda(ordinal.with_context(|| format!("unknown device `{text}`; choose auto, cpu, cuda or cuda:N"))?)
+                Self::Cuda(
+                    ordinal.with_context(|| {
+                        format!("unknown device `{text}`; choose auto, cpu, cuda or cuda:N")
+                    })?,
+                )
             }
         })
     }

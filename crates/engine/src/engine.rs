@@ -48,7 +48,10 @@ impl Engine {
         options.check_pins(&model)?;
         let (usual, notes) = options.input_shapes(&model).map_err(|error| {
             // Sizes are not worth asking for if the model cannot be built anyway.
-            let blockers = truexec_import::unsupported(&model).iter().map(|blocker| format!("\n{blocker}")).collect::<String>();
+            let blockers = truexec_import::unsupported(&model)
+                .iter()
+                .map(|blocker| format!("\n{blocker}"))
+                .collect::<String>();
             if blockers.is_empty() { error } else { anyhow::anyhow!("{error:#}{blockers}") }
         })?;
         let inputs = &model.graph.inputs;
@@ -72,7 +75,8 @@ impl Engine {
         };
         source.check_ends_of_range(&values)?;
         let conflict = notes.into_iter().find(|note| note.starts_with("the dimension"));
-        let built = Self::assemble(source, device, wanted.into_iter().map(|shapes| (shapes, values.clone(), None)));
+        let built =
+            Self::assemble(source, device, wanted.into_iter().map(|shapes| (shapes, values.clone(), None)));
         built.map_err(|error| conflict.into_iter().fold(error, anyhow::Error::context))
     }
 
@@ -163,8 +167,16 @@ impl Engine {
         let Specialization { compiled, bound, .. } = &*self.0.prepared[0];
         let ports = compiled.plan.inputs.iter().zip(&compiled.index_limits);
         let input = |(port, &limit): (&truexec_plan::Port, _)| match bound.get(&port.name) {
-            Some(tensor) => GeneratedInput { name: port.name.clone(), tensor: tensor.clone(), description: "as bound when it was built".into() },
-            None => generate(&truexec_plan::Port { shape: shapes.0[&port.name].clone(), ..port.clone() }, limit, seed),
+            Some(tensor) => GeneratedInput {
+                name: port.name.clone(),
+                tensor: tensor.clone(),
+                description: "as bound when it was built".into(),
+            },
+            None => generate(
+                &truexec_plan::Port { shape: shapes.0[&port.name].clone(), ..port.clone() },
+                limit,
+                seed,
+            ),
         };
         ports.map(input).collect()
     }
@@ -186,7 +198,8 @@ impl Engine {
         let cached = recent().iter().find(|known| known.serves(shapes, values)).cloned();
         // The lock is not held meanwhile, so that other threads go on with the shapes that are ready.
         let history = History { saved: None, shares_weights: true };
-        let build = || Specialization::build(source, device, shapes.clone(), values.clone(), history).map(Arc::new);
+        let build =
+            || Specialization::build(source, device, shapes.clone(), values.clone(), history).map(Arc::new);
         let found = cached.map_or_else(build, Ok)?;
         let mut recent = recent();
         recent.retain(|known| !known.serves(shapes, values));
@@ -201,7 +214,11 @@ impl Source {
     fn check_ends_of_range(&self, values: &Values) -> Result<()> {
         let ends = [("least", &self.range.min), ("greatest", &self.range.max)];
         for (end, shapes) in ends.into_iter().filter(|_| !self.range.is_one_point()) {
-            let bindings = truexec_import::Bindings { shapes: shapes.0.clone(), values: values.clone(), ..Default::default() };
+            let bindings = truexec_import::Bindings {
+                shapes: shapes.0.clone(),
+                values: values.clone(),
+                ..Default::default()
+            };
             truexec_import::import(&self.model, &bindings, &truexec_cpu::evaluate)
                 .with_context(|| format!("cannot build the model for its {end} shapes, {shapes}"))?;
         }

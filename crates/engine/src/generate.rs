@@ -36,25 +36,40 @@ pub fn index_limits(graph: &Graph) -> Vec<Option<i128>> {
                 let offset: i128 = node.inputs.iter().filter_map(uniform).sum();
                 node.inputs.iter().for_each(|&input| restrict(input, limit - offset.max(0)));
             }
-            (Op::Map(ScalarOp::Select), Some(limit)) => node.inputs[1..].iter().for_each(|&input| restrict(input, limit)),
-            (Op::View { .. } | Op::Concat(_) | Op::Map(ScalarOp::Cast | ScalarOp::Sub | ScalarOp::Max), Some(limit)) => {
+            (Op::Map(ScalarOp::Select), Some(limit)) => {
+                node.inputs[1..].iter().for_each(|&input| restrict(input, limit))
+            }
+            (
+                Op::View { .. } | Op::Concat(_) | Op::Map(ScalarOp::Cast | ScalarOp::Sub | ScalarOp::Max),
+                Some(limit),
+            ) => {
                 node.inputs.iter().for_each(|&input| restrict(input, limit));
             }
             _ => {}
         }
     }
-    graph.inputs.iter().map(|(_, value)| limits[value.0].filter(|_| graph[*value].dtype.is_integer())).collect()
+    graph
+        .inputs
+        .iter()
+        .map(|(_, value)| limits[value.0].filter(|_| graph[*value].dtype.is_integer()))
+        .collect()
 }
 
 /// Each input has its own sequence, so that leaving one out does not change the others.
 pub fn generate(port: &Port, limit: Option<i128>, seed: u64) -> GeneratedInput {
-    let mut rng = fastrand::Rng::with_seed(port.name.bytes().fold(seed, |hash, byte| hash.wrapping_mul(257) ^ u64::from(byte)));
-    let filled = |element: &mut dyn FnMut() -> Scalar| Tensor::from_fn(port.dtype, &port.shape[..], |_| element());
+    let mut rng = fastrand::Rng::with_seed(
+        port.name.bytes().fold(seed, |hash, byte| hash.wrapping_mul(257) ^ u64::from(byte)),
+    );
+    let filled =
+        |element: &mut dyn FnMut() -> Scalar| Tensor::from_fn(port.dtype, &port.shape[..], |_| element());
     let is_mask = port.name.to_lowercase().contains("mask");
     let (tensor, description) = match (port.dtype.integer_range(), limit) {
         (Some((_, greatest)), Some(limit)) if !is_mask => {
             let limit = limit.clamp(1, greatest + 1);
-            (filled(&mut || Scalar::Int(rng.i128(0..limit))), format!("random ids below {limit}, seed {seed}"))
+            (
+                filled(&mut || Scalar::Int(rng.i128(0..limit))),
+                format!("random ids below {limit}, seed {seed}"),
+            )
         }
         (Some((least, greatest)), None) if !is_mask && port.dtype.size() == 1 => {
             (filled(&mut || Scalar::Int(rng.i128(least..=greatest))), format!("random bytes, seed {seed}"))

@@ -48,7 +48,11 @@ impl BuildOptions {
             // A node's name also stands for the nodes of its function or subgraph.
             let mut names = origin.rmatch_indices('/').map(|(end, _)| &origin[..end]).chain([origin]);
             let matching = || patterns.iter().find(|(pattern, _)| matches(pattern, origin)).map(|pin| pin.1);
-            let pinned = self.pins.get(origin).or_else(|| names.find_map(|name| self.pins.get(name))).or_else(matching);
+            let pinned = self
+                .pins
+                .get(origin)
+                .or_else(|| names.find_map(|name| self.pins.get(name)))
+                .or_else(matching);
             Some((origin.to_owned(), planned(*pinned?)))
         };
         let origins = graph.nodes.iter().flat_map(|node| &node.origins).filter(|_| !self.pins.is_empty());
@@ -66,7 +70,10 @@ impl BuildOptions {
                 labels.iter().any(|label| matches(name, label) || is_inside(label)),
                 "no node is named `{name}`; `*` stands for any text, and `truexec bench --profile` shows the names"
             );
-            ensure!(!precision.is_quantized(), "`{name}` cannot be pinned to {precision}, which only Q/DQ nodes give");
+            ensure!(
+                !precision.is_quantized(),
+                "`{name}` cannot be pinned to {precision}, which only Q/DQ nodes give"
+            );
         }
         Ok(())
     }
@@ -76,7 +83,9 @@ fn matches(pattern: &str, name: &str) -> bool {
     let Some((start, rest)) = pattern.split_once('*') else { return pattern == name };
     let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
     let inner = name.strip_prefix(start).and_then(|name| name.strip_suffix(end));
-    inner.and_then(|inner| middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1))).is_some()
+    inner
+        .and_then(|inner| middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1)))
+        .is_some()
 }
 
 #[cfg(test)]

@@ -37,7 +37,9 @@ impl FromStr for Shapes {
         for end in text.match_indices(',').map(|(comma, _)| comma).chain([text.len()]) {
             let entry = &text[start..end];
             let (name, sizes) = entry.rsplit_once(':').unwrap_or(("", entry));
-            let Some(sizes) = parse_sizes(sizes).filter(|_| !name.is_empty() || entry == text) else { continue };
+            let Some(sizes) = parse_sizes(sizes).filter(|_| !name.is_empty() || entry == text) else {
+                continue;
+            };
             ensure!(shapes.insert(unquoted(name).to_owned(), sizes).is_none(), "`{name}` is given twice");
             start = end + 1;
         }
@@ -86,7 +88,9 @@ pub fn find<'a>(inputs: &'a [ValueInfo], name: &str) -> Result<&'a ValueInfo> {
     match inputs {
         [only] if name.is_empty() => Ok(only),
         [] => bail!("the model has no inputs"),
-        _ if name.is_empty() => bail!("a shape needs its input's name, as in NAME:1x384; the inputs are {}", names()),
+        _ if name.is_empty() => {
+            bail!("a shape needs its input's name, as in NAME:1x384; the inputs are {}", names())
+        }
         _ => (inputs.iter().find(|input| input.name == name))
             .with_context(|| format!("the model has no input `{name}`; its inputs are {}", names())),
     }
@@ -133,7 +137,9 @@ impl Sizes {
     /// The size of a name, or of a sum such as `past + 1`.
     fn evaluate(&self, expression: &str) -> Option<usize> {
         let term = |name: &str| self.by_name.get(name).copied().flatten().or(name.parse().ok());
-        term(expression).or_else(|| expression.split('+').try_fold(0usize, |sum, name| sum.checked_add(term(name.trim())?)))
+        term(expression).or_else(|| {
+            expression.split('+').try_fold(0usize, |sum, name| sum.checked_add(term(name.trim())?))
+        })
     }
 
     fn complete(&mut self, inputs: &[ValueInfo], given: &Shapes, usual: Option<&Shapes>) -> Result<Shapes> {
@@ -162,8 +168,14 @@ impl Sizes {
             spelled.push(format!("{}:{}", input.name, if shown.is_empty() { "NxN" } else { &shown }));
         }
         if !open.is_empty() {
-            let by_name = open.iter().unique().map(|dim| format!("--dim '{dim}=N'")).join(" ").replace('\'', if open.iter().all(is_plain) { "" } else { "'" });
-            let by_name = if open.contains(&Dim::Unknown) { String::new() } else { format!("{by_name}, or ") };
+            let by_name = open
+                .iter()
+                .unique()
+                .map(|dim| format!("--dim '{dim}=N'"))
+                .join(" ")
+                .replace('\'', if open.iter().all(is_plain) { "" } else { "'" });
+            let by_name =
+                if open.contains(&Dim::Unknown) { String::new() } else { format!("{by_name}, or ") };
             bail!("the model leaves sizes open; give them with {by_name}--shapes {}", spelled.join(","));
         }
         if assumed {
@@ -181,16 +193,26 @@ fn is_plain(dim: &Dim) -> bool {
 /// `batch` also stands for a free first axis of any name.
 fn check_dims(inputs: &[ValueInfo], dims: &BTreeMap<String, usize>) -> Result<()> {
     let declared = || inputs.iter().filter_map(|input| input.shape.as_ref());
-    let names = declared().flatten().filter(|dim| matches!(dim, Dim::Named(_))).map(Dim::to_string).unique().collect_vec();
+    let names = declared()
+        .flatten()
+        .filter(|dim| matches!(dim, Dim::Named(_)))
+        .map(Dim::to_string)
+        .unique()
+        .collect_vec();
     let has_free_batch = declared().any(|dims| dims.first().is_some_and(|dim| dim.size().is_none()));
     for (name, &size) in dims {
-        let is_used = names.iter().any(|used| used == name || used.split('+').any(|term| term.trim() == name));
+        let is_used =
+            names.iter().any(|used| used == name || used.split('+').any(|term| term.trim() == name));
         let is_fixed_so = || declared().all(|dims| dims.first().is_none_or(|dim| dim.size() == Some(size)));
         match name.as_str() {
             _ if is_used => {}
             "batch" if has_free_batch || is_fixed_so() => {}
-            "batch" => bail!("the model's batch size is fixed; change it with `truexec rebatch MODEL -o OUT --batch {size}`"),
-            _ if names.is_empty() => bail!("the model has no dimension `{name}`, nor any other with a name; use --shapes"),
+            "batch" => bail!(
+                "the model's batch size is fixed; change it with `truexec rebatch MODEL -o OUT --batch {size}`"
+            ),
+            _ if names.is_empty() => {
+                bail!("the model has no dimension `{name}`, nor any other with a name; use --shapes")
+            }
             _ => bail!("the model has no dimension `{name}`; it has {}", names.join(", ")),
         }
     }
@@ -246,7 +268,8 @@ mod tests {
             .with_input(ValueInfo::new("b", DType::F32, [Dim::Unknown, "S + 1".into(), 3.into()]));
         let settle = |shapes: &str, dims: &[(&str, usize)]| {
             let dims = dims.iter().map(|&(name, size)| (name.to_owned(), size)).collect();
-            let options = BuildOptions { shapes: shapes.parse().unwrap_or_default(), dims, ..Default::default() };
+            let options =
+                BuildOptions { shapes: shapes.parse().unwrap_or_default(), dims, ..Default::default() };
             let settled = options.input_shapes(&Model::new(graph.clone(), 17));
             settled.map_or_else(|error| error.to_string(), |(shapes, _)| shapes.to_string())
         };

@@ -25,9 +25,16 @@ pub struct Specialization {
 }
 
 impl Specialization {
-    pub fn build(source: &Source, device: &Device, shapes: Shapes, values: Values, history: History) -> Result<Self> {
+    pub fn build(
+        source: &Source,
+        device: &Device,
+        shapes: Shapes,
+        values: Values,
+        history: History,
+    ) -> Result<Self> {
         (device.progress)(Progress::new("Importing", 0, 0));
-        let mut bindings = Bindings { shapes: shapes.0.clone(), values, weight_types: source.weight_types.clone() };
+        let mut bindings =
+            Bindings { shapes: shapes.0.clone(), values, weight_types: source.weight_types.clone() };
         let imported = import(&source.model, &bindings, &truexec_cpu::evaluate);
         let imported = imported.with_context(|| match shapes.0.is_empty() {
             true => "cannot build the model".into(),
@@ -70,11 +77,15 @@ fn summarize(source: &Source, device: &Device, imported: &Imported, compiled: &C
     }
     if !imported.unbound_inputs.is_empty() {
         let names = imported.unbound_inputs.iter().map(|name| format!("`{name}`")).join(", ");
-        summary.notes.push(format!("giving the values of {names} with --inputs would shorten the CPU segment"));
+        summary
+            .notes
+            .push(format!("giving the values of {names} with --inputs would shorten the CPU segment"));
     }
     // A node of a function or a subgraph is named after the node that holds it.
     let run = summary.kernels.iter().flat_map(|kernel| &kernel.nodes);
-    let run: HashSet<_> = run.flat_map(|name| name.match_indices('/').map(|(end, _)| &name[..end]).chain([&name[..]])).collect();
+    let run: HashSet<_> = run
+        .flat_map(|name| name.match_indices('/').map(|(end, _)| &name[..end]).chain([&name[..]]))
+        .collect();
     let mut folded = labels(&source.model.graph.nodes);
     folded.retain(|label| !run.contains(label.as_str()));
     summary.folded_nodes = folded;

@@ -1,10 +1,10 @@
 //! Describes a plan as plain data, for reports.
 
 use crate::compiled::Compiled;
-use truexec_plan::{Action, Kernel, Port, Work};
-use truexec_report::{KernelKind, KernelSummary, Precision, TensorSummary};
 use truexec_ir::ScalarOp;
 use truexec_plan::Precision as Planned;
+use truexec_plan::{Action, Kernel, Port, Work};
+use truexec_report::{KernelKind, KernelSummary, Precision, TensorSummary};
 
 const PRECISIONS: [(Precision, Planned); 6] = [
     (Precision::Fp32, Planned::Fp32),
@@ -42,7 +42,9 @@ pub fn kernels(compiled: &Compiled) -> Vec<KernelSummary> {
 
 fn kind(kernel: &Kernel) -> KernelKind {
     let only_moves = |action: &Action| match action {
-        Action::Apply(op, _) => matches!(op, ScalarOp::Cast | ScalarOp::Quantize | ScalarOp::Select | ScalarOp::And),
+        Action::Apply(op, _) => {
+            matches!(op, ScalarOp::Cast | ScalarOp::Quantize | ScalarOp::Select | ScalarOp::And)
+        }
         Action::Reduce(..) | Action::Subscript(..) | Action::Position(_) => false,
         _ => true,
     };
@@ -52,7 +54,9 @@ fn kind(kernel: &Kernel) -> KernelKind {
         Work::Attention(_) => KernelKind::Attention,
         // A depthwise convolution, or a product of a type that tensor cores do not take.
         Work::Fused(_) if kernel.flops > 0 => KernelKind::Conv,
-        Work::Fused(fused) if fused.program.iter().all(|(_, step)| only_moves(&step.action)) => KernelKind::Convert,
+        Work::Fused(fused) if fused.program.iter().all(|(_, step)| only_moves(&step.action)) => {
+            KernelKind::Convert
+        }
         Work::Fused(_) => KernelKind::Fused,
         Work::Scan(..) | Work::Sort(..) | Work::Scatter(_) => KernelKind::Other,
     }

@@ -40,7 +40,8 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<Status> {
     let (Arguments { model, output, .. }, started) = (arguments, Instant::now());
     ensure!(!EngineFile::is_engine(model), "{} is an engine already; give its ONNX file", model.display());
-    let is_same_file = model.canonicalize().is_ok_and(|model| output.canonicalize().is_ok_and(|output| output == model));
+    let is_same_file =
+        model.canonicalize().is_ok_and(|model| output.canonicalize().is_ok_and(|output| output == model));
     ensure!(!is_same_file, WrongUsage("the engine would replace its own model; give -o another name".into()));
     truexec_tensor::check_writable(output)?;
 
@@ -56,7 +57,11 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
 
     let (summary, (min, max)) = (engine.summary(), engine.shape_range());
     note_missing_scales(summary);
-    let shares: Vec<_> = summary.flops_share().iter().map(|(precision, share)| format!(", {:.0}% {precision}", share * 100.0)).collect();
+    let shares: Vec<_> = summary
+        .flops_share()
+        .iter()
+        .map(|(precision, share)| format!(", {:.0}% {precision}", share * 100.0))
+        .collect();
     print(format!(
         "Built {} ({}) in {:.1} s for {}\n  shapes   {}\n  kernels  {}{}\n  memory   {} of weights, and {} for each context",
         output.display(),
@@ -75,6 +80,8 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
 pub fn note_missing_scales(summary: &PlanSummary) {
     let requested = summary.requested.filter(|precision| precision.is_quantized());
     if let Some(precision) = requested.filter(|precision| !summary.flops_share().contains_key(precision)) {
-        note(format!("nothing runs in {precision}, which needs Q/DQ nodes of that type; `truexec quantize` adds them"));
+        note(format!(
+            "nothing runs in {precision}, which needs Q/DQ nodes of that type; `truexec quantize` adds them"
+        ));
     }
 }

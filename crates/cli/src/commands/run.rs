@@ -24,13 +24,22 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<Status> {
     if let Some(path) = &arguments.outputs {
-        let is_model = path.canonicalize().is_ok_and(|path| arguments.model.canonicalize().is_ok_and(|model| model == path));
-        ensure!(!is_model, WrongUsage("the outputs would replace the model; give --outputs another name".into()));
+        let is_model = path
+            .canonicalize()
+            .is_ok_and(|path| arguments.model.canonicalize().is_ok_and(|model| model == path));
+        ensure!(
+            !is_model,
+            WrongUsage("the outputs would replace the model; give --outputs another name".into())
+        );
         truexec_tensor::check_writable(path)?;
     }
-    let Opened { engine, inputs, .. } = arguments.build.open(&arguments.model, arguments.inputs.as_deref())?;
+    let Opened { engine, inputs, .. } =
+        arguments.build.open(&arguments.model, arguments.inputs.as_deref())?;
     let lacks_inputs = arguments.inputs.is_none() && !engine.inputs().is_empty();
-    ensure!(!lacks_inputs, WrongUsage("give the model's inputs with --inputs; `truexec bench` can invent them".into()));
+    ensure!(
+        !lacks_inputs,
+        WrongUsage("give the model's inputs with --inputs; `truexec bench` can invent them".into())
+    );
     super::build::note_missing_scales(engine.summary());
     let outputs = engine.context()?.run(&inputs)?;
     if let Some(path) = &arguments.outputs {

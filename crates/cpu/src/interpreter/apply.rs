@@ -11,6 +11,8 @@ use truexec_tensor::{DType, Scalar};
 
 /// Applies `op` to operands of `dtype`. An operand that the operation lacks repeats the one before.
 #[inline(always)]
+#[expect(clippy::redundant_closure, reason = "only a closure can be forced into the loop")]
+#[rustfmt::skip]
 pub fn apply(op: ScalarOp, dtype: DType, operands: [&[u8]; 3], result: DType, target: &mut [u8]) {
     use ScalarOp::*;
     let [a, b, _] = operands;

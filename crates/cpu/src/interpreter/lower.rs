@@ -24,7 +24,8 @@ pub fn lower(program: &Program, reduced: Axes, writes_sums: bool) -> Routine {
     let mut lowering = Lowering::default();
     let mut registers = Vec::with_capacity(program.instructions.len());
     for instruction in &program.instructions {
-        let operands = instruction.action.operands().iter().map(|register| registers[register.0]).collect_vec();
+        let operands =
+            instruction.action.operands().iter().map(|register| registers[register.0]).collect_vec();
         registers.push(lowering.instruction(instruction, &operands, reduced));
     }
     if let Some(&last) = registers.last().filter(|_| writes_sums) {
@@ -64,7 +65,8 @@ impl Lowering {
             }
             Action::Apply(op, _) => self.apply(*op, operands, held),
             Action::Subscript(var, _) => {
-                let checked = self.push(Operation::Subscript(var.extent), operands, DType::I64, operands[0].axes);
+                let checked =
+                    self.push(Operation::Subscript(var.extent), operands, DType::I64, operands[0].axes);
                 self.subscripts.insert(var.id, checked);
                 checked
             }
@@ -190,7 +192,8 @@ impl Lowering {
     fn finish(self) -> Routine {
         let mut last_uses = vec![None; self.steps.len()];
         for (position, step) in self.steps.iter().enumerate().rev() {
-            if matches!(step.operation, Operation::Store(..) | Operation::WriteSums | Operation::Subscript(_)) {
+            if matches!(step.operation, Operation::Store(..) | Operation::WriteSums | Operation::Subscript(_))
+            {
                 last_uses[position].get_or_insert(position);
             }
             if last_uses[position].is_some() {
@@ -199,12 +202,17 @@ impl Lowering {
         }
         let mut routine = Routine { steps: Vec::new(), slots: 0, transposes: self.transposes };
         let (mut slots, mut free) = (vec![0; self.steps.len()], Vec::new());
-        for (position, mut step) in self.steps.into_iter().enumerate().filter(|(at, _)| last_uses[*at].is_some()) {
+        for (position, mut step) in
+            self.steps.into_iter().enumerate().filter(|(at, _)| last_uses[*at].is_some())
+        {
             slots[position] = free.pop().unwrap_or(routine.slots);
             routine.slots = routine.slots.max(slots[position] + 1);
             let used = step.operands.iter().map(|operand| operand.slot).chain([position]).unique();
             free.extend(used.filter(|&value| last_uses[value] == Some(position)).map(|value| slots[value]));
-            step.operands.iter_mut().chain([&mut step.result]).for_each(|lanes| lanes.slot = slots[lanes.slot]);
+            step.operands
+                .iter_mut()
+                .chain([&mut step.result])
+                .for_each(|lanes| lanes.slot = slots[lanes.slot]);
             routine.steps.push(step);
         }
         routine

@@ -62,9 +62,11 @@ impl Routine {
     pub fn run_on_sums(&self, tile: &Tile, sums: &mut [u8], memory: &Memory) -> Result<()> {
         let (width, height) = (tile.columns.len(), (LANES / tile.columns.len()).max(1));
         self.with_slots(height * width, |slots| {
-            runs(tile.rows.clone(), height).zip(sums.chunks_mut(4 * height * width)).try_for_each(|(rows, sums)| {
-                Frame { tile: Tile { rows, ..tile.clone() }, sums, slots, memory }.run(&self.steps)
-            })
+            runs(tile.rows.clone(), height).zip(sums.chunks_mut(4 * height * width)).try_for_each(
+                |(rows, sums)| {
+                    Frame { tile: Tile { rows, ..tile.clone() }, sums, slots, memory }.run(&self.steps)
+                },
+            )
         })
     }
 
@@ -108,8 +110,9 @@ impl Sweep {
                 false => cut([rows / run, columns, run], Axes::ROWS, row(BATCH), Index::var(ROW, columns)),
             }
         };
-        let along_columns = (!is_elementwise)
-            .then(|| Self::with_blocks(lower(program, Axes::COLUMNS, false), [1, rows, columns], Axes::COLUMNS));
+        let along_columns = (!is_elementwise).then(|| {
+            Self::with_blocks(lower(program, Axes::COLUMNS, false), [1, rows, columns], Axes::COLUMNS)
+        });
         let cuts = along_columns.into_iter().chain(run_lengths(fused).into_iter().map(in_runs_of));
         cuts.min_by_key(|sweep| sweep.block_cycles().saturating_mul(sweep.blocks())).expect("there is a cut")
     }
@@ -173,8 +176,13 @@ fn run_lengths(fused: &Fused) -> Vec<usize> {
         }
     }
     let mut lengths = Vec::new();
-    fused.program.iter().filter_map(|(_, step)| step.action.index()).for_each(|index| collect(index, &mut lengths));
-    let dividing = lengths.into_iter().filter(|&length| length < fused.rows && fused.rows.is_multiple_of(length));
+    fused
+        .program
+        .iter()
+        .filter_map(|(_, step)| step.action.index())
+        .for_each(|index| collect(index, &mut lengths));
+    let dividing =
+        lengths.into_iter().filter(|&length| length < fused.rows && fused.rows.is_multiple_of(length));
     dividing.sorted().dedup().take(MOST_TRIED).chain([fused.rows]).collect()
 }
 

@@ -89,7 +89,8 @@ pub struct Step {
 impl Step {
     /// A rough cost in a block of this size, by which cuts of a domain are compared.
     pub fn cycles(&self, block: [usize; 2]) -> usize {
-        let [height, width] = self.operands.iter().fold(self.result.axes, |all, one| all | one.axes).within(block);
+        let [height, width] =
+            self.operands.iter().fold(self.result.axes, |all, one| all | one.axes).within(block);
         let (per_row, per_eight_lanes) = match &self.operation {
             Operation::Load(_, Address::Linear(1)) | Operation::Store(_, Address::Linear(1)) => (16, 2),
             Operation::Load(..) | Operation::Store(..) => (6, 16),

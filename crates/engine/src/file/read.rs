@@ -49,7 +49,7 @@ impl Origin {
 }
 
 fn dtype(code: i32) -> Result<DType> {
-    dtype_from_code(code as _).ok().with_context(|| format!("it has the unknown element type {code}"))
+    dtype_from_code(code.into()).with_context(|| format!("it has the unknown element type {code}"))
 }
 
 fn shapes(stored: &BTreeMap<String, Shape>) -> Shapes {
@@ -77,10 +77,16 @@ impl EngineFile {
         let bytes = bytes.into();
         let reach = |needed: u64| {
             let found = bytes.len();
-            ensure!(needed <= found as u64, "the engine is truncated: it has {found} bytes, and needs {needed}; {REMEDY}");
+            ensure!(
+                needed <= found as u64,
+                "the engine is truncated: it has {found} bytes, and needs {needed}; {REMEDY}"
+            );
             Ok(())
         };
-        ensure!(bytes.starts_with(&MAGIC[..4]), "the file is not a truexec engine; `truexec build` makes one from ONNX");
+        ensure!(
+            bytes.starts_with(&MAGIC[..4]),
+            "the file is not a truexec engine; `truexec build` makes one from ONNX"
+        );
         reach(PREFIX_BYTES as u64)?;
         ensure!(bytes.starts_with(MAGIC), "the engine is damaged, as by a transfer in text mode; {REMEDY}");
         let [format, length] = [8, 12].map(|at| u32::from_le_bytes(std::array::from_fn(|k| bytes[at + k])));
@@ -105,7 +111,11 @@ impl EngineFile {
     /// Where the engine came from.
     pub fn origin(&self) -> Origin {
         let Header { release, source, source_hash, .. } = &self.header;
-        Origin { release: release.clone(), source: source.as_ref().map(PathBuf::from), source_hash: source_hash.clone() }
+        Origin {
+            release: release.clone(),
+            source: source.as_ref().map(PathBuf::from),
+            source_hash: source_hash.clone(),
+        }
     }
 
     /// What the engine executed where it was built.
@@ -138,7 +148,8 @@ impl EngineFile {
 
     /// The model's own type of each weight that is stored in a narrower one.
     pub fn narrowed_weights(&self) -> Result<BTreeMap<String, DType>> {
-        let narrowed = self.header.weights.iter().filter_map(|weight| Some((&weight.name, weight.model_dtype?)));
+        let narrowed =
+            self.header.weights.iter().filter_map(|weight| Some((&weight.name, weight.model_dtype?)));
         narrowed.map(|(name, code)| Ok((name.clone(), dtype(code)?))).collect()
     }
 
@@ -151,7 +162,8 @@ impl EngineFile {
         let (options, model) = (self.options()?, self.model()?);
         let (built_on, here) = (&self.summary.device, device.summary());
         let moved = built_on.kind != here.kind;
-        let note = moved.then(|| format!("the engine was built on {}, and was rebuilt for {device}", built_on.name));
+        let note =
+            moved.then(|| format!("the engine was built on {}, and was rebuilt for {device}", built_on.name));
         let range = Range { min: options.min_shapes.clone(), max: options.max_shapes.clone() };
         for prepared in &self.header.prepared {
             let has_all = model.graph.inputs.iter().all(|input| prepared.shapes.contains_key(&input.name));

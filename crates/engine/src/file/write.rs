@@ -27,7 +27,11 @@ struct Payload {
 
 /// Narrowed weights are made twice, to be hashed and to be written, so that they are never all in memory.
 fn stored_bytes(tensor: &Tensor, dtype: DType) -> Result<Bytes> {
-    Ok(if dtype == tensor.dtype() { tensor.bytes().clone() } else { truexec_cpu::cast(tensor, dtype)?.bytes().clone() })
+    Ok(if dtype == tensor.dtype() {
+        tensor.bytes().clone()
+    } else {
+        truexec_cpu::cast(tensor, dtype)?.bytes().clone()
+    })
 }
 
 impl Payload {
@@ -42,11 +46,17 @@ impl Payload {
         self.add(&Tensor::from_bytes(DType::U8, [bytes.len()], bytes)?, DType::U8)
     }
 
-    fn add_tensor(&mut self, name: &str, tensor: &Tensor, dtype: DType, model_dtype: DType) -> Result<StoredTensor> {
+    fn add_tensor(
+        &mut self,
+        name: &str,
+        tensor: &Tensor,
+        dtype: DType,
+        model_dtype: DType,
+    ) -> Result<StoredTensor> {
         Ok(StoredTensor {
             name: name.into(),
-            dtype: dtype_to_code(dtype) as _,
-            model_dtype: (model_dtype != dtype).then(|| dtype_to_code(model_dtype) as _),
+            dtype: dtype_to_code(dtype) as i32,
+            model_dtype: (model_dtype != dtype).then(|| dtype_to_code(model_dtype) as i32),
             shape: Shape::of(tensor.shape()),
             data: self.add(tensor, dtype)?,
         })
@@ -74,10 +84,11 @@ fn narrowed(engine: &Shared) -> HashMap<&str, DType> {
         let free = listed.filter(|(name, _)| !specialization.exact_weights.contains(name));
         free.map(|(name, dtype)| (name.as_str(), *dtype)).collect()
     }
-    let common = engine.prepared.iter().map(|specialization| of_one(specialization)).reduce(|mut common, other| {
-        common.retain(|name, dtype| other.get(name) == Some(dtype));
-        common
-    });
+    let common =
+        engine.prepared.iter().map(|specialization| of_one(specialization)).reduce(|mut common, other| {
+            common.retain(|name, dtype| other.get(name) == Some(dtype));
+            common
+        });
     common.unwrap_or_default()
 }
 
@@ -99,7 +110,8 @@ pub fn save(engine: &Shared, path: &Path) -> Result<()> {
     let graph = payload.add_bytes(graph)?;
     let stored = weights.iter().map(|(name, tensor)| {
         let narrow = narrowed.get(name.as_str()).filter(|_| tensor.bytes().len() >= LEAST_NARROWED_BYTES);
-        let [dtype, model_dtype] = [narrow, source.weight_types.get(name)].map(|dtype| dtype.copied().unwrap_or(tensor.dtype()));
+        let [dtype, model_dtype] =
+            [narrow, source.weight_types.get(name)].map(|dtype| dtype.copied().unwrap_or(tensor.dtype()));
         payload.add_tensor(name, tensor, dtype, model_dtype)
     });
     let header = Header {
@@ -113,13 +125,19 @@ pub fn save(engine: &Shared, path: &Path) -> Result<()> {
         architecture: options.architecture,
         min_shapes: shapes(&source.range.min),
         max_shapes: shapes(&source.range.max),
-        prepared: engine.prepared.iter().map(|prepared| payload.add_prepared(prepared)).collect::<Result<_>>()?,
+        prepared: engine
+            .prepared
+            .iter()
+            .map(|prepared| payload.add_prepared(prepared))
+            .collect::<Result<_>>()?,
         summary: serde_json::to_string(&engine.prepared[0].summary)?,
     };
     let header = header.encode_to_vec();
     let length = u32::try_from(header.len()).context("the engine's header is over 4 GiB")?;
     write_atomically(path, |file| {
-        let mut start = [&MAGIC[..], &FORMAT.to_le_bytes(), &length.to_le_bytes(), hash(&header).as_bytes(), &header].concat();
+        let mut start =
+            [&MAGIC[..], &FORMAT.to_le_bytes(), &length.to_le_bytes(), hash(&header).as_bytes(), &header]
+                .concat();
         start.resize((PREFIX_BYTES + header.len()).next_multiple_of(PAGE), 0);
         file.write_all(&start)?;
         let mut padding = 0;
