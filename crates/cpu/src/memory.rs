@@ -38,7 +38,11 @@ impl Block {
     /// The first `count` elements.
     #[inline(always)]
     pub fn first<T: bytemuck::Pod>(&mut self, count: usize) -> &mut [T] {
-        bytemuck::cast_slice_mut(&mut self.as_mut()[..count * size_of::<T>()])
+        if count == 0 {
+            &mut []
+        } else {
+            bytemuck::cast_slice_mut(&mut self.as_mut()[..count * size_of::<T>()])
+        }
     }
 }
 
