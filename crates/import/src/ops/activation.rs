@@ -115,10 +115,14 @@ pub fn thresholded_relu(x: Expr, alpha: Option<f64>) -> Expr {
     x.when(x.gt(alpha.unwrap_or(1.0)), 0.0)
 }
 
-/// Before opset 13, the axis and all that follow it count as one.
 fn softmax_axes(op: Call) -> Result<Vec<usize>> {
+    softmax_axes_at(op, op.opset())
+}
+
+/// Before opset 13, the axis and all that follow it count as one.
+pub fn softmax_axes_at(op: Call, opset: i64) -> Result<Vec<usize>> {
     let rank = op.input(0)?.rank();
-    Ok(if op.opset() < 13 { (op.axis(1, rank)?..rank).collect() } else { vec![op.axis(-1, rank)?] })
+    Ok(if opset < 13 { (op.axis(1, rank)?..rank).collect() } else { vec![op.axis(-1, rank)?] })
 }
 
 pub fn log_softmax<'a>(x: Expr<'a>, axes: &[usize]) -> Result<Expr<'a>> {

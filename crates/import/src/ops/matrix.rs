@@ -13,6 +13,7 @@ pub const OPERATORS: &[Operator] = &[
     wide("Det", determinant).note("of matrices up to 64 x 64"),
     one("Einsum", einsum),
     one("Gemm", gemm),
+    one("GroupedMatMul", grouped_matmul),
     one("MatMul", |op| Ok(op.input(0)?.matmul(op.input(1)?)?.cast(op.input(0)?.dtype()))),
 ];
 
@@ -32,6 +33,16 @@ pub fn gemm(op: Call) -> Result<Expr> {
     let bias =
         op.optional(2)?.filter(|_| beta != 0.0).map(|bias| scaled(bias, beta).broadcast(&product.shape()));
     Ok(scaled(product, alpha).plus(bias.transpose()?))
+}
+
+/// Each row meets the matrices that it chose, and no others.
+fn grouped_matmul(op: Call) -> Result<Expr> {
+    let [rows, weights, groups] = op.inputs()?;
+    let weights = weights.transpose(if op.flag("transB", false) { &[0, 1, 2] } else { &[0, 2, 1] })?;
+    let ([count, depth], _) = (rows.dims()?, groups.dims::<2>()?);
+    let products = rows.reshape(&[count, 1, 1, depth])?.widened() * weights.take(0, groups)?.widened();
+    let bias = op.optional(3)?.map(|bias| bias.widened().take(0, groups)).transpose()?;
+    Ok(products.reduce_away(ReduceOp::Sum, &[3])?.plus(bias).cast(rows.dtype()))
 }
 
 /// Gaussian elimination with the greatest pivot, written out for each column.

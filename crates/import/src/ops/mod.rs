@@ -2,19 +2,26 @@
 
 mod activation;
 mod arithmetic;
+mod attention;
 mod control;
 mod convolution;
+mod detection;
 mod indexing;
 mod matrix;
+mod microsoft;
+mod microsoft_quantized;
 mod normalization;
+mod packing;
 mod pooling;
 mod quantization;
 mod recurrent;
 mod reduction;
 mod resize;
+mod sampling;
 mod selection;
 mod sequence;
 mod shape;
+mod signal;
 mod window;
 
 use crate::call::Call;
@@ -40,11 +47,18 @@ const FAMILIES: &[(&str, &[Operator])] = &[
     ("Pooling", pooling::OPERATORS),
     ("Normalization", normalization::OPERATORS),
     ("Resizing", resize::OPERATORS),
+    ("Sampling", sampling::OPERATORS),
+    ("Attention", attention::OPERATORS),
+    ("Signals", signal::OPERATORS),
+    ("Bits", packing::OPERATORS),
     ("Quantization", quantization::OPERATORS),
     ("Recurrent layers", recurrent::OPERATORS),
     ("Control flow", control::OPERATORS),
     ("Sequences and optionals", sequence::OPERATORS),
-    ("Results of data-dependent size", selection::OPERATORS),
+    ("Selection, in the CPU segment", selection::OPERATORS),
+    ("Detection, in the CPU segment", detection::OPERATORS),
+    ("ONNX Runtime's fused operators", microsoft::OPERATORS),
+    ("ONNX Runtime's quantized operators", microsoft_quantized::OPERATORS),
 ];
 
 /// One row of the table.

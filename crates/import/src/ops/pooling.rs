@@ -10,7 +10,7 @@ use itertools::{Itertools, izip};
 use truexec_ir::ReduceOp::{Max, Min, Sum};
 
 pub const OPERATORS: &[Operator] = &[
-    wide("AveragePool", average_pool),
+    wide("AveragePool", |op| average(op, op.input(0)?)),
     wide("GlobalAveragePool", |op| op.input(0)?.mean(&spatial_axes(op.input(0)?))),
     wide("GlobalLpPool", |op| norm(op, op.input(0)?, |powers| powers.sum(&spatial_axes(powers)))),
     one("GlobalMaxPool", |op| op.input(0)?.reduce(Max, &spatial_axes(op.input(0)?))),
@@ -32,9 +32,8 @@ fn placements(op: Call, x: Expr) -> Result<Placements> {
     Placements::new(window::window(op, &image, &taps)?, &image, &taps, op.flag("ceil_mode", false))
 }
 
-fn average_pool(op: Call) -> Result<Expr> {
-    let (x, counts_padding) = (op.input(0)?, op.flag("count_include_pad", false));
-    let pool = placements(op, x)?;
+pub fn average<'a>(op: Call<'a>, x: Expr<'a>) -> Result<Expr<'a>> {
+    let (pool, counts_padding) = (placements(op, x)?, op.flag("count_include_pad", false));
     let mut divisor = x.number(1);
     for (k, axis) in pool.window.iter().enumerate() {
         let [before, after] = axis.padding;

@@ -1,0 +1,104 @@
+//! The operators that ONNX Runtime's quantizers write. Products keep their 8-bit data; the rest is done in floats.
+
+use super::activation::{leaky_relu, softmax_axes_at};
+use super::packing::Digits;
+use super::pooling::{average, spatial_axes};
+use super::quantization::{Signed, integer_matmul, quantize_dynamically, round_to, signed};
+use super::{Operator, one};
+use crate::call::Call;
+use crate::expr::Expr;
+use anyhow::{Result, ensure};
+use truexec_tensor::DType;
+
+pub const OPERATORS: &[Operator] = &[
+    one("com.microsoft.DynamicQuantizeMatMul", dynamic_matmul),
+    one("com.microsoft.MatMulIntegerToFloat", matmul_to_float),
+    one("com.microsoft.MatMulNBits", low_bit_matmul).note("the weights are widened when the engine is built"),
+    one("com.microsoft.QGemm", gemm),
+    one("com.microsoft.QLinearAdd", |op| stored(op, real(op, 0)? + real(op, 3)?, 6)),
+    one("com.microsoft.QLinearAveragePool", |op| pool(op, |x| average(op, x))),
+    one("com.microsoft.QLinearConcat", concat),
+    one("com.microsoft.QLinearGlobalAveragePool", |op| pool(op, |x| x.mean(&spatial_axes(x)))),
+    one("com.microsoft.QLinearLeakyRelu", |op| stored(op, leaky_relu(real(op, 0)?, op.float("alpha")), 3)),
+    one("com.microsoft.QLinearMul", |op| stored(op, real(op, 0)? * real(op, 3)?, 6)),
+    one("com.microsoft.QLinearSigmoid", |op| stored(op, real(op, 0)?.sigmoid(), 3)),
+    one("com.microsoft.QLinearSoftmax", |op| {
+        stored(op, real(op, 0)?.softmax(&softmax_axes_at(op, op.int("opset").unwrap_or(13))?)?, 3)
+    }),
+];
+
+/// What the data at `position` stands for. Its scale and zero point follow it.
+fn real(op: Call, position: usize) -> Result<Expr> {
+    let zero = op.optional(position + 2)?.map_or(op.scalar(DType::F32, 0), Expr::as_float);
+    Ok((op.input(position)?.as_float() - zero) * op.input(position + 1)?)
+}
+
+/// Quantizes `x` by the scale at `position` and the zero point after it.
+fn stored<'a>(op: Call<'a>, x: Expr<'a>, position: usize) -> Result<Expr<'a>> {
+    let zero = op.optional(position + 1)?;
+    Ok(round_to(
+        zero.unwrap_or(op.input(0)?).dtype(),
+        x / op.input(position)?,
+        zero.filter(|zero| !zero.is_zero()),
+    ))
+}
+
+fn pool<'a>(op: Call<'a>, function: impl Fn(Expr<'a>) -> Result<Expr<'a>>) -> Result<Expr<'a>> {
+    let x = real(op, 0)?;
+    let channels = if op.flag("channels_last", false) { x.rank().saturating_sub(1) } else { 1 };
+    stored(op, function(x.move_axis(channels, 1)?)?.move_axis(1, channels)?, 3)
+}
+
+fn concat(op: Call) -> Result<Expr> {
+    let parts = (2..op.inputs.len().max(3)).step_by(3).map(|position| stored(op, real(op, position)?, 0));
+    let parts = parts.collect::<Result<Vec<_>>>()?;
+    Expr::concat(&parts, op.axis(0, parts[0].rank())?)
+}
+
+fn dynamic_matmul(op: Call) -> Result<Expr> {
+    let [data, scale, zero] = quantize_dynamically(op.input(0)?)?;
+    let sums = integer_matmul(Signed::new(data, Some(zero))?, signed(op, 1, 3)?)?;
+    Ok((sums.as_float() * (scale * op.input(2)?)).plus(op.optional(4)?))
+}
+
+fn matmul_to_float(op: Call) -> Result<Expr> {
+    let (sums, scale) = (integer_matmul(signed(op, 0, 4)?, signed(op, 1, 5)?)?, op.input(2)?);
+    Ok((sums.as_float() * (scale.widened() * op.input(3)?.widened()))
+        .cast(scale.dtype())
+        .plus(op.optional(6)?))
+}
+
+fn gemm(op: Call) -> Result<Expr> {
+    let matrix = |position, transposed| {
+        let data =
+            op.input(position)?.transpose(if op.flag(transposed, false) { &[1, 0] } else { &[0, 1] })?;
+        Signed::new(data, op.optional(position + 2)?)
+    };
+    let sums = integer_matmul(matrix(0, "transA")?, matrix(3, "transB")?)?.plus(op.optional(6)?);
+    let result = sums.as_float() * (op.input(1)? * op.input(4)? * op.float("alpha").unwrap_or(1.0));
+    if op.optional(7)?.is_some() { stored(op, result, 7) } else { Ok(result) }
+}
+
+/// The weights are `[columns, blocks, bytes]`, with a scale and a zero point for each block.
+fn low_bit_matmul<'a>(op: Call<'a>) -> Result<Expr<'a>> {
+    op.ignore(&["accuracy_level"]);
+    let [x, packed, scales] = op.inputs()?;
+    let (depth, columns) = (op.count("K", None)?, op.count("N", None)?);
+    let (bits, block) = (op.count("bits", Some(4))?, op.count("block_size", None)?);
+    ensure!(matches!(bits, 2 | 4 | 8), "weights of {bits} bits are not supported");
+    let by_column = |x: Expr<'a>| x.reshape(&[columns, x.elements() / columns]);
+    let unpacked = |x: Expr<'a>| match x.dtype() {
+        DType::U8 => {
+            anyhow::Ok(Digits { radix: 1 << bits, count: 8 / bits }.spell(op, by_column(x)?)?.as_float())
+        }
+        _ => Ok(by_column(x)?.as_float()),
+    };
+    let spread = |x: Expr<'a>| {
+        x.slice(1, 0, depth.div_ceil(block))?.remap(1, depth, 0, |place| place.floor_div(block))
+    };
+    let zeros = op
+        .optional(3)?
+        .map_or(Ok(op.scalar(DType::F32, 1 << (bits - 1))), |zeros| spread(unpacked(zeros)?))?;
+    let weights = (unpacked(packed)?.slice(1, 0, depth)? - zeros) * spread(by_column(scales)?.as_float())?;
+    Ok(x.matmul(weights.cast(x.dtype()).move_axis(0, 1)?)?.plus(op.optional(5)?))
+}
