@@ -46,11 +46,10 @@ fn restricted(mut options: BuildOptions) -> Result<BuildOptions> {
 fn run(case: &Case, device: &Device) -> Result<()> {
     let (graph, inputs) = case.graph()?;
     let compiled = Compiled::new(&graph, device, &restricted(case.options())?)?;
-    let outcome = judge(&compiled.run(&inputs)?, &evaluate(&graph, &inputs)?, case.tolerance);
-    match std::env::var_os("TRUEXEC_TEST_DUMP") {
-        Some(_) => outcome.with_context(|| format!("{graph}\n{}", compiled.plan)),
-        None => outcome,
+    if std::env::var_os("TRUEXEC_TEST_DUMP").is_some() {
+        eprintln!("{graph}\n{}", compiled.plan);
     }
+    judge(&compiled.run(&inputs)?, &evaluate(&graph, &inputs)?, case.tolerance)
 }
 
 fn out_of_range(device: &Device, index: fn(&mut Sketch, Value, Value) -> Result<Value>) -> Result<()> {

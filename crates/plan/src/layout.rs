@@ -98,9 +98,10 @@ impl<'a> Layout<'a> {
         location
     }
 
-    /// Every place that will hold `value`.
+    /// Every place that `value` can be read from. The setup cannot read where an inference copies a constant.
     pub fn locations(&self, value: Value) -> impl Iterator<Item = &Location> {
-        self.given[value.0].iter().chain(&self.stores[value.0])
+        let is_ready = move |at: &&Location| self.buffer(at).is_constant() || !self.graph[value].is_constant;
+        self.given[value.0].iter().chain(&self.stores[value.0]).filter(is_ready)
     }
 
     pub fn buffer(&self, location: &Location) -> &Buffer {

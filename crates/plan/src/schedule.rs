@@ -117,8 +117,13 @@ impl Scheduler<'_, '_> {
         let demands = std::mem::take(&mut self.demands[value.0]);
         let (mut computed, outside): (Vec<_>, Vec<_>) =
             demands.into_iter().partition(|demand| self.sites.get(value) == Some(&demand.site));
-        let is_read = self.is_table[value.0] || !outside.is_empty();
-        self.schedule.homes[value.0] = if is_read { self.home(value, &outside) } else { None };
+        // An inference copies a constant to its place; what computes the constant runs in the setup.
+        let is_copied = |location| !self.layout.buffer(location).is_constant();
+        let is_copied = node.is_constant
+            && !matches!(node.op, Op::Concat(_))
+            && self.layout.stores[value.0].iter().any(is_copied);
+        let is_read = self.is_table[value.0] || is_copied || !outside.is_empty();
+        self.schedule.homes[value.0] = if is_read { self.home(value, &outside, is_copied) } else { None };
         if self.schedule.homes[value.0].is_none() {
             computed.extend(outside);
         }
@@ -183,7 +188,7 @@ impl Scheduler<'_, '_> {
         demands
     }
 
-    fn home(&mut self, value: Value, demands: &[Demand]) -> Option<Location> {
+    fn home(&mut self, value: Value, demands: &[Demand], is_copied: bool) -> Option<Location> {
         let (node, dtype) = (&self.graph[value], self.storage[value.0]);
         if node.is_constant
             && let Some(home) = self.rearranged_weights(value, demands)
@@ -196,14 +201,13 @@ impl Scheduler<'_, '_> {
         }
         let is_exact = |location: &&Location| {
             let buffer = self.layout.buffer(location);
-            let is_ready = buffer.is_constant() || !node.is_constant;
-            is_ready && (buffer.dtype.size() >= dtype.size() || buffer.dtype == node.dtype)
+            buffer.dtype.size() >= dtype.size() || buffer.dtype == node.dtype
         };
         if let Some(location) = self.layout.locations(value).find(is_exact) {
             return Some(location.clone());
         }
         let arrangement = Arrangement::Dense(self.sites.innermost[value.0]);
-        (is_table || !self.is_worth_inlining(value, demands))
+        (is_table || is_copied || !self.is_worth_inlining(value, demands))
             .then(|| self.layout.allocate(value, dtype, arrangement))
     }
 
