@@ -2,7 +2,9 @@
 
 mod commands;
 mod console;
+mod measure;
 mod open;
+mod results;
 
 use anyhow::Result;
 use clap::Parser;
@@ -16,11 +18,18 @@ enum Command {
     Build(commands::build::Arguments),
     /// Run one inference, and save its outputs
     Run(commands::run::Arguments),
+    /// Check and measure a model or an engine, and explain the result
+    Bench(commands::bench::Arguments),
+    /// Measure a model over batch sizes, shapes, precisions and streams
+    Sweep(commands::sweep::Arguments),
+    /// Say whether a run or a model is slower than another, and why
+    Compare(commands::compare::Arguments),
+    /// Explain saved reports, and trtexec's logs and exports
+    Explain(commands::explain::Arguments),
 }
 
 /// How a command that met no error ended. An error is status 1, and wrong usage 2.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(dead_code, reason = "not every status has a command yet")]
 enum Status {
     Done = 0,
     /// Outputs were wrong, or the new run was slower.
@@ -32,6 +41,10 @@ fn run() -> Result<Status> {
     match Command::parse() {
         Command::Build(arguments) => commands::build::run(&arguments),
         Command::Run(arguments) => commands::run::run(&arguments),
+        Command::Bench(arguments) => commands::bench::run(&arguments),
+        Command::Sweep(arguments) => commands::sweep::run(&arguments),
+        Command::Compare(arguments) => commands::compare::run(&arguments),
+        Command::Explain(arguments) => commands::explain::run(&arguments),
     }
 }
 

@@ -48,7 +48,6 @@ pub struct ModelArgs {
 }
 
 /// An engine, with what it took to get it.
-#[allow(dead_code, reason = "bench reports the times")]
 pub struct Opened {
     pub engine: Engine,
     /// Those of its inputs that were given.

@@ -65,6 +65,8 @@ pub struct Load {
     pub cuda_graph: bool,
     /// Whether the L2 cache is cleared before each request.
     pub cold_cache: bool,
+    /// The pause after each request, in which the device may lower its clocks.
+    pub idle_ms: f64,
 }
 
 impl Default for Load {
@@ -75,6 +77,7 @@ impl Default for Load {
             transfers: Transfers::default(),
             cuda_graph: true,
             cold_cache: false,
+            idle_ms: 0.0,
         }
     }
 }
@@ -86,6 +89,9 @@ impl fmt::Display for Load {
             Arrivals::Serial => write!(formatter, "one request at a time")?,
             Arrivals::Paced { per_second } => write!(formatter, "{per_second} requests/s, evenly paced")?,
             Arrivals::Poisson { per_second } => write!(formatter, "{per_second} requests/s, Poisson")?,
+        }
+        if self.idle_ms > 0.0 {
+            write!(formatter, ", idle for {} ms after each", self.idle_ms)?;
         }
         if self.streams > 1 {
             write!(formatter, ", {} streams", self.streams)?;

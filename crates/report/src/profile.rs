@@ -65,6 +65,8 @@ pub struct Profile {
     pub total_ms: f64,
     /// The real compute time less that sum: negative where kernels overlap in the real run.
     pub gap_ms: Option<f64>,
+    /// The inferences that each kernel's time is the median of.
+    pub passes: Option<usize>,
     /// The device's measured limits.
     pub roofline: Option<Roofline>,
     /// The kernels, in the plan's order.

@@ -1,5 +1,7 @@
 //! A series of runs over batch, shape, precision and streams, and what it says about the device.
 
+use std::fmt;
+
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use truexec_stats::Line;
@@ -33,11 +35,14 @@ impl Setting {
     pub fn new(precision: Option<Precision>, streams: usize, shape: impl Into<String>) -> Self {
         Self { precision, streams, shape: shape.into() }
     }
+}
 
-    pub(crate) fn label(&self) -> String {
+impl fmt::Display for Setting {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let streams = (self.streams > 1).then(|| format!("{} streams", self.streams));
         let shape = (!self.shape.is_empty()).then(|| self.shape.clone());
-        [Some(words::requested(self.precision).to_owned()), shape, streams].into_iter().flatten().join(", ")
+        let parts = [Some(words::requested(self.precision).to_owned()), shape, streams];
+        formatter.pad(&parts.into_iter().flatten().join(", "))
     }
 }
 
@@ -178,9 +183,7 @@ impl Sweep {
         });
         all.filter(|(_, finding)| !matches!(finding.code, Code::TooFewSamples | Code::Outliers))
             .unique_by(|(_, finding)| finding.code)
-            .map(|(point, finding)| {
-                finding.about(&format!("At batch {} ({})", point.batch, point.setting.label()))
-            })
+            .map(|(point, finding)| finding.about(&format!("At batch {} ({})", point.batch, point.setting)))
             .collect()
     }
 }
@@ -232,12 +235,11 @@ fn fit(setting: &Setting, points: &[&Point]) -> Option<(Curve, Finding)> {
         if last_gain < 0.0 { "loses" } else { "gains" },
         percent(last_gain.abs()),
     );
-    let label = setting.label();
     let finding = match knee.filter(|_| is_saturated) {
         Some(knee) => Finding::new(
             Code::Saturated,
             format!(
-                "The device is full from batch {knee} on ({label}): the time grows in step with the batch."
+                "The device is full from batch {knee} on ({setting}): the time grows in step with the batch."
             ),
             evidence,
             "A larger batch adds latency and little throughput; only less work helps, such as a narrower \
@@ -245,7 +247,7 @@ fn fit(setting: &Setting, points: &[&Point]) -> Option<(Curve, Finding)> {
         ),
         None => Finding::new(
             Code::Starved,
-            format!("The device still has room at batch {last_batch} ({label})."),
+            format!("The device still has room at batch {last_batch} ({setting})."),
             evidence,
             "A larger batch, or more streams, will raise the throughput.",
         ),

@@ -33,9 +33,9 @@ pub(super) fn throttled(report: &Report) -> Option<Finding> {
     }
     // Many boards never reach the highest clock that they list, so only a wide gap to it counts.
     (clock < 0.9 * highest_seen || clock < 0.75 * allowed).then(|| {
-        let message = match report.load.arrivals.rate() {
-            Some(_) => "The GPU lowered its clock, as it does when it idles between requests.",
-            None => "The GPU ran well below its highest clock, and gave no reason.",
+        let message = match report.load.arrivals.rate().is_some() || report.load.idle_ms > 0.0 {
+            true => "The GPU lowered its clock, as it does when it idles between requests.",
+            false => "The GPU ran well below its highest clock, and gave no reason.",
         };
         Finding::new(
             Code::Throttled,

@@ -12,7 +12,10 @@ use crate::samples::Summary;
 
 impl Layout for Report {
     fn document(&self) -> Document {
-        let mut blocks = vec![answer(self), Block::Findings(self.findings.clone())];
+        let mut blocks = vec![answer(self)];
+        if self.compute_ms.is_some() || !self.findings.is_empty() {
+            blocks.push(Block::Findings(self.findings.clone()));
+        }
         blocks.extend(run_charts::timeline(self));
         blocks.extend(run_charts::distribution(self));
         blocks.extend([times(self), facts(self)]);
@@ -35,7 +38,8 @@ pub(super) fn title(report: &Report) -> String {
 }
 
 fn answer(report: &Report) -> Block {
-    let mut figures = Vec::new();
+    let failed = report.checks.iter().filter(|check| !check.passed);
+    let mut figures = failed.map(|check| ("Check failed:".to_owned(), check.detail.clone())).collect_vec();
     if let Some(compute) = &report.compute_ms {
         let interval = cell(compute.median_interval, |[low, high]| {
             format!("; 95% interval {} to {}", digits(low, 4), digits(high, 4))
@@ -81,10 +85,7 @@ fn times(report: &Report) -> Block {
 }
 
 fn facts(report: &Report) -> Block {
-    let checks = report.checks.iter().map(|check| match check.passed {
-        true => Some(check.detail.clone()),
-        false => Some(format!("FAILED: {}", check.detail)),
-    });
+    let checks = report.checks.iter().map(|check| check.passed.then(|| check.detail.clone()));
     let notes = report.plan.iter().flat_map(|plan| &plan.notes).chain(&report.notes);
     let facts = [
         ("Load", load(report)),

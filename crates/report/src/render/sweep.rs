@@ -43,7 +43,7 @@ fn answer(sweep: &Sweep) -> Block {
             format!(
                 "is the best{limit}: batch {}, {}{}",
                 point.batch,
-                point.setting.label(),
+                point.setting,
                 cell(point.latency_ms, |ms| format!(", with a latency of {}", milliseconds(ms)))
             ),
         ),
@@ -67,7 +67,7 @@ pub(super) fn figures(sweep: &Sweep) -> Vec<Block> {
             point.failure.clone(),
         ];
         [
-            point.setting.label(),
+            point.setting.to_string(),
             point.batch.to_string(),
             cell(point.compute_ms, figure),
             cell(point.latency_ms, figure),
@@ -93,7 +93,7 @@ fn chart(sweep: &Sweep, title: &'static str, unit: &'static str, value: fn(&Poin
     let plot = |setting| {
         let points =
             sweep.measured(setting).into_iter().filter_map(|point| Some((point.batch as f64, value(point)?)));
-        Plot { points: points.collect(), name: setting.label(), mark: Mark::Curve }
+        Plot { points: points.collect(), name: setting.to_string(), mark: Mark::Curve }
     };
     Block::from(Chart {
         title,

@@ -60,6 +60,10 @@ impl Setup {
         self.program.clone().or_else(printed).unwrap_or_default()
     }
 
+    pub(super) fn is_ours(&self) -> bool {
+        self.program().starts_with("truexec")
+    }
+
     pub(super) fn model(&self) -> &str {
         let path = self.value("loadEngine").or(self.value("onnx")).unwrap_or_default();
         path.rsplit(['/', '\\']).next().unwrap_or_default()

@@ -186,7 +186,7 @@ impl Run {
 
     fn describe_times(&self, report: &mut Report) {
         // `--batch=N` multiplies both the throughput and the count of queries by N, whatever the engine ran.
-        let factor = self.setup.count("batch").unwrap_or(1) as f64;
+        let factor = self.setup.count("batch").filter(|_| !self.setup.is_ours()).unwrap_or(1) as f64;
         let mean_ms =
             number_between(&self.figures[Stage::Compute as usize], "mean=", "ms").filter(|&ms| ms > 0.0);
         let from_totals = self.compute_seconds.zip(mean_ms).map(|(seconds, ms)| (1e3 * seconds / ms).round());
@@ -223,7 +223,7 @@ impl Run {
         let wants_int8 = setup.requested() == Some(Precision::Int8);
         let scales_are_known =
             self.has_explicit_scales || self.precision.synthetic_scales || setup.has("calib");
-        let by_tensorrt = !report.producer.starts_with("truexec");
+        let by_tensorrt = !setup.is_ours();
         let notes = [
             (
                 setup.is_empty(),

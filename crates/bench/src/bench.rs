@@ -1,0 +1,191 @@
+//! An engine with its inputs: checked once, and then measured under any load.
+//!
+//! It uses nothing but the engine's public API, so an application can get the same numbers.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result, ensure};
+use truexec_engine::{Context, Engine};
+use truexec_report::{Arrivals, Check, DeviceKind, Load, Profile, Report, Sample, Stop};
+use truexec_stats::{Progress, StoppingRule, median, warm_up_length};
+use truexec_tensor::Tensor;
+
+use crate::inputs::{Completed, Inputs};
+use crate::options::{Length, Options};
+use crate::phase::{self, Phase, elapsed_ms};
+use crate::telemetry::Sensors;
+
+/// A GPU's clocks take this long to follow a load, up or down.
+const SHORTEST_GPU_WARM_UP_SECONDS: f64 = 0.3;
+const LONGEST_WARM_UP: Duration = Duration::from_secs(1);
+const PROFILE_PASSES: usize = 15;
+const PROFILE_TIME: Duration = Duration::from_secs(2);
+
+/// An engine that is ready to be measured.
+pub struct Bench {
+    engine: Engine,
+    inputs: Vec<(String, Tensor)>,
+    contexts: Vec<Context>,
+    outputs: Vec<(String, Tensor)>,
+    /// What every report of it starts from.
+    facts: Report,
+}
+
+impl Bench {
+    /// Runs one inference and checks its outputs. A failed check is among the [facts](Self::facts).
+    pub fn new(engine: &Engine, inputs: &Inputs) -> Result<Self> {
+        let Completed { tensors, origins, notes } = inputs.complete(engine)?;
+        let began = Instant::now();
+        let mut context = engine.context()?;
+        let outputs = context.run(&tensors)?;
+
+        let mut facts = Report::default();
+        facts.cold_start.first_inference_ms = Some(elapsed_ms(began));
+        facts.producer = format!("truexec {}", env!("CARGO_PKG_VERSION"));
+        facts.plan = Some(context.summary().clone());
+        (facts.inputs, facts.notes, facts.checks) = (origins, notes, vec![check_finite(&outputs, &context)]);
+        facts.analyze();
+        Ok(Self { engine: engine.clone(), inputs: tensors, contexts: vec![context], outputs, facts })
+    }
+
+    /// What is known before any timing: the plan, the inputs' origins and the checks.
+    pub fn facts(&self) -> &Report {
+        &self.facts
+    }
+
+    /// The same, for adding what only the caller knows, such as the model's name. Every later report has it.
+    pub fn facts_mut(&mut self) -> &mut Report {
+        &mut self.facts
+    }
+
+    /// The inputs of every request.
+    pub fn inputs(&self) -> &[(String, Tensor)] {
+        &self.inputs
+    }
+
+    /// The outputs of the first inference.
+    pub fn outputs(&self) -> &[(String, Tensor)] {
+        &self.outputs
+    }
+
+    /// Warms up, measures and analyses.
+    pub fn run(&mut self, options: &Options) -> Result<Report> {
+        let mut report = self.prepare(options)?;
+        let load = report.load;
+        let ((warm_up, (phase, stop)), telemetry) = Sensors::open(&report.device).watch(|| {
+            let warm_up = self.warm_up(&load, options)?;
+            let measured = self.measure(&load, options)?;
+            Ok((measured.0.began, (warm_up, measured)))
+        })?;
+        ensure!(!phase.samples.is_empty(), "interrupted during the warm-up, before anything was timed");
+
+        report.warm_up_ms = warm_up.samples.iter().map(|sample| sample.compute_ms).collect();
+        report.wall_seconds = Some(wall_seconds(&phase.samples, load.arrivals));
+        (report.samples, report.stop, report.telemetry) =
+            (phase.samples.into_iter().collect(), Some(stop), telemetry);
+        self.conclude(report, options)
+    }
+
+    /// Makes a context for each stream, and starts a report.
+    pub(crate) fn prepare(&mut self, options: &Options) -> Result<Report> {
+        let mut report = self.facts.clone();
+        report.load = options.load_on(report.device.kind)?;
+        if options.load.cold_cache && !report.load.cold_cache {
+            report.notes.push("The CPU's caches are not cleared; a cold cache needs a GPU.".into());
+        }
+        self.contexts.truncate(report.load.streams);
+        while self.contexts.len() < report.load.streams {
+            let another =
+                || self.engine.context().and_then(|mut context| context.run(&self.inputs).map(|_| context));
+            let context =
+                another().with_context(|| format!("cannot set up stream {}", self.contexts.len() + 1))?;
+            self.contexts.push(context);
+        }
+        Ok(report)
+    }
+
+    pub(crate) fn warm_up(&mut self, load: &Load, options: &Options) -> Result<Phase> {
+        let shortest =
+            if self.facts.device.kind == DeviceKind::Cpu { 0.0 } else { SHORTEST_GPU_WARM_UP_SECONDS };
+        let length = Length::AtLeast(options.warm_up.unwrap_or(LONGEST_WARM_UP), load.streams);
+        phase::run(&mut self.contexts, (load, length), options, |times, seconds| {
+            options.warm_up.is_none() && seconds >= shortest && warm_up_length(times).is_some()
+        })
+    }
+
+    /// Runs for a set length.
+    pub(crate) fn burst(&mut self, load: &Load, length: Length, options: &Options) -> Result<Phase> {
+        phase::run(&mut self.contexts, (load, length), options, |_, _| false)
+    }
+
+    fn measure(&mut self, load: &Load, options: &Options) -> Result<(Phase, Stop)> {
+        let mut progress = Progress::Continue;
+        let phase = phase::run(&mut self.contexts, (load, options.length), options, |times, seconds| {
+            if options.length == Length::Settled {
+                progress = StoppingRule::default().judge(times, seconds);
+            }
+            progress != Progress::Continue
+        })?;
+        let stop = match (options.length, progress) {
+            (_, Progress::Settled) => Stop::Settled,
+            (_, Progress::Unsettled) => Stop::Unsettled,
+            _ if options.interrupt.is_raised() => Stop::Interrupted,
+            (Length::Iterations(_), _) => Stop::Iterations,
+            _ => Stop::Duration,
+        };
+        Ok((phase, stop))
+    }
+
+    /// Adds the profile, if one is wanted, and analyses.
+    pub(crate) fn conclude(&mut self, mut report: Report, options: &Options) -> Result<Report> {
+        if options.profile && !options.interrupt.is_raised() {
+            report.profile = Some(self.profile()?);
+        }
+        report.analyze();
+        Ok(report)
+    }
+
+    /// Each kernel's median time over several inferences.
+    fn profile(&mut self) -> Result<Profile> {
+        let (began, mut passes) = (Instant::now(), Vec::new());
+        while passes.is_empty() || (passes.len() < PROFILE_PASSES && began.elapsed() < PROFILE_TIME) {
+            passes.push(self.contexts[0].profile()?);
+        }
+        let typical = |kernel: usize| median(passes.iter().map(|pass| pass[kernel])).unwrap_or(0.0);
+        let mut profile = Profile::new((0..passes[0].len()).map(typical), self.engine.device().roofline()?);
+        profile.passes = Some(passes.len());
+        Ok(profile)
+    }
+}
+
+/// From the start to the last result. Where requests arrive at a rate, the last one's turn counts in full,
+/// or three requests a second apart would come to 1.5 a second.
+pub(crate) fn wall_seconds(samples: &[Sample], arrivals: Arrivals) -> f64 {
+    let first_ms = samples.first().map_or(0.0, |sample| sample.start_ms);
+    let seconds = (samples.iter().map(|sample| sample.end_ms).fold(first_ms, f64::max) - first_ms) / 1e3;
+    match arrivals {
+        Arrivals::Paced { per_second } => seconds.max(samples.len() as f64 / per_second),
+        _ => seconds,
+    }
+}
+
+fn check_finite(outputs: &[(String, Tensor)], context: &Context) -> Check {
+    let faults =
+        outputs.iter().filter(|(_, tensor)| tensor.dtype().is_float()).filter_map(|(name, tensor)| {
+            let count = tensor.scalars().filter(|value| !value.to_f64().is_finite()).count();
+            (count > 0)
+                .then(|| format!("{count} of the {} values of `{name}` are NaN or infinite", tensor.len()))
+        });
+    let mut detail = faults.collect::<Vec<_>>().join("; ");
+    if detail.is_empty() {
+        return Check::new("finite", true, "the outputs are finite");
+    }
+    if let Some(first) = context.check_kernels().into_iter().flatten().find(|kernel| kernel.not_finite > 0) {
+        detail += &format!(
+            "; such values first appear in the {} result of {}",
+            first.dtype,
+            first.nodes.join(", ")
+        );
+    }
+    Check::new("finite", false, detail)
+}

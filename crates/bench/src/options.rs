@@ -1,0 +1,76 @@
+//! What to measure, and for how long.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use truexec_report::{Arrivals, DeviceKind, Load, Transfers};
+
+/// How long a run lasts, after its warm-up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Length {
+    /// Until the median is known within 1% and there is a p99, from one second on and for ten at most.
+    #[default]
+    Settled,
+    /// Exactly this many requests, over all streams.
+    Iterations(usize),
+    /// Until this much time has passed and this many requests have run.
+    AtLeast(Duration, usize),
+}
+
+/// Stops a run from another thread, such as a Ctrl-C handler. What was measured until then is reported.
+#[derive(Clone, Debug, Default)]
+pub struct Interrupt(Arc<AtomicBool>);
+
+impl Interrupt {
+    /// Stops every run that has this interrupt or a clone of it.
+    pub fn raise(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether it has been raised.
+    pub fn is_raised(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+/// How an engine is measured.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// How requests are offered.
+    pub load: Load,
+    /// How long the run lasts.
+    pub length: Length,
+    /// How long the warm-up lasts. By default, until the times level off, and a second at most.
+    pub warm_up: Option<Duration>,
+    /// Whether to time each kernel afterwards.
+    pub profile: bool,
+    /// The seed of Poisson arrivals, and of a sweep's inputs.
+    pub seed: u64,
+    /// Ends the run early.
+    pub interrupt: Interrupt,
+}
+
+impl Options {
+    /// The load as this kind of device runs it, so that a report never claims a copy or a graph on the CPU.
+    pub(crate) fn load_on(&self, device: DeviceKind) -> Result<Load> {
+        let mut load = self.load;
+        ensure!(load.streams > 0, "a run needs at least one stream");
+        ensure!(self.length != Length::Iterations(0), "a run needs at least one iteration");
+        ensure!(load.idle_ms >= 0.0 && load.idle_ms.is_finite(), "the idle time must be zero or more");
+        if let Some(rate) = load.arrivals.rate() {
+            ensure!(rate > 0.0 && rate.is_finite(), "the rate must be above zero, and is {rate}");
+        }
+        let on_cpu = device == DeviceKind::Cpu;
+        if on_cpu {
+            (load.transfers, load.cuda_graph, load.cold_cache) = (Transfers::None, false, false);
+        }
+        if load.arrivals == Arrivals::Pipelined && (on_cpu || load.idle_ms > 0.0) {
+            load.arrivals = Arrivals::Serial;
+        }
+        Ok(load)
+    }
+}

@@ -1,0 +1,128 @@
+//! One model, built and measured at every point of a grid. A point that fails, as for lack of memory,
+//! is recorded with its reason, and the others still run.
+
+use anyhow::{Result, bail, ensure};
+use itertools::{Itertools, iproduct};
+use truexec_engine::{BuildOptions, Device, Engine, Model, Precision};
+use truexec_report::{Point, Report, Setting, Sweep};
+
+use crate::bench::Bench;
+use crate::inputs::{Inputs, axes_named};
+use crate::options::Options;
+
+/// The settings to try, in every combination.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Grid {
+    /// The batch sizes.
+    pub batches: Vec<usize>,
+    /// The precisions; `None` is the file's own types.
+    pub precisions: Vec<Option<Precision>>,
+    /// The numbers of streams.
+    pub streams: Vec<usize>,
+    /// Other dimensions by name, each with its sizes.
+    pub dims: Vec<(String, Vec<usize>)>,
+    /// What all builds share. In its shapes, the swept axes are replaced.
+    pub build: BuildOptions,
+    /// The median latency that the best setting may not exceed.
+    pub latency_limit_ms: Option<f64>,
+}
+
+impl Default for Grid {
+    fn default() -> Self {
+        Self {
+            batches: vec![1, 2, 4, 8],
+            precisions: vec![None],
+            streams: vec![1],
+            dims: Vec::new(),
+            build: BuildOptions::default(),
+            latency_limit_ms: None,
+        }
+    }
+}
+
+impl Grid {
+    /// The options of one point's build.
+    fn build_options(
+        &self,
+        model: &Model,
+        precision: Option<Precision>,
+        sizes: &[(&str, usize)],
+    ) -> BuildOptions {
+        let mut options = self.build.clone();
+        options.precision = precision;
+        for &(name, size) in sizes {
+            options.dims.insert(name.into(), size);
+            for (input, axis) in axes_named(&model.graph.inputs, name) {
+                let key = if options.shapes.0.contains_key("") { "" } else { input };
+                options
+                    .shapes
+                    .0
+                    .get_mut(key)
+                    .and_then(|shape| shape.get_mut(axis))
+                    .into_iter()
+                    .for_each(|old| *old = size);
+            }
+        }
+        options
+    }
+}
+
+/// Measures each point of `grid`, and tells `on_point` of it.
+///
+/// `model_for` gives the model to build at a precision and a batch size, which lets the caller quantize or
+/// rebatch it. An interrupt ends the sweep with the points that it has.
+pub fn sweep(
+    mut model_for: impl FnMut(Option<Precision>, usize) -> Result<Model>,
+    device: &Device,
+    grid: &Grid,
+    options: &Options,
+    mut on_point: impl FnMut(&Point),
+) -> Result<Sweep> {
+    ensure!(!grid.batches.contains(&0), "a batch has at least one sample");
+    let each_dim = grid.dims.iter().map(|(name, sizes)| sizes.iter().map(move |&size| (name.as_str(), size)));
+    let (shapes, mut points) = (each_dim.multi_cartesian_product().collect_vec(), Vec::new());
+
+    for (&precision, shape, &batch) in
+        iproduct!(grid.precisions.iter().unique(), &shapes, grid.batches.iter().sorted().dedup())
+    {
+        if options.interrupt.is_raised() {
+            break;
+        }
+        let mut bench = model_for(precision, batch).and_then(|model| {
+            let build = grid.build_options(&model, precision, &[&[("batch", batch)], &shape[..]].concat());
+            let inputs = Inputs { seed: options.seed, ..Inputs::default() };
+            Bench::new(&Engine::build(model, device, &build)?, &inputs)
+        });
+        for &streams in grid.streams.iter().sorted().dedup() {
+            let outcome = match &mut bench {
+                Ok(bench) => measure(bench, batch, streams, options).map_err(|error| format!("{error:#}")),
+                Err(error) => Err(format!("{error:#}")),
+            };
+            if outcome.is_err() && options.interrupt.is_raised() {
+                break;
+            }
+            let label = shape.iter().map(|(name, size)| format!("{name}={size}")).join(", ");
+            points.push(Point::new(batch, Setting::new(precision, streams, label), outcome));
+            points.last().into_iter().for_each(&mut on_point);
+        }
+    }
+    match points.first() {
+        None => bail!("no point was measured"),
+        Some(Point { failure: Some(reason), .. }) if points.iter().all(|point| point.failure.is_some()) => {
+            bail!("no point could be measured: {reason}")
+        }
+        Some(_) => Ok(Sweep::new("", points, grid.latency_limit_ms)),
+    }
+}
+
+fn measure(bench: &mut Bench, batch: usize, streams: usize, options: &Options) -> Result<Report> {
+    if let Some(failed) = bench.facts().checks.iter().find(|check| !check.passed) {
+        bail!("{}", failed.detail);
+    }
+    // The engine takes the first axis for the batch, and here it is known wherever it lies.
+    bench.facts_mut().plan.iter_mut().for_each(|plan| plan.batch = batch);
+    let mut options = options.clone();
+    options.load.streams = streams;
+    bench.run(&options)
+}

@@ -1,0 +1,64 @@
+//! `truexec bench`: builds if need be, checks, measures and explains.
+
+use crate::Status;
+use crate::console::note;
+use crate::measure::{LoadArgs, at_least_one, catch_ctrl_c};
+use crate::open::ModelArgs;
+use crate::results::ResultArgs;
+use anyhow::Result;
+use clap::Args;
+use std::path::{Path, PathBuf};
+use truexec_report::Stop;
+
+#[derive(Args)]
+pub struct Arguments {
+    /// An ONNX file or an engine
+    model: PathBuf,
+    #[command(flatten)]
+    build: ModelArgs,
+    /// The inputs [default: generated, and valid for the model]
+    #[arg(long, value_name = "DATA")]
+    inputs: Option<String>,
+    /// Measure even if the outputs are NaN or infinite
+    #[arg(long)]
+    allow_non_finite: bool,
+    #[command(flatten)]
+    load: LoadArgs,
+    /// Run this many execution contexts side by side
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = at_least_one())]
+    streams: usize,
+    #[command(flatten)]
+    results: ResultArgs,
+    /// Write a trace that opens in Perfetto
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// Write the profile as a table, with a row for each kernel
+    #[arg(long, value_name = "FILE", requires = "profile")]
+    profile_csv: Option<PathBuf>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<Status> {
+    let Arguments { model, results, trace, profile_csv, .. } = arguments;
+    let data = arguments.inputs.as_deref();
+    results.check(&[trace, profile_csv], &[model, Path::new(data.unwrap_or_default())])?;
+    let mut bench = arguments.load.open(model, &arguments.build, data)?;
+    let options = arguments.load.options(arguments.streams);
+
+    let may_run = arguments.allow_non_finite || bench.facts().checks.iter().all(|check| check.passed);
+    let report = if may_run {
+        catch_ctrl_c(&options.interrupt)?;
+        bench.run(&options)?
+    } else {
+        note(
+            "the outputs are not finite, so nothing was timed; `truexec verify` looks into it, and --allow-non-finite times it anyway",
+        );
+        bench.facts().clone()
+    };
+    results
+        .deliver(&report, &[(trace, &|| Ok(report.trace())), (profile_csv, &|| Ok(report.profile_csv()))])?;
+    Ok(match report.stop {
+        None => Status::CheckFailed,
+        Some(Stop::Interrupted) => Status::Inconclusive,
+        Some(_) => Status::Done,
+    })
+}

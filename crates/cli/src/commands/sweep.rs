@@ -1,0 +1,85 @@
+//! `truexec sweep`: a model over batch sizes, shapes, precisions and streams.
+
+use crate::Status;
+use crate::console::{WrongUsage, note};
+use crate::measure::{LoadArgs, above_zero, at_least_one, catch_ctrl_c, file_name};
+use crate::open::DeviceArgs;
+use crate::results::ResultArgs;
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use std::path::PathBuf;
+use truexec_bench::{Grid, sweep};
+use truexec_engine::{EngineFile, Model, Precision, Shapes};
+use truexec_report::Point;
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The ONNX file. If its batch is fixed, it is rebatched in memory
+    #[arg(value_name = "ONNX")]
+    model: PathBuf,
+    /// The batch sizes
+    #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = "1,2,4,8", value_parser = at_least_one())]
+    batch: Vec<usize>,
+    /// The precisions, such as fp16,int8 [default: the file's own types]
+    #[arg(long, value_name = "PRECISION,...", value_delimiter = ',')]
+    precision: Vec<Precision>,
+    /// The numbers of execution contexts that run side by side
+    #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = "1", value_parser = at_least_one())]
+    streams: Vec<usize>,
+    /// The sizes of a named dimension, such as sequence=128,384. It may be repeated
+    #[arg(long = "dim", value_name = "NAME=SIZE,...", value_delimiter = ',')]
+    dims: Vec<String>,
+    /// The shapes of inputs, in which the swept axes are replaced
+    #[arg(long)]
+    shapes: Option<Shapes>,
+    /// Choose the best setting among those whose median latency is within this
+    #[arg(long, value_name = "MS", value_parser = above_zero)]
+    latency_limit: Option<f64>,
+    #[command(flatten)]
+    device: DeviceArgs,
+    #[command(flatten)]
+    load: LoadArgs,
+    #[command(flatten)]
+    results: ResultArgs,
+}
+
+pub fn run(arguments: &Arguments) -> Result<Status> {
+    let path = &arguments.model;
+    ensure!(!EngineFile::is_engine(path), "a sweep builds an engine for each point; give the ONNX file");
+    arguments.results.check(&[], &[path])?;
+    let (grid, options) = (grid(arguments)?, arguments.load.options(1));
+    let (model, device) = (Model::load(path)?, arguments.device.open()?);
+
+    catch_ctrl_c(&options.interrupt)?;
+    let mut result = sweep(|_, _| Ok(model.clone()), &device, &grid, &options, tell_of)?;
+    result.model = file_name(path);
+    arguments.results.deliver(&result, &[])?;
+    Ok(if options.interrupt.is_raised() { Status::Inconclusive } else { Status::Done })
+}
+
+fn grid(arguments: &Arguments) -> Result<Grid> {
+    let mut grid = Grid::default();
+    (grid.batches, grid.streams) = (arguments.batch.clone(), arguments.streams.clone());
+    if !arguments.precision.is_empty() {
+        grid.precisions = arguments.precision.iter().copied().map(Some).collect();
+    }
+    grid.build.shapes = arguments.shapes.clone().unwrap_or_default();
+    grid.latency_limit_ms = arguments.latency_limit;
+
+    // In `a=1,2,b=3`, a size without a name belongs to the name before it.
+    for item in &arguments.dims {
+        let (name, size) =
+            item.rsplit_once('=').map_or((None, item.as_str()), |(name, size)| (Some(name), size));
+        ensure!(name != Some("batch"), WrongUsage("give the batch sizes with --batch".into()));
+        grid.dims.extend(name.map(|name| (name.trim().to_owned(), Vec::new())));
+        let usage = || WrongUsage(format!("`{item}` in --dim is not like sequence=128,384"));
+        let ((_, sizes), size) = grid.dims.last_mut().zip(size.trim().parse().ok()).with_context(usage)?;
+        sizes.push(size);
+    }
+    Ok(grid)
+}
+
+fn tell_of(point: &Point) {
+    let outcome = point.report.as_ref().and_then(|report| report.median_ms()).map(|ms| format!("{ms:.3} ms"));
+    note(format!("batch {}, {}: {}", point.batch, point.setting, outcome.as_deref().unwrap_or("failed")));
+}
