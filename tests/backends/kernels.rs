@@ -1,9 +1,9 @@
 //! What plans are made of. A kernel too many here is a slower network on every device.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use truexec_ir::{ScalarOp, Value};
-use truexec_plan::{Options, Plan};
+use truexec_plan::{COLUMN, Options, Plan};
 use truexec_report::Precision;
 use truexec_tests::Sketch;
 
@@ -41,6 +41,11 @@ fn residual_block() -> Result<()> {
 
 fn transformer_layer() -> Result<()> {
     let plan = plan(&[2, 40, 128], |sketch, x| sketch.transformer_layer(x, 2))?;
+    for kernel in &plan.kernels[1..] {
+        let (program, _) = kernel.work.storing_program().context("a kernel has no program")?;
+        let is_contiguous = program.stores().all(|(_, address)| address.stride(COLUMN) == Some(1));
+        ensure!(is_contiguous, "a row is not stored in one piece by {kernel}");
+    }
     check(&plan, "matmul attention matmul reduction matmul matmul reduction")
 }
 

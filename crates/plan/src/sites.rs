@@ -84,12 +84,13 @@ impl Sites {
     pub fn find(graph: &Graph) -> Self {
         let mut sites =
             Self { sites: Vec::new(), latest: Vec::new(), innermost: Vec::new(), scores: scores(graph) };
-        let mut members = vec![0; graph.nodes.len()];
+        let (mut members, mut wishes) = (vec![0; graph.nodes.len()], Vec::new());
         for (value, node) in graph.values().zip(&graph.nodes) {
             // Constants are ready before any inference starts.
             let awaited = node.inputs.iter().filter(|&&input| graph[input].is_constant == node.is_constant);
             let latest = awaited.filter_map(|input| sites.latest[input.0]).max();
-            sites.innermost.push(sites.preferred_innermost(graph, value));
+            wishes.push(sites.wished_innermost(graph, value, &wishes));
+            sites.innermost.push(wishes[value.0].unwrap_or(node.shape.len().saturating_sub(1)));
             let joined = latest.filter(|anchor| members[anchor.0] < MOST_MEMBERS);
             let site = match sites.scores.contains(&value) {
                 true => None,
@@ -195,24 +196,30 @@ impl Sites {
         Some(Site { anchor, coordinates })
     }
 
-    /// Convolutions want their channels innermost, and whatever follows them keeps that.
-    fn preferred_innermost(&self, graph: &Graph, value: Value) -> usize {
+    /// Convolutions want their channels innermost, and matmuls their columns. Whatever follows keeps
+    /// the wish of the last of them. `wishes` are those of the earlier nodes.
+    fn wished_innermost(&self, graph: &Graph, value: Value, wishes: &[Option<usize>]) -> Option<usize> {
         let node = &graph[value];
-        let last = node.shape.len().saturating_sub(1);
+        let last = node.shape.len().checked_sub(1)?;
         let mut inputs = node.inputs.iter().filter(|&&input| !graph[input].is_constant);
-        let preferred = match &node.op {
+        match &node.op {
             Op::Conv { .. } => Some(1),
+            Op::MatMul | Op::Attention { .. } => Some(last),
             Op::Map(_) | Op::Concat(_) | Op::Reduce(_) => {
-                inputs.map(|input| self.innermost[input.0]).find(|&axis| axis < last)
+                let wished = inputs.filter_map(|input| Some((self.latest[input.0], wishes[input.0]?)));
+                wished.max_by_key(|&(latest, _)| latest).map(|(_, axis)| axis).filter(|&axis| axis <= last)
             }
-            Op::View { coordinates, .. } => inputs.next().and_then(|input| {
-                let contiguous = coordinates.get(self.innermost[input.0])?;
-                (0..last)
-                    .rfind(|&axis| contiguous.stride(axis) == Some(1) && contiguous.stride(last) != Some(1))
-            }),
+            Op::View { coordinates, .. } => {
+                // A broadcast, such as that of a row's mean, says nothing of what it is combined with.
+                let is_read = |axis: usize| coordinates.iter().any(|index| index.uses(axis));
+                (0..=last).all(|axis| node.shape[axis] == 1 || is_read(axis)).then_some(())?;
+                let source = inputs.next()?;
+                let contiguous = coordinates.get(self.innermost[source.0])?;
+                let axis = (0..=last).rfind(|&axis| contiguous.stride(axis) == Some(1))?;
+                (axis < last || wishes[source.0].is_some()).then_some(axis)
+            }
             _ => None,
-        };
-        preferred.unwrap_or(last)
+        }
     }
 }
 
