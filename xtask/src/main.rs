@@ -2,6 +2,7 @@
 
 mod bundle;
 mod cargo;
+mod demo;
 mod fetch;
 mod process;
 mod python;
@@ -16,6 +17,8 @@ use std::path::PathBuf;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Check and measure MiniLM on the best device present
+    Demo,
     /// Install what the tests need under target/, and run them
     Test {
         /// Run only the pytest suite, with these arguments
@@ -48,6 +51,7 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
+        Task::Demo => demo::run(),
         Task::Test { pytest } => test(&pytest),
         Task::Lint => lint(),
         Task::Fetch { model } => model.fetch().map(|path| println!("{}", path.display())),

@@ -26,6 +26,8 @@ enum Command {
     Compare(commands::compare::Arguments),
     /// Explain saved reports, and trtexec's logs and exports
     Explain(commands::explain::Arguments),
+    /// List the GPUs and libraries found, and how to get what is missing
+    Doctor(commands::doctor::Arguments),
 }
 
 /// How a command that met no error ended. An error is status 1, and wrong usage 2.
@@ -40,6 +42,7 @@ enum Status {
 fn run() -> Result<Status> {
     match Command::parse() {
         Command::Build(arguments) => commands::build::run(&arguments),
+        Command::Doctor(arguments) => commands::doctor::run(&arguments),
         Command::Run(arguments) => commands::run::run(&arguments),
         Command::Bench(arguments) => commands::bench::run(&arguments),
         Command::Sweep(arguments) => commands::sweep::run(&arguments),

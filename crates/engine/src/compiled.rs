@@ -1,13 +1,13 @@
 //! One graph of concrete shapes, planned and built on a device.
 
-use crate::backend::{Executable, Job};
+use crate::backend::{Backend, Cpu, Executable, Job};
 use crate::generate::index_limits;
 use crate::{BuildOptions, Device, KernelCheck, Progress, Request};
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use std::sync::Arc;
 use truexec_ir::Graph;
-use truexec_plan::{Plan, Port};
+use truexec_plan::{Buffer, Place, Plan, Port};
 use truexec_tensor::Tensor;
 
 /// A graph that is ready to run. The back ends' test suite makes these of graphs that have no ONNX model.
@@ -95,6 +95,14 @@ fn check_memory(plan: &Plan, device: &Device, limit: Option<u64>, shares_weights
             working + if shares_weights { 0 } else { weights } <= free,
             "{}, and {device} has {free} free; {remedy}",
             needs()
+        );
+    }
+    let largest =
+        plan.buffers.iter().filter(|buffer| matches!(buffer.place, Place::Prepared)).map(Buffer::bytes).max();
+    if let Some((largest, free)) = largest.zip(Cpu::default().free_bytes()) {
+        ensure!(
+            largest as u64 <= free,
+            "a constant of the model takes {largest} bytes, and the host has {free} free"
         );
     }
     Ok(())

@@ -4,6 +4,7 @@
 
 use crate::backend::Session;
 use crate::engine::CACHED_SHAPES;
+use crate::padding::resized;
 use crate::specialization::{Specialization, Values};
 use crate::{Engine, KernelCheck, Request, Shapes, Timing, shapes};
 use anyhow::{Context as _, Result, ensure};
@@ -28,6 +29,8 @@ pub struct Context {
     in_flight: VecDeque<Option<Timing>>,
     has_outputs: bool,
     tail_outputs: Vec<Tensor>,
+    /// What the outputs are cut back to, if the inputs were padded.
+    output_shapes: Option<Vec<Vec<usize>>>,
 }
 
 /// A dense, row-major tensor in the caller's memory on the engine's GPU.
@@ -62,6 +65,7 @@ impl Context {
             in_flight: VecDeque::new(),
             has_outputs: false,
             tail_outputs: Vec::new(),
+            output_shapes: None,
         })
     }
 
@@ -80,8 +84,11 @@ impl Context {
         let mut values = self.engine.0.prepared[0].bound.clone();
         let shapes = self.checked_shapes(described, &values)?;
         values.extend(inputs.iter().map(|(name, tensor)| (name.as_ref().to_owned(), tensor.clone())));
-        self.switch(&shapes, &values)?;
-        let ordered = self.engine.inputs().iter().map(|input| values[&input.name].clone()).collect_vec();
+        let padding = self.engine.padding(&shapes, &values)?;
+        self.switch(padding.as_ref().map_or(&shapes, |padding| &padding.larger.shapes), &values)?;
+        self.output_shapes = padding.map(|padding| padding.outputs);
+        let ports = self.sessions[0].0.compiled.plan.inputs.iter();
+        let ordered: Vec<_> = ports.map(|port| resized(&values[&port.name], &port.shape)).try_collect()?;
         self.sessions[0].1.set_inputs(&ordered)?;
         self.inputs = Some(ordered);
         Ok(())
@@ -120,8 +127,11 @@ impl Context {
         self.ensure_idle()?;
         ensure!(self.has_outputs, "no request has succeeded on these inputs; submit and collect one first");
         let (specialization, session) = &mut self.sessions[0];
-        let tensors =
+        let mut tensors =
             if specialization.tail.is_some() { self.tail_outputs.clone() } else { session.outputs()? };
+        for (tensor, shape) in tensors.iter_mut().zip(self.output_shapes.iter().flatten()) {
+            *tensor = resized(tensor, shape)?;
+        }
         Ok(self.engine.outputs().iter().map(|output| output.name.clone()).zip(tensors).collect())
     }
 

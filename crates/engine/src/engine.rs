@@ -6,7 +6,7 @@ use crate::range::Range;
 use crate::specialization::{Specialization, Values};
 use crate::{BuildOptions, Context, Device, EngineFile, GeneratedInput, Origin, Progress, Shapes, shapes};
 use anyhow::{Context as _, Result};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -40,6 +40,8 @@ pub struct Shared {
     pub prepared: Vec<Arc<Specialization>>,
     /// The most recently used comes first.
     recent: Mutex<VecDeque<Arc<Specialization>>>,
+    /// The shapes of the outputs, for the input shapes that were padded.
+    pub output_shapes: Mutex<HashMap<Shapes, Vec<Vec<usize>>>>,
 }
 
 impl Engine {
@@ -77,7 +79,11 @@ impl Engine {
         let conflict = notes.into_iter().find(|note| note.starts_with("the dimension"));
         let built =
             Self::assemble(source, device, wanted.into_iter().map(|shapes| (shapes, values.clone(), None)));
-        built.map_err(|error| conflict.into_iter().fold(error, anyhow::Error::context))
+        let engine = built.map_err(|error| conflict.into_iter().fold(error, anyhow::Error::context))?;
+        if options.pad_to_prepared {
+            engine.check_padding().context("the model's inputs cannot be padded")?;
+        }
+        Ok(engine)
     }
 
     /// Loads an engine's file. What it holds for another GPU or release is rebuilt, with a note.
@@ -108,7 +114,13 @@ impl Engine {
             let history = History { saved, shares_weights: !prepared.is_empty() };
             prepared.push(Arc::new(Specialization::build(&source, device, shapes, values, history)?));
         }
-        Ok(Self(Arc::new(Shared { source, device: device.clone(), prepared, recent: Mutex::default() })))
+        Ok(Self(Arc::new(Shared {
+            source,
+            device: device.clone(),
+            prepared,
+            recent: Mutex::default(),
+            output_shapes: Mutex::default(),
+        })))
     }
 
     /// A new execution context, with memory of its own for one inference.
@@ -189,7 +201,7 @@ impl Engine {
 
     /// The specialization for these inputs, which is compiled if it is neither prepared nor cached.
     pub(crate) fn specialization(&self, shapes: &Shapes, values: &Values) -> Result<Arc<Specialization>> {
-        let Shared { source, device, prepared, recent } = &*self.0;
+        let Shared { source, device, prepared, recent, .. } = &*self.0;
         if let Some(found) = prepared.iter().find(|known| known.serves(shapes, values)) {
             return Ok(found.clone());
         }

@@ -55,6 +55,10 @@ pub fn index_limits(graph: &Graph) -> Vec<Option<i128>> {
         .collect()
 }
 
+pub fn is_mask(name: &str) -> bool {
+    name.to_lowercase().contains("mask")
+}
+
 /// Each input has its own sequence, so that leaving one out does not change the others.
 pub fn generate(port: &Port, limit: Option<i128>, seed: u64) -> GeneratedInput {
     let mut rng = fastrand::Rng::with_seed(
@@ -62,7 +66,7 @@ pub fn generate(port: &Port, limit: Option<i128>, seed: u64) -> GeneratedInput {
     );
     let filled =
         |element: &mut dyn FnMut() -> Scalar| Tensor::from_fn(port.dtype, &port.shape[..], |_| element());
-    let is_mask = port.name.to_lowercase().contains("mask");
+    let is_mask = is_mask(&port.name);
     let (tensor, description) = match (port.dtype.integer_range(), limit) {
         (Some((_, greatest)), Some(limit)) if !is_mask => {
             let limit = limit.clamp(1, greatest + 1);

@@ -30,6 +30,7 @@ mod engine;
 mod file;
 mod generate;
 mod options;
+mod padding;
 mod range;
 mod request;
 mod shapes;

@@ -12,7 +12,7 @@ use truexec_tensor::Dims;
 /// Shapes by the names of inputs, written `a:1x384,b:1x384`.
 ///
 /// A name may hold colons and commas, and may be quoted. A model's only input needs no name.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Shapes(pub BTreeMap<String, Vec<usize>>);
 
 fn unquoted(text: &str) -> &str {

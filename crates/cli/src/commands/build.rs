@@ -32,6 +32,9 @@ pub struct Arguments {
     /// Also compile these shapes of the range now. It may be repeated
     #[arg(long, value_name = "SHAPES")]
     prepare: Vec<Shapes>,
+    /// Pad other shapes up to a prepared one, and do not compile for them. The model must have a mask
+    #[arg(long)]
+    pad: bool,
     /// Print the plan's buffers and programs
     #[arg(long, hide = true)]
     dump_plan: bool,
@@ -49,6 +52,7 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     options.min_shapes = arguments.min_shapes.clone().unwrap_or_default();
     options.max_shapes = arguments.max_shapes.clone().unwrap_or_default();
     options.prepared_shapes = arguments.prepare.clone();
+    options.pad_to_prepared = arguments.pad;
     let engine = open(model, arguments.inputs.as_deref(), &arguments.build.device, options)?.engine;
     engine.save(output)?;
     if arguments.dump_plan {

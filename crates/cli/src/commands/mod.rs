@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod build;
 pub mod compare;
+pub mod doctor;
 pub mod explain;
 pub mod run;
 pub mod sweep;

@@ -33,6 +33,8 @@ pub struct Header {
     /// The first one's summary, in the JSON of reports.
     #[prost(string, tag = "12")]
     pub summary: String,
+    #[prost(bool, tag = "13")]
+    pub pad_to_prepared: bool,
 }
 
 /// Bytes that follow the header.

@@ -134,6 +134,7 @@ impl EngineFile {
             min_shapes: shapes(&header.min_shapes),
             max_shapes: shapes(&header.max_shapes),
             prepared_shapes: header.prepared[1..].iter().map(|prepared| shapes(&prepared.shapes)).collect(),
+            pad_to_prepared: header.pad_to_prepared,
             architecture: header.architecture,
             source: self.origin().source,
             ..BuildOptions::default()

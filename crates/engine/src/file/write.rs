@@ -123,6 +123,7 @@ pub fn save(engine: &Shared, path: &Path) -> Result<()> {
         precision: options.precision.map(|precision| precision.to_string()),
         pins: options.pins.iter().map(|(name, precision)| (name.clone(), precision.to_string())).collect(),
         architecture: options.architecture,
+        pad_to_prepared: options.pad_to_prepared,
         min_shapes: shapes(&source.range.min),
         max_shapes: shapes(&source.range.max),
         prepared: engine

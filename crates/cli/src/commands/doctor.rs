@@ -1,0 +1,74 @@
+//! `truexec doctor`: what was found on this machine, what is missing, and how to get it.
+
+use crate::Status;
+use crate::console::print;
+use anyhow::{Context, Result};
+use clap::Args;
+use indicatif::BinaryBytes;
+use serde_json::json;
+use std::path::PathBuf;
+use truexec_cuda::{Monitor, Nvrtc, Properties, driver_version, gpus};
+use truexec_engine::{Device, DeviceChoice, cache_folder};
+
+#[derive(Args)]
+pub struct Arguments {
+    /// Write the findings as JSON; - is standard output
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<Status> {
+    let gpus = gpus().unwrap_or_default();
+    let mut parts = vec![
+        ("truexec".to_owned(), Ok(env!("CARGO_PKG_VERSION").to_owned())),
+        ("cpu".into(), Ok(Device::cpu().summary().name)),
+        ("driver".into(), driver_version().map(|version| format!("supports CUDA {version}"))),
+    ];
+    parts.extend(gpus.iter().map(|gpu| (format!("cuda:{}", gpu.ordinal), Ok(describe(gpu)))));
+    parts.push(("nvrtc".into(), nvrtc()));
+    parts.extend(
+        gpus.first().map(|gpu| ("nvml".into(), Monitor::open(gpu).map(|_| "gives clocks and power".into()))),
+    );
+    parts.push(("cache".into(), cache()));
+    let device = Device::open(DeviceChoice::Auto)?;
+
+    if let Some(path) = &arguments.json {
+        let part = |(name, outcome): &(String, Result<String>)| match outcome {
+            Ok(detail) => json!({"name": name, "found": true, "detail": detail}),
+            Err(error) => json!({"name": name, "found": false, "detail": format!("{error:#}")}),
+        };
+        let parts: Vec<_> = parts.iter().map(part).collect();
+        let document = json!({"schema": 1, "device": device.summary(), "why_no_gpu": device.why_no_gpu(), "parts": parts});
+        if path.as_os_str() == "-" {
+            return print(format!("{document:#}")).map(|()| Status::Done);
+        }
+        truexec_tensor::write_atomically(path, |file| Ok(serde_json::to_writer_pretty(file, &document)?))?;
+    }
+    for (name, outcome) in parts {
+        print(format!("{name:<9}{}", outcome.unwrap_or_else(|error| format!("missing: {error:#}"))))?;
+    }
+    let reason = device.why_no_gpu().filter(|_| !gpus.is_empty()).map(|reason| format!(", because {reason}"));
+    print(format!("\n--device auto takes {device}{}", reason.unwrap_or_default()))?;
+    Ok(Status::Done)
+}
+
+fn describe(gpu: &Properties) -> String {
+    let Properties { name, architecture, multiprocessors, .. } = gpu;
+    format!(
+        "{name}, {architecture}, {multiprocessors} multiprocessors, {}",
+        BinaryBytes(gpu.memory_bytes as u64)
+    )
+}
+
+fn nvrtc() -> Result<String> {
+    let Nvrtc { version, folder, .. } = Nvrtc::get()?;
+    Ok(folder.as_ref().map_or(version.to_string(), |folder| format!("{version}, in {}", folder.display())))
+}
+
+fn cache() -> Result<String> {
+    const REMEDY: &str = "every build will compile and tune anew; name a writable folder in TRUEXEC_CACHE";
+    let folder = cache_folder().context(REMEDY)?;
+    let existing = folder.ancestors().find(|folder| folder.exists()).unwrap_or(".".as_ref());
+    truexec_tensor::check_writable(existing.join("probe")).context(REMEDY)?;
+    Ok(folder.display().to_string())
+}
