@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context as _, Result, ensure};
 use truexec_engine::{Context, Engine};
 use truexec_report::{Arrivals, Check, DeviceKind, Load, Profile, Report, Sample, Stop};
-use truexec_stats::{Progress, StoppingRule, median, warm_up_length};
+use truexec_stats::{Progress, StoppingRule, warm_up_length};
 use truexec_tensor::Tensor;
 
 use crate::inputs::{Completed, Inputs};
@@ -107,7 +107,10 @@ impl Bench {
     pub(crate) fn warm_up(&mut self, load: &Load, options: &Options) -> Result<Phase> {
         let shortest =
             if self.facts.device.kind == DeviceKind::Cpu { 0.0 } else { SHORTEST_GPU_WARM_UP_SECONDS };
-        let length = Length::AtLeast(options.warm_up.unwrap_or(LONGEST_WARM_UP), load.streams);
+        let length = match options.warm_up.unwrap_or(LONGEST_WARM_UP) {
+            Duration::ZERO => Length::Iterations(0),
+            time => Length::AtLeast(time, load.streams),
+        };
         phase::run(&mut self.contexts, (load, length), options, |times, seconds| {
             options.warm_up.is_none() && seconds >= shortest && warm_up_length(times).is_some()
         })
@@ -145,16 +148,12 @@ impl Bench {
         Ok(report)
     }
 
-    /// Each kernel's median time over several inferences.
     fn profile(&mut self) -> Result<Profile> {
         let (began, mut passes) = (Instant::now(), Vec::new());
         while passes.is_empty() || (passes.len() < PROFILE_PASSES && began.elapsed() < PROFILE_TIME) {
             passes.push(self.contexts[0].profile()?);
         }
-        let typical = |kernel: usize| median(passes.iter().map(|pass| pass[kernel])).unwrap_or(0.0);
-        let mut profile = Profile::new((0..passes[0].len()).map(typical), self.engine.device().roofline()?);
-        profile.passes = Some(passes.len());
-        Ok(profile)
+        Ok(Profile::of_passes(&passes, self.engine.device().roofline()?))
     }
 }
 

@@ -56,7 +56,7 @@ pub struct Options {
 
 impl Options {
     /// The load as this kind of device runs it, so that a report never claims a copy or a graph on the CPU.
-    pub(crate) fn load_on(&self, device: DeviceKind) -> Result<Load> {
+    pub fn load_on(&self, device: DeviceKind) -> Result<Load> {
         let mut load = self.load;
         ensure!(load.streams > 0, "a run needs at least one stream");
         ensure!(self.length != Length::Iterations(0), "a run needs at least one iteration");

@@ -5,6 +5,7 @@ mod console;
 mod measure;
 mod open;
 mod results;
+mod trtexec;
 
 use anyhow::Result;
 use clap::Parser;
@@ -13,6 +14,9 @@ use std::process::ExitCode;
 /// Inspects, builds, checks and measures inference engines for ONNX models.
 #[derive(Parser)]
 #[command(name = "truexec", version)]
+#[command(
+    after_help = "trtexec's flags work too: truexec --onnx=FILE --fp16. `truexec --onnx=FILE --help` lists them."
+)]
 enum Command {
     /// Build and tune an engine
     Build(commands::build::Arguments),
@@ -52,6 +56,9 @@ fn run() -> Result<Status> {
 }
 
 fn main() -> ExitCode {
+    if let Some(words) = trtexec::command() {
+        return trtexec::main(&words);
+    }
     let outcome = run();
     console::clear_progress();
     ExitCode::from(outcome.map_or_else(|error| console::report(&error), |status| status as u8))

@@ -8,15 +8,12 @@ pub fn other_format(bytes: &[u8]) -> Option<String> {
     let has = |offset: usize, magic: &[u8]| bytes.get(offset..).is_some_and(|rest| rest.starts_with(magic));
     let head = &bytes[..bytes.len().min(512)];
     let text = head.strip_prefix(b"\xef\xbb\xbf").unwrap_or(head).trim_ascii_start();
-    let leading_length = bytes.first_chunk().map_or(0, |length| u32::from_le_bytes(*length) as usize);
-    let is_plan_at = |offset| has(offset, b"ftrt") || has(offset, b"ptrt");
 
     let (format, remedy) = if bytes.is_empty() {
         ("empty", "download or export it again")
     } else if is_lfs_pointer(bytes) {
         ("a Git LFS pointer, not the data itself", "run `git lfs pull`, or download the raw file")
-    } else if is_plan_at(0) || (has(4, b"{") && is_plan_at(leading_length.saturating_add(4))) {
-        // Ultralytics puts a length and its own JSON in front of the plan.
+    } else if is_tensorrt_plan(bytes) {
         ("a TensorRT plan, which only TensorRT can read", "use the ONNX file that it was built from")
     } else if has(0, b"PK\x03\x04") {
         (
@@ -54,4 +51,12 @@ pub fn other_format(bytes: &[u8]) -> Option<String> {
 /// Whether `bytes` are what Git LFS leaves in the place of a file that it has not fetched.
 pub fn is_lfs_pointer(bytes: &[u8]) -> bool {
     bytes.starts_with(b"version https://git-lfs")
+}
+
+/// Whether `bytes` start an engine of TensorRT's.
+pub fn is_tensorrt_plan(bytes: &[u8]) -> bool {
+    let is_plan_at = |offset: usize| matches!(bytes.get(offset..), Some([b'f' | b'p', b't', b'r', b't', ..]));
+    // Ultralytics puts a length and its own JSON in front of the plan.
+    let leading_length = bytes.first_chunk().map_or(0, |length| u32::from_le_bytes(*length) as usize);
+    is_plan_at(0) || (bytes.get(4) == Some(&b'{') && is_plan_at(leading_length.saturating_add(4)))
 }

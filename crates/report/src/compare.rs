@@ -78,40 +78,51 @@ impl Comparison {
         } else {
             Ratio::of_medians(estimate(base, &base_side.compute_ms), estimate(new, &new_side.compute_ms))
         };
-        Self::new(base, new, ratio, threshold)
+        Self::new(base, new, ratio, threshold, None)
     }
 
     /// Compares two runs that took turns; each round is a `(base, new)` pair of median compute times.
     pub fn of_rounds(base: &Report, new: &Report, rounds: &[(f64, f64)], threshold: f64) -> Result<Self> {
         let ratio = Ratio::of_pairs(rounds).context("no round of the comparison was completed")?;
-        Ok(Self { rounds: Some(rounds.len()), ..Self::new(base, new, ratio, threshold)? })
+        Self::new(base, new, ratio, threshold, Some(rounds.len()))
     }
 
-    fn new(base: &Report, new: &Report, ratio: Ratio, threshold: f64) -> Result<Self> {
+    fn new(base: &Report, new: &Report, ratio: Ratio, threshold: f64, rounds: Option<usize>) -> Result<Self> {
         let changes = plan_difference::between(base, new);
-        let own_findings = [("Base run", base), ("New run", new)].into_iter().flat_map(|(label, report)| {
-            // The verdict rests on medians, so a thin tail does not bear on it.
-            let relevant = report.findings.iter().filter(|finding| finding.code != Code::TooFewSamples);
-            relevant.map(move |finding| finding.about(label))
-        });
         Ok(Self {
             schema: Schema::default(),
             verdict: ratio.verdict(threshold),
             ratio: ratio.value,
             ratio_interval: ratio.interval.map(ends),
             threshold,
-            rounds: None,
+            rounds,
             base: side(base, "base")?,
             new: side(new, "new")?,
             warnings: warnings(base, new),
             findings: widened(base, new, &changes)
                 .or_else(|| no_longer_asked(base, new, ratio))
                 .into_iter()
-                .chain(own_findings)
+                .chain(own_findings(base, new, rounds.is_some()))
                 .collect(),
             changes,
         })
     }
+}
+
+/// The findings of the two runs that bear on the verdict. It rests on medians, so a thin tail does not;
+/// and taking turns cancels jitter.
+fn own_findings(base: &Report, new: &Report, took_turns: bool) -> Vec<Finding> {
+    let is_relevant = |finding: &&Finding| match finding.code {
+        Code::TooFewSamples => false,
+        Code::Bimodal | Code::Outliers | Code::Drift => !took_turns,
+        _ => true,
+    };
+    let of_base = base.findings.iter().filter(is_relevant);
+    let of_new = new.findings.iter().filter(is_relevant).filter(|finding| !base.findings.contains(finding));
+    (of_base
+        .map(|finding| finding.about(if new.findings.contains(finding) { "Both runs" } else { "Base run" })))
+    .chain(of_new.map(|finding| finding.about("New run")))
+    .collect()
 }
 
 fn side(report: &Report, label: &str) -> Result<Side> {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::plan::{KernelSummary, PlanSummary, Precision};
+use crate::samples::Summary;
 
 /// The most that a device was measured to do.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -48,8 +49,10 @@ impl Roofline {
 pub struct KernelTime {
     /// The kernel's name.
     pub name: String,
-    /// Its time when run on its own.
+    /// Its median time when run on its own.
     pub ms: f64,
+    /// Its mean time.
+    pub mean_ms: Option<f64>,
     /// Its least possible time over its real time. Above 1, its data came from the cache.
     pub roofline_share: Option<f64>,
     /// The limit that `roofline_share` refers to.
@@ -78,6 +81,17 @@ impl Profile {
     pub fn new(kernel_ms: impl IntoIterator<Item = f64>, roofline: Option<Roofline>) -> Self {
         let kernels = kernel_ms.into_iter().map(|ms| KernelTime { ms, ..KernelTime::default() }).collect();
         Self { kernels, roofline, ..Self::default() }
+    }
+
+    /// The same, from several inferences that each give every kernel's time.
+    pub fn of_passes(passes: &[Vec<f64>], roofline: Option<Roofline>) -> Self {
+        let time = |kernel: usize| {
+            let times: Vec<f64> = passes.iter().filter_map(|pass| pass.get(kernel).copied()).collect();
+            let summary = Summary::of(&times).unwrap_or_default();
+            KernelTime { ms: summary.median, mean_ms: summary.mean, ..KernelTime::default() }
+        };
+        let kernels = (0..passes.first().map_or(0, Vec::len)).map(time).collect();
+        Self { kernels, roofline, passes: Some(passes.len()), ..Self::default() }
     }
 
     pub(crate) fn analyze(&mut self, plan: &PlanSummary, compute_ms: Option<f64>) {

@@ -161,6 +161,7 @@ fn rhythm(report: &Report, slow: &[usize]) -> String {
         }
         (Some(period_ms), None) => format!("They recur every {}.", milliseconds(period_ms)),
         (None, Some(iterations)) => format!("They recur every {iterations:.1} iterations."),
+        (None, None) if slow.len() > 20 => "No period shows.".into(),
         (None, None) => format!("No period shows; counting from 0, they are {}.", words::some_of(slow, 5)),
     }
 }

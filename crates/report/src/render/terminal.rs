@@ -20,7 +20,7 @@ fn block(block: &Block) -> String {
         }
         Block::Heading(text) | Block::Paragraph(text) => wrap("", text),
         Block::Facts(facts) => {
-            facts.iter().map(|(label, text)| wrap(&format!("  {label:<11}"), text)).collect()
+            facts.iter().map(|(label, text)| wrap(&format!("  {label:<12}"), text)).collect()
         }
         Block::Table(rows) => table(rows),
         Block::Findings(findings) if findings.is_empty() => "No findings.\n".to_owned(),

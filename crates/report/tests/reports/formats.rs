@@ -35,9 +35,9 @@ fn the_summary_leads_with_the_answer() {
           compute     1.000    0.995     1.00     1.00     1.00
           copy out   0.0100   0.0100   0.0100   0.0100   0.0100
 
-          Load       pipelined, with pinned copies, CUDA graph; 1,000 iterations in 1.000 s
-          Work       300 GFLOP in 3 kernels, 300 TFLOP/s; 100% fp16 by FLOPs; 100% fp16 by time
-          GPU        1980 MHz, 300 W, 300 mJ per sample
+          Load        pipelined, with pinned copies, CUDA graph; 1,000 iterations in 1.000 s
+          Work        300 GFLOP in 3 kernels, 300 TFLOP/s; 100% fp16 by FLOPs; 100% fp16 by time
+          GPU         1980 MHz, 300 W, 300 mJ per sample
 
         Kernels
 

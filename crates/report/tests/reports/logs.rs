@@ -101,7 +101,7 @@ fn a_healthy_log_gives_its_figures_and_no_findings() {
           compute     1.50     1.49    1.51    1.54    1.56
           copy out  0.0100  0.00990  0.0101  0.0103  0.0104
 
-          Load       pipelined, with pinned copies; 1,000 iterations in 1.50 s
+          Load        pipelined, with pinned copies; 1,000 iterations in 1.50 s
     "#]]
     .assert_eq(&HEALTHY.run().text());
 }
@@ -217,7 +217,7 @@ fn the_old_layout_is_read_and_its_zero_throughput_is_not_believed() {
           enqueue    2.50
           compute    33.1  32.9  41.0  41.3
 
-          Load       pipelined, with pinned copies; 300 iterations in 10.2 s
+          Load        pipelined, with pinned copies; 300 iterations in 10.2 s
     "#]]
     .assert_eq(&run.text());
 }
