@@ -1,7 +1,6 @@
 //! One graph of concrete shapes, planned and built on a device.
 
 use crate::backend::{Backend, Cpu, Executable, Job};
-use crate::generate::index_limits;
 use crate::{BuildOptions, Device, KernelCheck, Progress, Request};
 use anyhow::{Result, ensure};
 use bytes::Bytes;
@@ -50,7 +49,7 @@ impl Compiled {
             saved,
             progress: &*device.progress,
         };
-        Ok(Self { executable: device.backend.build(job)?, plan, index_limits: index_limits(graph) })
+        Ok(Self { executable: device.backend.build(job)?, plan, index_limits: graph.index_limits() })
     }
 
     /// One inference in a context of its own, on inputs in the plan's order.

@@ -54,7 +54,8 @@ pub struct Progress<'a> {
 }
 
 impl<'a> Progress<'a> {
-    pub(crate) fn new(stage: &'a str, done: usize, total: usize) -> Self {
+    /// A stage that has done `done` of `total` things. A total of zero means that they are not counted.
+    pub fn new(stage: &'a str, done: usize, total: usize) -> Self {
         Self { stage, done, total }
     }
 }

@@ -20,6 +20,7 @@ mod builder;
 mod evaluate;
 mod graph;
 mod index;
+mod ranges;
 mod scalar_op;
 
 pub use builder::{Builder, broadcast_shapes};
