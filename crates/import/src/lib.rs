@@ -33,11 +33,13 @@ mod session;
 mod support;
 mod survey;
 mod tail;
+mod walk;
 
 pub use ops::operator_manual;
-pub use support::{Blocker, labels, unsupported};
+pub use support::{Blocker, labels, qualified_name, unsupported};
 pub use survey::{import, survey};
 pub use tail::Tail;
+pub use walk::Walk;
 
 use anyhow::Result;
 use std::collections::{BTreeMap, BTreeSet};

@@ -83,13 +83,13 @@ pub struct Session<'a> {
     pub notes: RefCell<Vec<String>>,
     /// The ranges of the 2-bit and 4-bit initializers, which are held as 8-bit ones.
     pub narrow_ranges: RefCell<HashMap<String, [i64; 2]>>,
-    functions: &'a Functions,
+    pub functions: Functions,
     failure: RefCell<Option<anyhow::Error>>,
     node_count: Cell<usize>,
 }
 
 impl<'a> Session<'a> {
-    pub fn new(functions: &'a Functions, evaluator: Evaluator<'a>) -> Self {
+    pub fn new(functions: Functions, evaluator: Evaluator<'a>) -> Self {
         Self {
             builder: RefCell::default(),
             knowledge: RefCell::default(),

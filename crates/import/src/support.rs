@@ -54,6 +54,7 @@ pub fn unsupported(model: &Model) -> Vec<Blocker> {
     live.flat_map(|(node, label)| functions.unsupported_in(node, &label)).collect()
 }
 
+/// A node's operator, after its domain if that is not the standard one.
 pub fn qualified_name(node: &Node) -> String {
     if node.domain.is_empty() { node.op_type.clone() } else { format!("{}.{}", node.domain, node.op_type) }
 }

@@ -1,15 +1,13 @@
 //! Imports a whole model. A node that fails stops only what follows from it, so all faults are found at once.
 
-use crate::limits::MOST_AXES;
-use crate::session::{Item, Scope, Session};
-use crate::support::{Functions, labels, qualified_name};
-use crate::{Bindings, Blocker, Evaluator, Facts, Imported, Tail, ops};
-use anyhow::{Context, Result, bail, ensure};
+use crate::session::Item;
+use crate::support::{labels, qualified_name};
+use crate::{Bindings, Blocker, Evaluator, Imported, Tail, Walk};
+use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
-use std::collections::{BTreeMap, HashSet};
-use truexec_ir::{Op, Value};
+use std::collections::HashSet;
+use truexec_ir::Value;
 use truexec_onnx::{Graph, Model, ValueInfo};
-use truexec_tensor::{Dims, Tensor};
 
 /// How many nodes or tensors a message names before it only counts them.
 const MOST_NAMED: usize = 8;
@@ -23,103 +21,40 @@ pub fn import(model: &Model, bindings: &Bindings, evaluator: Evaluator) -> Resul
 
 /// Like [`import`], but returns the nodes that fail beside what could be imported, which then cannot run.
 pub fn survey(model: &Model, bindings: &Bindings, evaluator: Evaluator) -> Result<(Imported, Vec<Blocker>)> {
-    let (graph, functions) = (&model.graph, Functions::of(model));
-    let session = Session::new(&functions, evaluator);
-    let mut scope = Scope::root(model.opsets.clone().into());
-    if model.opset() > ops::NEWEST_OPSET {
-        let (opset, newest) = (model.opset(), ops::NEWEST_OPSET);
-        let note = format!(
-            "the model has opset {opset}, and its operators are given their meaning in opset {newest}, the newest known; check its outputs"
-        );
-        session.notes.borrow_mut().push(note);
-    }
-    for input in &graph.inputs {
-        let value =
-            bind_input(&session, input, bindings).with_context(|| format!("input `{}`", input.name))?;
-        scope.items.insert(input.name.clone(), Item::Tensor(value));
-    }
-    let weight = |name: &str, tensor: Tensor| {
-        let mut builder = session.builder.borrow_mut();
-        let dtype = bindings.weight_types.get(name).copied().unwrap_or(tensor.dtype());
-        let stored = builder.weight(name, tensor);
-        builder.cast(stored, dtype).map(Item::Tensor)
-    };
-    for (name, tensor) in &graph.initializers {
-        scope.items.insert(name.clone(), weight(name, tensor.clone())?);
-    }
-    session.bind_foreign_initializers(graph, &mut scope);
-
-    let mut blockers = Vec::new();
+    let (graph, mut walk, mut blockers) =
+        (&model.graph, Walk::start(model, bindings, evaluator)?, Vec::new());
     let nodes = graph.nodes.iter().zip(labels(&graph.nodes)).zip(graph.live_nodes());
     for (node, label) in nodes.filter_map(|(labelled, is_live)| is_live.then_some(labelled)) {
-        let mut found = functions.unsupported_in(node, &label);
-        let outputs = match (node.constant_value(), &node.outputs[..]) {
-            _ if !found.is_empty() => None,
-            (Some(tensor), [name]) if tensor.bytes().len() >= Model::LEAST_WEIGHT_BYTES => {
-                Some(vec![weight(name, tensor)?])
-            }
-            _ => match session.run_node(node, &label.as_str().into(), &scope) {
-                Ok(outputs) => Some(outputs),
-                Err(error) => {
-                    found.push(Blocker {
-                        node: label,
-                        operator: qualified_name(node),
-                        fault: Some(format!("{error:#}")),
-                    });
-                    None
-                }
-            },
-        };
-        let never = Item::Later { step: usize::MAX, output: 0 };
-        scope.bind(&node.outputs, outputs.unwrap_or_else(|| vec![never; node.outputs.len()]));
+        let mut found = walk.session.functions.unsupported_in(node, &label);
+        if found.is_empty()
+            && let Err(error) = walk.step(node, &label)
+        {
+            found.push(Blocker {
+                node: label,
+                operator: qualified_name(node),
+                fault: Some(format!("{error:#}")),
+            });
+        }
+        if !found.is_empty() {
+            walk.scope
+                .bind(&node.outputs, vec![Item::Later { step: usize::MAX, output: 0 }; node.outputs.len()]);
+        }
         blockers.extend(found);
     }
-    Ok((finish(session, graph, &scope, functions.clone())?, blockers))
+    Ok((finish(&walk, graph)?, blockers))
 }
 
-fn bind_input(session: &Session, input: &ValueInfo, bindings: &Bindings) -> Result<Value> {
-    let kind = input.type_name();
-    let dtype = input
-        .dtype
-        .with_context(|| format!("its type is {kind}, and only tensors of numbers are supported"))?;
-    let given = bindings.values.get(&input.name);
-    let shape = bindings.shapes.get(&input.name).cloned().or(given.map(|tensor| tensor.shape().to_vec()));
-    let shape = shape.or(input.fixed_shape()).context("its shape is not fixed, and none was given")?;
-    ensure!(shape.len() <= MOST_AXES, "it has {} axes, and the limit is {MOST_AXES}", shape.len());
-    let mut builder = session.builder.borrow_mut();
-    // A broadcast takes no memory, and is refused if the shape is too large to address.
-    builder.full(dtype, &shape, 0)?;
-    let value = builder.input(&input.name, dtype, &shape);
-    if let Some(tensor) = given.filter(|tensor| tensor.shape() == shape) {
-        ensure!(tensor.dtype() == dtype, "it must be {dtype} {}, but it is {tensor:?}", Dims(&shape));
-        session.knowledge.borrow_mut().inputs.insert(value, tensor.clone());
-    } else if shape.contains(&0) {
-        session.knowledge.borrow_mut().computed.insert(value, Tensor::from_bytes(dtype, shape, Vec::new())?);
-    }
-    Ok(value)
-}
-
-fn finish(session: Session, graph: &Graph, scope: &Scope, functions: Functions) -> Result<Imported> {
+fn finish(walk: &Walk, graph: &Graph) -> Result<Imported> {
+    let Walk { session, scope, .. } = walk;
+    let tensors = scope.items.keys().filter_map(|name| Some((name.clone(), walk.facts(name)?))).collect();
     let (builder, knowledge) = (session.builder.take(), session.knowledge.take());
-    let facts = |value: Value| {
-        let node = &builder.graph()[value];
-        let stored = if let Op::Const(constant) = &node.op { Some(&constant.tensor) } else { None };
-        let value = stored.or(knowledge.computed.get(&value)).cloned();
-        Facts { dtype: node.dtype, shape: node.shape.clone(), is_constant: node.is_constant, value }
-    };
-    let tensors: BTreeMap<_, _> = (scope.items.iter())
-        .filter_map(|(name, item)| match item {
-            Item::Tensor(value) if !name.is_empty() => Some((name.clone(), facts(*value))),
-            _ => None,
-        })
-        .collect();
-
     ensure!(!graph.outputs.is_empty(), "the model has no outputs");
     let named = |output: &ValueInfo| anyhow::Ok((output.name.clone(), scope.get(&output.name)?));
     let outputs: Vec<_> = graph.outputs.iter().map(named).try_collect()?;
     let (head_outputs, tail): (Vec<_>, _) =
         if outputs.iter().any(|(_, item)| matches!(item, Item::Later { .. })) {
-            let (tail, taken) = Tail::new(builder.graph(), session.steps.take(), outputs, functions)?;
+            let (tail, taken) =
+                Tail::new(builder.graph(), session.steps.take(), outputs, session.functions.clone())?;
             let named = scope.items.iter().filter_map(|(name, item)| match item {
                 Item::Tensor(value) => Some((*value, name)),
                 _ => None,

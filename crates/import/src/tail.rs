@@ -60,7 +60,7 @@ impl Tail {
 
     /// Computes all of the model's outputs.
     pub fn run(&self, head_outputs: &[Tensor], evaluator: Evaluator) -> Result<Vec<Tensor>> {
-        let session = Session::new(&self.functions, evaluator);
+        let session = Session::new(self.functions.clone(), evaluator);
         let renamed = self.start(&session, head_outputs)?;
         let resolve = |item: &Item, results: &[Vec<Item>]| match item {
             Item::Tensor(value) => Item::Tensor(renamed[value]),

@@ -87,14 +87,28 @@ pub fn reversed_within<'a>(op: Call<'a>, x: Expr<'a>, time: usize, lengths: Expr
     x.take_along(time, (lengths - steps - 1.0).when(steps.lt(lengths), steps))
 }
 
-fn reduction(op: Call) -> Result<Option<ReduceOp>> {
-    Ok(match op.choice("reduction", &["none", "add", "mul", "max", "min"])? {
+/// Scatters as the attribute `reduction` says, by a function that takes the data, the updates and a way to combine them.
+fn with_reduction<'a>(
+    op: Call<'a>,
+    write: impl Fn(Expr<'a>, Expr<'a>, Option<ReduceOp>) -> Result<Expr<'a>>,
+) -> Result<Expr<'a>> {
+    let (data, updates) = (op.input(0)?, op.input(2)?);
+    let combine = match op.choice("reduction", &["none", "add", "mul", "max", "min", "mean"])? {
+        "none" => None,
         "add" => Some(ReduceOp::Sum),
         "mul" => Some(ReduceOp::Product),
         "max" => Some(ReduceOp::Max),
         "min" => Some(ReduceOp::Min),
-        _ => None,
-    })
+        _ => {
+            let wide = |x: Expr<'a>| if x.dtype().is_float() { x.widened() } else { x.cast(DType::I64) };
+            let ones = |x: Expr<'a>| wide(x).number(1).broadcast(&x.shape());
+            let total = write(wide(data), wide(updates), Some(ReduceOp::Sum))?;
+            let count = write(ones(data)?, ones(updates)?, Some(ReduceOp::Sum))?;
+            let whole = if data.dtype().is_float() { total } else { total - floored_remainder(total, count) };
+            return Ok((whole / count).cast(data.dtype()));
+        }
+    };
+    write(data, updates, combine)
 }
 
 /// Writes `updates` at `coordinates`, which are on the leading axes of `data` and have one shape.
@@ -131,8 +145,8 @@ pub fn scatter<'a>(
 }
 
 fn scatter_elements(op: Call) -> Result<Expr> {
-    let [data, indices, updates] = op.inputs()?;
-    scatter_along(op, data, op.axis(0, data.rank())?, indices, updates, reduction(op)?)
+    let (axis, indices) = (op.axis(0, op.input(0)?.rank())?, op.input(1)?);
+    with_reduction(op, |data, updates, combine| scatter_along(op, data, axis, indices, updates, combine))
 }
 
 fn scatter_along<'a>(
@@ -150,8 +164,8 @@ fn scatter_along<'a>(
 }
 
 fn scatter_nd(op: Call) -> Result<Expr> {
-    let [data, indices, updates] = op.inputs()?;
-    scatter(op, data, &coordinates(indices, data.rank())?, updates, reduction(op)?)
+    let coordinates = coordinates(op.input(1)?, op.input(0)?.rank())?;
+    with_reduction(op, |data, updates, combine| scatter(op, data, &coordinates, updates, combine))
 }
 
 fn tensor_scatter(op: Call) -> Result<Expr> {

@@ -23,12 +23,15 @@ pub fn scaled(x: Expr, factor: f64) -> Expr {
     if factor == 1.0 { x } else { (wide * factor).cast(x.dtype()) }
 }
 
+/// An input, with its last two axes swapped if the attribute `transposed` says so.
+pub fn operand<'a>(op: Call<'a>, position: usize, transposed: &'static str) -> Result<Expr<'a>> {
+    let x = op.input(position)?;
+    if op.flag(transposed, false) && x.rank() > 1 { x.move_axis(x.rank() - 2, x.rank() - 1) } else { Ok(x) }
+}
+
 pub fn gemm(op: Call) -> Result<Expr> {
     op.ignore(&["broadcast"]);
-    let matrix = |position, transposed| {
-        op.input(position)?.transpose(if op.flag(transposed, false) { &[1, 0] } else { &[0, 1] })
-    };
-    let product = matrix(0, "transA")?.matmul(matrix(1, "transB")?)?;
+    let product = operand(op, 0, "transA")?.matmul(operand(op, 1, "transB")?)?;
     let (alpha, beta) = (op.float("alpha").unwrap_or(1.0), op.float("beta").unwrap_or(1.0));
     let bias =
         op.optional(2)?.filter(|_| beta != 0.0).map(|bias| scaled(bias, beta).broadcast(&product.shape()));

@@ -1,6 +1,7 @@
 //! The operators that ONNX Runtime's quantizers write. Products keep their 8-bit data; the rest is done in floats.
 
 use super::activation::{leaky_relu, softmax_axes_at};
+use super::matrix::operand;
 use super::packing::Digits;
 use super::pooling::{average, spatial_axes};
 use super::quantization::{Signed, integer_matmul, quantize_dynamically, round_to, signed};
@@ -69,11 +70,8 @@ fn matmul_to_float(op: Call) -> Result<Expr> {
 }
 
 fn gemm(op: Call) -> Result<Expr> {
-    let matrix = |position, transposed| {
-        let data =
-            op.input(position)?.transpose(if op.flag(transposed, false) { &[1, 0] } else { &[0, 1] })?;
-        Signed::new(data, op.optional(position + 2)?)
-    };
+    let matrix =
+        |position, transposed| Signed::new(operand(op, position, transposed)?, op.optional(position + 2)?);
     let sums = integer_matmul(matrix(0, "transA")?, matrix(3, "transB")?)?.plus(op.optional(6)?);
     let result = sums.as_float() * (op.input(1)? * op.input(4)? * op.float("alpha").unwrap_or(1.0));
     if op.optional(7)?.is_some() { stored(op, result, 7) } else { Ok(result) }

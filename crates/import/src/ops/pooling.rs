@@ -45,6 +45,10 @@ pub fn average<'a>(op: Call<'a>, x: Expr<'a>) -> Result<Expr<'a>> {
         let count = |place| (taps_before(counted.end, place) - taps_before(counted.start, place)) as i64;
         let is_uniform =
             [0, pool.counts[k].saturating_sub(1)].iter().all(|&place| count(place) == pool.taps[k] as i64);
+        ensure!(
+            is_uniform || !counts_padding || axis.dilation == 1,
+            "ONNX and ONNX Runtime disagree on count_include_pad where a dilated window overhangs; pad the input so that none does"
+        );
         divisor = divisor
             * op.table(x.dtype(), &[if is_uniform { 1 } else { pool.counts[k] }], count)?
                 .along(2 + k, x.rank())?;

@@ -92,7 +92,7 @@ pub fn quantize_dynamically(x: Expr) -> Result<[Expr; 3]> {
     let axes = (0..x.rank()).collect_vec();
     let least = x.reduce_away(ReduceOp::Min, &axes)?.min(0.0);
     let range = x.reduce_away(ReduceOp::Max, &axes)?.max(0.0) - least;
-    let scale = range.unless(range.equals(0.0), 1.0) / 255.0;
+    let scale = (range / 255.0).unless(range.equals(0.0), 1.0);
     let zero = (-least / scale).quantize(DType::U8);
     Ok([round_to(DType::U8, x / scale, Some(zero)), scale, zero])
 }

@@ -128,7 +128,7 @@ impl Stretch {
     /// The place in the input that the output at `position` stands for.
     fn source(&self, rule: &str, position: f64) -> f64 {
         let (from, exact) = (self.from as f64, self.from as f64 * self.scale);
-        let fraction = position / (exact - 1.0);
+        let fraction = position / (self.to as f64 - 1.0);
         let [start, end] = self.region;
         let place = match rule {
             "asymmetric" => position / self.scale,

@@ -1,0 +1,100 @@
+//! An import that goes one node at a time, for those who decide on each node as they see its inputs.
+
+use crate::known::Need;
+use crate::limits::MOST_AXES;
+use crate::session::{Item, Scope, Session};
+use crate::support::Functions;
+use crate::{Bindings, Evaluator, Facts, ops};
+use anyhow::{Context, Result, ensure};
+use truexec_ir::{Op, Value};
+use truexec_onnx::{Model, Node, ValueInfo};
+use truexec_tensor::{Dims, Tensor};
+
+/// The tensors of a model's main graph, as far as its nodes have been given.
+pub struct Walk<'a> {
+    pub(crate) session: Session<'a>,
+    pub(crate) scope: Scope<'static>,
+    bindings: &'a Bindings,
+}
+
+impl<'a> Walk<'a> {
+    /// Starts with the inputs and the initializers of `model`.
+    pub fn start(model: &Model, bindings: &'a Bindings, evaluator: Evaluator<'a>) -> Result<Self> {
+        let session = Session::new(Functions::of(model), evaluator);
+        let mut walk = Self { session, scope: Scope::root(model.opsets.clone().into()), bindings };
+        if model.opset() > ops::NEWEST_OPSET {
+            walk.session.notes.get_mut().push(format!(
+                "the model has opset {}, and its operators are given their meaning in opset {}, the newest known; check its outputs",
+                model.opset(),
+                ops::NEWEST_OPSET
+            ));
+        }
+        for input in &model.graph.inputs {
+            let value = bind_input(&walk.session, input, bindings);
+            let value = value.with_context(|| format!("input `{}`", input.name))?;
+            walk.scope.items.insert(input.name.clone(), Item::Tensor(value));
+        }
+        model.graph.initializers.iter().try_for_each(|(name, tensor)| walk.weight(name, tensor.clone()))?;
+        walk.session.bind_foreign_initializers(&model.graph, &mut walk.scope);
+        Ok(walk)
+    }
+
+    /// Imports `node`. Its outputs replace any tensors of their names.
+    pub fn step(&mut self, node: &Node, label: &str) -> Result<()> {
+        if let (Some(tensor), [name]) = (node.constant_value(), &node.outputs[..])
+            && tensor.bytes().len() >= Model::LEAST_WEIGHT_BYTES
+        {
+            return self.weight(name, tensor);
+        }
+        let outputs = self.session.run_node(node, &label.into(), &self.scope)?;
+        self.scope.bind(&node.outputs, outputs);
+        Ok(())
+    }
+
+    /// What is known of a tensor, or `None` if there is none of that name before the model runs.
+    pub fn facts(&self, name: &str) -> Option<Facts> {
+        let Ok(Item::Tensor(value)) = self.scope.get(name) else { return None };
+        let (builder, knowledge) = (self.session.builder.borrow(), self.session.knowledge.borrow());
+        let node = &builder.graph()[value];
+        let stored = if let Op::Const(constant) = &node.op { Some(&constant.tensor) } else { None };
+        let value = stored.or(knowledge.computed.get(&value)).cloned();
+        Some(Facts { dtype: node.dtype, shape: node.shape.clone(), is_constant: node.is_constant, value })
+    }
+
+    /// The elements of a tensor, if they can be worked out before the model runs.
+    pub fn value(&self, name: &str) -> Option<Tensor> {
+        let Ok(Item::Tensor(value)) = self.scope.get(name) else { return None };
+        self.session.known(value, Need::Setting).ok()
+    }
+
+    fn weight(&mut self, name: &str, tensor: Tensor) -> Result<()> {
+        let builder = self.session.builder.get_mut();
+        let dtype = self.bindings.weight_types.get(name).copied().unwrap_or(tensor.dtype());
+        let stored = builder.weight(name, tensor);
+        builder.set_origins([]);
+        self.scope.items.insert(name.into(), Item::Tensor(builder.cast(stored, dtype)?));
+        Ok(())
+    }
+}
+
+fn bind_input(session: &Session, input: &ValueInfo, bindings: &Bindings) -> Result<Value> {
+    let kind = input.type_name();
+    let dtype = input
+        .dtype
+        .with_context(|| format!("its type is {kind}, and only tensors of numbers are supported"))?;
+    let given = bindings.values.get(&input.name);
+    let shape = bindings.shapes.get(&input.name).cloned().or(given.map(|tensor| tensor.shape().to_vec()));
+    let shape = shape.or(input.fixed_shape()).context("its shape is not fixed, and none was given")?;
+    ensure!(shape.len() <= MOST_AXES, "it has {} axes, and the limit is {MOST_AXES}", shape.len());
+    let mut builder = session.builder.borrow_mut();
+    // A broadcast takes no memory, and is refused if the shape is too large to address.
+    builder.full(dtype, &shape, 0)?;
+    let value = builder.input(&input.name, dtype, &shape);
+    if let Some(tensor) = given.filter(|tensor| tensor.shape() == shape) {
+        ensure!(tensor.dtype() == dtype, "it must be {dtype} {}, but it is {tensor:?}", Dims(&shape));
+        session.knowledge.borrow_mut().inputs.insert(value, tensor.clone());
+    } else if shape.contains(&0) {
+        session.knowledge.borrow_mut().computed.insert(value, Tensor::from_bytes(dtype, shape, Vec::new())?);
+    }
+    Ok(value)
+}

@@ -1,0 +1,110 @@
+//! ONNX's own operator cases, in one process, on the device that `TRUEXEC_TEST_DEVICE` names.
+//!
+//! Every case must be right, except that those in `refused.txt` must be refused.
+
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
+use libtest_mimic::{Arguments, Trial};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use truexec_engine::{BuildOptions, DType, Device, Engine, Model, Tensor};
+use truexec_tensor::read_npz;
+
+const WRITE_CASES: &str = include_str!("cases.py");
+const REFUSED: &str = include_str!("refused.txt");
+/// The release of the onnx package that `refused.txt` is for, and how many cases it has.
+const RELEASE: (&str, usize) = ("1.24.0", 1833);
+
+fn main() -> Result<std::process::ExitCode> {
+    let scratch = tempfile::tempdir()?;
+    let Some(folder) = cases(scratch.path())? else {
+        println!("SKIPPED: ONNX's operator cases need a Python with the onnx package; see docs/testing.md");
+        return Ok(std::process::ExitCode::SUCCESS);
+    };
+    let version = std::fs::read_to_string(folder.join("version"))?;
+    let entries: Vec<_> = folder.read_dir()?.map_ok(|entry| entry.path()).try_collect()?;
+    let cases = entries.into_iter().filter(|path| path.is_dir()).sorted().collect_vec();
+    let is_pinned = version == RELEASE.0;
+    ensure!(!is_pinned || cases.len() == RELEASE.1, "there are {} cases, not {}", cases.len(), RELEASE.1);
+    if !is_pinned {
+        println!(
+            "These are the cases of onnx {version}, not {}: a refusal is shown, and is no failure.",
+            RELEASE.0
+        );
+    }
+
+    let device = truexec_tests::device()?;
+    let trial = |case: PathBuf| {
+        let (device, name) =
+            (device.clone(), case.file_name().unwrap_or_default().to_string_lossy().into_owned());
+        let is_listed = REFUSED.lines().any(|line| line == name);
+        let test = move || match (run(&case, &device), is_listed) {
+            (Ok(_), true) if is_pinned => bail!("it is no longer refused; take it out of refused.txt"),
+            (Ok(outputs), _) => compare(&outputs, &read_npz(case.join("outputs.npz"))?),
+            (Err(_), true) => Ok(()),
+            (Err(error), false) if is_pinned => Err(error),
+            (Err(error), false) => {
+                eprintln!("refused: {error:#}");
+                Ok(())
+            }
+        };
+        let kind = if is_listed { "refused" } else { "right" };
+        Trial::test(format!("onnx/{kind}/{name}"), move || {
+            test().map_err(|error| format!("{error:#}").into())
+        })
+    };
+    Ok(libtest_mimic::run(&Arguments::from_args(), cases.into_iter().map(trial).collect()).exit_code())
+}
+
+/// The folder that `TRUEXEC_TEST_CASES` names, or else `scratch` once the cases are written to it.
+fn cases(scratch: &Path) -> Result<Option<PathBuf>> {
+    if let Some(folder) = std::env::var_os("TRUEXEC_TEST_CASES") {
+        return Ok(Some(folder.into()));
+    }
+    let has_onnx = |python: &String| {
+        Command::new(python)
+            .args(["-c", "import onnx"])
+            .stderr(Stdio::null())
+            .status()
+            .is_ok_and(|status| status.success())
+    };
+    let Some(python) = ["python3".into()].into_iter().chain(std::env::var("PYTHON")).find(has_onnx) else {
+        return Ok(None);
+    };
+    ensure!(
+        Command::new(python).args(["-c", WRITE_CASES]).arg(scratch).status()?.success(),
+        "cannot write the cases"
+    );
+    Ok(Some(scratch.into()))
+}
+
+fn run(case: &Path, device: &Device) -> Result<Vec<(String, Tensor)>> {
+    let mut options = BuildOptions::default();
+    options.inputs = read_npz(case.join("inputs.npz"))?;
+    let engine = Engine::build(Model::load(case.join("model.onnx"))?, device, &options)?;
+    engine.context()?.run(&options.inputs)
+}
+
+fn compare(outputs: &[(String, Tensor)], references: &[(String, Tensor)]) -> Result<()> {
+    for (name, wanted) in references {
+        let (_, found) = outputs
+            .iter()
+            .find(|output| output.0 == *name)
+            .with_context(|| format!("`{name}` is missing"))?;
+        let is_alike = (found.dtype(), found.shape()) == (wanted.dtype(), wanted.shape());
+        ensure!(is_alike, "`{name}` is {found:?}, not {wanted:?}");
+        let (relative, absolute) = if wanted.dtype() == DType::F16 { (4e-3, 2e-3) } else { (1e-3, 1e-5) };
+        for (position, (found, wanted)) in found.scalars().zip(wanted.scalars()).enumerate() {
+            let is_close = match (found, wanted) {
+                (truexec_tensor::Scalar::Float(a), truexec_tensor::Scalar::Float(b)) => {
+                    a == b
+                        || a.is_nan() && b.is_nan()
+                        || b.is_finite() && (a - b).abs() <= absolute + relative * b.abs()
+                }
+                _ => found == wanted,
+            };
+            ensure!(is_close, "element {position} of `{name}` is {found}, not {wanted}");
+        }
+    }
+    Ok(())
+}
