@@ -18,6 +18,12 @@ use std::process::ExitCode;
     after_help = "trtexec's flags work too: truexec --onnx=FILE --fp16. `truexec --onnx=FILE --help` lists them."
 )]
 enum Command {
+    /// Describe a model or an engine, and list all that would keep it from being built
+    Inspect(commands::inspect::Arguments),
+    /// Change a model's batch size, and prove the result
+    Rebatch(commands::rebatch::Arguments),
+    /// Cut a model at named tensors
+    Extract(commands::extract::Arguments),
     /// Build and tune an engine
     Build(commands::build::Arguments),
     /// Run one inference, and save its outputs
@@ -45,6 +51,9 @@ enum Status {
 
 fn run() -> Result<Status> {
     match Command::parse() {
+        Command::Inspect(arguments) => commands::inspect::run(&arguments),
+        Command::Rebatch(arguments) => commands::rebatch::run(&arguments),
+        Command::Extract(arguments) => commands::extract::run(&arguments),
         Command::Build(arguments) => commands::build::run(&arguments),
         Command::Doctor(arguments) => commands::doctor::run(&arguments),
         Command::Run(arguments) => commands::run::run(&arguments),

@@ -100,6 +100,12 @@ impl ShapeArgs {
         options.dims = self.dims.iter().cloned().collect();
         options
     }
+
+    /// The shapes of all inputs with notes, or why they are open. That is an error only if sizes were given.
+    pub fn settle_if_possible(&self, model: &Model) -> Result<Result<(Shapes, Vec<String>)>> {
+        let settled = self.options().input_shapes(model);
+        if self.shapes.is_none() && self.dims.is_empty() { Ok(settled) } else { settled.map(Ok) }
+    }
 }
 
 impl ModelArgs {

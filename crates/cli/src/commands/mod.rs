@@ -5,5 +5,8 @@ pub mod build;
 pub mod compare;
 pub mod doctor;
 pub mod explain;
+pub mod extract;
+pub mod inspect;
+pub mod rebatch;
 pub mod run;
 pub mod sweep;

@@ -1,0 +1,319 @@
+//! `truexec inspect`: what a model or an engine is, without a GPU and without reading weights.
+
+use crate::Status;
+use crate::console::{note, print};
+use crate::open::ShapeArgs;
+use crate::results::{check_targets, write};
+use anyhow::Result;
+use clap::Args;
+use indicatif::{DecimalBytes, HumanCount};
+use itertools::Itertools;
+use serde_json::json;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use truexec_engine::{EngineFile, PlanSummary};
+use truexec_model::{InputShapes, Inspection, Port, inspect, inspect_narrowed};
+use truexec_onnx::Model;
+use truexec_report::{printable, to_json};
+use truexec_tensor::Dims;
+
+/// How many names a line gives before it only counts them, and how much of a metadata value.
+const MOST_NAMED: usize = 3;
+const MOST_CHARACTERS: usize = 80;
+
+#[derive(Args)]
+pub struct Arguments {
+    /// An ONNX file or an engine
+    model: PathBuf,
+    #[command(flatten)]
+    sizes: ShapeArgs,
+    /// Also list every node with the tensors that it gives, or every kernel of an engine
+    #[arg(long)]
+    nodes: bool,
+    /// Write it all as JSON; - is standard output
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<Status> {
+    let path = &arguments.model;
+    check_targets(arguments.json.as_deref(), &[path])?;
+    let engine = EngineFile::is_engine(path).then(|| EngineFile::open(path)).transpose()?;
+    let inspection = match &engine {
+        Some(engine) => {
+            inspect_narrowed(&engine.model()?, &engine.options()?.shapes.0, engine.narrowed_weights()?)?
+        }
+        None => inspect_file(path, &arguments.sizes)?,
+    };
+    if let Some(target) = &arguments.json {
+        let mut document = json!({"schema": 1, "file": path.to_string_lossy(), "model": inspection});
+        if let Some(engine) = &engine {
+            let (origin, options) = (engine.origin(), engine.options()?);
+            document["engine"] = json!({
+                "release": origin.release,
+                "source": origin.source.as_deref().map(Path::to_string_lossy),
+                "source_hash": origin.source_hash,
+                "min_shapes": options.min_shapes.0,
+                "max_shapes": options.max_shapes.0,
+                "pins": options.pins,
+                "plan": engine.summary(),
+            });
+        }
+        write(target, &to_json(&document)?)?;
+    }
+    if arguments.json.as_deref() != Some(Path::new("-")) {
+        let mut page = Page::default();
+        match &engine {
+            Some(engine) => page.engine(path, engine, &inspection, arguments.nodes)?,
+            None => page.model(path, &inspection, arguments.nodes),
+        }
+        print(page.0.iter().map(|line| printable(line.trim_end())).join("\n"))?;
+    }
+    inspection.notes.iter().for_each(note);
+    Ok(Status::Done)
+}
+
+fn inspect_file(path: &Path, sizes: &ShapeArgs) -> Result<Inspection> {
+    let model = Model::load(path)?;
+    let (shapes, notes) = match sizes.settle_if_possible(&model)? {
+        Ok((shapes, notes)) => (shapes.0, notes),
+        Err(open) => (
+            InputShapes::new(),
+            vec![format!("FLOPs, hazards and faulty nodes are not known, because {open}")],
+        ),
+    };
+    let mut inspection = inspect(&model, &shapes)?;
+    inspection.notes.extend(notes);
+    Ok(inspection)
+}
+
+/// Its type and its declared sizes, with what they come to if they are not all numbers.
+pub fn describe_port(port: &Port) -> String {
+    let settled = port.shape.as_ref().map(|shape| Dims(shape).to_string());
+    let is_symbolic = |dims: &&Vec<String>| dims.iter().any(|dim| dim.parse::<usize>().is_err());
+    let sizes = match (port.declared.as_ref().filter(is_symbolic), settled) {
+        (Some(dims), Some(settled)) => format!("{} = {settled}", dims.join(" x ")),
+        (Some(dims), None) => dims.join(" x "),
+        (None, settled) => {
+            settled.or(port.declared.as_ref().map(|dims| dims.join("x"))).unwrap_or("of unknown shape".into())
+        }
+    };
+    format!("{} {sizes}", port.dtype)
+}
+
+fn some_of(names: &[String]) -> String {
+    let shown = names.iter().take(MOST_NAMED).join(", ");
+    if names.len() > MOST_NAMED { format!("{shown} and {} more", names.len() - MOST_NAMED) } else { shown }
+}
+
+fn flops(count: u64) -> String {
+    let units = [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")];
+    match units.iter().find(|(unit, _)| count as f64 >= *unit) {
+        Some((unit, prefix)) => format!("{:.2} {prefix}FLOP", count as f64 / unit),
+        None => format!("{count} FLOP"),
+    }
+}
+
+#[derive(Default)]
+struct Page(Vec<String>);
+
+impl Page {
+    /// Lines beside a heading. With no lines there is no heading.
+    fn section(&mut self, heading: &str, lines: impl IntoIterator<Item = impl Display>) {
+        let headings = [heading].into_iter().chain(std::iter::repeat(""));
+        self.0.extend(headings.zip(lines).map(|(heading, line)| format!("  {heading:<13}{line}")));
+    }
+
+    fn table<const N: usize>(&mut self, heading: &str, rows: impl IntoIterator<Item = [String; N]>) {
+        let rows = rows.into_iter().collect_vec();
+        let width = |column: usize| {
+            rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(MOST_CHARACTERS)
+        };
+        let widths = (0..N).map(width).collect_vec();
+        self.section(
+            heading,
+            rows.iter()
+                .map(|row| row.iter().zip(&widths).map(|(cell, width)| format!("{cell:<width$}")).join("  ")),
+        );
+    }
+
+    fn ports(&mut self, inspection: &Inspection) {
+        for (heading, ports) in [("inputs", &inspection.inputs), ("outputs", &inspection.outputs)] {
+            self.table(heading, ports.iter().map(|port| [port.name.clone(), describe_port(port)]));
+        }
+        let shortened = |value: &str| match value.char_indices().nth(MOST_CHARACTERS) {
+            Some((end, _)) => format!("{}...", &value[..end]),
+            None => value.into(),
+        };
+        self.table(
+            "metadata",
+            inspection.metadata.iter().map(|(key, value)| [key.clone(), shortened(value)]),
+        );
+    }
+
+    fn model(&mut self, path: &Path, inspection: &Inspection, lists_nodes: bool) {
+        let Inspection { producer, ir_version, operators, quantization, blockers, .. } = inspection;
+        let opsets =
+            inspection.opsets.iter().map(|(domain, version)| format!("{domain} {version}")).join(", ");
+        let producer = if producer.is_empty() { String::new() } else { format!(" from {producer}") };
+        self.0.push(format!("{}: an ONNX model{producer}; IR {ir_version}; {opsets}", path.display()));
+        self.ports(inspection);
+
+        let weights = inspection
+            .weight_bytes
+            .iter()
+            .map(|(dtype, &bytes)| format!(", {} of {dtype}", DecimalBytes(bytes)));
+        self.section("parameters", [format!("{}{}", HumanCount(inspection.parameters), weights.format(""))]);
+        let costly = operators.iter().filter(|operator| operator.flops > 0);
+        self.section(
+            "work",
+            inspection.flops.map(|total| {
+                let shares = costly.map(|operator| {
+                    format!(", {:.0}% {}", 100.0 * operator.flops as f64 / total as f64, operator.name)
+                });
+                format!("{} in products{}", flops(total), shares.format(""))
+            }),
+        );
+        let uses =
+            operators.iter().map(|operator| format!("{} {}", operator.count, operator.name)).collect_vec();
+        self.section("operators", uses.chunks(7).map(|line| line.join(", ")));
+
+        let counts =
+            format!("{} Q and {} DQ nodes", quantization.quantize_nodes, quantization.dequantize_nodes);
+        let coverage = match quantization.flops_share {
+            None | Some(0.0) if quantization.quantize_nodes + quantization.dequantize_nodes == 0 => {
+                "none".into()
+            }
+            None => counts,
+            Some(share) => format!("{:.0}% of the work; {counts}", 100.0 * share),
+        };
+        let floats = (!quantization.float_nodes.is_empty())
+            .then(|| format!("left in float: {}", some_of(&quantization.float_nodes)));
+        self.section("quantized", [coverage].into_iter().chain(floats));
+        let hazards = inspection
+            .fp16_hazards
+            .iter()
+            .map(|hazard| format!("{}: {}", hazard.message, some_of(&hazard.nodes)));
+        let comfort = (!inspection.fp16_hazards.is_empty())
+            .then(|| "truexec computes these in FP32 at any precision".into());
+        self.section("FP16 hazards", hazards.chain(comfort));
+        let segment = &inspection.cpu_segment;
+        self.section(
+            "on the CPU",
+            (!segment.is_empty()).then(|| format!("shapes depend on data in {}", some_of(segment))),
+        );
+
+        let by_reason = blockers.iter().into_group_map_by(|blocker| (&blocker.operator, &blocker.reason));
+        self.section(
+            "blockers",
+            by_reason.into_iter().sorted_by_key(|(key, _)| *key).map(|((operator, reason), group)| {
+                format!(
+                    "{operator} ({}): {reason}",
+                    some_of(&group.iter().map(|blocker| blocker.node.clone()).collect_vec())
+                )
+            }),
+        );
+        self.section("blockers", (blockers.is_empty() && inspection.flops.is_some()).then_some("none"));
+        let cut = (!inspection.cut_at.is_empty()).then(|| inspection.cut_at.join(","));
+        self.section(
+            "to cut",
+            cut.map(|cut| format!("truexec extract '{}' -o part.onnx --to '{cut}'", path.display())),
+        );
+        let results = |ports: &[Port]| {
+            ports.iter().map(|port| format!("{}: {}", port.name, describe_port(port))).join("; ")
+        };
+        self.table(
+            "nodes",
+            inspection
+                .nodes
+                .iter()
+                .filter(|_| lists_nodes)
+                .map(|(label, ports)| [label.clone(), results(ports)]),
+        );
+    }
+
+    fn engine(
+        &mut self,
+        path: &Path,
+        engine: &EngineFile,
+        inspection: &Inspection,
+        lists_kernels: bool,
+    ) -> Result<()> {
+        let (origin, options, plan) = (engine.origin(), engine.options()?, engine.summary());
+        self.0.push(format!(
+            "{}: an engine from truexec {}, built on {}",
+            path.display(),
+            origin.release,
+            plan.device.name
+        ));
+        let source = origin.source.map_or("a model in memory".into(), |source| source.display().to_string());
+        self.section("source", [source, format!("hash {}", origin.source_hash)]);
+        self.ports(inspection);
+        let (min, max) = (&options.min_shapes, &options.max_shapes);
+        self.section("shapes", (min != max).then(|| format!("from {min} to {max}")));
+        self.section(
+            "requested",
+            [plan.requested.map_or("the file's own types", |precision| precision.name())],
+        );
+        self.section("pins", options.pins.iter().map(|(node, precision)| format!("{node}={precision}")));
+        self.plan(plan, lists_kernels);
+        Ok(())
+    }
+
+    fn plan(&mut self, plan: &PlanSummary, lists_kernels: bool) {
+        let shares = plan
+            .flops_share()
+            .into_iter()
+            .map(|(precision, share)| format!(", {:.0}% {precision}", 100.0 * share));
+        self.section("executed", [format!("{}{}", flops(plan.flops()), shares.format(""))]);
+        let wider = plan
+            .kernels
+            .iter()
+            .filter_map(|kernel| Some((kernel.wider_because.as_ref()?, kernel.nodes.first()?.clone())));
+        self.section(
+            "wider",
+            wider
+                .into_group_map()
+                .into_iter()
+                .sorted()
+                .map(|(reason, nodes)| format!("{}: {reason}", some_of(&nodes))),
+        );
+        let (weights, arena) = (DecimalBytes(plan.weight_bytes), DecimalBytes(plan.arena_bytes));
+        self.section("memory", [format!("{weights} of weights, and {arena} for each context")]);
+        let kinds = plan.kernels.iter().counts_by(|kernel| kernel.kind.name()).into_iter().sorted();
+        self.section(
+            "kernels",
+            [format!(
+                "{}: {}",
+                plan.kernels.len(),
+                kinds.map(|(kind, count)| format!("{count} {kind}")).join(", ")
+            )],
+        );
+        let deferred = plan
+            .kernels
+            .iter()
+            .filter(|kernel| kernel.segment > 0)
+            .flat_map(|kernel| kernel.nodes.clone())
+            .collect_vec();
+        self.section(
+            "on the CPU",
+            (!deferred.is_empty()).then(|| format!("shapes depend on data in {}", some_of(&deferred))),
+        );
+        self.section(
+            "warning",
+            plan.synthetic_scales.then_some("its 8-bit scales are made up: it is good for timing only"),
+        );
+        self.table(
+            "plan",
+            plan.kernels.iter().filter(|_| lists_kernels).map(|kernel| {
+                [
+                    kernel.name.clone(),
+                    kernel.precision.to_string(),
+                    flops(kernel.flops),
+                    kernel.tactic.clone(),
+                    some_of(&kernel.nodes),
+                ]
+            }),
+        );
+    }
+}

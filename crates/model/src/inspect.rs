@@ -1,0 +1,289 @@
+//! Describes a model without reading its weights. A model that cannot be built is still described.
+
+use crate::hazards::{false_batch, fp16_hazards};
+use crate::{Hazard, InputShapes, settled_shapes};
+use anyhow::Result;
+use itertools::Itertools;
+use serde::Serialize;
+use std::collections::{BTreeMap, HashMap};
+use truexec_import::{Bindings, Imported, labels, qualified_name, survey};
+use truexec_ir::{Graph, Op, ScalarOp, Value};
+use truexec_onnx::{Dim, Model, Node, ValueInfo, type_code_name};
+use truexec_tensor::DType;
+
+/// What a model is, and what stands between it and an engine.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Inspection {
+    /// The tool that wrote it, with its version.
+    pub producer: String,
+    /// The version of the file format.
+    pub ir_version: i64,
+    /// The operator set's version for each domain. The standard domain is `ai.onnx`.
+    pub opsets: BTreeMap<String, i64>,
+    /// The model's keys and values.
+    pub metadata: BTreeMap<String, String>,
+    /// What the caller supplies.
+    pub inputs: Vec<Port>,
+    /// What the caller gets.
+    pub outputs: Vec<Port>,
+    /// The main graph's operators, the costliest and then the commonest first.
+    pub operators: Vec<OperatorUse>,
+    /// The main graph's nodes, by label, with the tensors that each gives.
+    pub nodes: Vec<(String, Vec<Port>)>,
+    /// The elements of all initializers and large constants.
+    pub parameters: u64,
+    /// Their bytes, by element type.
+    pub weight_bytes: BTreeMap<String, u64>,
+    /// The operations of one inference's matmuls and convolutions, at two for a multiply and add.
+    /// `None` if sizes are open or a node is blocked; then the hazards and the coverage are not known either.
+    pub flops: Option<u64>,
+    /// How much of that is quantized.
+    pub quantization: Quantization,
+    /// What a plain conversion to FP16 would break.
+    pub fp16_hazards: Vec<Hazard>,
+    /// Every node that keeps it from being built. With open sizes, only unsupported operators are found.
+    pub blockers: Vec<Blocker>,
+    /// The nodes that run on the CPU, since their shapes depend on data.
+    pub cpu_segment: Vec<String>,
+    /// The tensors at which a cut leaves out the blockers and the CPU segment.
+    pub cut_at: Vec<String>,
+    /// What else a reader should know.
+    pub notes: Vec<String>,
+}
+
+/// A named tensor.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Port {
+    /// Its name.
+    pub name: String,
+    /// The type of its elements.
+    pub dtype: String,
+    /// Its sizes as the file declares them: numbers, names or `?`.
+    pub declared: Option<Vec<String>>,
+    /// Its sizes at the shapes that the model was inspected for.
+    pub shape: Option<Vec<usize>>,
+}
+
+/// The nodes of one operator.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct OperatorUse {
+    /// The operator, after its domain if that is not the standard one.
+    pub name: String,
+    /// How many nodes use it.
+    pub count: usize,
+    /// Their share of [`Inspection::flops`].
+    pub flops: u64,
+}
+
+/// How much of a model is quantized.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Quantization {
+    /// The nodes that quantize a tensor.
+    pub quantize_nodes: usize,
+    /// The nodes that dequantize one.
+    pub dequantize_nodes: usize,
+    /// The share of the FLOPs whose operands both come from 8-bit tensors.
+    pub flops_share: Option<f64>,
+    /// In a model that is quantized at all, the matmuls and convolutions that are not.
+    pub float_nodes: Vec<String>,
+}
+
+/// A node that keeps a model from being built.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Blocker {
+    /// Its label.
+    pub node: String,
+    /// Its operator.
+    pub operator: String,
+    /// What is wrong.
+    pub reason: String,
+}
+
+/// Describes `model`. What depends on sizes is there if `shapes` and the model settle those of all inputs.
+pub fn inspect(model: &Model, shapes: &InputShapes) -> Result<Inspection> {
+    inspect_narrowed(model, shapes, BTreeMap::new())
+}
+
+/// Like [`inspect`], for the model of an engine, which stores the weights of `weight_types` in narrower types than those.
+pub fn inspect_narrowed(
+    model: &Model,
+    shapes: &InputShapes,
+    weight_types: BTreeMap<String, DType>,
+) -> Result<Inspection> {
+    let (graph, mut notes, shapes) = (&model.graph, model.notes.clone(), settled_shapes(model, shapes));
+    let (bindings, mut blockers) =
+        (shapes.map(|shapes| Bindings { shapes, weight_types, ..Bindings::default() }), Vec::new());
+    let (imported, found) =
+        match bindings.as_ref().map(|bindings| survey(model, bindings, &truexec_cpu::evaluate)) {
+            Some(Ok((imported, found))) => (Some(imported), found),
+            failed => {
+                let reason = failed.and_then(Result::err).map(|error| format!("{error:#}"));
+                blockers.extend(reason.map(|reason| Blocker {
+                    node: graph.name.clone(),
+                    operator: "graph".into(),
+                    reason,
+                }));
+                (None, truexec_import::unsupported(model))
+            }
+        };
+    blockers.extend(found.into_iter().map(|found| Blocker {
+        reason: found.fault.unwrap_or("the operator is not supported".into()),
+        node: found.node,
+        operator: found.operator,
+    }));
+    let whole = imported.as_ref().filter(|_| blockers.is_empty());
+    notes.extend(imported.iter().flat_map(|imported| &imported.notes).cloned());
+    notes.extend(whole.and(bindings).and_then(|bindings| false_batch(model, bindings)));
+    notes.extend(whole.iter().flat_map(|imported| &imported.unbound_inputs).map(|name| {
+        format!("the values of `{name}` decide a shape or a branch; with --inputs they are bound, and less runs on the CPU")
+    }));
+
+    let port = |info: &ValueInfo| port(info, imported.as_ref());
+    let results = |node: &Node| {
+        node.outputs
+            .iter()
+            .filter(|name| !name.is_empty())
+            .map(|name| port(&ValueInfo::untyped(name)))
+            .collect()
+    };
+    let products = whole.map_or_else(Vec::new, |imported| products(&imported.graph));
+    let (parameters, weight_bytes) = weights(model);
+    let tail = whole.and_then(|imported| imported.tail.as_ref());
+    let is_cut_short = tail.is_some() || !blockers.is_empty();
+    Ok(Inspection {
+        producer: format!("{} {}", model.producer_name, model.producer_version).trim().into(),
+        ir_version: model.ir_version,
+        opsets: model
+            .opsets
+            .iter()
+            .map(|(domain, &version)| {
+                (if domain.is_empty() { "ai.onnx".into() } else { domain.clone() }, version)
+            })
+            .collect(),
+        metadata: model.metadata.clone(),
+        inputs: graph.inputs.iter().map(port).collect(),
+        outputs: graph.outputs.iter().map(port).collect(),
+        operators: operators(&graph.nodes, &products),
+        nodes: labels(&graph.nodes).into_iter().zip(graph.nodes.iter().map(results)).collect(),
+        parameters,
+        weight_bytes,
+        flops: whole.map(|_| total(&products)),
+        quantization: quantization(&graph.nodes, &products),
+        fp16_hazards: whole.map_or_else(Vec::new, |imported| fp16_hazards(&imported.graph)),
+        cpu_segment: tail.iter().flat_map(|tail| tail.nodes()).map(|(label, _)| label.into()).collect(),
+        cut_at: imported
+            .as_ref()
+            .filter(|_| is_cut_short)
+            .map_or_else(Vec::new, |imported| imported.frontier(graph)),
+        blockers,
+        notes,
+    })
+}
+
+fn port(info: &ValueInfo, imported: Option<&Imported>) -> Port {
+    let facts = imported.and_then(|imported| imported.tensors.get(&info.name));
+    Port {
+        name: info.name.clone(),
+        dtype: facts.map_or(info.type_name(), |facts| facts.dtype.name()).into(),
+        declared: info.shape.as_ref().map(|dims| dims.iter().map(Dim::to_string).collect()),
+        shape: facts.map(|facts| facts.shape.clone()),
+    }
+}
+
+/// The number of parameters, and their bytes by type.
+fn weights(model: &Model) -> (u64, BTreeMap<String, u64>) {
+    let (mut parameters, mut bytes, mut graphs) = (0u64, BTreeMap::new(), vec![&model.graph]);
+    while let Some(graph) = graphs.pop() {
+        graphs.extend(graph.nodes.iter().flat_map(Node::subgraphs));
+        let constants = graph.nodes.iter().filter_map(Node::constant_value);
+        let large = constants.filter(|tensor| tensor.bytes().len() >= Model::LEAST_WEIGHT_BYTES);
+        let native = graph
+            .initializers
+            .values()
+            .cloned()
+            .chain(large)
+            .map(|tensor| (tensor.dtype().name(), tensor.len(), tensor.bytes().len()));
+        let foreign = graph.foreign_initializers.values().map(|tensor| {
+            (
+                type_code_name(tensor.type_code),
+                tensor.shape.iter().fold(1usize, |count, &size| count.saturating_mul(size)),
+                tensor.bytes.len(),
+            )
+        });
+        for (dtype, elements, size) in native.chain(foreign) {
+            parameters = parameters.saturating_add(elements as u64);
+            *bytes.entry(dtype.into()).or_default() += size as u64;
+        }
+    }
+    (parameters, bytes)
+}
+
+/// A matmul or convolution that runs with each inference.
+struct Product {
+    origin: String,
+    flops: u64,
+    is_quantized: bool,
+}
+
+fn products(graph: &Graph) -> Vec<Product> {
+    let is_eight_bit = |operand: &Value| {
+        let dequantizes = |at: &Value| {
+            matches!(graph[*at].op, Op::View { .. } | Op::Map(ScalarOp::Mul | ScalarOp::Sub | ScalarOp::Cast))
+        };
+        // From the first node that is no part of that dequantization on, it is arithmetic of the model's own.
+        let sources =
+            std::iter::successors(Some(*operand), |at| dequantizes(at).then(|| graph[*at].inputs[0]));
+        sources.take(6).any(|at| graph[at].dtype.size() == 1 && graph[at].dtype != DType::Bool)
+    };
+    let product = |value: Value| Product {
+        origin: graph[value].origins.first().map_or_else(String::new, |origin| origin.to_string()),
+        flops: graph.flops(value),
+        is_quantized: graph[value].inputs.iter().all(is_eight_bit),
+    };
+    graph.values().filter(|&value| !graph[value].is_constant && graph.flops(value) > 0).map(product).collect()
+}
+
+fn total<'a>(products: impl IntoIterator<Item = &'a Product>) -> u64 {
+    products.into_iter().fold(0, |total, product| total.saturating_add(product.flops))
+}
+
+fn operators(nodes: &[Node], products: &[Product]) -> Vec<OperatorUse> {
+    let by_label: HashMap<_, _> = labels(nodes).into_iter().zip(nodes.iter().map(qualified_name)).collect();
+    // What lies within a function or a subgraph counts for the node around it.
+    let operator = |origin: &str| {
+        by_label
+            .get(origin)
+            .or_else(|| origin.match_indices('/').find_map(|(end, _)| by_label.get(&origin[..end])))
+    };
+    let work = products.iter().into_group_map_by(|product| operator(&product.origin));
+    let uses = by_label.values().counts().into_iter().map(|(name, count)| OperatorUse {
+        name: name.clone(),
+        count,
+        flops: total(work.get(&Some(name)).into_iter().flatten().copied()),
+    });
+    uses.sorted_by(|a, b| (b.flops, b.count, &a.name).cmp(&(a.flops, a.count, &b.name))).collect()
+}
+
+fn quantization(nodes: &[Node], products: &[Product]) -> Quantization {
+    let count = |names: &[&str]| nodes.iter().filter(|node| names.contains(&node.op_type.as_str())).count();
+    let (quantized, floats): (Vec<_>, Vec<_>) = products.iter().partition(|product| product.is_quantized);
+    let (quantize_nodes, dequantize_nodes) =
+        (count(&["QuantizeLinear", "DynamicQuantizeLinear"]), count(&["DequantizeLinear"]));
+    let has_any = quantize_nodes + dequantize_nodes + quantized.len() > 0;
+    Quantization {
+        quantize_nodes,
+        dequantize_nodes,
+        flops_share: (!products.is_empty()).then(|| total(quantized) as f64 / total(products) as f64),
+        float_nodes: floats
+            .iter()
+            .filter(|_| has_any)
+            .map(|product| product.origin.clone())
+            .unique()
+            .collect(),
+    }
+}

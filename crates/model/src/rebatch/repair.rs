@@ -1,0 +1,268 @@
+//! The edits that take a baked-in batch size out of a node. Each returns what it changed, in words.
+//!
+//! A constant is never changed in place, since other nodes may share it.
+
+use super::follow::Follower;
+use super::{Batch, Place};
+use crate::edit::{self, set_input};
+use itertools::Itertools;
+use truexec_import::Walk;
+use truexec_onnx::{Attribute, Node};
+use truexec_tensor::{DType, Tensor};
+
+fn ints(walk: &Walk, name: &str) -> Option<Vec<i64>> {
+    Some(walk.value(name)?.scalars().map(|number| number.to_int() as i64).collect())
+}
+
+fn from_start(axis: i64, rank: usize) -> i64 {
+    if axis < 0 { axis + rank as i64 } else { axis }
+}
+
+/// Edits that are made beforehand, because the node would succeed without them and be wrong.
+impl Follower<'_> {
+    pub fn prepare(&mut self, node: &mut Node) -> Option<String> {
+        let place = *self.places.get(node.input(0)?)?;
+        match node.op_type.as_str() {
+            _ if !node.domain.is_empty() => None,
+            "Reshape" => self.reshape(node),
+            "ScatterND" => self.scatter(node, place),
+            _ if place.is_new => self.past_new_axis(node),
+            "Squeeze" => self.squeeze(node, place),
+            "Gather" if self.original.batch == 1 && place.axis == 0 && node.int("axis").unwrap_or(0) == 0 => {
+                let takes_the_sample = self.old.facts(node.input(0)?)?.shape[0] == 1
+                    && self.old.value(node.input(1)?)?.shape().is_empty();
+                takes_the_sample.then(|| make_identity(node))
+            }
+            _ => None,
+        }
+    }
+
+    fn reshape(&mut self, node: &mut Node) -> Option<String> {
+        let (input, result) = (node.input(0)?, self.old.facts(node.outputs.first()?)?.shape);
+        let (before, after) = (ints(&self.old, node.input(1)?)?, ints(&self.new, node.input(1)?)?);
+        let (places, from) = (self.places_after_reshape(input, &result), self.places[input]);
+        let follows_batch = places.iter().any(|place| before.get(place.axis) != after.get(place.axis));
+        let axis = places.first().filter(|_| !follows_batch)?.axis;
+        match before[axis] {
+            -1 => None,
+            0 if from.axis == axis && !from.is_new => None,
+            _ if self.target == Batch::Dynamic
+                && before == after
+                && !before.contains(&-1)
+                && self.stored.contains(node.input(1)?) =>
+            {
+                let freed = before
+                    .iter()
+                    .enumerate()
+                    .map(|(k, &size)| if k == axis { -1 } else { size })
+                    .collect_vec();
+                set_input(node, 1, self.editor.ints(&freed));
+                Some(format!("target {before:?} -> {freed:?}"))
+            }
+            _ => self.scale_entry(node, 1, axis, "target"),
+        }
+    }
+
+    fn squeeze(&mut self, node: &mut Node, place: Place) -> Option<String> {
+        let shape = self.old.facts(node.input(0)?)?.shape;
+        let all_ones = || shape.iter().positions(|&size| size == 1).map(|axis| axis as i64).collect();
+        let given = self
+            .axes(node)
+            .unwrap_or_else(all_ones)
+            .into_iter()
+            .map(|axis| from_start(axis, shape.len()))
+            .collect_vec();
+        let kept = given.iter().copied().filter(|&axis| axis != place.axis as i64).collect_vec();
+        (kept != given).then(|| self.set_axes(node, &kept))
+    }
+
+    /// The original counted axes without the batch, which it had squeezed away.
+    fn past_new_axis(&mut self, node: &mut Node) -> Option<String> {
+        let shifted = |axis: i64| axis + i64::from(axis >= 0);
+        if let Some(axes) = self.axes(node) {
+            let restores = |axis: &i64| *axis == 0 && node.is("Unsqueeze");
+            let step = i64::from(!axes.iter().any(restores));
+            let moved = axes
+                .iter()
+                .filter(|axis| !restores(axis))
+                .map(|&axis| axis + step * i64::from(axis >= 0))
+                .collect_vec();
+            return Some(self.set_axes(node, &moved));
+        }
+        let (name, value): (_, Attribute) = match (node.ints("perm"), node.int("axis")) {
+            (Some(order), _) => {
+                ("perm", [0].into_iter().chain(order.iter().copied().map(shifted)).collect_vec().into())
+            }
+            (_, Some(axis @ 0..)) => ("axis", shifted(axis).into()),
+            (_, None) if node.is("Gather") || node.is("Split") => ("axis", 1.into()),
+            _ => return None,
+        };
+        node.attributes.insert(name.into(), value);
+        Some(format!("its {name} now counts the batch axis"))
+    }
+
+    /// An assignment to a slice lists the coordinates of every element, those on the batch axis too.
+    fn scatter(&mut self, node: &mut Node, place: Place) -> Option<String> {
+        let indices = node.input(1)?.to_owned();
+        let (old, new) = (self.old.value(&indices)?, self.new.value(&indices)?);
+        let (rank, count) = (old.shape().len(), *old.shape().last()?);
+        let lists_samples =
+            place.axis == 0 && rank > 1 && old.shape()[0] == self.original.batch && !old.is_empty();
+        (lists_samples && new.get(new.len() - count).to_int() != self.size as i128 - 1).then_some(())?;
+        let first = self.editor.ints(&[0]);
+        let first_sample = self.editor.apply("Gather", [&indices, &first]);
+        let [start, step] = [0, 1].map(|number| self.editor.constant(Tensor::scalar(DType::I64, number)));
+        let size = self.batched_sizes(&[1], 0);
+        let end = self.editor.apply("Gather", [&size, &start]);
+        let samples = self.editor.apply("Range", [&start, &end, &step]);
+        let column = self.editor.ints(&[vec![-1], vec![1; rank - 1]].concat());
+        let samples = self.editor.apply("Reshape", [&samples, &column]);
+        let unit = self.editor.ints(&[vec![1], vec![0; count - 1]].concat());
+        let offsets = self.editor.apply("Mul", [&samples, &unit]);
+        set_input(node, 1, self.editor.apply("Add", [&first_sample, &offsets]));
+        Some("its indices are repeated for each sample".into())
+    }
+
+    fn takes_axes_as_input(&self, node: &Node) -> bool {
+        let since =
+            if ["Squeeze", "Unsqueeze", "ReduceSum"].contains(&node.op_type.as_str()) { 13 } else { 18 };
+        (since == 13 || node.op_type.starts_with("Reduce")) && self.original.model.opset() >= since
+    }
+
+    fn axes(&self, node: &Node) -> Option<Vec<i64>> {
+        if self.takes_axes_as_input(node) {
+            ints(&self.old, node.input(1)?)
+        } else {
+            node.ints("axes").map(Vec::from)
+        }
+    }
+
+    fn set_axes(&mut self, node: &mut Node, axes: &[i64]) -> String {
+        match axes {
+            [] => return make_identity(node),
+            _ if self.takes_axes_as_input(node) => set_input(node, 1, self.editor.ints(axes)),
+            _ => _ = node.attributes.insert("axes".into(), axes.into()),
+        }
+        format!("its axes are now {axes:?}")
+    }
+}
+
+fn make_identity(node: &mut Node) -> String {
+    *node = Node::new("Identity", &node.inputs[..1], &node.outputs).named(&node.name);
+    "removed, so that the batch axis stays".into()
+}
+
+/// Edits that are tried on a node that failed, or whose output did not grow.
+impl Follower<'_> {
+    pub fn repair(&mut self, node: &mut Node) -> Option<String> {
+        let (carrier, place) = self.carrier(node)?;
+        let shape = self.old.facts(carrier).filter(|_| !place.is_new)?.shape;
+        // Where the batch axis is in a tensor or list of `rank`, if their last axes line up.
+        let aligned = |rank: usize| (place.axis + rank).checked_sub(shape.len());
+        if node.is("Expand") {
+            return self.scale_entry(
+                node,
+                1,
+                aligned(self.old.facts(node.input(1)?)?.shape.iter().product())?,
+                "shape",
+            );
+        }
+        if node.is("Resize") {
+            return self.scale_entry(node, 3, place.axis, "sizes");
+        }
+        let mut repeated = Vec::new();
+        for position in 0..node.inputs.len() {
+            let Some(facts) = self
+                .old
+                .facts(&node.inputs[position])
+                .filter(|_| !self.places.contains_key(&node.inputs[position]))
+            else {
+                continue;
+            };
+            let is_recurrent = ["LSTM", "GRU", "RNN"].contains(&node.op_type.as_str());
+            let axis = match position {
+                0..4 if is_recurrent => None,
+                4 if is_recurrent => Some(0),
+                _ => aligned(facts.shape.len()),
+            };
+            if let Some(axis) = axis.filter(|&axis| facts.shape.get(axis) == Some(&shape[place.axis])) {
+                repeated.push(format!("`{}`", node.inputs[position]));
+                node.inputs[position] =
+                    self.repeat(&node.inputs[position].clone(), &facts.shape, Place { axis, ..place });
+            }
+        }
+        (!repeated.is_empty()).then(|| format!("{} repeated for each sample", repeated.join(" and ")))
+    }
+
+    /// A tensor that has the first sample's part of `name` for every sample.
+    fn repeat(&mut self, name: &str, shape: &[usize], place: Place) -> String {
+        if shape[place.axis] == 1 {
+            let sizes = self.batched_sizes(&vec![1; shape.len()], place.axis);
+            return self.editor.apply("Expand", [name, &sizes]);
+        }
+        let (inner, period) = (place.inner, place.inner * self.original.batch);
+        let first = Tensor::from_fn(DType::I64, [shape[place.axis] / period, 1, inner], |k| {
+            ((k / inner * period + k % inner) as i64).into()
+        });
+        let (first, sizes, flat) =
+            (self.editor.constant(first), self.batched_sizes(&[1, 1, 1], 1), self.editor.ints(&[-1]));
+        let every = self.editor.apply("Expand", [&first, &sizes]);
+        let positions = self.editor.apply("Reshape", [&every, &flat]);
+        self.editor.add(edit::node("Gather", [name, &positions]).with("axis", place.axis as i64))
+    }
+
+    /// Makes entry `axis` of the list at input `position` grow with the batch.
+    fn scale_entry(&mut self, node: &mut Node, position: usize, axis: usize, what: &str) -> Option<String> {
+        let list = node.input(position)?.to_owned();
+        let (sizes, batch) = (ints(&self.old, &list)?, self.original.batch as i64);
+        let mut per_sample = sizes.clone();
+        *per_sample.get_mut(axis).filter(|size| **size > 0 && **size % batch == 0)? /= batch;
+        let scaled = if self.stored.contains(&list) {
+            self.batched_sizes(&per_sample, axis)
+        } else {
+            // The other entries may follow free sizes, so they are still computed.
+            let divisors =
+                self.editor.ints(&(0..sizes.len()).map(|k| if k == axis { batch } else { 1 }).collect_vec());
+            let (divided, factors) = (
+                self.editor.apply("Div", [&list, &divisors]),
+                self.batched_sizes(&vec![1; sizes.len()], axis),
+            );
+            self.editor.apply("Mul", [&divided, &factors])
+        };
+        set_input(node, position, scaled);
+        let shown = per_sample.iter().enumerate().map(|(k, &size)| match self.target {
+            Batch::Fixed(batch) if k == axis => (size * batch as i64).to_string(),
+            Batch::Dynamic if k == axis => format!("{size}*batch").trim_start_matches("1*").into(),
+            _ => size.to_string(),
+        });
+        Some(format!("{what} {sizes:?} -> [{}]", shown.format(", ")))
+    }
+
+    /// The list `sizes`, with entry `axis` multiplied by the batch size.
+    fn batched_sizes(&mut self, sizes: &[i64], axis: usize) -> String {
+        let with = |own: i64, others: i64| {
+            sizes
+                .iter()
+                .enumerate()
+                .map(|(k, size)| size * if k == axis { own } else { others })
+                .collect_vec()
+        };
+        if let Batch::Fixed(batch) = self.target {
+            return self.editor.ints(&with(batch as i64, 1));
+        }
+        let (size, factors, rest) =
+            (self.size_tensor(), self.editor.ints(&with(1, 0)), self.editor.ints(&with(0, 1)));
+        let own = self.editor.apply("Mul", [&size, &factors]);
+        self.editor.apply("Add", [&own, &rest])
+    }
+
+    fn size_tensor(&mut self) -> String {
+        let (editor, mut inputs) = (&mut self.editor, self.original.axes.iter());
+        let read = || {
+            let (input, &axis) = inputs.next().expect("an input has the batch axis");
+            let (shape, axis) = (editor.apply("Shape", [input]), editor.ints(&[axis as i64]));
+            editor.apply("Gather", [&shape, &axis])
+        };
+        self.size_tensor.get_or_insert_with(read).clone()
+    }
+}
