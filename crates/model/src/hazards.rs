@@ -48,7 +48,7 @@ pub fn fp16_hazards(graph: &Graph) -> Vec<Hazard> {
             .iter()
             .filter(|_| matches!(node.op, Op::Map(_)))
             .filter_map(|&input| graph.uniform_value(input));
-        let constants = numbers.filter_map(|number| match number.to_f64().abs() {
+        let constants = numbers.filter_map(move |number| match number.to_f64().abs() {
             size if size.is_finite() && size > GREATEST_FP16 => {
                 Some((HazardKind::HugeConstant, format!("the constant {number} is beyond FP16's range")))
             }
