@@ -28,7 +28,19 @@ pub fn error(text: impl Display) {
 fn complain(severity: char, text: impl Display) {
     console::clear_progress();
     // There is nowhere left to report a failure to.
-    let _ = std::io::stderr().write_all(stamped(severity, text).as_bytes());
+    let _ = std::io::stderr().write_all(stamped(severity, in_dialect(&text.to_string())).as_bytes());
+}
+
+/// The engine's remedies name truexec's own options. This gives the ones that work here.
+fn in_dialect(message: &str) -> String {
+    let message = message.replace("--dim batch=N sets it", "--shapes sets it");
+    match message
+        .split_once("give them with ")
+        .and_then(|(start, rest)| Some((start, rest.split_once("--shapes ")?.1)))
+    {
+        Some((start, shapes)) => format!("{start}give them with --shapes={shapes}"),
+        None => message,
+    }
 }
 
 /// The line that opens or closes a run. It names this program, so that no log is taken for TensorRT's.

@@ -135,7 +135,7 @@ pub(super) fn too_few_samples(report: &Report) -> Option<Finding> {
             Code::TooFewSamples,
             format!("A p99 cannot be told from {}.", count(iterations, "iteration")),
             format!("It takes {needed} to be 95% sure that one of them lies beyond it."),
-            format!("If the tail matters, run with --iterations {needed} or more."),
+            format!("If the tail matters, run with --iterations={needed} or more."),
         )
     })
 }

@@ -28,7 +28,7 @@ pub(super) fn profile(report: &Report) -> Vec<Block> {
     let label = |group: &[Timed]| group[0].0.label();
     let every_node = |group: &[Timed]| group[0].0.nodes.join(", ");
     let folded = &plan.folded_nodes;
-    vec![
+    let mut blocks = vec![
         Block::Heading("Kernels".into()),
         Block::Table(table(&groups, profile, label)),
         Block::Paragraph(gap(profile) + &cell(profile.roofline.as_ref(), roofline)),
@@ -36,11 +36,12 @@ pub(super) fn profile(report: &Report) -> Vec<Block> {
             "Every kernel, in launch order".into(),
             Block::Table(table(&each, profile, every_node)).into(),
         ),
-        Block::Details(
-            format!("{} folded into constants and views", count(folded.len(), "node")),
-            Block::Paragraph(folded.join(", ")).into(),
-        ),
-    ]
+    ];
+    if !folded.is_empty() {
+        let summary = format!("{} folded into constants and views", count(folded.len(), "node"));
+        blocks.push(Block::Details(summary, Block::Paragraph(folded.join(", ")).into()));
+    }
+    blocks
 }
 
 fn total_ms(group: &[Timed]) -> f64 {
