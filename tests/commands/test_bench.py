@@ -1,6 +1,7 @@
 """`truexec bench`, `sweep`, `compare` and `explain`: what is counted, refused and written."""
 
 import csv
+import io
 import json
 import signal
 import subprocess
@@ -232,3 +233,27 @@ def test_a_sweep_covers_its_grid(truexec):
     for point in points:
         assert point["report"]["plan"]["inputs"][0]["shape"] == [point["batch"], int(point["shape"][-1])]
     assert points[sweep["best"]]["samples_per_second"] == max(point["samples_per_second"] for point in points)
+
+
+def test_a_sweep_rebatches_and_survives_a_point_that_does_not_fit(truexec):
+    done = truexec(
+        "sweep",
+        truexec.save(baked_in()),
+        "--json",
+        "s.json",
+        "--batch",
+        "1,4,1000000",
+        "--memory-limit",
+        "1M",
+        *QUICK,
+        "--csv",
+        "-",
+    )
+    rows = list(csv.DictReader(io.StringIO(done.stdout)))
+    assert [bool(row["samples_per_second"]) for row in rows] == [True, True, False]
+    assert "the limit is" in rows[2]["failure"] and "rebatched" in truexec("explain", "s.json").stdout
+
+
+def test_a_sweep_refuses_a_model_that_mixes_its_samples(truexec):
+    text = "(float[1, 4] x) => (float[1, 4] y) { [mean] m = ReduceMean<axes = [0]>(x) y = Sub(x, m) }"
+    truexec.fails("sweep", truexec.save(model(text)), "--batch", "1,2", saying=["mean"])

@@ -1,9 +1,10 @@
 //! One model, built and measured at every point of a grid. A point that fails, as for lack of memory,
 //! is recorded with its reason, and the others still run.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use itertools::{Itertools, iproduct};
 use truexec_engine::{BuildOptions, Device, Engine, Model, Precision};
+use truexec_model::{Batch, RebatchOptions, Rebatched};
 use truexec_report::{Point, Report, Setting, Sweep};
 
 use crate::bench::Bench;
@@ -42,6 +43,24 @@ impl Default for Grid {
 }
 
 impl Grid {
+    /// The model with a free batch, if its own is fixed and another is wanted. The proof runs at `sizes`.
+    fn rebatch(&self, model: &Model, sizes: &[(&str, usize)]) -> Result<Option<Rebatched>> {
+        let size = |&(name, axis): &(&str, usize)| {
+            model.graph.inputs.iter().find(|input| input.name == name)?.shape.as_ref()?[axis].size()
+        };
+        let fixed = axes_named(&model.graph.inputs, "batch").first().and_then(size);
+        let Some(fixed) = fixed.filter(|&fixed| self.batches.iter().any(|&batch| batch != fixed)) else {
+            return Ok(None);
+        };
+        let mut build = self.build_options(model, None, &[&[("batch", fixed)], sizes].concat());
+        build.dims.remove("batch");
+        let mut options = RebatchOptions::default();
+        options.shapes = build.input_shapes(model)?.0.0;
+        truexec_model::rebatch(model, Batch::Dynamic, &options)
+            .map(Some)
+            .context("cannot give the model other batch sizes")
+    }
+
     /// The options of one point's build.
     fn build_options(
         &self,
@@ -70,10 +89,9 @@ impl Grid {
 
 /// Measures each point of `grid`, and tells `on_point` of it.
 ///
-/// `model_for` gives the model to build at a precision and a batch size, which lets the caller quantize or
-/// rebatch it. An interrupt ends the sweep with the points that it has.
+/// A model whose batch is fixed is rebatched first. An interrupt ends the sweep with the points that it has.
 pub fn sweep(
-    mut model_for: impl FnMut(Option<Precision>, usize) -> Result<Model>,
+    model: &Model,
     device: &Device,
     grid: &Grid,
     options: &Options,
@@ -82,6 +100,8 @@ pub fn sweep(
     ensure!(!grid.batches.contains(&0), "a batch has at least one sample");
     let each_dim = grid.dims.iter().map(|(name, sizes)| sizes.iter().map(move |&size| (name.as_str(), size)));
     let (shapes, mut points) = (each_dim.multi_cartesian_product().collect_vec(), Vec::new());
+    let rebatched = grid.rebatch(model, shapes.first().context("a dimension has no sizes")?)?;
+    let model = rebatched.as_ref().map_or(model, |rebatched| &rebatched.model);
 
     for (&precision, shape, &batch) in
         iproduct!(grid.precisions.iter().unique(), &shapes, grid.batches.iter().sorted().dedup())
@@ -89,11 +109,11 @@ pub fn sweep(
         if options.interrupt.is_raised() {
             break;
         }
-        let mut bench = model_for(precision, batch).and_then(|model| {
-            let build = grid.build_options(&model, precision, &[&[("batch", batch)], &shape[..]].concat());
+        let mut bench = {
+            let build = grid.build_options(model, precision, &[&[("batch", batch)], &shape[..]].concat());
             let inputs = Inputs { seed: options.seed, ..Inputs::default() };
-            Bench::new(&Engine::build(model, device, &build)?, &inputs)
-        });
+            Engine::build(model.clone(), device, &build).and_then(|engine| Bench::new(&engine, &inputs))
+        };
         for &streams in grid.streams.iter().sorted().dedup() {
             let outcome = match &mut bench {
                 Ok(bench) => measure(bench, batch, streams, options).map_err(|error| format!("{error:#}")),
@@ -107,13 +127,22 @@ pub fn sweep(
             points.last().into_iter().for_each(&mut on_point);
         }
     }
-    match points.first() {
-        None => bail!("no point was measured"),
-        Some(Point { failure: Some(reason), .. }) if points.iter().all(|point| point.failure.is_some()) => {
-            bail!("no point could be measured: {reason}")
-        }
-        Some(_) => Ok(Sweep::new("", points, grid.latency_limit_ms)),
+    let first = points.first().context("no point was measured")?;
+    if let Some(reason) =
+        first.failure.as_ref().filter(|_| points.iter().all(|point| point.failure.is_some()))
+    {
+        bail!("no point could be measured: {reason}");
     }
+    let mut sweep = Sweep::new("", points, grid.latency_limit_ms);
+    sweep.notes.extend(rebatched.map(|Rebatched { original_batch, edits, proof, .. }| {
+        let changed = if edits.is_empty() { "no node".into() } else { edits.iter().map(|edit| &edit.node).join(", ") };
+        format!(
+            "The model's batch is fixed at {original_batch}, so it was rebatched in memory, which changed {changed}. \
+             On {} distinct samples it gave the original's outputs.",
+            proof.batch
+        )
+    }));
+    Ok(sweep)
 }
 
 fn measure(bench: &mut Bench, batch: usize, streams: usize, options: &Options) -> Result<Report> {

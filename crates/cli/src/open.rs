@@ -66,7 +66,7 @@ fn architecture(text: &str) -> Result<u32> {
     digits.parse().ok().filter(|number| (50..1000).contains(number)).context("write it like sm_80")
 }
 
-fn byte_count(text: &str) -> Result<u64> {
+pub fn byte_count(text: &str) -> Result<u64> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let unit = unit.to_ascii_uppercase();
     let power = ["", "K", "M", "G", "T"]

@@ -15,6 +15,8 @@ use crate::sweep::Sweep;
 #[non_exhaustive]
 pub struct Explanation {
     schema: Schema,
+    #[serde(skip)]
+    pub(crate) is_one_sweep: bool,
     /// The compute time, if there is just one run.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub compute_ms: Option<Summary>,
@@ -42,16 +44,18 @@ fn without_samples<S: Serializer>(runs: &[Report], serializer: S) -> Result<S::O
 impl Explanation {
     /// Explains what was read from files. A lone sweep is explained as the sweep that it was.
     pub fn of_saved(Saved { mut runs, mut sweeps, .. }: Saved) -> Self {
-        let is_lone_sweep = runs.is_empty() && sweeps.len() == 1;
-        runs.extend(
-            sweeps.iter_mut().flat_map(|sweep| &mut sweep.points).filter_map(|point| point.report.take()),
-        );
-        match sweeps.pop().filter(|_| is_lone_sweep) {
-            Some(sweep) => {
-                Self { findings: sweep.findings.clone(), sweep: Some(sweep), runs, ..Self::default() }
-            }
-            None => Self::of(runs),
+        if runs.is_empty()
+            && let [only] = sweeps.as_slice()
+        {
+            return Self {
+                is_one_sweep: true,
+                findings: only.findings.clone(),
+                sweep: sweeps.pop(),
+                ..Self::default()
+            };
         }
+        runs.extend(sweeps.into_iter().flat_map(|sweep| sweep.points).filter_map(|point| point.report));
+        Self::of(runs)
     }
 
     /// Explains analysed runs.

@@ -118,6 +118,8 @@ pub struct Sweep {
     pub curves: Vec<Curve>,
     /// Whether the device is full, one for each curve; then what else bears on the figures.
     pub findings: Vec<Finding>,
+    /// What a reader should know, such as that the model was rebatched.
+    pub notes: Vec<String>,
     /// The runs.
     pub points: Vec<Point>,
 }

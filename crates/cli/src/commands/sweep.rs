@@ -3,7 +3,7 @@
 use crate::Status;
 use crate::console::{WrongUsage, note};
 use crate::measure::{LoadArgs, above_zero, at_least_one, catch_ctrl_c, file_name};
-use crate::open::DeviceArgs;
+use crate::open::{DeviceArgs, byte_count};
 use crate::results::ResultArgs;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -35,6 +35,9 @@ pub struct Arguments {
     /// Choose the best setting among those whose median latency is within this
     #[arg(long, value_name = "MS", value_parser = above_zero)]
     latency_limit: Option<f64>,
+    /// Fail the points whose engine needs more device memory than this, such as 512M or 2G
+    #[arg(long, value_name = "BYTES", value_parser = byte_count)]
+    memory_limit: Option<u64>,
     #[command(flatten)]
     device: DeviceArgs,
     #[command(flatten)]
@@ -51,7 +54,7 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     let (model, device) = (Model::load(path)?, arguments.device.open()?);
 
     catch_ctrl_c(&options.interrupt)?;
-    let mut result = sweep(|_, _| Ok(model.clone()), &device, &grid, &options, tell_of)?;
+    let mut result = sweep(&model, &device, &grid, &options, tell_of)?;
     result.model = file_name(path);
     arguments.results.deliver(&result, &[])?;
     Ok(if options.interrupt.is_raised() { Status::Inconclusive } else { Status::Done })
@@ -64,7 +67,7 @@ fn grid(arguments: &Arguments) -> Result<Grid> {
         grid.precisions = arguments.precision.iter().copied().map(Some).collect();
     }
     grid.build.shapes = arguments.shapes.clone().unwrap_or_default();
-    grid.latency_limit_ms = arguments.latency_limit;
+    (grid.latency_limit_ms, grid.build.memory_limit) = (arguments.latency_limit, arguments.memory_limit);
 
     // In `a=1,2,b=3`, a size without a name belongs to the name before it.
     for item in &arguments.dims {

@@ -119,8 +119,10 @@ fn describe(change: &KernelChange) -> String {
 
 impl Layout for Explanation {
     fn document(&self) -> Document {
-        if let [only] = self.runs.as_slice() {
-            return only.document();
+        match (self.runs.as_slice(), &self.sweep) {
+            (_, Some(sweep)) if self.is_one_sweep => return sweep.document(),
+            ([only], _) => return only.document(),
+            _ => {}
         }
         let mut blocks = Vec::from_iter(self.comparison.iter().map(verdict));
         blocks.extend([Block::Findings(self.findings.clone()), runs(&self.runs)]);

@@ -13,6 +13,7 @@ impl Layout for Sweep {
         let title = line([Some(format!("Sweep of {}", self.model)), device], " on ").unwrap_or_default();
         let mut blocks = vec![answer(self), Block::Findings(self.findings.clone())];
         blocks.extend(figures(self));
+        blocks.push(Block::Facts(self.notes.iter().map(|note| ("Note", note.clone())).collect()));
         Document { title, blocks }
     }
 
