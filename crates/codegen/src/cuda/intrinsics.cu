@@ -1,0 +1,83 @@
+// The single instructions that every kernel may use. Tests on the host supply their own.
+
+#ifdef __CUDA_ARCH__
+
+#define INLINE __forceinline__
+#define IN_GLOBAL_MEMORY(pointer) __builtin_assume(__isGlobal(pointer))
+
+// Lets the next kernel start its prologue while this one runs.
+INLINE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Until this returns, only constants may be touched. Every kernel must call it, or the order
+// between its neighbours is lost.
+INLINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+INLINE float widen_half(unsigned word, int lane) {
+  float value;
+  if (lane == 0) asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; cvt.f32.f16 %0, l; }" : "=f"(value) : "r"(word));
+  else asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; cvt.f32.f16 %0, h; }" : "=f"(value) : "r"(word));
+  return value;
+}
+
+INLINE unsigned narrow_halves(float low, float high) {
+  unsigned word;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(low), "f"(high));
+#else
+  asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+      : "=r"(word) : "f"(low), "f"(high));
+#endif
+  return word;
+}
+
+// Opaque to the compiler, which would otherwise convert bytes to floats on the slow unit.
+INLINE int signed_byte(unsigned word, int lane) {
+  int value;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(value) : "r"(word), "r"(0x8880 + 0x1111 * lane));
+  return value;
+}
+
+// Rounds and saturates two floats to bytes, below the low half of `rest`.
+INLINE unsigned quantize_pair(float low, float high, unsigned rest) {
+  unsigned word;
+  asm("{ .reg .s32 l, h; cvt.rni.s32.f32 l, %1; cvt.rni.s32.f32 h, %2; cvt.pack.sat.s8.s32.b32 %0, h, l, %3; }"
+      : "=r"(word) : "f"(low), "f"(high), "r"(rest));
+  return word;
+}
+
+INLINE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+#if __CUDA_ARCH__ >= 800
+INLINE float greater(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+INLINE float lesser(float x, float y) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+#endif
+
+#endif

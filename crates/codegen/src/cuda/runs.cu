@@ -1,0 +1,35 @@
+// Heavy kernels hand their epilogue runs of 8 neighbouring columns, so that its accesses are wide.
+// The host defines Sum, LANES, Fetched, Staged, fetch and finish; the last two take LANES columns.
+
+constexpr int RUN = 8;
+
+struct FetchedRun { Fetched parts[RUN / LANES]; };
+
+// Starts the epilogue's loads. A point outside the result reads the nearest one inside.
+INLINE FetchedRun fetch_run(const Params& p, int batch, int row, int column) {
+  FetchedRun run;
+  #pragma unroll
+  for (int first = 0; first < RUN; first += LANES) {
+    const u32 inside = least(column + first, p.columns - LANES);
+    run.parts[first / LANES] = fetch(p, batch, least(row, p.rows - 1), inside / LANES);
+  }
+  return run;
+}
+
+INLINE void finish_run(const Params& p, int batch, int row, int column, const Sum (&sums)[RUN],
+                       const FetchedRun& fetched, const Staged& staged = {}) {
+  #pragma unroll
+  for (int first = 0; first < RUN; first += LANES) {
+    if (row >= p.rows || column + first >= p.columns) continue;
+    finish(p, batch, row, (u32)(column + first) / LANES, sums + first, fetched.parts[first / LANES], staged, first);
+  }
+}
+
+// Of every 32 columns, tensor cores give a thread four pairs that lie 8 apart, in two rows. Weights
+// enter shared memory in an order that makes those pairs one run.
+constexpr int column_at(int place) { return (place & ~30) | (place >> 2 & 6) | (place & 6) << 2; }
+
+INLINE void take_run(Sum (&sums)[RUN], const Sum* fragment, int column_group, int lower) {
+  #pragma unroll
+  for (int i = 0; i < RUN; i++) sums[i] = fragment[16 * column_group + i / 2 * 4 + 2 * lower + i % 2];
+}

@@ -1,0 +1,99 @@
+// The running softmax of flash attention, on the fragments that both kinds of tensor core share: of
+// every 8 columns a thread holds one pair, in a row and in the row 8 below.
+// The host defines KEYS (of one step), WIDTH (the padded columns of the values), Operand,
+// ZERO_IF_MASKED, and for SCORE_LANES keys at a time ScoreFetched, score_fetch and score.
+
+struct Masks { ScoreFetched parts[KEYS / 2 / SCORE_LANES]; };
+
+struct Softmax {
+  int batch, row;
+  float peaks[2] = {-INFINITE, -INFINITE}, totals[2] = {};
+
+  // The key, from the step's first, of the i-th value in a fragment.
+  static INLINE int key_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
+
+  INLINE int row_of(const Params& p, int i) const { return least(row + i / 2 % 2 * 8, p.rows - 1); }
+
+  template <bool IS_WHOLE> static INLINE u32 run_of(const Params& p, int key) {
+    return (u32)(IS_WHOLE ? key : least(key, p.length - SCORE_LANES)) / SCORE_LANES;
+  }
+
+  template <bool IS_WHOLE> INLINE Masks fetch(const Params& p, int first_key) const {
+    Masks masks;
+    #pragma unroll
+    for (int i = 0; i < KEYS / 2; i += SCORE_LANES) {
+      masks.parts[i / SCORE_LANES] = score_fetch(p, batch, row_of(p, i), run_of<IS_WHOLE>(p, first_key + key_of(i)));
+    }
+    return masks;
+  }
+
+  // Turns dot products into weights, packed as the next product's operand, and rescales the sums so far.
+  template <bool IS_WHOLE>
+  INLINE void weigh(const Params& p, int first_key, const Masks& masks, float (&dots)[KEYS / 2],
+                    u32 (&weights)[KEYS / 4], float (&sums)[WIDTH / 2]) {
+    float latest[2] = {peaks[0], peaks[1]}, shifts[2], decays[2];
+    #pragma unroll
+    for (int i = 0; i < KEYS / 2; i++) {
+      const int key = first_key + key_of(i);
+      if (i % SCORE_LANES == 0) score(p, batch, row_of(p, i), run_of<IS_WHOLE>(p, key), dots + i, masks.parts[i / SCORE_LANES]);
+      if (!IS_WHOLE && key >= p.length) dots[i] = -INFINITE;
+      latest[i / 2 % 2] = fmaxf(latest[i / 2 % 2], dots[i]);
+    }
+    #pragma unroll
+    for (int lower = 0; lower < 2; lower++) {
+      latest[lower] = fmaxf(latest[lower], __shfl_xor_sync(~0u, latest[lower], 1));
+      latest[lower] = fmaxf(latest[lower], __shfl_xor_sync(~0u, latest[lower], 2));
+      shifts[lower] = latest[lower] == -INFINITE ? 0 : latest[lower];
+      decays[lower] = fast_exp(peaks[lower] - shifts[lower]);
+      peaks[lower] = latest[lower];
+      totals[lower] *= decays[lower];
+    }
+    #pragma unroll
+    for (int i = 0; i < KEYS / 4; i++) {
+      // Subtracting first is exact even for masks near the greatest float.
+      const float first = fast_exp(dots[2 * i] - shifts[i % 2]), second = fast_exp(dots[2 * i + 1] - shifts[i % 2]);
+      totals[i % 2] += first + second;
+      weights[i] = narrow(Operand{}, first, second);
+    }
+    #pragma unroll
+    for (int i = 0; i < WIDTH / 2; i++) sums[i] *= decays[i / 2 % 2];
+  }
+
+  INLINE void finish(const Params& p, const float (&sums)[WIDTH / 2]) const {
+    const int quarter = threadIdx.x % 4;
+    #pragma unroll
+    for (int lower = 0; lower < 2; lower++) {
+      float total = totals[lower] + __shfl_xor_sync(~0u, totals[lower], 1);
+      total += __shfl_xor_sync(~0u, total, 2);
+      const float scale = fast_reciprocal(total);
+      #pragma unroll
+      for (int group = 0; group < WIDTH / 32; group++) {
+        float run[RUN];
+        take_run(run, sums, group, lower);
+        // Four lanes transpose their pairs, so that each has 8 neighbouring columns.
+        #pragma unroll
+        for (int i = 0; i < 2 * RUN; i++) {
+          const int distance = i / RUN + 1, low = i % RUN, high = low + 2 * distance;
+          if (low & 2 * distance) continue;
+          const bool is_upper = quarter & distance;
+          const float received = __shfl_xor_sync(~0u, is_upper ? run[low] : run[high], distance);
+          run[low] = is_upper ? received : run[low];
+          run[high] = is_upper ? run[high] : received;
+        }
+        #pragma unroll
+        for (float& value : run) value = ZERO_IF_MASKED && !(total > 0) ? 0 : value * scale;
+        const int y = row + 8 * lower, x = 32 * group + RUN * quarter;
+        finish_run(p, batch, y, x, run, fetch_run(p, batch, y, x));
+      }
+    }
+  }
+};
+
+template <bool VALUE> struct Flag { static constexpr bool IS_SET = VALUE; };
+
+// Calls `step(number, flag)` for each step; the flag says whether all its keys exist.
+template <class Step> INLINE void each_step(const Params& p, Step step) {
+  #pragma unroll 1
+  for (int number = 0; number < p.length / KEYS; number++) step(number, Flag<true>{});
+  if (p.length % KEYS) step(p.length / KEYS, Flag<false>{});
+}

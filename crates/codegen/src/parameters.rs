@@ -1,0 +1,125 @@
+//! The one structure that a kernel takes, built up as its text asks for values.
+
+use crate::scalar::storage_type;
+use truexec_plan::{Buffer, BufferId};
+
+/// A member of a kernel's parameter.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Field {
+    /// A 32-bit integer.
+    Int(i32),
+    /// A 64-bit integer.
+    Long(i64),
+    /// A 32-bit float.
+    Float(f32),
+    /// An address.
+    Pointer {
+        /// The buffer that it is based on.
+        buffer: BufferId,
+        /// The bytes from the buffer's start. Padding may put it outside.
+        offset: i64,
+        /// Whether the kernel stores through it. It then never loads anything that it has not stored.
+        is_written: bool,
+    },
+    /// The 128 bytes of a tensor map.
+    Map(TensorMap),
+    /// The address of three `i64`: one more than [`Field::Number`], an index out of range, and that range.
+    Fault,
+    /// The kernel's position in its plan, as an `i32`.
+    Number,
+    /// The address of weights that a later kernel reads, and that this one may bring into the cache.
+    Upcoming,
+    /// Their size as an `i64`, a multiple of 16. Zero means none.
+    UpcomingBytes,
+}
+
+/// A tensor as the copy engine is to see it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TensorMap {
+    /// The buffer that holds it.
+    pub buffer: BufferId,
+    /// The bytes before its first element.
+    pub offset: usize,
+    /// Whether the innermost axis counts floats that are rounded to TF32. Otherwise it counts bytes.
+    pub is_tf32: bool,
+    /// From the innermost out.
+    pub axes: Vec<MapAxis>,
+    /// For images of channels, width, height and number: how a filter moves over the width and the height.
+    pub windows: Option<[MapWindow; 2]>,
+}
+
+/// The size of an axis, the bytes between its positions, and how many of them one copy takes.
+pub type MapAxis = [usize; 3];
+
+/// Where a filter's corner starts from the first pixel, where it may end from the last, and its stride.
+pub type MapWindow = [i32; 3];
+
+pub struct Parameters<'a> {
+    buffers: &'a [Buffer],
+    members: Vec<(String, Field)>,
+}
+
+impl<'a> Parameters<'a> {
+    pub fn new(buffers: &'a [Buffer]) -> Self {
+        Self { buffers, members: Vec::new() }
+    }
+
+    /// Adds a member that a template knows by `name`.
+    pub fn add(&mut self, name: &str, field: Field) {
+        if !self.members.iter().any(|(known, _)| known == name) {
+            self.members.push((name.into(), field));
+        }
+    }
+
+    pub fn ints<const N: usize>(&mut self, values: [(&str, usize); N]) {
+        values.into_iter().for_each(|(name, value)| self.add(name, Field::Int(value as i32)));
+    }
+
+    pub fn longs<const N: usize>(&mut self, values: [(&str, usize); N]) {
+        values.into_iter().for_each(|(name, value)| self.add(name, Field::Long(value as i64)));
+    }
+
+    /// The expression by which generated text reads `field`.
+    pub fn lifted(&mut self, field: Field) -> String {
+        let same = |(name, known): &(String, Field)| name.starts_with("lifted") && *known == field;
+        let position = self.members.iter().position(same).unwrap_or_else(|| {
+            self.members.push((format!("lifted{}", self.members.len()), field));
+            self.members.len() - 1
+        });
+        format!("p.{}", self.members[position].0)
+    }
+
+    /// The address of an element.
+    pub fn pointer(&self, buffer: BufferId, element: i64, is_written: bool) -> Field {
+        Field::Pointer { buffer, offset: element * self.buffers[buffer.0].dtype.size() as i64, is_written }
+    }
+
+    /// Adds what the function `resolved` needs.
+    pub fn report_faults(&mut self) {
+        self.add("fault", Field::Fault);
+        self.add("number", Field::Number);
+    }
+
+    pub fn declaration(&self) -> String {
+        let member = |(name, field): &(String, Field)| {
+            let kind = match field {
+                Field::Int(_) | Field::Number => "int".into(),
+                Field::Long(_) | Field::UpcomingBytes => "i64".into(),
+                Field::Float(_) => "float".into(),
+                Field::Pointer { buffer, is_written, .. } => {
+                    let qualifier = if *is_written { "" } else { "const " };
+                    format!("{qualifier}{}*", storage_type(self.buffers[buffer.0].dtype))
+                }
+                Field::Map(_) => "TensorMap".into(),
+                Field::Fault => "Fault*".into(),
+                Field::Upcoming => "const char*".into(),
+            };
+            format!("  {kind} {name};\n")
+        };
+        format!("struct Params {{\n{}}};\n", self.members.iter().map(member).collect::<String>())
+    }
+
+    pub fn into_fields(self) -> Vec<Field> {
+        self.members.into_iter().map(|(_, field)| field).collect()
+    }
+}

@@ -1,0 +1,45 @@
+//! Puts a kernel's text together: the prelude, its parameter, its definitions and its templates.
+
+use crate::parameters::Parameters;
+use crate::{Generator, Grid, Launch};
+use std::fmt::Display;
+
+pub const PRELUDE: [&str; 4] = [
+    include_str!("cuda/intrinsics.cu"),
+    include_str!("cuda/elements.cu"),
+    include_str!("cuda/arithmetic.cu"),
+    include_str!("cuda/entry.cu"),
+];
+
+pub struct Source<'a> {
+    pub generator: &'a Generator<'a>,
+    pub parameters: Parameters<'a>,
+    text: String,
+}
+
+impl<'a> Source<'a> {
+    pub fn new(generator: &'a Generator<'a>) -> Self {
+        Self { generator, parameters: Parameters::new(generator.buffers), text: String::new() }
+    }
+
+    pub fn append(&mut self, text: impl AsRef<str>) {
+        self.text.extend([text.as_ref(), "\n"]);
+    }
+
+    pub fn constants<const N: usize>(&mut self, values: [(&str, usize); N]) {
+        values.into_iter().for_each(|(name, value)| self.append(format!("constexpr int {name} = {value};")));
+    }
+
+    pub fn flag(&mut self, name: &str, value: bool) {
+        self.append(format!("constexpr bool {name} = {value};"));
+    }
+
+    pub fn alias(&mut self, name: &str, kind: impl Display) {
+        self.append(format!("typedef {kind} {name};"));
+    }
+
+    pub fn finish(self, grid: Grid) -> Launch {
+        let source = [PRELUDE.join("\n"), self.parameters.declaration(), self.text].join("\n");
+        Launch { source, fields: self.parameters.into_fields(), grid }
+    }
+}
