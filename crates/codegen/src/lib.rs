@@ -19,6 +19,7 @@ mod warpgroup;
 
 pub use launch::{Grid, KERNEL_NAME, Launch};
 pub use parameters::{Field, MapAxis, MapWindow, TensorMap};
+pub use scalar::storage_type;
 pub use tactic::Tactic;
 
 use truexec_plan::{Buffer, Plan, Work};

@@ -1,1 +1,25 @@
 //! Internal to truexec: compiles, tunes and runs a plan on a GPU.
+//!
+//! A [`Device`] builds an [`Executable`]: the plan's weights, a tactic for each kernel, and the streams
+//! that the kernels are spread over. Each [`Context`] has the memory to run it, as one CUDA graph.
+
+mod branches;
+mod cache;
+mod check;
+mod context;
+mod device;
+mod executable;
+mod kernel;
+mod library;
+mod roofline;
+mod saved;
+mod settings;
+mod stopwatch;
+mod tune;
+mod weights;
+mod workspace;
+
+pub use context::{Context, Copies, Request, Timing};
+pub use device::Device;
+pub use executable::{Executable, Job};
+pub use roofline::Roofline;

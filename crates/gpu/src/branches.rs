@@ -1,0 +1,127 @@
+//! Spreads kernels that do not depend on each other, such as a detector's heads, over several streams.
+
+use crate::kernel::Bound;
+use anyhow::Result;
+use itertools::Itertools;
+use std::collections::BTreeSet;
+use truexec_cuda::{Event, Gpu, Graph, Stream};
+use truexec_plan::{BufferId, Place, Plan};
+
+const MOST_STREAMS: usize = 6;
+/// Finding the dependencies takes quadratic time.
+const MOST_KERNELS: usize = 1000;
+
+/// For each kernel, its stream and the kernels on other streams that it waits for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Branches(Vec<(usize, Vec<usize>)>);
+
+impl Branches {
+    /// All kernels on one stream.
+    pub fn serial(plan: &Plan) -> Self {
+        Self(vec![(0, Vec::new()); plan.kernels.len()])
+    }
+
+    pub fn parallel(plan: &Plan) -> Self {
+        if plan.kernels.len() > MOST_KERNELS { Self::serial(plan) } else { Self::of(&dependencies(plan)) }
+    }
+
+    fn of(dependencies: &[Vec<usize>]) -> Self {
+        let (mut places, mut lasts, mut ancestors) = (Vec::new(), Vec::<usize>::new(), Vec::<BTreeSet<usize>>::new());
+        for (kernel, needed) in dependencies.iter().enumerate() {
+            let implied = |&earlier: &usize| ancestors[earlier].iter().copied().chain([earlier]);
+            let mut before: BTreeSet<_> = needed.iter().flat_map(implied).collect();
+            // The stream whose last kernel must be awaited anyway, or a new one, or the longest unused.
+            let continued = lasts.iter().positions(|last| before.contains(last)).max_by_key(|&stream| lasts[stream]);
+            let unused = (lasts.len() < MOST_STREAMS).then_some(lasts.len());
+            let stream = continued.or(unused).or(lasts.iter().position_min()).unwrap_or(0);
+            let mut ordered: BTreeSet<_> = lasts.get(stream).into_iter().flat_map(implied).collect();
+            let mut awaited = Vec::new();
+            for earlier in needed.iter().sorted().rev() {
+                if !ordered.contains(earlier) {
+                    awaited.push(*earlier);
+                    ordered.extend(implied(earlier));
+                }
+            }
+            before.extend(ordered);
+            ancestors.push(before);
+            places.push((stream, awaited));
+            lasts.resize(lasts.len().max(stream + 1), 0);
+            lasts[stream] = kernel;
+        }
+        Self(places)
+    }
+
+    pub fn streams(&self) -> usize {
+        self.0.iter().map(|(stream, _)| stream + 1).max().unwrap_or(1)
+    }
+
+    /// Makes one graph of the kernels.
+    ///
+    /// # Safety
+    /// As for [`Bound::launch`].
+    pub unsafe fn capture(&self, gpu: &Gpu, main: &Stream, kernels: &[Bound]) -> Result<Graph> {
+        let sides: Vec<_> = (1..self.streams()).map(|_| Stream::new(gpu)).try_collect()?;
+        let streams = [main].into_iter().chain(&sides).collect_vec();
+        let awaited = self.0.iter().flat_map(|(_, awaited)| awaited).collect::<BTreeSet<_>>();
+        let event_of = |kernel| awaited.contains(&kernel).then(|| Event::new(gpu)).transpose();
+        let (events, joint): (Vec<_>, _) = ((0..kernels.len()).map(event_of).try_collect()?, Event::new(gpu)?);
+        main.capture(|| {
+            main.record(&joint)?;
+            sides.iter().try_for_each(|side| side.wait(&joint))?;
+            for ((kernel, (stream, awaited)), event) in kernels.iter().zip(&self.0).zip(&events) {
+                let stream = streams[*stream];
+                awaited.iter().filter_map(|&earlier| events[earlier].as_ref()).try_for_each(|done| stream.wait(done))?;
+                // SAFETY: the caller vouches for the memory.
+                unsafe { kernel.launch(stream, awaited.is_empty()) }?;
+                event.iter().try_for_each(|event| stream.record(event))?;
+            }
+            sides.iter().try_for_each(|side| side.record(&joint).and_then(|()| main.wait(&joint)))
+        })
+    }
+}
+
+/// For each kernel, the earlier ones whose results it reads or whose memory it reuses.
+fn dependencies(plan: &Plan) -> Vec<Vec<usize>> {
+    let accesses = plan.kernels.iter().map(|kernel| (kernel.reads(), kernel.writes())).collect_vec();
+    let reuses = |new: BufferId, old: BufferId| match (&plan[new].place, &plan[old].place) {
+        (&Place::Arena(a), &Place::Arena(b)) => new != old && a < b + plan[old].bytes() && b < a + plan[new].bytes(),
+        _ => false,
+    };
+    let needed = |(kernel, (reads, writes)): (usize, &(Vec<BufferId>, Vec<BufferId>))| {
+        let is_needed = |(earlier_reads, earlier_writes): &(Vec<BufferId>, Vec<BufferId>)| {
+            let mut touched = earlier_reads.iter().chain(earlier_writes);
+            reads.iter().any(|read| earlier_writes.contains(read))
+                || touched.any(|&old| writes.iter().any(|&new| reuses(new, old)))
+        };
+        accesses[..kernel].iter().positions(is_needed).collect()
+    };
+    accesses.iter().enumerate().map(needed).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_diamond_forks_and_joins() {
+        let branches = Branches::of(&[vec![], vec![0], vec![0], vec![0, 1, 2]]);
+        assert_eq!(branches.0, [(0, vec![]), (0, vec![]), (1, vec![0]), (1, vec![1])]);
+    }
+
+    #[test]
+    fn every_dependency_is_kept() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..50 {
+            let needs = |kernel: usize| (0..kernel).filter(|_| random.usize(..kernel + 2) == 0).collect_vec();
+            let dependencies = (0..40).map(needs).collect_vec();
+            let Branches(places) = Branches::of(&dependencies);
+            let mut finished_before = Vec::<BTreeSet<usize>>::new();
+            for (kernel, (stream, awaited)) in places.iter().enumerate() {
+                let direct = (0..kernel).filter(|earlier| places[*earlier].0 == *stream || awaited.contains(earlier));
+                let all = direct.flat_map(|earlier| finished_before[earlier].iter().copied().chain([earlier])).collect();
+                finished_before.push(all);
+                assert!(dependencies[kernel].iter().all(|needed| finished_before[kernel].contains(needed)));
+            }
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! An open GPU, and what all its executables share.
+
+use crate::cache::{Cache, Key};
+use crate::library::Module;
+use crate::settings::Settings;
+use crate::weights::Weight;
+use anyhow::{Result, ensure};
+use std::collections::HashMap;
+use std::hash::Hash;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use truexec_codegen::Machine;
+use truexec_cpu::WeightKey;
+use truexec_cuda::{Architecture, Gpu, Target};
+
+/// The oldest architecture that NVRTC 13 compiles for.
+const OLDEST: u32 = 75;
+const KNOWN: [u32; 11] = [75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121];
+
+/// An open GPU.
+pub struct Device {
+    /// The driver's handle.
+    pub gpu: Gpu,
+    pub(crate) settings: Settings,
+    pub(crate) cache: Cache,
+    pub(crate) modules: Shared<Key, Module>,
+    pub(crate) weights: Shared<WeightKey, Weight>,
+    /// Held while something is timed, so that builds do not disturb each other.
+    quiet: Mutex<()>,
+}
+
+impl Device {
+    /// Opens the GPU with this number. Compiled kernels and timings are kept in `cache`.
+    pub fn open(ordinal: usize, cache: Option<&Path>) -> Result<Arc<Self>> {
+        let gpu = Gpu::open(ordinal)?;
+        let (name, architecture) = (&gpu.properties().name, gpu.properties().architecture);
+        ensure!(architecture.0 >= OLDEST, "the {name} is {architecture}, and sm_{OLDEST} is needed; use --device cpu");
+        let (settings, cache) = (Settings::from_environment()?, Cache::new(cache));
+        Ok(Arc::new(Self { gpu, settings, cache, modules: Shared::new(), weights: Shared::new(), quiet: Mutex::new(()) }))
+    }
+
+    /// What to generate and compile for, if the build is restricted to `architecture` or not at all.
+    pub(crate) fn target(&self, architecture: Option<u32>) -> Result<(Machine, Target)> {
+        let properties = self.gpu.properties();
+        let own = properties.architecture;
+        let wanted = architecture.unwrap_or(own.0);
+        // Hopper's own instructions have no PTX that a later GPU could run.
+        let runs_here = wanted == own.0 || wanted < own.0 && wanted != 90 && KNOWN.contains(&wanted);
+        ensure!(runs_here, "the {} is {own}, and cannot run code for sm_{wanted}; name an older architecture such as sm_80", properties.name);
+        let machine = Machine::new(wanted, properties.multiprocessors);
+        let machine = Machine { shared_bytes: machine.shared_bytes.min(properties.shared_bytes), ..machine };
+        Ok((machine, if wanted == own.0 { Target::Cubin(own) } else { Target::Ptx(Architecture(wanted)) }))
+    }
+
+    pub(crate) fn quiet(&self) -> MutexGuard<'_, ()> {
+        self.quiet.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Things that are found again by a key for as long as somebody uses them.
+pub(crate) struct Shared<K, T>(Mutex<HashMap<K, Weak<T>>>);
+
+impl<K: Eq + Hash, T> Shared<K, T> {
+    fn new() -> Self {
+        Self(Mutex::default())
+    }
+
+    pub fn get(&self, key: &K) -> Option<Arc<T>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(key)?.upgrade()
+    }
+
+    pub fn insert(&self, key: K, thing: T) -> Arc<T> {
+        let (thing, mut things) = (Arc::new(thing), self.0.lock().unwrap_or_else(PoisonError::into_inner));
+        if things.len() == things.capacity() {
+            things.retain(|_, known| known.strong_count() > 0);
+        }
+        things.insert(key, Arc::downgrade(&thing));
+        thing
+    }
+}

@@ -1,0 +1,194 @@
+//! One plan, built for one GPU.
+
+use crate::Device;
+use crate::branches::Branches;
+use crate::cache::{Key, key};
+use crate::kernel::{Bound, Kernel, Setting};
+use crate::library::Library;
+use crate::saved::{Entry, Saved};
+use crate::stopwatch::Stopwatch;
+use crate::tune::{Progress, Tuner};
+use crate::weights::{self, Weights};
+use crate::workspace::{Addresses, Ports, Workspace, invent_inputs};
+use anyhow::Result;
+use itertools::Itertools;
+use prost::Message;
+use rayon::prelude::*;
+use std::sync::Arc;
+use truexec_codegen::Tactic;
+use truexec_cuda::{Address, DeviceBuffer, Stream};
+use truexec_plan::{BufferId, Plan, Precision, Work};
+
+const LAYOUTS: &str = "branches";
+
+/// What an executable is built from.
+pub struct Job<'a> {
+    /// What is to run.
+    pub plan: Arc<Plan>,
+    /// The compute capability whose instructions the kernels must keep to.
+    pub architecture: Option<u32>,
+    /// What [`Executable::save`] gave, perhaps in another release or on another GPU.
+    pub saved: Option<&'a [u8]>,
+    /// Whether a request waits for the build, so that tactics are estimated and not timed.
+    pub is_urgent: bool,
+    /// Takes a stage, the steps done, and all its steps.
+    pub progress: Progress<'a>,
+}
+
+/// A plan's weights and kernels on a GPU. Any number of contexts can run it at once.
+pub struct Executable {
+    pub(crate) device: Arc<Device>,
+    pub(crate) kernels: Vec<Kernel>,
+    pub(crate) branches: Branches,
+    weights: Weights,
+    /// Dropped after the weights, which its tensors name.
+    pub(crate) plan: Arc<Plan>,
+    choices: Vec<(Key, String)>,
+    notes: Vec<String>,
+}
+
+impl Executable {
+    /// Uploads the weights, and compiles and tunes what neither `job.saved` nor the cache has.
+    pub fn build(device: &Arc<Device>, job: Job) -> Result<Self> {
+        let Job { plan, progress, .. } = job;
+        let (machine, target) = device.target(job.architecture)?;
+        let saved = job.saved.and_then(|bytes| Saved::decode(bytes).ok()).unwrap_or_default();
+        let library = Library { device, target, saved: &saved };
+        progress("Preparing weights", 0, 0);
+        let weights = weights::upload(device, &plan)?;
+
+        let mut tuner = Tuner::new(&plan, machine, &library);
+        let stale = tuner.problems.iter().filter(|problem| saved.choice(&problem.key).is_none()).count();
+        if job.saved.is_some() && stale > 0 {
+            tuner.notes.push(stale_note(&saved, device, stale, tuner.problems.len()));
+        }
+        if job.is_urgent {
+            tuner.guess();
+        }
+        tuner.compile(progress)?;
+        if tuner.has_work() {
+            let trial = Trial::new(device, &plan)?;
+            let addresses = Addresses { plan: &plan, weights: &weights, workspace: &trial.workspace, ports: &trial.ports };
+            tuner.tune(&trial.stream, &addresses, progress)?;
+        }
+        let kernels = (0..plan.kernels.len()).into_par_iter().map(|position| tuner.chosen(position));
+        let kernels = kernels.collect::<Result<_>>()?;
+        let choices = tuner.problems.iter().filter_map(|problem| Some((problem.key, problem.choice?.to_string())));
+        let (choices, notes, branches) = (choices.collect(), tuner.notes, Branches::serial(&plan));
+
+        let mut executable = Self { device: device.clone(), kernels, branches, weights, plan, choices, notes };
+        executable.choose_branches(&saved, job.is_urgent)?;
+        executable.notes.extend(device.cache.take_trouble());
+        Ok(executable)
+    }
+
+    /// How the kernel at this position is run.
+    pub fn tactic(&self, position: usize) -> String {
+        self.kernels[position].tactic.to_string()
+    }
+
+    /// Whether the kernel at this position multiplies in FP32 what the plan wanted narrower.
+    pub fn lacks_tensor_cores(&self, position: usize) -> bool {
+        let is_narrow = self.plan.kernels[position].precision.is_some_and(|precision| precision != Precision::Fp32);
+        is_narrow && matches!(self.kernels[position].tactic, Tactic::Plain | Tactic::LargeTiles)
+    }
+
+    /// What the user should know about the build.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    /// The tactics and the compiled kernels, which make a later build quick.
+    pub fn save(&self) -> Vec<u8> {
+        let modules = self.kernels.iter().map(|kernel| &kernel.module).unique_by(|module| module.key);
+        let saved = Saved {
+            gpu: self.device.gpu.properties().name.clone(),
+            choices: self.choices.iter().map(|(key, choice)| Entry::new(key, choice.as_bytes())).collect(),
+            images: modules.map(|module| Entry::new(&module.key, &module.image)).collect(),
+        };
+        saved.encode_to_vec()
+    }
+
+    /// Binds every kernel to a workspace, and to the addresses of the inputs and then the outputs.
+    pub(crate) fn bind(&self, workspace: &Workspace, ports: &[Address]) -> Result<Vec<Bound>> {
+        let addresses = Addresses { plan: &self.plan, weights: &self.weights, workspace, ports };
+        let bind = |(position, kernel): (usize, &Kernel)| {
+            kernel.bind(&self.device.gpu, &addresses, Setting { position, upcoming: self.upcoming(position), diverted: &[] })
+        };
+        self.kernels.iter().enumerate().map(bind).collect()
+    }
+
+    /// The weights of the next product, if they would still be in the cache when it starts.
+    fn upcoming(&self, position: usize) -> Option<BufferId> {
+        let room = self.device.gpu.properties().cache_bytes as u64 / 2;
+        let mut traffic = self.plan.kernels[position].bytes;
+        for kernel in self.plan.kernels[position + 1..].iter().take(4) {
+            if let Work::Product(product) = &kernel.work {
+                let weights = &self.plan[product.b.buffer];
+                return (weights.is_constant() && traffic + weights.bytes() as u64 <= room).then_some(product.b.buffer);
+            }
+            traffic += kernel.bytes;
+        }
+        None
+    }
+
+    /// Branches fill the GPU better, but a kernel that joins two cannot start early. Only timing can tell.
+    fn choose_branches(&mut self, saved: &Saved, is_urgent: bool) -> Result<()> {
+        let (device, parallel) = (&self.device, Branches::parallel(&self.plan));
+        if parallel.streams() == 1 {
+            return Ok(());
+        }
+        let key = key(&[&format!("{:?} {parallel:?}", self.choices)]);
+        let choice = match saved.choice(&key).map(Vec::from).or_else(|| device.cache.get(LAYOUTS, &key)) {
+            Some(choice) => String::from_utf8_lossy(&choice).into_owned(),
+            None if is_urgent => return Ok(()),
+            None => {
+                let (trial, _quiet) = (Trial::new(device, &self.plan)?, device.quiet());
+                let bound = self.bind(&trial.workspace, &trial.ports)?;
+                // SAFETY: the trial owns the memory, and outlives the graphs.
+                let times = unsafe {
+                    let capture = |branches: &Branches| branches.capture(&device.gpu, &trial.stream, &bound);
+                    let graphs = [capture(&self.branches)?, capture(&parallel)?];
+                    Stopwatch::new(&device.gpu, &trial.stream)?.graphs(&graphs, 5)?
+                };
+                if device.settings.logs {
+                    eprintln!("branches\t1 stream {:.4} ms\t{} streams {:.4} ms", times[0], parallel.streams(), times[1]);
+                }
+                let choice = if times[1] < times[0] || device.settings.checks_all { "parallel" } else { "serial" };
+                device.cache.put(LAYOUTS, &key, choice.as_bytes());
+                choice.to_owned()
+            }
+        };
+        if choice == "parallel" {
+            self.branches = parallel;
+        }
+        self.choices.push((key, choice));
+        Ok(())
+    }
+}
+
+/// Memory with invented inputs, to time kernels in.
+pub(crate) struct Trial {
+    pub stream: Stream,
+    pub workspace: Workspace,
+    pub ports: Vec<Address>,
+    _block: DeviceBuffer,
+}
+
+impl Trial {
+    pub fn new(device: &Device, plan: &Plan) -> Result<Self> {
+        let (gpu, ports) = (&device.gpu, Ports::of(plan));
+        let (stream, block) = (Stream::new(gpu)?, DeviceBuffer::new(gpu, ports.bytes)?);
+        invent_inputs(&stream, plan, &block)?;
+        Ok(Self { stream, workspace: Workspace::new(gpu, plan)?, ports: ports.addresses(&block), _block: block })
+    }
+}
+
+fn stale_note(saved: &Saved, device: &Device, stale: usize, all: usize) -> String {
+    let cause = match saved.gpu.as_str() {
+        "" => "was not built on a GPU".to_owned(),
+        gpu if gpu != device.gpu.properties().name => format!("was tuned on another GPU ({gpu})"),
+        _ => "was built by another release".to_owned(),
+    };
+    format!("the engine {cause}, so {stale} of its {all} distinct kernels were made anew; build it again to keep them")
+}

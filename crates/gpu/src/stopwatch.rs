@@ -1,0 +1,68 @@
+//! Times kernels and graphs against each other.
+
+use crate::kernel::Bound;
+use anyhow::Result;
+use itertools::Itertools;
+use truexec_cuda::{Event, Gpu, Graph, Stream};
+
+/// A graph repeats a kernel until it takes about this long, so that its own launch hardly counts.
+const GRAPH_MS: f64 = 0.25;
+const MOST_REPEATS: usize = 16;
+/// What is this many times slower than the best is not timed again.
+const HOPELESS: f64 = 1.3;
+
+pub struct Stopwatch<'a> {
+    stream: &'a Stream,
+    start: Event,
+    end: Event,
+}
+
+impl<'a> Stopwatch<'a> {
+    pub fn new(gpu: &Gpu, stream: &'a Stream) -> Result<Self> {
+        Ok(Self { stream, start: Event::new(gpu)?, end: Event::new(gpu)? })
+    }
+
+    /// The milliseconds of each kernel when it follows itself, as it would follow another in a chain.
+    ///
+    /// # Safety
+    /// The memory that the kernels are bound to must be allocated.
+    pub unsafe fn kernels(&self, kernels: &[&Bound], rounds: usize) -> Result<Vec<f64>> {
+        // SAFETY: the caller vouches for the memory, and every run ends before this function does.
+        let launch = |kernel: &Bound| unsafe { kernel.launch(self.stream, true) };
+        let Some(first) = kernels.first() else { return Ok(Vec::new()) };
+        let repeats = ((GRAPH_MS / self.time(|| launch(first))?) as usize).clamp(2, MOST_REPEATS);
+        let capture = |kernel: &&Bound| self.stream.capture(|| (0..repeats).try_for_each(|_| launch(kernel)));
+        let graphs: Vec<_> = kernels.iter().map(capture).try_collect()?;
+        // SAFETY: as above.
+        let times = unsafe { self.graphs(&graphs, rounds) }?;
+        Ok(times.into_iter().map(|time| time / repeats as f64).collect())
+    }
+
+    /// The median milliseconds of each graph. They take turns, so that a change of clocks hits all alike.
+    ///
+    /// # Safety
+    /// The memory that the graphs use must be allocated.
+    pub unsafe fn graphs(&self, graphs: &[Graph], rounds: usize) -> Result<Vec<f64>> {
+        let mut times = vec![Vec::new(); graphs.len()];
+        let least = |times: &[f64]| times.iter().copied().fold(f64::INFINITY, f64::min);
+        for round in 0..rounds {
+            let bar = if round < 2 { f64::INFINITY } else { HOPELESS * least(&times.concat()) };
+            for (graph, times) in graphs.iter().zip(&mut times).filter(|(_, times)| least(times) <= bar) {
+                // SAFETY: the caller vouches for the memory, and `time` waits for the run.
+                times.push(self.time(|| unsafe { self.stream.replay(graph) })?);
+            }
+        }
+        let median = |times: &Vec<f64>| times.iter().copied().sorted_by(f64::total_cmp).nth((times.len() - 1) / 2);
+        Ok(times.iter().filter_map(median).collect())
+    }
+
+    /// The first run keeps the GPU busy while the host enqueues the second, which alone is timed.
+    fn time(&self, enqueue: impl Fn() -> Result<()>) -> Result<f64> {
+        enqueue()?;
+        self.stream.record(&self.start)?;
+        enqueue()?;
+        self.stream.record(&self.end)?;
+        self.end.synchronize()?;
+        self.end.since(&self.start)
+    }
+}

@@ -1,0 +1,187 @@
+//! Chooses each kernel's tactic by timing the promising ones, on the activations of a real run.
+
+use crate::cache::{Key, key};
+use crate::check::{Reference, comparison_source};
+use crate::kernel::{Kernel, Setting};
+use crate::library::{Library, Module};
+use crate::stopwatch::Stopwatch;
+use crate::workspace::Addresses;
+use anyhow::{Context, Result, bail};
+use itertools::Itertools;
+use rayon::prelude::*;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use truexec_codegen::{Field, Generator, Machine, Tactic};
+use truexec_cuda::Stream;
+use truexec_plan::{Plan, Work};
+
+const KIND: &str = "tactics";
+const CANDIDATES: usize = 12;
+const ROUNDS: usize = 5;
+
+/// Reports a stage, the steps done, and all its steps.
+pub type Progress<'a> = &'a (dyn Fn(&str, usize, usize) + Sync);
+
+/// The kernels that differ only in their addresses and scales, and so share a tactic.
+pub struct Problem {
+    pub key: Key,
+    /// The first such kernel.
+    position: usize,
+    /// What is still to be timed; or, once there is a choice, nothing.
+    candidates: Vec<Tactic>,
+    pub choice: Option<Tactic>,
+}
+
+pub struct Tuner<'a> {
+    plan: &'a Plan,
+    machine: Machine,
+    library: &'a Library<'a>,
+    pub problems: Vec<Problem>,
+    /// For each kernel, its problem.
+    posed: Vec<usize>,
+    /// Keeps what has been compiled loaded.
+    modules: Vec<Arc<Module>>,
+    pub notes: Vec<String>,
+}
+
+impl<'a> Tuner<'a> {
+    /// Groups the kernels into problems, and looks up earlier choices.
+    pub fn new(plan: &'a Plan, machine: Machine, library: &'a Library) -> Self {
+        let mut tuner = Self { plan, machine, library, problems: vec![], posed: vec![], modules: vec![], notes: vec![] };
+        let keys: Vec<_> = plan.kernels.par_iter().map(|kernel| tuner.key(&kernel.work)).collect();
+        let mut numbers = HashMap::new();
+        for (position, key) in keys.into_iter().enumerate() {
+            let number = *numbers.entry(key).or_insert(tuner.problems.len());
+            if number == tuner.problems.len() {
+                tuner.problems.push(tuner.pose(position, key));
+            }
+            tuner.posed.push(number);
+        }
+        tuner
+    }
+
+    /// Whether any choice must still be made by timing.
+    pub fn has_work(&self) -> bool {
+        self.problems.iter().any(|problem| problem.choice.is_none())
+    }
+
+    /// Settles every problem without timing, on a tactic that is compiled already if a good one is.
+    pub fn guess(&mut self) {
+        let (generator, library, plan) = (self.generator(), self.library, self.plan);
+        let guess = |problem: &mut Problem| {
+            let (work, candidates) = (&plan.kernels[problem.position].work, std::mem::take(&mut problem.candidates));
+            let compiled = |&tactic: &Tactic| Some((tactic, library.find(&generator.launch(work, tactic).source)?));
+            let (tactic, module) = candidates.iter().find_map(compiled).unzip();
+            problem.choice = problem.choice.or(tactic).or(candidates.first().copied());
+            module
+        };
+        self.modules = self.problems.par_iter_mut().filter_map(guess).collect();
+    }
+
+    /// Compiles, in parallel, all that tuning and running will need.
+    pub fn compile(&mut self, progress: Progress) -> Result<()> {
+        let generator = self.generator();
+        let sources_of = |problem: &Problem| {
+            let kernel = &self.plan.kernels[problem.position];
+            let checked = problem.choice.is_none().then(|| kernel.writes()).into_iter().flatten();
+            let tactics = problem.candidates.iter().copied().chain([problem.choice.unwrap_or(Tactic::Plain)]);
+            let sources = tactics.map(|tactic| generator.launch(&kernel.work, tactic).source);
+            sources.chain(checked.map(|id| comparison_source(self.plan[id].dtype))).collect_vec()
+        };
+        let sources: Vec<_> = self.problems.par_iter().flat_map_iter(sources_of).collect();
+        // The longest go first, so that no core is left with one at the end.
+        let sources = sources.iter().unique().sorted_by_key(|source| !source.len()).collect_vec();
+        let done = AtomicUsize::new(0);
+        let compile = |source: &&String| {
+            progress("Compiling", done.fetch_add(1, Ordering::Relaxed), sources.len());
+            self.library.get(source)
+        };
+        self.modules = sources.iter().par_bridge().map(compile).collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    /// Runs the plan once, and tunes each open problem when its turn comes.
+    pub fn tune(&mut self, stream: &Stream, addresses: &Addresses, progress: Progress) -> Result<()> {
+        let device = self.library.device;
+        let last = self.problems.iter().rfind(|problem| problem.choice.is_none()).map_or(0, |last| last.position + 1);
+        for position in 0..last {
+            progress("Tuning", position, last);
+            let number = self.posed[position];
+            if self.problems[number].choice.is_none() {
+                let kernel = &self.plan.kernels[position];
+                let place = || format!("in the {} of {}", kernel.work, kernel.origins.join(", "));
+                let tactic = self.fastest_right(number, stream, addresses).with_context(place)?;
+                device.cache.put(KIND, &self.problems[number].key, tactic.to_string().as_bytes());
+                self.problems[number].choice = Some(tactic);
+            }
+            let bound = self.chosen(position)?.bind(&device.gpu, addresses, Setting::default())?;
+            // SAFETY: the addresses are borrowed until the stream is idle.
+            unsafe { bound.launch(stream, false) }?;
+        }
+        stream.synchronize()
+    }
+
+    /// The kernel at `position` with its problem's tactic.
+    pub fn chosen(&self, position: usize) -> Result<Kernel> {
+        self.kernel(position, self.problems[self.posed[position]].choice.unwrap_or(Tactic::Plain))
+    }
+
+    fn fastest_right(&mut self, number: usize, stream: &Stream, addresses: &Addresses) -> Result<Tactic> {
+        let (device, candidates) = (self.library.device, std::mem::take(&mut self.problems[number].candidates));
+        let (position, settings, _quiet) = (self.problems[number].position, device.settings, device.quiet());
+        let kernels: Vec<_> = candidates.iter().map(|&tactic| self.kernel(position, tactic)).try_collect()?;
+        let bound: Vec<_> = kernels.iter().map(|kernel| kernel.bind(&device.gpu, addresses, Setting::default())).try_collect()?;
+        let reference = Reference::new(self.library, stream, addresses, position, &self.kernel(position, Tactic::Plain)?)?;
+        for kernel in kernels.iter().filter(|_| settings.checks_all) {
+            if let Some(fault) = reference.fault_of(kernel).with_context(|| format!("with `{}`", kernel.tactic))? {
+                bail!("the tactic `{}` is wrong: {fault}", kernel.tactic);
+            }
+        }
+        let rounds = if settings.checks_all { 1 } else { ROUNDS };
+        // SAFETY: the addresses are borrowed.
+        let times = unsafe { Stopwatch::new(&device.gpu, stream)?.kernels(&bound.iter().collect_vec(), rounds) }?;
+        let work = &self.plan.kernels[position].work;
+        for (kernel, time) in kernels.iter().zip(&times).filter(|_| settings.logs) {
+            eprintln!("tuning\t{position}\t{work}\t{}\t{:.2} us", kernel.tactic, time * 1e3);
+        }
+        for (kernel, _) in kernels.iter().zip(times).sorted_by(|a, b| a.1.total_cmp(&b.1)) {
+            let Some(fault) = reference.fault_of(kernel)? else { return Ok(kernel.tactic) };
+            self.notes.push(format!("the {work} does not use the tactic `{}`: {fault}", kernel.tactic));
+        }
+        Ok(Tactic::Plain)
+    }
+
+    fn generator(&self) -> Generator<'a> {
+        Generator::new(self.plan, self.machine)
+    }
+
+    fn kernel(&self, position: usize, tactic: Tactic) -> Result<Kernel> {
+        let launch = self.generator().launch(&self.plan.kernels[position].work, tactic);
+        let module = self.library.get(&launch.source)?;
+        Kernel::new(tactic, launch, module, self.machine)
+    }
+
+    /// The plain kernel's text and sizes say all that matters about a problem.
+    fn key(&self, work: &Work) -> Key {
+        let plain = self.generator().launch(work, Tactic::Plain);
+        let sizes = plain.fields.iter().filter(|field| matches!(field, Field::Int(_) | Field::Long(_))).collect_vec();
+        let constants = work.operands().iter().map(|&id| self.plan[id].is_constant()).collect_vec();
+        let facts = format!("{:?} {:?} {sizes:?} {constants:?}", self.machine, plain.grid);
+        key(&[env!("CARGO_PKG_VERSION"), &self.library.device.gpu.properties().name, &facts, &plain.source])
+    }
+
+    fn pose(&self, position: usize, key: Key) -> Problem {
+        let (device, tactics) = (self.library.device, self.generator().tactics(&self.plan.kernels[position].work));
+        let earlier = self.library.saved.choice(&key).map(Vec::from).or_else(|| device.cache.get(KIND, &key));
+        let is_earlier = |tactic: &Tactic| earlier.as_deref() == Some(tactic.to_string().as_bytes());
+        let lone_plain = (tactics == [Tactic::Plain]).then_some(Tactic::Plain);
+        let choice = tactics.iter().copied().chain([Tactic::Plain]).find(is_earlier).or(lone_plain);
+        let count = if choice.is_some() { 0 } else { device.settings.candidates.unwrap_or(CANDIDATES) };
+        let candidates = match device.settings.checks_all {
+            true => fastrand::Rng::with_seed(key[0].into()).choose_multiple(tactics, count),
+            false => tactics.into_iter().take(count).collect(),
+        };
+        Problem { key, position, candidates, choice }
+    }
+}

@@ -1,0 +1,99 @@
+//! The memory of one execution context, and where each of a plan's buffers lies in it.
+
+use crate::weights::Weights;
+use anyhow::{Result, bail};
+use std::ops::Range;
+use truexec_cuda::{Address, DeviceBuffer, Gpu, PinnedBuffer, Stream};
+use truexec_plan::{ALIGNMENT, BufferId, Place, Plan, Port};
+use truexec_tensor::{Scalar, Tensor};
+
+/// Where the inputs and then the outputs lie in one block of memory, so that each kind is copied at once.
+pub struct Ports {
+    pub inputs: Vec<Range<usize>>,
+    pub outputs: Vec<Range<usize>>,
+    pub bytes: usize,
+}
+
+impl Ports {
+    pub fn of(plan: &Plan) -> Self {
+        let mut bytes = 0;
+        let mut place = |port: &Port| {
+            let start = bytes;
+            bytes += port.bytes().next_multiple_of(ALIGNMENT);
+            start..start + port.bytes()
+        };
+        let inputs = plan.inputs.iter().map(&mut place).collect();
+        Self { inputs, outputs: plan.outputs.iter().map(&mut place).collect(), bytes }
+    }
+
+    /// The part of the block that holds `ranges`.
+    pub fn span(ranges: &[Range<usize>]) -> Range<usize> {
+        ranges.first().zip(ranges.last()).map_or(0..0, |(first, last)| first.start..last.end)
+    }
+
+    /// The address of each input, and then of each output, in `block`.
+    pub fn addresses(&self, block: &DeviceBuffer) -> Vec<Address> {
+        self.inputs.iter().chain(&self.outputs).map(|range| block.address() + range.start as Address).collect()
+    }
+}
+
+/// Everything that kernels write, but for the outputs.
+pub struct Workspace {
+    pub arena: DeviceBuffer,
+    fault: PinnedBuffer,
+}
+
+/// The addresses that one run uses.
+pub struct Addresses<'a> {
+    pub plan: &'a Plan,
+    pub weights: &'a Weights,
+    pub workspace: &'a Workspace,
+    /// The inputs, and then the outputs.
+    pub ports: &'a [Address],
+}
+
+impl Workspace {
+    pub fn new(gpu: &Gpu, plan: &Plan) -> Result<Self> {
+        Ok(Self { arena: DeviceBuffer::new(gpu, plan.arena_bytes)?, fault: PinnedBuffer::new(gpu, 24)? })
+    }
+
+    pub fn fault_address(&self) -> Address {
+        self.fault.address()
+    }
+
+    /// Fails if a finished kernel met an index out of range, and forgets that it did.
+    pub fn take_fault(&mut self, plan: &Plan) -> Result<()> {
+        let (words, _) = self.fault.as_slice().as_chunks();
+        let [number, subscript, size] = [0, 1, 2].map(|word| i64::from_le_bytes(words[word]));
+        let Some(kernel) = plan.kernels.get((number - 1) as usize) else { return Ok(()) };
+        self.fault.as_mut_slice().fill(0);
+        bail!("in node {}: the index {subscript} is out of range for an axis of size {size}", kernel.origins.join(", "))
+    }
+}
+
+impl Addresses<'_> {
+    pub fn of(&self, id: BufferId) -> Address {
+        match self.plan[id].place {
+            Place::Input(position) => self.ports[position],
+            Place::Output(position) => self.ports[self.plan.inputs.len() + position],
+            Place::Arena(offset) => self.workspace.arena.address() + offset as Address,
+            Place::Stored(_) | Place::Prepared => self.weights[&id].address(),
+        }
+    }
+}
+
+/// Fills the inputs with noise, since zeros draw less power and run faster. Indices and masks get ones.
+pub fn invent_inputs(stream: &Stream, plan: &Plan, block: &DeviceBuffer) -> Result<()> {
+    const PERIOD: usize = 65_521;
+    let mut random = fastrand::Rng::with_seed(0);
+    for (port, range) in plan.inputs.iter().zip(Ports::of(plan).inputs) {
+        let elements = range.len() / port.dtype.size();
+        let pattern = Tensor::from_fn(port.dtype, [elements.min(PERIOD)], |_| match port.dtype {
+            dtype if dtype.is_float() => Scalar::Float(2.0 * random.f64() - 1.0),
+            dtype if dtype.is_integer() && dtype.size() == 1 => Scalar::Int(random.i8(..).into()),
+            _ => Scalar::Int(1),
+        });
+        stream.write(block, range.start, &pattern.bytes().repeat(elements.div_ceil(PERIOD))[..range.len()])?;
+    }
+    Ok(())
+}
