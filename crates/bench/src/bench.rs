@@ -153,7 +153,8 @@ impl Bench {
         while passes.is_empty() || (passes.len() < PROFILE_PASSES && began.elapsed() < PROFILE_TIME) {
             passes.push(self.contexts[0].profile()?);
         }
-        Ok(Profile::of_passes(&passes, self.engine.device().roofline()?))
+        let precisions: Vec<_> = self.engine.summary().flops_share().into_keys().collect();
+        Ok(Profile::of_passes(&passes, self.engine.device().roofline(&precisions)?))
     }
 }
 

@@ -24,7 +24,13 @@ pub struct Flash {
 
 impl fmt::Display for Flash {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "flash {} {}x{}", if self.on_groups { "wgmma" } else { "mma" }, self.rows, self.keys)
+        write!(
+            formatter,
+            "flash {} {}x{}",
+            if self.on_groups { "wgmma" } else { "mma" },
+            self.rows,
+            self.keys
+        )
     }
 }
 
@@ -81,9 +87,14 @@ pub fn tactics(machine: Machine, attention: &Attention) -> Vec<Tactic> {
             && flash.keys < 2 * attention.length.next_multiple_of(64)
             && flash.rows < 2 * rows.next_multiple_of(64)
     };
-    let leaves_room = |flash: &Flash| flash.rows > 64 && batches * rows.div_ceil(flash.rows) < machine.multiprocessors;
+    let leaves_room =
+        |flash: &Flash| flash.rows > 64 && batches * rows.div_ceil(flash.rows) < machine.multiprocessors;
     let flashes = shapes.iter().map(|&(rows, keys)| Flash { rows, keys, on_groups });
-    flashes.filter(|flash| is_supported && fits(flash)).sorted_by_key(leaves_room).map(Tactic::Flash).collect()
+    flashes
+        .filter(|flash| is_supported && fits(flash))
+        .sorted_by_key(leaves_room)
+        .map(Tactic::Flash)
+        .collect()
 }
 
 pub fn launch(generator: &Generator, attention: &Attention, tactic: Tactic) -> Launch {
@@ -123,7 +134,9 @@ fn describe_heads(source: &mut Source, attention: &Attention) {
     let parameters = &mut source.parameters;
     for (name, Heads { matrix, head_stride }) in OPERANDS.into_iter().zip(attention.operands) {
         parameters.add(name, parameters.pointer(matrix.buffer, matrix.offset as i64, false));
-        for (axis, stride) in [("batch", matrix.batch_stride), ("head", head_stride), ("row", matrix.row_stride)] {
+        for (axis, stride) in
+            [("batch", matrix.batch_stride), ("head", head_stride), ("row", matrix.row_stride)]
+        {
             parameters.longs([(&format!("{name}_{axis}_stride"), stride)]);
         }
     }
@@ -132,7 +145,8 @@ fn describe_heads(source: &mut Source, attention: &Attention) {
 
 fn on_groups(source: &mut Source, attention: &Attention, flash: Flash) {
     let &Attention { domain: [batches, rows, columns], heads, length, channels, precision, .. } = attention;
-    let shapes = [[channels, rows, flash.rows], [channels, length, flash.keys], [columns, length, flash.keys]];
+    let shapes =
+        [[channels, rows, flash.rows], [channels, length, flash.keys], [columns, length, flash.keys]];
     for ((name, operand), [width, height, tile]) in OPERANDS.into_iter().zip(attention.operands).zip(shapes) {
         let (matrix, bytes) = (operand.matrix, |stride: usize| (2 * stride).max(16));
         let axes = vec![
@@ -141,7 +155,13 @@ fn on_groups(source: &mut Source, attention: &Attention, flash: Flash) {
             [heads, bytes(operand.head_stride), 1],
             [batches / heads, bytes(matrix.batch_stride), 1],
         ];
-        let map = TensorMap { buffer: matrix.buffer, offset: 2 * matrix.offset, is_tf32: false, axes, windows: None };
+        let map = TensorMap {
+            buffer: matrix.buffer,
+            offset: 2 * matrix.offset,
+            is_tf32: false,
+            axes,
+            windows: None,
+        };
         source.parameters.add(name, Field::Map(map));
     }
     source.parameters.ints([("stages", flash.stages(source.generator.machine, attention))]);

@@ -58,13 +58,16 @@ impl Frame {
 
     /// Says that `register` is in these packs.
     pub fn set_loaded(&mut self, register: Register, packs: &[Loaded]) {
-        let lanes = |pack: &Loaded| (0..pack.lanes).map(|lane| format!("get({}, {lane})", pack.name)).collect_vec();
+        let lanes =
+            |pack: &Loaded| (0..pack.lanes).map(|lane| format!("get({}, {lane})", pack.name)).collect_vec();
         self.set(register, packs.iter().flat_map(lanes));
     }
 
     fn at_each_lane(&self, index: &Index) -> Vec<Index> {
         let at = |(lane, point): (usize, &Point)| {
-            index.substitute(&|var| point.get(var.id).unwrap_or_else(|| &self.subscripts[&var.id][lane]).clone())
+            index.substitute(&|var| {
+                point.get(var.id).unwrap_or_else(|| &self.subscripts[&var.id][lane]).clone()
+            })
         };
         self.points.iter().enumerate().map(at).collect()
     }
@@ -135,7 +138,9 @@ impl<'a, 'source> Body<'a, 'source> {
         self.evaluate_subscripts(frame, register);
         let expressions = match &program[register].action {
             Action::Literal(value) => vec![self.literal(*value, dtype)],
-            Action::Position(index) => frame.at_each_lane(index).iter().map(|index| self.index(index)).collect(),
+            Action::Position(index) => {
+                frame.at_each_lane(index).iter().map(|index| self.index(index)).collect()
+            }
             Action::Within(index, size) => {
                 let unsigned = if is_long(index) { "u64" } else { "u32" };
                 let within = |index| format!("({unsigned})({}) < {size}u", self.index(index));
@@ -152,14 +157,17 @@ impl<'a, 'source> Body<'a, 'source> {
                 let resolve = |value| format!("resolved({value}, {}, p.fault, p.number)", var.extent);
                 let values = self.evaluate(frame, *operand).into_iter().map(resolve);
                 let names = values.map(|value| self.name(counter_type(var.extent), value)).collect_vec();
-                frame.subscripts.insert(var.id, names.iter().map(|name| self.variable(name, var.extent)).collect());
+                frame
+                    .subscripts
+                    .insert(var.id, names.iter().map(|name| self.variable(name, var.extent)).collect());
                 names
             }
             action @ (Action::Accumulator | Action::Reduce(..) | Action::Store(..)) => {
                 unreachable!("{action:?} is the caller's to handle")
             }
         };
-        let names = expressions.iter().map(|expression| self.name(held_type(dtype), expression)).collect_vec();
+        let names =
+            expressions.iter().map(|expression| self.name(held_type(dtype), expression)).collect_vec();
         frame.set(register, names);
         frame.values[&register].clone()
     }
@@ -170,7 +178,11 @@ impl<'a, 'source> Body<'a, 'source> {
         let Action::Load(buffer, address) = &instruction.action else { unreachable!("it is a load") };
         let (lanes, pointers) = self.pointers(frame, *buffer, address, false);
         let kind = format!("Pack<{}, {lanes}>", storage_type(instruction.dtype));
-        let load = |pointer| Loaded { name: self.name(&kind, format!("load<{lanes}>({pointer})")), kind: kind.clone(), lanes };
+        let load = |pointer| Loaded {
+            name: self.name(&kind, format!("load<{lanes}>({pointer})")),
+            kind: kind.clone(),
+            lanes,
+        };
         pointers.iter().map(load).collect()
     }
 
@@ -179,16 +191,21 @@ impl<'a, 'source> Body<'a, 'source> {
     /// The caller writes them after all loads, which the compiler could not move above a store.
     pub fn prepare_store(&mut self, frame: &mut Frame, register: Register) -> Vec<String> {
         let program = self.program;
-        let Action::Store(buffer, address, value) = &program[register].action else { unreachable!("it is a store") };
+        let Action::Store(buffer, address, value) = &program[register].action else {
+            unreachable!("it is a store")
+        };
         // Storing floats as bytes rounds, saturates and packs them in one go.
         let value = match (&program[*value].action, program[register].dtype) {
-            (Action::Apply(ScalarOp::Quantize, from), DType::I8) if program[from[0]].dtype != DType::F64 => from[0],
+            (Action::Apply(ScalarOp::Quantize, from), DType::I8) if program[from[0]].dtype != DType::F64 => {
+                from[0]
+            }
             _ => *value,
         };
         self.evaluate_subscripts(frame, register);
         let values = self.evaluate(frame, value);
         let (lanes, pointers) = self.pointers(frame, *buffer, address, true);
-        let store = |(pointer, values): (&String, &[String])| format!("store({pointer}, {{{}}});", values.join(", "));
+        let store =
+            |(pointer, values): (&String, &[String])| format!("store({pointer}, {{{}}});", values.join(", "));
         pointers.iter().zip(values.chunks(lanes)).map(store).unique().collect()
     }
 
@@ -210,7 +227,8 @@ impl<'a, 'source> Body<'a, 'source> {
 
     fn apply(&mut self, frame: &mut Frame, op: ScalarOp, operands: &[Register], dtype: DType) -> Vec<String> {
         let (program, is_approximate) = (self.program, self.source.generator.is_approximate);
-        let gates = |gate: Register, x: Register| program[gate].action == Action::Apply(ScalarOp::Sigmoid, vec![x]);
+        let gates =
+            |gate: Register, x: Register| program[gate].action == Action::Apply(ScalarOp::Sigmoid, vec![x]);
         if let (ScalarOp::Mul, &[a, b], DType::F32, true) = (op, operands, dtype, is_approximate)
             && (gates(a, b) || gates(b, a))
         {
@@ -226,11 +244,18 @@ impl<'a, 'source> Body<'a, 'source> {
     }
 
     /// The most lanes that one access can take, and the pointer of each access.
-    fn pointers(&mut self, frame: &Frame, buffer: BufferId, address: &Index, is_written: bool) -> (usize, Vec<String>) {
+    fn pointers(
+        &mut self,
+        frame: &Frame,
+        buffer: BufferId,
+        address: &Index,
+        is_written: bool,
+    ) -> (usize, Vec<String>) {
         let addresses = frame.at_each_lane(address);
         let are_vectors = |&lanes: &usize| {
             let is_vector = |run: &[Index]| {
-                run[0].is_multiple_of(lanes) && (0..lanes).all(|lane| run.get(lane) == Some(&(run[0].clone() + lane as i64)))
+                run[0].is_multiple_of(lanes)
+                    && (0..lanes).all(|lane| run.get(lane) == Some(&(run[0].clone() + lane as i64)))
             };
             addresses.chunks(lanes).all(is_vector)
         };

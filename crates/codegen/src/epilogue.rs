@@ -28,7 +28,9 @@ pub fn staged_loads(program: &Program) -> Vec<Register> {
     let is_staged = |&register: &Register| {
         let instruction = &program[register];
         let is_per_column = instruction.action.index().is_some_and(|at| at.uses(COLUMN) && !at.uses(ROW));
-        is_direct_load(program, register) && is_per_column && ["float", "i32"].contains(&held_type(instruction.dtype))
+        is_direct_load(program, register)
+            && is_per_column
+            && ["float", "i32"].contains(&held_type(instruction.dtype))
     };
     program.iter().map(|(register, _)| register).filter(is_staged).take(MOST_STAGED).collect()
 }
@@ -55,7 +57,10 @@ pub fn define(source: &mut Source, program: &Program, domain: [usize; 3], sum: D
     let mut frame = runs.frame_with(&mut body, &fetched);
     for (kind, &register) in staged.iter().enumerate() {
         let read = if program[register].dtype.is_float() { "__uint_as_float" } else { "(i32)" };
-        frame.set(register, (0..runs.lanes).map(|lane| format!("{read}(staged.words[{kind}][first + {lane}])")));
+        frame.set(
+            register,
+            (0..runs.lanes).map(|lane| format!("{read}(staged.words[{kind}][first + {lane}])")),
+        );
     }
     let stores = program.iter().filter(|(_, instruction)| matches!(instruction.action, Action::Store(..)));
     let stores = stores.flat_map(|(register, _)| body.prepare_store(&mut frame, register)).collect_vec();
@@ -88,7 +93,9 @@ impl Runs<'_> {
         let [batches, rows, columns] = self.domain;
         let (batch, row) = (body.variable("batch", batches), body.variable("row", rows));
         let first = body.variable("run", columns / self.lanes) * self.lanes as i64;
-        Frame::new((0..self.lanes).map(|lane| [batch.clone(), row.clone(), first.clone() + lane as i64]).collect())
+        Frame::new(
+            (0..self.lanes).map(|lane| [batch.clone(), row.clone(), first.clone() + lane as i64]).collect(),
+        )
     }
 
     /// A frame that takes its loads from `fetched` and its accumulator from `sums`.
@@ -104,11 +111,18 @@ impl Runs<'_> {
         frame
     }
 
-    fn define_fetch(self, source: &mut Source, kind: &str, name: &str, staged: &[Register]) -> Vec<(Register, Vec<Loaded>)> {
+    fn define_fetch(
+        self,
+        source: &mut Source,
+        kind: &str,
+        name: &str,
+        staged: &[Register],
+    ) -> Vec<(Register, Vec<Loaded>)> {
         let mut body = Body::new(source, self.program, true);
         let frame = self.frame(&mut body);
         let registers = self.program.iter().map(|(register, _)| register);
-        let loads = registers.filter(|register| is_direct_load(self.program, *register) && !staged.contains(register));
+        let loads = registers
+            .filter(|register| is_direct_load(self.program, *register) && !staged.contains(register));
         let fetched = loads.map(|register| (register, body.load(&frame, register))).collect_vec();
         let packs = fetched.iter().flat_map(|(_, packs)| packs).unique().collect_vec();
         body.line(format!("return {{{}}};", packs.iter().map(|pack| &pack.name).join(", ")));

@@ -71,7 +71,8 @@ pub fn tactics(generator: &Generator, fused: &Fused) -> Vec<Tactic> {
     let is_along = *columns >= 8 && accesses.iter().filter(moves_along).all(is_contiguous);
 
     let spreads = if *columns == 1 {
-        let lanes = periods(program).filter(|period| rows % period == 0).chain([greatest_lanes(*rows, widest)]);
+        let lanes =
+            periods(program).filter(|period| rows % period == 0).chain([greatest_lanes(*rows, widest)]);
         lanes.map(|lanes| spread(true, lanes, 1)).collect_vec()
     } else if is_along {
         let lanes = greatest_lanes(*columns, widest);
@@ -82,7 +83,10 @@ pub fn tactics(generator: &Generator, fused: &Fused) -> Vec<Tactic> {
         let lanes = greatest_lanes(*rows, widest);
         let wanted = (enough_threads / (rows / lanes)).min(columns / 4).clamp(1, 64).next_power_of_two();
         let alone = (*columns <= 256).then(|| spread(true, lanes, 1));
-        [spread(true, lanes, wanted), spread(true, lanes.div_ceil(2), wanted)].into_iter().chain(alone).collect()
+        [spread(true, lanes, wanted), spread(true, lanes.div_ceil(2), wanted)]
+            .into_iter()
+            .chain(alone)
+            .collect()
     };
     spreads.into_iter().unique().map(Tactic::Spread).collect()
 }
@@ -94,7 +98,9 @@ fn periods(program: &Program) -> impl Iterator<Item = usize> {
     let mut periods = Vec::new();
     while let Some(index) = pending.pop() {
         for (atom, _) in index.terms() {
-            let (Atom::Div(inner, size) | Atom::Mod(inner, size) | Atom::Clamp(inner, size)) = atom else { continue };
+            let (Atom::Div(inner, size) | Atom::Mod(inner, size) | Atom::Clamp(inner, size)) = atom else {
+                continue;
+            };
             if inner.stride(ROW) == Some(1) && (9..=32).contains(size) && size % 4 == 0 {
                 periods.push(*size as usize);
             }
@@ -120,7 +126,9 @@ pub fn launch(generator: &Generator, fused: &Fused, tactic: Tactic) -> Launch {
     let counter = counter_type(row_runs);
     body.line("admit_next_kernel();");
     body.line(format!("const int member = threadIdx.x {member};"));
-    body.line(format!("const {counter} wanted = ({counter})blockIdx.x * {rows_in_block} + threadIdx.x {local};"));
+    body.line(format!(
+        "const {counter} wanted = ({counter})blockIdx.x * {rows_in_block} + threadIdx.x {local};"
+    ));
     body.line(format!("const {counter} row = lesser<{counter}>(wanted, {});", row_runs - 1));
     let row = body.variable("row", row_runs);
     let mut writer = Writer { generator, fused, spread, stride, row, totals: Vec::new(), kept: Vec::new() };
@@ -191,10 +199,15 @@ impl Writer<'_> {
         }
         let preloads = self.kept.len() * self.spread.lanes <= MOST_PRELOADED;
         for are_constant in [true, false] {
-            for (register, instruction) in program.iter().filter(|(register, _)| is_direct_load(program, *register)) {
+            for (register, instruction) in
+                program.iter().filter(|(register, _)| is_direct_load(program, *register))
+            {
                 let is_due = matches!(instruction.action, Action::Load(buffer, _)
                     if self.generator.buffers[buffer.0].is_constant() == are_constant);
-                self.kept.iter().filter(|_| preloads && is_due).for_each(|(frame, _)| _ = body.load(frame, register));
+                self.kept
+                    .iter()
+                    .filter(|_| preloads && is_due)
+                    .for_each(|(frame, _)| _ = body.load(frame, register));
             }
             if are_constant {
                 body.line("await_previous_kernel();");
@@ -208,7 +221,8 @@ impl Writer<'_> {
         }
         let (runs, group) = (self.column_runs(), self.spread.group);
         let run = body.variable("column", runs);
-        let head = format!("for ({} column = member; column < {runs}; column += {group})", counter_type(runs));
+        let head =
+            format!("for ({} column = member; column < {runs}; column += {group})", counter_type(runs));
         body.block(head, |body| visit(body, &mut (self.frame(&run), None)));
     }
 
@@ -229,7 +243,11 @@ impl Writer<'_> {
                 let (kind, mut values) = (held_type(program[register].dtype), body.evaluate(frame, operand));
                 // A tree has a shorter chain of dependent instructions than a running total.
                 while values.len() > down {
-                    values = values.iter().tuples().map(|(x, y)| body.name(kind, step(register, op, x, y))).collect();
+                    values = values
+                        .iter()
+                        .tuples()
+                        .map(|(x, y)| body.name(kind, step(register, op, x, y)))
+                        .collect();
                 }
                 for (lane, value) in values.iter().enumerate() {
                     let total = total(register, lane);
@@ -239,7 +257,8 @@ impl Writer<'_> {
         });
         for &(register, op, _) in reductions {
             let (kind, group, stride) = (held_type(program[register].dtype), self.spread.group, self.stride);
-            let step = format!("[]({kind} x, {kind} y) -> {kind} {{ return {}; }}", step(register, op, "x", "y"));
+            let step =
+                format!("[]({kind} x, {kind} y) -> {kind} {{ return {}; }}", step(register, op, "x", "y"));
             if group > 1 {
                 body.line(format!("combine<{group}, {stride}>(total{}, {step});", register.0));
             }
@@ -251,13 +270,18 @@ impl Writer<'_> {
 
     fn store(&mut self, body: &mut Body) {
         let program = &self.fused.program;
-        let stores = program.iter().filter(|(_, instruction)| matches!(instruction.action, Action::Store(..)));
-        let (per_column, per_row): (Vec<_>, Vec<_>) = stores
-            .map(|(register, _)| register)
-            .partition(|&register| program[register].action.index().is_some_and(|address| address.uses(COLUMN)));
+        let stores =
+            program.iter().filter(|(_, instruction)| matches!(instruction.action, Action::Store(..)));
+        let (per_column, per_row): (Vec<_>, Vec<_>) =
+            stores.map(|(register, _)| register).partition(|&register| {
+                program[register].action.index().is_some_and(|address| address.uses(COLUMN))
+            });
         let write = |body: &mut Body, frame: &mut Frame, registers: &[Register], condition: &str| {
-            let stores = registers.iter().flat_map(|&register| body.prepare_store(frame, register)).collect_vec();
-            body.block(format!("if (wanted == row && {condition})"), |body| stores.iter().for_each(|store| body.line(store)));
+            let stores =
+                registers.iter().flat_map(|&register| body.prepare_store(frame, register)).collect_vec();
+            body.block(format!("if (wanted == row && {condition})"), |body| {
+                stores.iter().for_each(|store| body.line(store))
+            });
         };
         if !per_column.is_empty() {
             self.each_turn(body, |body, (frame, condition)| {

@@ -39,7 +39,7 @@ impl<'a> Source<'a> {
     }
 
     pub fn finish(self, grid: Grid) -> Launch {
-        let source = [PRELUDE.join("\n"), self.parameters.declaration(), self.text].join("\n");
+        let source = [PRELUDE.concat(), self.parameters.declaration(), self.text].join("\n");
         Launch { source, fields: self.parameters.into_fields(), grid }
     }
 }

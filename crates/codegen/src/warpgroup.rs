@@ -23,7 +23,8 @@ pub fn warpgroup_multiply(name: &str, precision: Precision, columns: usize, oper
         Precision::Int8 => ("k32.s32.s8.s8", false),
         Precision::Fp8 => ("k32.f32.e4m3.e4m3", false),
     };
-    let (sum, class, signs) = if precision == Precision::Int8 { ("int", 'r', "") } else { ("float", 'f', ", 1, 1") };
+    let (sum, class, signs) =
+        if precision == Precision::Int8 { ("int", 'r', "") } else { ("float", 'f', ", 1, 1") };
     let (access, keeps) = if operands == Operands::SharedAnew { ('=', 0) } else { ('+', 1) };
     let count = columns / 2;
     let slots = |range: std::ops::Range<usize>| range.map(|slot| format!("%{slot}")).join(", ");

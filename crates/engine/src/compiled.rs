@@ -25,6 +25,8 @@ pub struct History {
     pub saved: Option<Bytes>,
     /// Whether the weights are on the device already, for other shapes.
     pub shares_weights: bool,
+    /// Whether a request waits for the build.
+    pub is_urgent: bool,
 }
 
 impl Compiled {
@@ -39,7 +41,7 @@ impl Compiled {
         options: &BuildOptions,
         history: History,
     ) -> Result<Self> {
-        let History { saved, shares_weights } = history;
+        let History { saved, shares_weights, is_urgent } = history;
         (device.progress)(Progress::new("Planning", 0, 0));
         let plan = Arc::new(truexec_plan::compile(graph, &options.for_planner(graph))?);
         check_memory(&plan, device, options.memory_limit, shares_weights)?;
@@ -47,6 +49,7 @@ impl Compiled {
             plan: plan.clone(),
             architecture: options.architecture,
             saved,
+            is_urgent,
             progress: &*device.progress,
         };
         Ok(Self { executable: device.backend.build(job)?, plan, index_limits: graph.index_limits() })

@@ -1,12 +1,12 @@
 //! Choosing and opening the device that engines run on.
 
-use crate::backend::{Backend, Cpu};
-use anyhow::{Context, Result, bail};
+use crate::backend::{Backend, Cpu, Cuda};
+use anyhow::{Context, Result};
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
-use truexec_report::{DeviceSummary, Roofline};
+use truexec_report::{DeviceSummary, Precision, Roofline};
 
 /// Which device is wanted: `auto`, `cpu`, `cuda` or `cuda:N`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -74,10 +74,6 @@ pub fn cache_folder() -> Option<PathBuf> {
     named.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("truexec")))
 }
 
-fn open_gpu(_ordinal: usize, _cache: Option<&Path>) -> Result<Arc<dyn Backend>> {
-    bail!("this build has no CUDA back end")
-}
-
 impl Device {
     /// The host's processor.
     pub fn cpu() -> Self {
@@ -91,7 +87,8 @@ impl Device {
 
     /// Opens a device that keeps compiled kernels and timings in `cache`, or nowhere.
     pub fn open_with_cache(choice: DeviceChoice, cache: Option<&Path>) -> Result<Self> {
-        let gpu = |ordinal| open_gpu(ordinal, cache).map(|backend| Self { backend, ..Self::cpu() });
+        let gpu =
+            |ordinal| Cuda::open(ordinal, cache).map(|gpu| Self { backend: Arc::new(gpu), ..Self::cpu() });
         match choice {
             DeviceChoice::Cpu => Ok(Self::cpu()),
             DeviceChoice::Cuda(ordinal) => gpu(ordinal).with_context(|| format!("cannot use cuda:{ordinal}")),
@@ -116,9 +113,9 @@ impl Device {
         self.no_gpu.as_deref()
     }
 
-    /// The most that a GPU was measured to do. The CPU has none.
-    pub fn roofline(&self) -> Result<Option<Roofline>> {
-        self.backend.roofline()
+    /// Measures the most that a GPU does in these precisions. The CPU has no roofline.
+    pub fn roofline(&self, precisions: &[Precision]) -> Result<Option<Roofline>> {
+        self.backend.roofline(precisions)
     }
 }
 

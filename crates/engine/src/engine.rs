@@ -111,7 +111,7 @@ impl Engine {
     ) -> Result<Self> {
         let mut prepared = Vec::new();
         for (shapes, values, saved) in wanted {
-            let history = History { saved, shares_weights: !prepared.is_empty() };
+            let history = History { saved, shares_weights: !prepared.is_empty(), is_urgent: false };
             prepared.push(Arc::new(Specialization::build(&source, device, shapes, values, history)?));
         }
         Ok(Self(Arc::new(Shared {
@@ -209,7 +209,7 @@ impl Engine {
         let recent = || recent.lock().unwrap_or_else(PoisonError::into_inner);
         let cached = recent().iter().find(|known| known.serves(shapes, values)).cloned();
         // The lock is not held meanwhile, so that other threads go on with the shapes that are ready.
-        let history = History { saved: None, shares_weights: true };
+        let history = History { saved: None, shares_weights: true, is_urgent: true };
         let build =
             || Specialization::build(source, device, shapes.clone(), values.clone(), history).map(Arc::new);
         let found = cached.map_or_else(build, Ok)?;

@@ -35,6 +35,10 @@ pub fn kernels(compiled: &Compiled) -> Vec<KernelSummary> {
         summary.wider_because = kernel.fallback.clone();
         (summary.flops, summary.bytes) = (kernel.flops, kernel.bytes);
         summary.tactic = compiled.executable.tactic(position);
+        if compiled.executable.lacks_tensor_cores(position) {
+            let wanted = std::mem::replace(&mut summary.precision, Precision::Fp32);
+            summary.wider_because = Some(format!("this GPU has no {wanted} tensor-core kernel for it"));
+        }
         summary
     };
     compiled.plan.kernels.iter().enumerate().map(describe).collect()

@@ -26,12 +26,14 @@ impl Branches {
     }
 
     fn of(dependencies: &[Vec<usize>]) -> Self {
-        let (mut places, mut lasts, mut ancestors) = (Vec::new(), Vec::<usize>::new(), Vec::<BTreeSet<usize>>::new());
+        let (mut places, mut lasts, mut ancestors) =
+            (Vec::new(), Vec::<usize>::new(), Vec::<BTreeSet<usize>>::new());
         for (kernel, needed) in dependencies.iter().enumerate() {
             let implied = |&earlier: &usize| ancestors[earlier].iter().copied().chain([earlier]);
             let mut before: BTreeSet<_> = needed.iter().flat_map(implied).collect();
             // The stream whose last kernel must be awaited anyway, or a new one, or the longest unused.
-            let continued = lasts.iter().positions(|last| before.contains(last)).max_by_key(|&stream| lasts[stream]);
+            let continued =
+                lasts.iter().positions(|last| before.contains(last)).max_by_key(|&stream| lasts[stream]);
             let unused = (lasts.len() < MOST_STREAMS).then_some(lasts.len());
             let stream = continued.or(unused).or(lasts.iter().position_min()).unwrap_or(0);
             let mut ordered: BTreeSet<_> = lasts.get(stream).into_iter().flat_map(implied).collect();
@@ -64,13 +66,17 @@ impl Branches {
         let streams = [main].into_iter().chain(&sides).collect_vec();
         let awaited = self.0.iter().flat_map(|(_, awaited)| awaited).collect::<BTreeSet<_>>();
         let event_of = |kernel| awaited.contains(&kernel).then(|| Event::new(gpu)).transpose();
-        let (events, joint): (Vec<_>, _) = ((0..kernels.len()).map(event_of).try_collect()?, Event::new(gpu)?);
+        let (events, joint): (Vec<_>, _) =
+            ((0..kernels.len()).map(event_of).try_collect()?, Event::new(gpu)?);
         main.capture(|| {
             main.record(&joint)?;
             sides.iter().try_for_each(|side| side.wait(&joint))?;
             for ((kernel, (stream, awaited)), event) in kernels.iter().zip(&self.0).zip(&events) {
                 let stream = streams[*stream];
-                awaited.iter().filter_map(|&earlier| events[earlier].as_ref()).try_for_each(|done| stream.wait(done))?;
+                awaited
+                    .iter()
+                    .filter_map(|&earlier| events[earlier].as_ref())
+                    .try_for_each(|done| stream.wait(done))?;
                 // SAFETY: the caller vouches for the memory.
                 unsafe { kernel.launch(stream, awaited.is_empty()) }?;
                 event.iter().try_for_each(|event| stream.record(event))?;
@@ -84,7 +90,9 @@ impl Branches {
 fn dependencies(plan: &Plan) -> Vec<Vec<usize>> {
     let accesses = plan.kernels.iter().map(|kernel| (kernel.reads(), kernel.writes())).collect_vec();
     let reuses = |new: BufferId, old: BufferId| match (&plan[new].place, &plan[old].place) {
-        (&Place::Arena(a), &Place::Arena(b)) => new != old && a < b + plan[old].bytes() && b < a + plan[new].bytes(),
+        (&Place::Arena(a), &Place::Arena(b)) => {
+            new != old && a < b + plan[old].bytes() && b < a + plan[new].bytes()
+        }
         _ => false,
     };
     let needed = |(kernel, (reads, writes)): (usize, &(Vec<BufferId>, Vec<BufferId>))| {
@@ -117,8 +125,11 @@ mod tests {
             let Branches(places) = Branches::of(&dependencies);
             let mut finished_before = Vec::<BTreeSet<usize>>::new();
             for (kernel, (stream, awaited)) in places.iter().enumerate() {
-                let direct = (0..kernel).filter(|earlier| places[*earlier].0 == *stream || awaited.contains(earlier));
-                let all = direct.flat_map(|earlier| finished_before[earlier].iter().copied().chain([earlier])).collect();
+                let direct =
+                    (0..kernel).filter(|earlier| places[*earlier].0 == *stream || awaited.contains(earlier));
+                let all = direct
+                    .flat_map(|earlier| finished_before[earlier].iter().copied().chain([earlier]))
+                    .collect();
                 finished_before.push(all);
                 assert!(dependencies[kernel].iter().all(|needed| finished_before[kernel].contains(needed)));
             }

@@ -37,14 +37,17 @@ impl Cache {
 
     pub fn put(&self, kind: &str, key: &Key, contents: &[u8]) {
         let Some(path) = self.path(kind, key) else { return };
-        let written = path.parent().map_or(Ok(()), std::fs::create_dir_all).map_err(Into::into).and_then(|()| {
-            truexec_tensor::write_atomically(&path, |file| {
-                file.write_all(blake3::hash(contents).as_bytes())?;
-                Ok(file.write_all(contents)?)
-            })
-        });
+        let written =
+            path.parent().map_or(Ok(()), std::fs::create_dir_all).map_err(Into::into).and_then(|()| {
+                truexec_tensor::write_atomically(&path, |file| {
+                    file.write_all(blake3::hash(contents).as_bytes())?;
+                    Ok(file.write_all(contents)?)
+                })
+            });
         if let Err(error) = written {
-            self.complain(format!("builds stay slow, since the cache fails: {error:#}; set TRUEXEC_CACHE to another folder"));
+            self.complain(format!(
+                "builds stay slow, since the cache fails: {error:#}; set TRUEXEC_CACHE to another folder"
+            ));
         }
     }
 

@@ -52,9 +52,14 @@ impl<'a> Reference<'a> {
     fn run(&self, kernel: &Kernel) -> Result<Vec<(BufferId, DeviceBuffer)>> {
         let (plan, gpu) = (self.addresses.plan, &self.library.device.gpu);
         let writes = plan.kernels[self.position].writes().into_iter();
-        let written: Vec<_> = writes.map(|id| anyhow::Ok((id, self.zeros(plan[id].bytes())?))).try_collect()?;
+        let written: Vec<_> =
+            writes.map(|id| anyhow::Ok((id, self.zeros(plan[id].bytes())?))).try_collect()?;
         let diverted = &written.iter().map(|(id, buffer)| (*id, buffer.address())).collect_vec();
-        let bound = kernel.bind(gpu, self.addresses, Setting { position: self.position, upcoming: None, diverted })?;
+        let bound = kernel.bind(
+            gpu,
+            self.addresses,
+            Setting { position: self.position, upcoming: None, diverted },
+        )?;
         // SAFETY: the addresses are borrowed, and the new buffers live until the stream is idle.
         unsafe { bound.launch(self.stream, false) }?;
         self.stream.synchronize().map(|()| written)
@@ -68,7 +73,9 @@ impl<'a> Reference<'a> {
     fn compare(&self, dtype: DType, wanted: &DeviceBuffer, got: &DeviceBuffer) -> Result<[f64; 5]> {
         let (module, totals) = (self.library.get(&comparison_source(dtype))?, self.zeros(5 * 8)?);
         let (count, mut arguments) = (wanted.bytes() / dtype.size(), Arguments::default());
-        arguments.push([wanted.address(), got.address(), count as u64, totals.address()].map(u64::to_le_bytes).concat());
+        arguments.push(
+            [wanted.address(), got.address(), count as u64, totals.address()].map(u64::to_le_bytes).concat(),
+        );
         let geometry = Geometry::new(count.div_ceil(1 << 14).clamp(1, 256), 256);
         // SAFETY: the arguments are those of `compare.cu`, and `read` waits for the kernel.
         unsafe { module.function.launch(self.stream, geometry, &arguments) }?;
@@ -91,8 +98,9 @@ fn judge(dtype: DType, totals: [f64; 5]) -> Option<String> {
     if not_finite > 0.0 {
         Some(format!("{not_finite} of its results are not finite"))
     } else {
-        (relative > overall || greatest_error > anywhere)
-            .then(|| format!("its results are off by {relative:.2e} overall, and one by {greatest_error:.2e}"))
+        (relative > overall || greatest_error > anywhere).then(|| {
+            format!("its results are off by {relative:.2e} overall, and one by {greatest_error:.2e}")
+        })
     }
 }
 

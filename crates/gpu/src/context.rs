@@ -129,14 +129,19 @@ impl Context {
         let has_copies = request.copies != Copies::None;
         let number = usize::from(has_copies && !self.in_flight.is_empty() && self.latest_slot == 0);
         let marks = self.make_ready(request, number)?;
-        let host = if request.copies == Copies::Pageable { self.pageable.as_mut_ptr() as Address } else { self.pinned.address() };
-        let ([inward, compute, outward], slot) = (&self.streams, &self.slots[number]);
-        let copy = |stream: &Stream, [start, end]: &[Event; 2], to: Address, from: Address, span: Range<usize>| {
-            stream.record(start)?;
-            // SAFETY: both blocks hold the span, and neither changes or is freed while a request is in flight.
-            unsafe { stream.copy(to + span.start as Address, from + span.start as Address, span.len()) }?;
-            stream.record(end)
+        let host = if request.copies == Copies::Pageable {
+            self.pageable.as_mut_ptr() as Address
+        } else {
+            self.pinned.address()
         };
+        let ([inward, compute, outward], slot) = (&self.streams, &self.slots[number]);
+        let copy =
+            |stream: &Stream, [start, end]: &[Event; 2], to: Address, from: Address, span: Range<usize>| {
+                stream.record(start)?;
+                // SAFETY: both blocks hold the span, and neither changes or is freed while a request is in flight.
+                unsafe { stream.copy(to + span.start as Address, from + span.start as Address, span.len()) }?;
+                stream.record(end)
+            };
 
         let started = Instant::now();
         if has_copies {
@@ -169,10 +174,13 @@ impl Context {
 
     /// Waits for the oldest request in flight.
     pub fn collect(&mut self) -> Result<Timing> {
-        let InFlight { marks, copies, enqueue_ms } = self.in_flight.pop_front().context("no request is in flight")?;
+        let InFlight { marks, copies, enqueue_ms } =
+            self.in_flight.pop_front().context("no request is in flight")?;
         let has_copies = copies != Copies::None;
         marks[if has_copies { 2 } else { 1 }][1].synchronize()?;
-        let time = |part: usize| if has_copies || part == 1 { marks[part][1].since(&marks[part][0]) } else { Ok(0.0) };
+        let time = |part: usize| {
+            if has_copies || part == 1 { marks[part][1].since(&marks[part][0]) } else { Ok(0.0) }
+        };
         let timing = Timing { enqueue: enqueue_ms, copy_in: time(0)?, compute: time(1)?, copy_out: time(2)? };
         self.spare_marks.push(marks);
         self.workspace.take_fault(&self.executable.plan).map(|()| timing)
@@ -183,7 +191,9 @@ impl Context {
         let output = |(port, range): (&truexec_plan::Port, &Range<usize>)| {
             let bytes = match self.pinned_is_ahead[1] {
                 true => self.pinned.as_slice()[range.clone()].to_vec(),
-                false => self.streams[1].read(&self.slots[self.latest_slot].block, range.start, range.len())?,
+                false => {
+                    self.streams[1].read(&self.slots[self.latest_slot].block, range.start, range.len())?
+                }
             };
             Tensor::from_bytes(port.dtype, port.shape.clone(), bytes)
         };
@@ -214,7 +224,9 @@ impl Context {
         let buffer = &self.executable.plan[id];
         let (memory, offset) = match buffer.place {
             Place::Arena(offset) => (&self.workspace.arena, offset),
-            Place::Output(position) => (&self.slots[self.latest_slot].block, self.ports.outputs[position].start),
+            Place::Output(position) => {
+                (&self.slots[self.latest_slot].block, self.ports.outputs[position].start)
+            }
             _ => bail!("{id} is not written by an inference"),
         };
         self.streams[1].read(memory, offset, buffer.bytes())
@@ -229,7 +241,9 @@ impl Context {
     pub unsafe fn enqueue(&mut self, stream: usize, addresses: &[Address]) -> Result<()> {
         let known = self.calls.iter().position(|(known, _)| known == addresses);
         let graph = match known.and_then(|position| self.calls.remove(position)) {
-            Some((_, None)) if addresses.iter().all(|address| address % VECTOR_BYTES == 0) => Some(self.capture(addresses)?.1),
+            Some((_, None)) if addresses.iter().all(|address| address % VECTOR_BYTES == 0) => {
+                Some(self.capture(addresses)?.1)
+            }
             known => known.and_then(|(_, graph)| graph),
         };
         self.calls.truncate(REMEMBERED_CALLS - 1);
@@ -246,7 +260,9 @@ impl Context {
                 stream.replay(graph)?;
             } else {
                 let (inputs, outputs) = (self.ports.inputs.iter(), self.ports.outputs.iter());
-                inputs.zip(sources).try_for_each(|(range, &from)| stream.copy(own(range), from, range.len()))?;
+                inputs
+                    .zip(sources)
+                    .try_for_each(|(range, &from)| stream.copy(own(range), from, range.len()))?;
                 stream.replay(&slot.graph)?;
                 outputs.zip(targets).try_for_each(|(range, &to)| stream.copy(to, own(range), range.len()))?;
             }

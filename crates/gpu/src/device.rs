@@ -34,9 +34,19 @@ impl Device {
     pub fn open(ordinal: usize, cache: Option<&Path>) -> Result<Arc<Self>> {
         let gpu = Gpu::open(ordinal)?;
         let (name, architecture) = (&gpu.properties().name, gpu.properties().architecture);
-        ensure!(architecture.0 >= OLDEST, "the {name} is {architecture}, and sm_{OLDEST} is needed; use --device cpu");
+        ensure!(
+            architecture.0 >= OLDEST,
+            "the {name} is {architecture}, and sm_{OLDEST} is needed; use --device cpu"
+        );
         let (settings, cache) = (Settings::from_environment()?, Cache::new(cache));
-        Ok(Arc::new(Self { gpu, settings, cache, modules: Shared::new(), weights: Shared::new(), quiet: Mutex::new(()) }))
+        Ok(Arc::new(Self {
+            gpu,
+            settings,
+            cache,
+            modules: Shared::new(),
+            weights: Shared::new(),
+            quiet: Mutex::new(()),
+        }))
     }
 
     /// What to generate and compile for, if the build is restricted to `architecture` or not at all.
@@ -46,7 +56,11 @@ impl Device {
         let wanted = architecture.unwrap_or(own.0);
         // Hopper's own instructions have no PTX that a later GPU could run.
         let runs_here = wanted == own.0 || wanted < own.0 && wanted != 90 && KNOWN.contains(&wanted);
-        ensure!(runs_here, "the {} is {own}, and cannot run code for sm_{wanted}; name an older architecture such as sm_80", properties.name);
+        ensure!(
+            runs_here,
+            "the {} is {own}, and cannot run code for sm_{wanted}; name an older architecture such as sm_80",
+            properties.name
+        );
         let machine = Machine::new(wanted, properties.multiprocessors);
         let machine = Machine { shared_bytes: machine.shared_bytes.min(properties.shared_bytes), ..machine };
         Ok((machine, if wanted == own.0 { Target::Cubin(own) } else { Target::Ptx(Architecture(wanted)) }))

@@ -68,15 +68,22 @@ impl Executable {
         tuner.compile(progress)?;
         if tuner.has_work() {
             let trial = Trial::new(device, &plan)?;
-            let addresses = Addresses { plan: &plan, weights: &weights, workspace: &trial.workspace, ports: &trial.ports };
+            let addresses = Addresses {
+                plan: &plan,
+                weights: &weights,
+                workspace: &trial.workspace,
+                ports: &trial.ports,
+            };
             tuner.tune(&trial.stream, &addresses, progress)?;
         }
         let kernels = (0..plan.kernels.len()).into_par_iter().map(|position| tuner.chosen(position));
         let kernels = kernels.collect::<Result<_>>()?;
-        let choices = tuner.problems.iter().filter_map(|problem| Some((problem.key, problem.choice?.to_string())));
+        let choices =
+            tuner.problems.iter().filter_map(|problem| Some((problem.key, problem.choice?.to_string())));
         let (choices, notes, branches) = (choices.collect(), tuner.notes, Branches::serial(&plan));
 
-        let mut executable = Self { device: device.clone(), kernels, branches, weights, plan, choices, notes };
+        let mut executable =
+            Self { device: device.clone(), kernels, branches, weights, plan, choices, notes };
         executable.choose_branches(&saved, job.is_urgent)?;
         executable.notes.extend(device.cache.take_trouble());
         Ok(executable)
@@ -89,7 +96,8 @@ impl Executable {
 
     /// Whether the kernel at this position multiplies in FP32 what the plan wanted narrower.
     pub fn lacks_tensor_cores(&self, position: usize) -> bool {
-        let is_narrow = self.plan.kernels[position].precision.is_some_and(|precision| precision != Precision::Fp32);
+        let is_narrow =
+            self.plan.kernels[position].precision.is_some_and(|precision| precision != Precision::Fp32);
         is_narrow && matches!(self.kernels[position].tactic, Tactic::Plain | Tactic::LargeTiles)
     }
 
@@ -113,7 +121,11 @@ impl Executable {
     pub(crate) fn bind(&self, workspace: &Workspace, ports: &[Address]) -> Result<Vec<Bound>> {
         let addresses = Addresses { plan: &self.plan, weights: &self.weights, workspace, ports };
         let bind = |(position, kernel): (usize, &Kernel)| {
-            kernel.bind(&self.device.gpu, &addresses, Setting { position, upcoming: self.upcoming(position), diverted: &[] })
+            kernel.bind(
+                &self.device.gpu,
+                &addresses,
+                Setting { position, upcoming: self.upcoming(position), diverted: &[] },
+            )
         };
         self.kernels.iter().enumerate().map(bind).collect()
     }
@@ -125,7 +137,8 @@ impl Executable {
         for kernel in self.plan.kernels[position + 1..].iter().take(4) {
             if let Work::Product(product) = &kernel.work {
                 let weights = &self.plan[product.b.buffer];
-                return (weights.is_constant() && traffic + weights.bytes() as u64 <= room).then_some(product.b.buffer);
+                return (weights.is_constant() && traffic + weights.bytes() as u64 <= room)
+                    .then_some(product.b.buffer);
             }
             traffic += kernel.bytes;
         }
@@ -152,9 +165,15 @@ impl Executable {
                     Stopwatch::new(&device.gpu, &trial.stream)?.graphs(&graphs, 5)?
                 };
                 if device.settings.logs {
-                    eprintln!("branches\t1 stream {:.4} ms\t{} streams {:.4} ms", times[0], parallel.streams(), times[1]);
+                    eprintln!(
+                        "branches\t1 stream {:.4} ms\t{} streams {:.4} ms",
+                        times[0],
+                        parallel.streams(),
+                        times[1]
+                    );
                 }
-                let choice = if times[1] < times[0] || device.settings.checks_all { "parallel" } else { "serial" };
+                let choice =
+                    if times[1] < times[0] || device.settings.checks_all { "parallel" } else { "serial" };
                 device.cache.put(LAYOUTS, &key, choice.as_bytes());
                 choice.to_owned()
             }
@@ -180,7 +199,12 @@ impl Trial {
         let (gpu, ports) = (&device.gpu, Ports::of(plan));
         let (stream, block) = (Stream::new(gpu)?, DeviceBuffer::new(gpu, ports.bytes)?);
         invent_inputs(&stream, plan, &block)?;
-        Ok(Self { stream, workspace: Workspace::new(gpu, plan)?, ports: ports.addresses(&block), _block: block })
+        Ok(Self {
+            stream,
+            workspace: Workspace::new(gpu, plan)?,
+            ports: ports.addresses(&block),
+            _block: block,
+        })
     }
 }
 
@@ -190,5 +214,7 @@ fn stale_note(saved: &Saved, device: &Device, stale: usize, all: usize) -> Strin
         gpu if gpu != device.gpu.properties().name => format!("was tuned on another GPU ({gpu})"),
         _ => "was built by another release".to_owned(),
     };
-    format!("the engine {cause}, so {stale} of its {all} distinct kernels were made anew; build it again to keep them")
+    format!(
+        "the engine {cause}, so {stale} of its {all} distinct kernels were made anew; build it again to keep them"
+    )
 }

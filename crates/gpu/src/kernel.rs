@@ -60,7 +60,9 @@ impl Kernel {
                 }
                 Field::Fault => addresses.workspace.fault_address(),
                 Field::Upcoming => setting.upcoming.map_or(0, |id| addresses.of(id)),
-                Field::UpcomingBytes => setting.upcoming.map_or(0, |id| addresses.plan[id].bytes() as u64 / 16 * 16),
+                Field::UpcomingBytes => {
+                    setting.upcoming.map_or(0, |id| addresses.plan[id].bytes() as u64 / 16 * 16)
+                }
                 Field::Int(_) | Field::Long(_) | Field::Float(_) => unreachable!("numbers need no binding"),
             };
             Ok(word.to_le_bytes().into())
@@ -85,7 +87,8 @@ impl Bound {
 }
 
 fn encode(gpu: &Gpu, map: &truexec_codegen::TensorMap, buffer: Address) -> Result<TensorMap> {
-    let (element, address) = (if map.is_tf32 { MapElement::Tf32 } else { MapElement::Byte }, buffer + map.offset as Address);
+    let (element, address) =
+        (if map.is_tf32 { MapElement::Tf32 } else { MapElement::Byte }, buffer + map.offset as Address);
     let axes: Vec<_> = map.axes.iter().map(|&[size, stride, tile]| MapAxis { size, stride, tile }).collect();
     let Some(windows) = map.windows else { return TensorMap::tiled(gpu, element, address, &axes) };
     let windows = windows.map(|[lower, upper, stride]| MapWindow { lower, upper, stride: stride as u32 });

@@ -22,4 +22,4 @@ mod workspace;
 pub use context::{Context, Copies, Request, Timing};
 pub use device::Device;
 pub use executable::{Executable, Job};
-pub use roofline::Roofline;
+pub use roofline::{bandwidth, product_rate};

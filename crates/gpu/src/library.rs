@@ -39,7 +39,8 @@ impl Library<'_> {
             return Ok(module);
         }
         let (key, bounded) = (self.key(source), u8::from(self.device.settings.checks_all));
-        let compiled = Nvrtc::get()?.compile(&format!("#define BOUNDED_WAITS {bounded}\n{source}"), self.target)?;
+        let compiled =
+            Nvrtc::get()?.compile(&format!("#define BOUNDED_WAITS {bounded}\n{source}"), self.target)?;
         self.device.cache.put(KIND, &key, &compiled.image);
         self.load(key, compiled.image)
     }

@@ -10,27 +10,12 @@ use truexec_ir::Builder;
 use truexec_plan::{Options, Precision};
 use truexec_tensor::DType;
 
-/// What a GPU was measured to do.
-#[derive(Clone, Debug)]
-pub struct Roofline {
-    /// Bytes read and written in a second.
-    pub bytes_per_second: f64,
-    /// Operations in a second, in each precision that was asked for.
-    pub flops_per_second: Vec<(Precision, f64)>,
-}
-
-impl Roofline {
-    /// Measures now. The first time, that includes tuning one product in each precision.
-    pub fn measure(device: &Arc<Device>, precisions: &[Precision]) -> Result<Self> {
-        let rate = |&precision: &Precision| Ok((precision, product_rate(device, precision)?));
-        Ok(Self { bytes_per_second: bandwidth(device)?, flops_per_second: precisions.iter().map(rate).collect::<Result<_>>()? })
-    }
-}
-
-fn bandwidth(device: &Device) -> Result<f64> {
+/// The bytes that the GPU reads and writes in a second.
+pub fn bandwidth(device: &Device) -> Result<f64> {
     let (gpu, _quiet) = (&device.gpu, device.quiet());
     let bytes = (8 * gpu.properties().cache_bytes).max(64 << 20).min(gpu.free_bytes()? / 4);
-    let (stream, from, to) = (Stream::new(gpu)?, DeviceBuffer::new(gpu, bytes)?, DeviceBuffer::new(gpu, bytes)?);
+    let (stream, from, to) =
+        (Stream::new(gpu)?, DeviceBuffer::new(gpu, bytes)?, DeviceBuffer::new(gpu, bytes)?);
     // SAFETY: both buffers have this size, and outlive the graph.
     let times = unsafe {
         let graph = stream.capture(|| stream.copy(to.address(), from.address(), bytes))?;
@@ -39,7 +24,8 @@ fn bandwidth(device: &Device) -> Result<f64> {
     Ok(2e3 * bytes as f64 / times[0])
 }
 
-fn product_rate(device: &Arc<Device>, precision: Precision) -> Result<f64> {
+/// The operations that the GPU does in a second. The first time, this tunes one product.
+pub fn product_rate(device: &Arc<Device>, precision: Precision) -> Result<f64> {
     // Every multiprocessor gets the same number of tiles.
     let (rows, columns, depth) = (128 * device.gpu.properties().multiprocessors, 1024, 4096);
     let mut builder = Builder::default();
@@ -50,7 +36,13 @@ fn product_rate(device: &Arc<Device>, precision: Precision) -> Result<f64> {
     let options = Options { precision: Some(precision), ..Options::default() };
     let plan = Arc::new(truexec_plan::compile(&builder.finish([("product".into(), product)]), &options)?);
 
-    let job = Job { plan: plan.clone(), architecture: None, saved: None, is_urgent: false, progress: &|_, _, _| () };
+    let job = Job {
+        plan: plan.clone(),
+        architecture: None,
+        saved: None,
+        is_urgent: false,
+        progress: &|_, _, _| (),
+    };
     let (executable, trial) = (Executable::build(device, job)?, Trial::new(device, &plan)?);
     let (kernels, _quiet) = (executable.bind(&trial.workspace, &trial.ports)?, device.quiet());
     // SAFETY: the trial owns the memory, and outlives the graph.

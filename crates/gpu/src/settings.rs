@@ -27,7 +27,9 @@ impl Settings {
                 "check" => settings.checks_all = true,
                 _ => {
                     let count = word.parse().ok().filter(|&count| count > 0);
-                    let wrong = || format!("{VARIABLE} holds `{word}`; it takes a number of tactics, `log` and `check`");
+                    let wrong = || {
+                        format!("{VARIABLE} holds `{word}`; it takes a number of tactics, `log` and `check`")
+                    };
                     settings.candidates = Some(count.with_context(wrong)?);
                 }
             }

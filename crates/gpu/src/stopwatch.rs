@@ -52,7 +52,8 @@ impl<'a> Stopwatch<'a> {
                 times.push(self.time(|| unsafe { self.stream.replay(graph) })?);
             }
         }
-        let median = |times: &Vec<f64>| times.iter().copied().sorted_by(f64::total_cmp).nth((times.len() - 1) / 2);
+        let median =
+            |times: &Vec<f64>| times.iter().copied().sorted_by(f64::total_cmp).nth((times.len() - 1) / 2);
         Ok(times.iter().filter_map(median).collect())
     }
 

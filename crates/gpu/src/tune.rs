@@ -48,7 +48,8 @@ pub struct Tuner<'a> {
 impl<'a> Tuner<'a> {
     /// Groups the kernels into problems, and looks up earlier choices.
     pub fn new(plan: &'a Plan, machine: Machine, library: &'a Library) -> Self {
-        let mut tuner = Self { plan, machine, library, problems: vec![], posed: vec![], modules: vec![], notes: vec![] };
+        let mut tuner =
+            Self { plan, machine, library, problems: vec![], posed: vec![], modules: vec![], notes: vec![] };
         let keys: Vec<_> = plan.kernels.par_iter().map(|kernel| tuner.key(&kernel.work)).collect();
         let mut numbers = HashMap::new();
         for (position, key) in keys.into_iter().enumerate() {
@@ -70,8 +71,10 @@ impl<'a> Tuner<'a> {
     pub fn guess(&mut self) {
         let (generator, library, plan) = (self.generator(), self.library, self.plan);
         let guess = |problem: &mut Problem| {
-            let (work, candidates) = (&plan.kernels[problem.position].work, std::mem::take(&mut problem.candidates));
-            let compiled = |&tactic: &Tactic| Some((tactic, library.find(&generator.launch(work, tactic).source)?));
+            let (work, candidates) =
+                (&plan.kernels[problem.position].work, std::mem::take(&mut problem.candidates));
+            let compiled =
+                |&tactic: &Tactic| Some((tactic, library.find(&generator.launch(work, tactic).source)?));
             let (tactic, module) = candidates.iter().find_map(compiled).unzip();
             problem.choice = problem.choice.or(tactic).or(candidates.first().copied());
             module
@@ -104,7 +107,11 @@ impl<'a> Tuner<'a> {
     /// Runs the plan once, and tunes each open problem when its turn comes.
     pub fn tune(&mut self, stream: &Stream, addresses: &Addresses, progress: Progress) -> Result<()> {
         let device = self.library.device;
-        let last = self.problems.iter().rfind(|problem| problem.choice.is_none()).map_or(0, |last| last.position + 1);
+        let last = self
+            .problems
+            .iter()
+            .rfind(|problem| problem.choice.is_none())
+            .map_or(0, |last| last.position + 1);
         for position in 0..last {
             progress("Tuning", position, last);
             let number = self.posed[position];
@@ -128,19 +135,32 @@ impl<'a> Tuner<'a> {
     }
 
     fn fastest_right(&mut self, number: usize, stream: &Stream, addresses: &Addresses) -> Result<Tactic> {
-        let (device, candidates) = (self.library.device, std::mem::take(&mut self.problems[number].candidates));
+        let (device, candidates) =
+            (self.library.device, std::mem::take(&mut self.problems[number].candidates));
         let (position, settings, _quiet) = (self.problems[number].position, device.settings, device.quiet());
         let kernels: Vec<_> = candidates.iter().map(|&tactic| self.kernel(position, tactic)).try_collect()?;
-        let bound: Vec<_> = kernels.iter().map(|kernel| kernel.bind(&device.gpu, addresses, Setting::default())).try_collect()?;
-        let reference = Reference::new(self.library, stream, addresses, position, &self.kernel(position, Tactic::Plain)?)?;
+        let bound: Vec<_> = kernels
+            .iter()
+            .map(|kernel| kernel.bind(&device.gpu, addresses, Setting::default()))
+            .try_collect()?;
+        let reference = Reference::new(
+            self.library,
+            stream,
+            addresses,
+            position,
+            &self.kernel(position, Tactic::Plain)?,
+        )?;
         for kernel in kernels.iter().filter(|_| settings.checks_all) {
-            if let Some(fault) = reference.fault_of(kernel).with_context(|| format!("with `{}`", kernel.tactic))? {
+            if let Some(fault) =
+                reference.fault_of(kernel).with_context(|| format!("with `{}`", kernel.tactic))?
+            {
                 bail!("the tactic `{}` is wrong: {fault}", kernel.tactic);
             }
         }
         let rounds = if settings.checks_all { 1 } else { ROUNDS };
         // SAFETY: the addresses are borrowed.
-        let times = unsafe { Stopwatch::new(&device.gpu, stream)?.kernels(&bound.iter().collect_vec(), rounds) }?;
+        let times =
+            unsafe { Stopwatch::new(&device.gpu, stream)?.kernels(&bound.iter().collect_vec(), rounds) }?;
         let work = &self.plan.kernels[position].work;
         for (kernel, time) in kernels.iter().zip(&times).filter(|_| settings.logs) {
             eprintln!("tuning\t{position}\t{work}\t{}\t{:.2} us", kernel.tactic, time * 1e3);
@@ -165,14 +185,16 @@ impl<'a> Tuner<'a> {
     /// The plain kernel's text and sizes say all that matters about a problem.
     fn key(&self, work: &Work) -> Key {
         let plain = self.generator().launch(work, Tactic::Plain);
-        let sizes = plain.fields.iter().filter(|field| matches!(field, Field::Int(_) | Field::Long(_))).collect_vec();
+        let sizes =
+            plain.fields.iter().filter(|field| matches!(field, Field::Int(_) | Field::Long(_))).collect_vec();
         let constants = work.operands().iter().map(|&id| self.plan[id].is_constant()).collect_vec();
         let facts = format!("{:?} {:?} {sizes:?} {constants:?}", self.machine, plain.grid);
         key(&[env!("CARGO_PKG_VERSION"), &self.library.device.gpu.properties().name, &facts, &plain.source])
     }
 
     fn pose(&self, position: usize, key: Key) -> Problem {
-        let (device, tactics) = (self.library.device, self.generator().tactics(&self.plan.kernels[position].work));
+        let (device, tactics) =
+            (self.library.device, self.generator().tactics(&self.plan.kernels[position].work));
         let earlier = self.library.saved.choice(&key).map(Vec::from).or_else(|| device.cache.get(KIND, &key));
         let is_earlier = |tactic: &Tactic| earlier.as_deref() == Some(tactic.to_string().as_bytes());
         let lone_plain = (tactics == [Tactic::Plain]).then_some(Tactic::Plain);

@@ -33,7 +33,11 @@ impl Ports {
 
     /// The address of each input, and then of each output, in `block`.
     pub fn addresses(&self, block: &DeviceBuffer) -> Vec<Address> {
-        self.inputs.iter().chain(&self.outputs).map(|range| block.address() + range.start as Address).collect()
+        self.inputs
+            .iter()
+            .chain(&self.outputs)
+            .map(|range| block.address() + range.start as Address)
+            .collect()
     }
 }
 
@@ -67,7 +71,10 @@ impl Workspace {
         let [number, subscript, size] = [0, 1, 2].map(|word| i64::from_le_bytes(words[word]));
         let Some(kernel) = plan.kernels.get((number - 1) as usize) else { return Ok(()) };
         self.fault.as_mut_slice().fill(0);
-        bail!("in node {}: the index {subscript} is out of range for an axis of size {size}", kernel.origins.join(", "))
+        bail!(
+            "in node {}: the index {subscript} is out of range for an axis of size {size}",
+            kernel.origins.join(", ")
+        )
     }
 }
 
@@ -93,7 +100,11 @@ pub fn invent_inputs(stream: &Stream, plan: &Plan, block: &DeviceBuffer) -> Resu
             dtype if dtype.is_integer() && dtype.size() == 1 => Scalar::Int(random.i8(..).into()),
             _ => Scalar::Int(1),
         });
-        stream.write(block, range.start, &pattern.bytes().repeat(elements.div_ceil(PERIOD))[..range.len()])?;
+        stream.write(
+            block,
+            range.start,
+            &pattern.bytes().repeat(elements.div_ceil(PERIOD))[..range.len()],
+        )?;
     }
     Ok(())
 }

@@ -14,7 +14,8 @@ use truexec_plan::{Precision, Product, Window};
 use truexec_tensor::DType;
 
 /// A matmul is a convolution over images of one pixel.
-const POINTWISE: Window = Window { input: [1; 3], output: [1; 3], taps: [1; 3], axes: [WindowAxis::DENSE; 3] };
+const POINTWISE: Window =
+    Window { input: [1; 3], output: [1; 3], taps: [1; 3], axes: [WindowAxis::DENSE; 3] };
 
 pub fn tactics(generator: &Generator, product: &Product) -> Vec<Tactic> {
     let tiles = groups::tiles(generator, product);
@@ -79,8 +80,11 @@ fn describe_operands(source: &mut Source, product: &Product) {
 fn describe_window(source: &mut Source, window: &Window) {
     for (axis, name) in ["z", "y", "x"].into_iter().enumerate() {
         let WindowAxis { stride, dilation, padding: [padding, _] } = window.axes[axis];
-        let sizes = [("input", window.input[axis]), ("output", window.output[axis]), ("taps", window.taps[axis])];
-        for (quantity, value) in [sizes, [("stride", stride), ("dilation", dilation), ("padding", padding)]].concat() {
+        let sizes =
+            [("input", window.input[axis]), ("output", window.output[axis]), ("taps", window.taps[axis])];
+        for (quantity, value) in
+            [sizes, [("stride", stride), ("dilation", dilation), ("padding", padding)]].concat()
+        {
             source.parameters.ints([(&format!("{quantity}_{name}"), value)]);
         }
     }

@@ -45,7 +45,8 @@ pub fn tiles(machine: Machine, product: &Product) -> Vec<WarpTile> {
         Precision::Tf32 | Precision::Bf16 => 80,
         Precision::Fp8 => 89,
     };
-    if machine.architecture < oldest || !(product.a.batch_stride * element_bytes(product)).is_multiple_of(16) {
+    if machine.architecture < oldest || !(product.a.batch_stride * element_bytes(product)).is_multiple_of(16)
+    {
         return Vec::new();
     }
     let fitted = |[rows, columns, down, across, step]: [usize; 5]| {

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use truexec_plan::{BufferId, Plan, Work};
-use truexec_report::{DeviceKind, DeviceSummary, Roofline};
+use truexec_report::{DeviceKind, DeviceSummary, Precision, Roofline};
 use truexec_tensor::Tensor;
 
 #[derive(Default)]
@@ -41,7 +41,7 @@ impl Backend for Cpu {
         DeviceSummary::new(DeviceKind::Cpu, format!("{model}, {} threads", rayon::current_num_threads()))
     }
 
-    fn roofline(&self) -> Result<Option<Roofline>> {
+    fn roofline(&self, _: &[Precision]) -> Result<Option<Roofline>> {
         Ok(None)
     }
 

@@ -4,32 +4,35 @@
 //! one execution context. Callers have checked names, types and shapes before anything here is called.
 
 mod cpu;
+mod cuda;
 
 pub use cpu::Cpu;
+pub use cuda::Cuda;
 
 use crate::{Progress, Request, Timing};
 use anyhow::{Result, bail};
 use bytes::Bytes;
 use std::sync::Arc;
 use truexec_plan::{BufferId, Plan};
-use truexec_report::{DeviceSummary, Roofline};
+use truexec_report::{DeviceSummary, Precision, Roofline};
 use truexec_tensor::Tensor;
 
 /// What an executable is built from. [`truexec_cpu::Weights`] gives the plan's weights, and keys to share them by.
-#[allow(dead_code, reason = "the CPU has no use for most of it")]
 pub struct Job<'a> {
     pub plan: Arc<Plan>,
     /// The compute capability, such as 80, whose instructions the kernels must keep to.
     pub architecture: Option<u32>,
     /// What [`Executable::save`] gave for these shapes, perhaps in another release or on another GPU.
     pub saved: Option<Bytes>,
+    /// Whether a request waits for the build, which should then be quick before it is thorough.
+    pub is_urgent: bool,
     pub progress: &'a (dyn Fn(Progress) + Send + Sync),
 }
 
 pub trait Backend: Send + Sync {
     fn summary(&self) -> DeviceSummary;
 
-    fn roofline(&self) -> Result<Option<Roofline>>;
+    fn roofline(&self, precisions: &[Precision]) -> Result<Option<Roofline>>;
 
     /// The memory that could still be taken, if that is known.
     fn free_bytes(&self) -> Option<u64>;
@@ -40,6 +43,11 @@ pub trait Backend: Send + Sync {
 pub trait Executable: Send + Sync {
     /// The implementation of the plan's kernel at this position.
     fn tactic(&self, kernel: usize) -> String;
+
+    /// Whether a GPU multiplies in FP32 here, although the plan asked for something narrower.
+    fn lacks_tensor_cores(&self, _kernel: usize) -> bool {
+        false
+    }
 
     /// What the user should know, such as that saved tactics were stale.
     fn notes(&self) -> Vec<String> {

@@ -18,10 +18,13 @@ pub fn step(generator: &Generator, product: &Product) -> Option<usize> {
     let batches_are_aligned = *batches == 1
         || (a.batch_stride * bytes).is_multiple_of(16)
             && b.batch_stride.is_multiple_of(COLUMN_GROUP * product.taps() * b.row_stride);
-    let is_reachable = |[lower, upper, stride]: MapWindow| lower >= -128 && (-128..128).contains(&upper) && stride <= 8;
+    let is_reachable =
+        |[lower, upper, stride]: MapWindow| lower >= -128 && (-128..128).contains(&upper) && stride <= 8;
     let window_fits = window.as_ref().is_none_or(|window| {
         let spans = [1, 2].map(|axis| (window.taps[axis] - 1) * window.axes[axis].dilation);
-        !is_deep(window) && spans.iter().all(|&span| span < 256) && windows(window).into_iter().all(is_reachable)
+        !is_deep(window)
+            && spans.iter().all(|&span| span < 256)
+            && windows(window).into_iter().all(is_reachable)
     });
     // A step that runs past a pixel's channels must read zeros there, and multiply them by finite weights.
     let may_overrun = window.is_none() || *batches == 1 && generator.buffers[b.buffer.0].is_constant();
@@ -46,8 +49,10 @@ fn map(product: &Product, matrix: Matrix, axes: Vec<[usize; 3]>) -> TensorMap {
 }
 
 pub fn activations(product: &Product, tile: GroupTile) -> TensorMap {
-    let (a, [batches, rows, _], bytes, unit) = (product.a, product.domain, element_bytes(product), depth_unit(product));
-    let (pixel, depth) = (a.row_stride * bytes, |channels: usize| [channels * bytes / unit, unit, tile.step / unit]);
+    let (a, [batches, rows, _], bytes, unit) =
+        (product.a, product.domain, element_bytes(product), depth_unit(product));
+    let (pixel, depth) =
+        (a.row_stride * bytes, |channels: usize| [channels * bytes / unit, unit, tile.step / unit]);
     let Some(window) = &product.window else {
         let batch = [batches, (a.batch_stride * bytes).max(16), 1];
         return map(product, a, vec![depth(product.channels), [rows, pixel, tile.rows()], batch]);
@@ -69,7 +74,8 @@ pub fn groups_in_batch(product: &Product) -> usize {
 
 /// The three middle axes put each group of columns into the order of `column_at` in `runs.cu`.
 pub fn weights(product: &Product, tile: GroupTile) -> TensorMap {
-    let (b, [batches, _, columns], bytes, unit) = (product.b, product.domain, element_bytes(product), depth_unit(product));
+    let (b, [batches, _, columns], bytes, unit) =
+        (product.b, product.domain, element_bytes(product), depth_unit(product));
     let depth = ((product.taps() - 1) * b.row_stride + product.channels) * bytes;
     let column = product.taps() * b.row_stride * bytes;
     let groups = (batches - 1) * groups_in_batch(product) + columns.div_ceil(COLUMN_GROUP);

@@ -105,7 +105,8 @@ impl GroupTile {
 
     /// The shared memory that is left for the ring.
     fn room(self, machine: Machine, product: &Product) -> usize {
-        let tables = self.groups * 2 * epilogue::staged_loads(&product.epilogue).len().max(1) * self.columns * 4;
+        let tables =
+            self.groups * 2 * epilogue::staged_loads(&product.epilogue).len().max(1) * self.columns * 4;
         let barriers = 8 * (2 * MOST_STAGES + 2);
         // Static memory is padded to the alignment of the dynamic one, at most 128 bytes.
         machine.shared_bytes_each(self.neighbours).saturating_sub(tables + barriers + 128 + TILE_ALIGNMENT)
@@ -113,7 +114,8 @@ impl GroupTile {
 
     /// As many as fit, but no more than a block has steps in all.
     fn stages(self, machine: Machine, product: &Product) -> usize {
-        let tiles_each = if self.split > 1 { 1 } else { self.blocks(product).div_ceil(machine.multiprocessors) };
+        let tiles_each =
+            if self.split > 1 { 1 } else { self.blocks(product).div_ceil(machine.multiprocessors) };
         let steps = (self.steps(product).div_ceil(self.split) * tiles_each).max(2);
         (self.room(machine, product) / self.stage_bytes()).min(steps).min(MOST_STAGES)
     }
@@ -121,7 +123,8 @@ impl GroupTile {
 
 pub fn launch(mut source: Source, product: &Product, tile: GroupTile) -> Launch {
     let (machine, bytes) = (source.generator.machine, element_bytes(product));
-    let (stages, [down, across], unit) = (tile.stages(machine, product), tile.counts(product), maps::depth_unit(product));
+    let (stages, [down, across], unit) =
+        (tile.stages(machine, product), tile.counts(product), maps::depth_unit(product));
     let weights_are_constant = source.generator.buffers[product.b.buffer.0].is_constant();
     // Blocks that run together should share the larger operand, so that it is fetched once.
     let rows_are_inner = product.domain[2] * product.taps() > product.pixels();
@@ -147,8 +150,17 @@ pub fn launch(mut source: Source, product: &Product, tile: GroupTile) -> Launch 
     ]);
     describe_window(&mut source, &product.window.unwrap_or(POINTWISE));
     source.constants([("GROUPS", tile.groups), ("SLABS", tile.slabs), ("TILE_COLUMNS", tile.columns)]);
-    source.constants([("SHARERS", tile.sharers), ("SPLIT", tile.split), ("STEP", tile.step), ("DEPTH_UNIT", unit)]);
-    source.constants([("THREADS", tile.threads()), ("RESIDENT", tile.resident()), ("REGISTERS", tile.registers())]);
+    source.constants([
+        ("SHARERS", tile.sharers),
+        ("SPLIT", tile.split),
+        ("STEP", tile.step),
+        ("DEPTH_UNIT", unit),
+    ]);
+    source.constants([
+        ("THREADS", tile.threads()),
+        ("RESIDENT", tile.resident()),
+        ("REGISTERS", tile.registers()),
+    ]);
     source.constants([("MOST_STAGES", MOST_STAGES)]);
     source.flag("ALTERNATES", tile.alternates);
     source.flag("TRADES_REGISTERS", tile.trades_registers());

@@ -1,0 +1,51 @@
+//! Every template compiles for every architecture, without a warning that would cost speed.
+
+use anyhow::{Context, Result, ensure};
+use libtest_mimic::Trial;
+use truexec_codegen::{Generator, Machine};
+use truexec_cuda::{Architecture, Nvrtc, Target};
+use truexec_tests::Case;
+
+/// One of each kind of kernel.
+const EVERYWHERE: [&str; 3] = ["conv/strided/fp16", "conv/requantized/int8", "attention/padded/fp16"];
+const FROM_ADA: [&str; 3] = ["matmul/epilogue/fp8", "matmul/ragged/tf32", "attention/causal/bf16"];
+/// Of the other cases, Hopper gets one in this many. `TRUEXEC_TEST_ALL_KERNELS` asks for all.
+const SAMPLED: usize = 17;
+
+pub fn trials() -> Vec<Trial> {
+    let missing = Nvrtc::get().is_err().then_some("NVRTC");
+    let sampled = if std::env::var_os("TRUEXEC_TEST_ALL_KERNELS").is_some() { 1 } else { SAMPLED };
+    let mut trials = Vec::new();
+    for architecture in [75, 80, 86, 87, 89, 90, 100, 120] {
+        for (number, case) in truexec_tests::cases().into_iter().enumerate() {
+            let name = case.name.as_str();
+            let is_wanted = EVERYWHERE.contains(&name)
+                || [75, 89, 90].contains(&architecture) && FROM_ADA.contains(&name)
+                || architecture == 90 && number % sampled == 0;
+            if is_wanted {
+                let name = format!("nvrtc/sm_{architecture}/{name}");
+                trials.push(crate::trial(name, missing, move || compile(&case, architecture, number)));
+            }
+        }
+    }
+    trials
+}
+
+/// `pick` chooses among each kernel's tactics, so that the cases together cover many.
+fn compile(case: &Case, architecture: u32, pick: usize) -> Result<()> {
+    let plan = case.plan(&case.graph()?.0)?;
+    let generator = Generator::new(&plan, Machine::new(architecture, 2));
+    for kernel in &plan.kernels {
+        let tactics = generator.tactics(&kernel.work);
+        let tactic = tactics[pick % tactics.len()];
+        let source = generator.launch(&kernel.work, tactic).source;
+        let compiled = Nvrtc::get()?.compile(&source, Target::Cubin(Architecture(architecture)));
+        let log = compiled.with_context(|| format!("{} as `{tactic}`", kernel.work))?.log;
+        ensure!(
+            !log.contains("Performance Loss") && !log.contains("ignored"),
+            "{} as `{tactic}`:\n{log}",
+            kernel.work
+        );
+    }
+    Ok(())
+}

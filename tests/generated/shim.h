@@ -1,0 +1,136 @@
+// Lets the kernels that use no tensor cores compile and run on the host. A block's threads are fibers
+// that take turns wherever one would wait for another.
+
+#undef _FORTIFY_SOURCE  // it forbids jumps between stacks
+#include <math.h>
+#include <setjmp.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#define INLINE inline
+#define IN_GLOBAL_MEMORY(pointer)
+#define __shared__ static
+#define KERNEL(threads, resident) void kernel(const Params p)
+
+struct Coordinate { unsigned x; };
+static Coordinate threadIdx, blockIdx;
+
+template <class To, class From> To with_bits_of(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+inline float __uint_as_float(unsigned bits) { return with_bits_of<float>(bits); }
+inline unsigned __float_as_uint(float x) { return with_bits_of<unsigned>(x); }
+inline double __longlong_as_double(long long bits) { return with_bits_of<double>(bits); }
+inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  const unsigned long long bytes = (unsigned long long)high << 32 | low;
+  unsigned word = 0;
+  for (int i = 0; i < 4; i++) word |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
+  return word;
+}
+
+inline void admit_next_kernel() {}
+inline void await_previous_kernel() {}
+inline float widen_half(unsigned word, int lane) { return with_bits_of<_Float16>((unsigned short)(word >> 16 * lane)); }
+inline unsigned half_bits(float x) { return with_bits_of<unsigned short>((_Float16)x); }
+inline unsigned narrow_halves(float low, float high) { return half_bits(low) | half_bits(high) << 16; }
+inline int signed_byte(unsigned word, int lane) { return (signed char)(word >> 8 * lane); }
+inline unsigned quantized(float x) { return x != x ? 0 : (int)fminf(fmaxf(rintf(x), -128), 127) & 0xff; }
+inline unsigned quantize_pair(float low, float high, unsigned rest) { return quantized(low) | quantized(high) << 8 | rest << 16; }
+inline float fast_exp2(float x) { return exp2f(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
+inline float fast_tanh(float x) { return tanhf(x); }
+
+namespace fibers {
+
+constexpr int MOST = 1024, STACK_BYTES = 256 << 10;
+static jmp_buf places[MOST], scheduler;
+static bool is_done[MOST];
+static unsigned count;
+static void (*kernel)(const void*);
+static const void* parameter;
+static unsigned long long lanes[MOST];
+
+inline void yield() {
+  if (!_setjmp(places[threadIdx.x])) _longjmp(scheduler, 1);
+}
+
+struct Barrier {
+  unsigned arrived, generation;
+
+  void wait(unsigned members) {
+    const unsigned mine = generation;
+    if (++arrived == members) arrived = 0, generation++;
+    while (generation == mine) yield();
+  }
+};
+
+static Barrier block, warps[MOST / 32];
+
+inline void thread() {
+  for (;;) yield(), kernel(parameter), is_done[threadIdx.x] = true;
+}
+
+inline void start(unsigned number) {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {malloc(STACK_BYTES), 0, STACK_BYTES};
+  makecontext(&context, thread, 0);
+  threadIdx.x = number;
+  if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+inline void resume(unsigned number) {
+  threadIdx.x = number;
+  if (!_setjmp(scheduler)) _longjmp(places[number], 1);
+}
+
+inline void launch(void (*function)(const void*), const void* argument, unsigned blocks, unsigned threads) {
+  kernel = function, parameter = argument;
+  for (; count < threads; count++) start(count);
+  for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
+    memset(is_done, 0, sizeof is_done);
+    for (bool goes_on = true; goes_on;) {
+      goes_on = false;
+      for (unsigned number = 0; number < threads; number++) {
+        if (!is_done[number]) resume(number), goes_on = true;
+      }
+    }
+  }
+}
+
+static unsigned threads;
+
+}  // namespace fibers
+
+inline void __syncthreads() { fibers::block.wait(fibers::threads); }
+inline void __syncwarp() { fibers::warps[threadIdx.x / 32].wait(32); }
+
+template <class T> T __shfl_sync(unsigned, T value, int lane) {
+  memcpy(&fibers::lanes[threadIdx.x], &value, sizeof value);
+  __syncwarp();
+  memcpy(&value, &fibers::lanes[threadIdx.x / 32 * 32 + lane], sizeof value);
+  __syncwarp();
+  return value;
+}
+
+template <class T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance);
+}
+
+inline unsigned __ballot_sync(unsigned mask, bool vote) {
+  unsigned votes = vote << threadIdx.x % 32;
+  for (int distance = 1; distance < 32; distance *= 2) votes |= __shfl_xor_sync(mask, votes, distance);
+  return votes;
+}
+
+#define EXPORT(name)                                                                                  \
+  extern "C" void launch_##name(const void* parameter, unsigned blocks, unsigned threads) {           \
+    fibers::threads = threads;                                                                        \
+    fibers::launch([](const void* p) { name::kernel(*(const name::Params*)p); }, parameter, blocks, threads); \
+  }
