@@ -1,4 +1,4 @@
-//! The `truexec` command. It parses arguments and prints; the libraries do the work.
+//! Internal to truexec: the command. It parses arguments and prints; the libraries do the work.
 
 mod commands;
 mod console;
@@ -9,7 +9,7 @@ mod trtexec;
 
 use anyhow::Result;
 use clap::Parser;
-use std::process::ExitCode;
+use std::ffi::OsString;
 
 /// Inspects, builds, checks and measures inference engines for ONNX models.
 #[derive(Parser)]
@@ -38,6 +38,11 @@ enum Command {
     Explain(commands::explain::Arguments),
     /// List the GPUs and libraries found, and how to get what is missing
     Doctor(commands::doctor::Arguments),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    ManPages { folder: std::path::PathBuf },
 }
 
 /// How a command that met no error ended. An error is status 1, and wrong usage 2.
@@ -49,8 +54,10 @@ enum Status {
     Inconclusive = 4,
 }
 
-fn run() -> Result<Status> {
-    match Command::parse() {
+fn run(command: Command) -> Result<Status> {
+    match command {
+        Command::Completions { shell } => commands::shell::completions(shell),
+        Command::ManPages { folder } => commands::shell::man_pages(&folder),
         Command::Inspect(arguments) => commands::inspect::run(&arguments),
         Command::Rebatch(arguments) => commands::rebatch::run(&arguments),
         Command::Extract(arguments) => commands::extract::run(&arguments),
@@ -64,11 +71,12 @@ fn run() -> Result<Status> {
     }
 }
 
-fn main() -> ExitCode {
-    if let Some(words) = trtexec::command() {
+/// Runs the command line `words`, the program's name first, and returns the exit status.
+pub fn main(words: Vec<OsString>) -> u8 {
+    if let Some(words) = trtexec::command(&words) {
         return trtexec::main(&words);
     }
-    let outcome = run();
+    let outcome = run(Command::parse_from(words));
     console::clear_progress();
-    ExitCode::from(outcome.map_or_else(|error| console::report(&error), |status| status as u8))
+    outcome.map_or_else(|error| console::report(&error), |status| status as u8)
 }

@@ -9,4 +9,5 @@ pub mod extract;
 pub mod inspect;
 pub mod rebatch;
 pub mod run;
+pub mod shell;
 pub mod sweep;

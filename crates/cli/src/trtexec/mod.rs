@@ -21,21 +21,20 @@ use itertools::Itertools;
 use line::Line;
 use log::{general, info, warn};
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 use std::time::Duration;
 use truexec_bench::{Inputs, Length, Options};
 use truexec_engine::{Device, Transfers};
 use truexec_report::Arrivals;
 
 /// The whole command, if it is in trtexec's dialect: under trtexec's name, or with a flag for its first word.
-pub fn command() -> Option<Vec<String>> {
-    let words = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect_vec();
+pub fn command(words: &[std::ffi::OsString]) -> Option<Vec<String>> {
+    let words = words.iter().map(|word| word.to_string_lossy().into_owned()).collect_vec();
     let is_named_so = Path::new(words.first()?).file_stem().is_some_and(|name| name == "trtexec");
     let is_flag = |word: &String| word.starts_with("--") && !["--help", "--version"].contains(&word.as_str());
     (is_named_so || words.get(1).is_some_and(is_flag)).then_some(words)
 }
 
-pub fn main(words: &[String]) -> ExitCode {
+pub fn main(words: &[String]) -> u8 {
     let (command, arguments) = (words.join(" "), &words[1..]);
     let outcome = match Line::parse(arguments) {
         Ok(line) if arguments.is_empty() || line.has("help") => console::print(manual::help()),
@@ -45,7 +44,7 @@ pub fn main(words: &[String]) -> ExitCode {
             log::banner(if outcome.is_ok() { "PASSED" } else { "FAILED" }, &command).and(outcome)
         }
     };
-    ExitCode::from(u8::from(outcome.is_err()))
+    u8::from(outcome.is_err())
 }
 
 fn run(line: &Line) -> Result<()> {
