@@ -152,6 +152,8 @@ def upgrade(lab: Lab) -> None:
     result = lab.report("upgrade", "compare before.engine after.engine --profile")
     lab.expect(f"the new export is slower ({result['ratio']:.2f}x)", result["verdict"] == "slower")
     lab.expect("FP32 is named as the cause", "precision-fallback" in codes(result), needs_gpu=False)
+    for engine in ("before", "after"):
+        lab.report(f"upgrade-{engine}", f"bench {engine}.engine --profile --duration 0.2")
 
 
 def batch(lab: Lab) -> None:
@@ -223,6 +225,7 @@ def loads(lab: Lab) -> None:
         ("launches", "--no-cuda-graph"),
         ("streams", "--streams 4"),
         ("cold", "--cold-cache --serial"),
+        ("paced", "--rate 30 --warm-up 0.5 --pageable"),
     ]:
         found = codes(lab.report(name, f"{bench} {flags}"))
         lab.expect(f"{flags} blames no other process: {found}", "gpu-shared" not in found)
