@@ -230,3 +230,13 @@ def test_a_fixed_engine_is_never_multiplied(trtexec):
 def test_a_tensorrt_plan_is_recognized(trtexec, truexec):
     (truexec.folder / "net.trt").write_bytes(b"ftrt" + bytes(100))
     trtexec("--loadEngine=net.trt", saying="truexec --onnx=net.onnx --saveEngine=")
+
+
+def test_a_run_is_chosen_from_a_log_of_several(trtexec, truexec):
+    failed = trtexec("--onnx=missing.onnx", saying="missing.onnx")
+    logs = [trtexec(f"--onnx=m.onnx --shapes=x:{batch}x256 --iterations=2").stdout for batch in (1, 2)]
+    (truexec.folder / "all.log").write_text(failed.stdout + "".join(logs))
+    truexec.fails("compare", "all.log", "all.log", saying=["run 1 has no times", "among 2, 3"], status=2)
+    result = truexec.json("compare", "all.log#2", "all.log#3", status=4)
+    assert result["warnings"][0] == "The batch sizes differ: 1 against 2."
+    assert len(truexec.json("explain", ".")["sweep"]["points"]) == 2

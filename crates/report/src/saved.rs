@@ -69,17 +69,19 @@ impl Saved {
     fn add_text(&mut self, name: &str, source: impl Read) -> Result<()> {
         let (mut text, mut start) = (text::decoded(source)?, Vec::new());
         text.by_ref().take(4096).read_to_end(&mut start)?;
-        let opening: Vec<u8> =
-            start.iter().copied().filter(|byte| !byte.is_ascii_whitespace()).take(2).collect();
+        let content = without_wrapping(&start);
+        let opening: Vec<u8> = content.bytes().filter(|byte| !byte.is_ascii_whitespace()).take(2).collect();
         match opening[..] {
             [] if start.len() < 4096 => bail!("it is empty; {REMEDY}"),
-            [0x1f, 0x8b] | [b'P', b'K'] if is_binary(&start) => bail!("it is compressed; unpack it first"),
+            _ if start.starts_with(b"\x1f\x8b") || start.starts_with(b"PK\x03") => {
+                bail!("it is compressed; unpack it first")
+            }
             _ if is_binary(&start) => {
                 bail!("it is not text; {REMEDY}. To measure a model, use `truexec bench`")
             }
             [b'{', b'"' | b'}'] | [b'[', b'{' | b']'] => {
                 text.read_to_end(&mut start)?;
-                self.add_json(name, &String::from_utf8_lossy(&start))
+                self.add_json(name, &without_wrapping(&start))
             }
             _ => self.add_log(name, start.as_slice().chain(text)),
         }
@@ -143,6 +145,12 @@ impl Saved {
         run.source = Some(source);
         self.runs.push(run);
     }
+}
+
+/// The text with the code fences and comments of a paste blanked, so that line numbers still hold.
+fn without_wrapping(bytes: &[u8]) -> String {
+    let is_wrapping = |line: &str| ["```", "//"].iter().any(|mark| line.trim_start().starts_with(mark));
+    String::from_utf8_lossy(bytes).lines().map(|line| if is_wrapping(line) { "" } else { line }).join("\n")
 }
 
 /// Protobuf opens with a field's tag and archives with a magic number; text has no such bytes so early.

@@ -8,6 +8,7 @@ use crate::open::ModelArgs;
 use crate::results::ResultArgs;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use itertools::Itertools;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use truexec_bench::{Bench, interleave};
@@ -113,19 +114,24 @@ fn saved_run(path: &Path) -> Result<Report> {
     let numbered = path.to_str().filter(|_| !path.exists()).and_then(|text| text.rsplit_once('#'));
     let numbered = numbered.and_then(|(file, number)| Some((Path::new(file), number.parse::<usize>().ok()?)));
     let (file, name) = (numbered.map_or(path, |(file, _)| file), path.display());
+    ensure!(!file.is_dir(), "{name} is a folder; name one file, or give the folder to `truexec explain`");
     let mut runs = explain::read(&[file])?.runs;
-    match (runs.len(), numbered) {
+    let numbers = || runs.iter().map(run_number).join(", ");
+    let position = match (runs.len(), numbered) {
         (0, _) => bail!("{name} is a sweep; compare two reports of `truexec bench`"),
-        (1, None) => Ok(runs.remove(0)),
-        (count, None) => {
-            bail!(WrongUsage(format!("{name} holds {count} runs; choose one, as in '{name}#{count}'")))
-        }
-        (count, Some((_, number))) => {
-            ensure!(
-                (1..=count).contains(&number),
-                "there is no {name}: the runs with times are 1 to {count}"
-            );
-            Ok(runs.swap_remove(number - 1))
-        }
-    }
+        (1, None) => 0,
+        (_, None) => bail!(WrongUsage(format!(
+            "{name} holds several runs; choose one as '{name}#N', with N among {}",
+            numbers()
+        ))),
+        (_, Some((_, number))) => (runs.iter().position(|run| run_number(run) == number))
+            .with_context(|| format!("there is no {name}; the runs with times are {}", numbers()))?,
+    };
+    Ok(runs.swap_remove(position))
+}
+
+/// A run's place in its log, as `explain` shows it. Runs that failed count too.
+fn run_number(run: &Report) -> usize {
+    let number = run.source.as_deref().and_then(|source| source.rsplit_once(", run ")?.1.parse().ok());
+    number.unwrap_or(1)
 }

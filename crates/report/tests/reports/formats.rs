@@ -57,7 +57,8 @@ fn json_reads_back_to_the_same_bits_however_it_was_saved() {
     let json = to_json(&report).unwrap();
     let windows = format!("\u{feff}{}", json.replace('\n', "\r\n"));
     let utf16 = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    for bytes in [json.into_bytes(), windows.into_bytes(), utf16] {
+    let pasted = format!("```json\n// before the upgrade\n{json}```\n");
+    for bytes in [json.into_bytes(), pasted.into_bytes(), windows.into_bytes(), utf16] {
         assert_eq!(read(bytes).unwrap(), std::slice::from_ref(&report));
     }
 }

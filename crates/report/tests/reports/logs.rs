@@ -259,6 +259,7 @@ fn a_log_without_times_gives_the_reason() {
             "`Unknown option: --fp16`",
         ),
         ("&&&& PASSED TensorRT.trtexec # trtexec --onnx=m.onnx --skipInference", "only built an engine"),
+        ("PK\x03\x04", "it is compressed"),
         ("Batch: 3 eggs\nThroughput: good", "nothing in it is trtexec's output"),
         ("\x08\x08\x12\x07pytorch", "it is not text"),
         (r#"{"Layers": ["a", "b"]}"#, "--profilingVerbosity=detailed"),
