@@ -2,6 +2,8 @@
 //!
 //! Every case must be right, except that those in `refused.txt` must be refused.
 
+mod mutants;
+
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use libtest_mimic::{Arguments, Trial};
@@ -14,6 +16,8 @@ const WRITE_CASES: &str = include_str!("cases.py");
 const REFUSED: &str = include_str!("refused.txt");
 /// The release of the onnx package that `refused.txt` is for, and how many cases it has.
 const RELEASE: (&str, usize) = ("1.24.0", 1833);
+/// How many mutants of each case are tried, unless `TRUEXEC_TEST_MUTANTS` says.
+const MUTANTS: u64 = 3;
 
 fn main() -> Result<std::process::ExitCode> {
     let scratch = tempfile::tempdir()?;
@@ -35,8 +39,7 @@ fn main() -> Result<std::process::ExitCode> {
 
     let device = truexec_tests::device()?;
     let trial = |case: PathBuf| {
-        let (device, name) =
-            (device.clone(), case.file_name().unwrap_or_default().to_string_lossy().into_owned());
+        let (device, name) = (device.clone(), name(&case));
         let is_listed = REFUSED.lines().any(|line| line == name);
         let test = move || match (run(&case, &device), is_listed) {
             (Ok(_), true) if is_pinned => bail!("it is no longer refused; take it out of refused.txt"),
@@ -53,7 +56,21 @@ fn main() -> Result<std::process::ExitCode> {
             test().map_err(|error| format!("{error:#}").into())
         })
     };
-    Ok(libtest_mimic::run(&Arguments::from_args(), cases.into_iter().map(trial).collect()).exit_code())
+    let seeds = std::env::var("TRUEXEC_TEST_MUTANTS").map_or(Ok(MUTANTS), |count| count.parse())?;
+    let mutate = |case: &PathBuf| {
+        let (case, device, name) = (case.clone(), device.clone(), format!("mutants/{}", name(case)));
+        Trial::test(name, move || {
+            mutants::check(&case, 0..seeds, &device).map_err(|error| format!("{error:#}").into())
+        })
+    };
+    // An expanded case has only operators that have cases of their own.
+    let mutants = cases.iter().filter(|case| !name(case).contains("_expanded")).map(mutate).collect_vec();
+    Ok(libtest_mimic::run(&Arguments::from_args(), cases.into_iter().map(trial).chain(mutants).collect())
+        .exit_code())
+}
+
+fn name(case: &Path) -> String {
+    case.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 /// The folder that `TRUEXEC_TEST_CASES` names, or else `scratch` once the cases are written to it.

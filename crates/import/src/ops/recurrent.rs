@@ -142,7 +142,7 @@ fn recur<'a>(
             Cell { op, direction, recurrence: recurrences.at(0, direction)?, recurrence_bias, activations };
         let projected = oriented(x)?.matmul_transposed(weights.at(0, direction)?)? + input_bias;
         let initial = |k: usize| match op.optional(5 + k)? {
-            Some(given) => batch_second(given)?.at(0, direction)?.broadcast(&[batch, hidden]),
+            Some(given) => batch_second(given)?.at(0, direction)?.reshape(&[batch, hidden]),
             None => op.full(x.dtype(), &[batch, hidden], 0),
         };
         let (mut states, mut history): (Vec<_>, _) =
