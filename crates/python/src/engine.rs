@@ -1,0 +1,132 @@
+//! Building, loading and measuring engines.
+
+use crate::OrRaise;
+use crate::context::{Array, Context, arrays};
+use crate::dlpack::Borrowed;
+use anyhow::{Context as _, Result, ensure};
+use pyo3::prelude::*;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+use truexec_bench::{Bench, Inputs, Length, Options};
+use truexec_engine::{BuildOptions, Device, Model, Shapes, Tensor, Transfers};
+use truexec_report::{Arrivals, to_json};
+
+#[pyclass(frozen)]
+pub struct Engine(truexec_engine::Engine);
+
+/// Shapes as the command line spells them, or by name.
+#[derive(FromPyObject)]
+pub enum GivenShapes {
+    Text(String),
+    ByName(BTreeMap<String, Vec<usize>>),
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct BuildRequest {
+    precision: Option<String>,
+    shapes: GivenShapes,
+    dims: BTreeMap<String, usize>,
+    inputs: Vec<Borrowed>,
+    min_shapes: GivenShapes,
+    max_shapes: GivenShapes,
+    prepare: Vec<GivenShapes>,
+    pad: bool,
+    pins: BTreeMap<String, String>,
+    architecture: Option<u32>,
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct BenchRequest {
+    inputs: Vec<Borrowed>,
+    shapes: GivenShapes,
+    duration: Option<f64>,
+    iterations: Option<usize>,
+    streams: usize,
+    serial: bool,
+    transfers: bool,
+    cuda_graph: bool,
+    profile: bool,
+}
+
+impl GivenShapes {
+    fn read(self) -> Result<Shapes> {
+        match self {
+            Self::Text(text) => text.parse(),
+            Self::ByName(shapes) => Ok(Shapes(shapes)),
+        }
+    }
+}
+
+pub fn on_host(tensors: &[Borrowed]) -> Result<Vec<(String, Tensor)>> {
+    tensors.iter().map(Borrowed::on_host).collect()
+}
+
+#[pyfunction]
+pub fn build(py: Python, path: PathBuf, device: &str, request: BuildRequest) -> PyResult<Engine> {
+    let build = || {
+        let mut options = BuildOptions::default();
+        options.precision = request.precision.as_deref().map(str::parse).transpose()?;
+        (options.shapes, options.dims) = (request.shapes.read()?, request.dims);
+        (options.min_shapes, options.max_shapes) = (request.min_shapes.read()?, request.max_shapes.read()?);
+        options.prepared_shapes = request.prepare.into_iter().map(GivenShapes::read).collect::<Result<_>>()?;
+        for (name, precision) in request.pins {
+            options.pins.insert(name, precision.parse()?);
+        }
+        (options.pad_to_prepared, options.architecture) = (request.pad, request.architecture);
+        (options.inputs, options.source) = (on_host(&request.inputs)?, Some(std::path::absolute(&path)?));
+        truexec_engine::Engine::build(Model::load(&path)?, &Device::open(device.parse()?)?, &options)
+    };
+    py.detach(build).map(Engine).or_raise()
+}
+
+#[pyfunction]
+pub fn load(py: Python, path: PathBuf, device: &str) -> PyResult<Engine> {
+    py.detach(|| truexec_engine::Engine::load(path, &Device::open(device.parse()?)?)).map(Engine).or_raise()
+}
+
+#[pymethods]
+impl Engine {
+    fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
+        py.detach(|| self.0.save(path)).or_raise()
+    }
+
+    fn context(&self, py: Python) -> PyResult<Context> {
+        py.detach(|| Context::new(&self.0)).or_raise()
+    }
+
+    /// As JSON.
+    fn summary(&self) -> PyResult<String> {
+        to_json(self.0.summary()).or_raise()
+    }
+
+    fn metadata(&self) -> BTreeMap<String, String> {
+        self.0.metadata().clone()
+    }
+
+    fn generate_inputs<'py>(&self, py: Python<'py>, shapes: GivenShapes, seed: u64) -> PyResult<Vec<Array<'py>>> {
+        let inputs = py.detach(|| self.0.generate_inputs_for(&shapes.read()?, seed)).or_raise()?;
+        Ok(arrays(py, inputs.into_iter().map(|input| (input.name, input.tensor))))
+    }
+
+    /// The report, as JSON.
+    fn bench(&self, py: Python, request: BenchRequest) -> PyResult<String> {
+        let bench = || {
+            let (mut inputs, mut options) = (Inputs::default(), Options::default());
+            (inputs.given, inputs.shapes) = (on_host(&request.inputs)?, request.shapes.read()?);
+            ensure!(request.iterations.is_none() || request.duration.is_none(), "give iterations or a duration, not both");
+            let duration = request.duration.map(Duration::try_from_secs_f64).transpose().context("in the duration")?;
+            let timed = duration.map(|duration| Length::AtLeast(duration, 1));
+            options.length = request.iterations.map(Length::Iterations).or(timed).unwrap_or_default();
+            options.profile = request.profile;
+            let load = &mut options.load;
+            (load.streams, load.cuda_graph) = (request.streams, request.cuda_graph);
+            load.arrivals = if request.serial { Arrivals::Serial } else { Arrivals::Pipelined };
+            load.transfers = if request.transfers { Transfers::Pinned } else { Transfers::None };
+            to_json(&Bench::new(&self.0, &inputs)?.run(&options)?)
+        };
+        py.detach(bench).or_raise()
+    }
+}

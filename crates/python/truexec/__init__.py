@@ -1,0 +1,178 @@
+"""Builds, runs and measures inference engines for ONNX models.
+
+    engine = truexec.build("model.onnx", precision="fp16", dims={"batch": 8})
+    outputs = engine.run({"x": array})
+
+Tensors are given by name: NumPy arrays, or those of any library with DLPack, which are not copied.
+Long calls release the GIL. What is refused raises `Error`, and a missing file `FileNotFoundError`.
+"""
+
+import json
+import threading
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import Any
+
+from truexec import _native, _tensors
+from truexec._native import Error, __version__
+
+__all__ = ["Binding", "Context", "Engine", "Error", "__version__", "build", "load"]
+
+Path = str | PathLike[str]
+Shapes = str | Mapping[str, Sequence[int]]
+Tensors = Mapping[str, Any]
+
+
+def _shapes(shapes: Shapes | None) -> str | dict[str, Sequence[int]]:
+    return shapes if isinstance(shapes, str) else dict(shapes or {})
+
+
+class Binding:
+    """A context with its GPU tensors and its stream, checked once so that each inference costs little.
+
+    Write new data into the same input tensors between runs. `Context.bind` makes one.
+    """
+
+    def __init__(self, context: _native.Context, inputs: Tensors, outputs: Tensors | None, stream: int | None):
+        self._context, self._inputs = context, _tensors.borrow(inputs)
+        wanted, given = context.prepare(self._inputs), dict(outputs or {})
+        example = next(iter([*inputs.values(), *given.values()]), None)
+        made = {
+            name: given[name] if name in given else _tensors.empty_beside(example, dtype, shape)
+            for name, dtype, shape in wanted
+        }
+        self.outputs: dict[str, Any] = made | given
+        self._outputs = _tensors.borrow(self.outputs)
+        self._stream = _tensors.current_stream(example) if stream is None else stream
+
+    def run(self) -> dict[str, Any]:
+        """Runs one inference to its end, and returns `outputs`."""
+        self._context.enqueue(self._stream, self._inputs, self._outputs, True)
+        return self.outputs
+
+    def enqueue(self) -> None:
+        """Queues one inference on the stream and returns. Keep this object until it is done."""
+        self._context.enqueue(self._stream, self._inputs, self._outputs, False)
+
+    def synchronize(self) -> None:
+        """Waits for what was queued, and raises `Error` if an index was out of range."""
+        self._context.synchronize()
+
+
+class Context:
+    """The memory of one inference at a time. `Engine.context` makes one."""
+
+    def __init__(self, native: _native.Context):
+        self._native = native
+
+    def run(self, inputs: Tensors) -> dict[str, Any]:
+        """One inference. Host inputs give NumPy arrays, and GPU inputs tensors of their own library."""
+        if isinstance(inputs, Mapping) and any(map(_tensors.is_on_gpu, inputs.values())):
+            return self.bind(inputs).run()
+        return _tensors.to_numpy(self._native.run(_tensors.borrow(inputs)))
+
+    def bind(self, inputs: Tensors, outputs: Tensors | None = None, *, stream: int | None = None) -> Binding:
+        """Ties the context to GPU tensors. Outputs that are left out are allocated.
+
+        `stream` must be a live CUDA stream's handle. The default is PyTorch's or CuPy's current one.
+        """
+        return Binding(self._native, inputs, outputs, stream)
+
+
+class Engine:
+    """A model compiled for a device, from `build` or `load`. Threads may share it."""
+
+    def __init__(self, native: _native.Engine):
+        self._native, self._local = native, threading.local()
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """What it executes: its device, inputs, outputs, kernels, memory and notes."""
+        return dict(json.loads(self._native.summary()))
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The model's keys and values, such as class names."""
+        return self._native.metadata()
+
+    def save(self, path: Path) -> None:
+        """Writes the engine's file, or leaves what was there."""
+        self._native.save(path)
+
+    def context(self) -> Context:
+        """A new execution context. All contexts share the weights."""
+        return Context(self._native.context())
+
+    def run(self, inputs: Tensors) -> dict[str, Any]:
+        """`Context.run`, in a context that each thread has to itself."""
+        if not hasattr(self._local, "context"):
+            self._local.context = self.context()
+        context: Context = self._local.context
+        return context.run(inputs)
+
+    def generate_inputs(self, shapes: Shapes | None = None, *, seed: int = 0) -> dict[str, Any]:
+        """Valid inputs: ids within their table, masks of ones, and random numbers."""
+        return _tensors.to_numpy(self._native.generate_inputs(_shapes(shapes), seed))
+
+    def bench(
+        self,
+        inputs: Tensors | None = None,
+        *,
+        shapes: Shapes | None = None,
+        duration: float | None = None,
+        iterations: int | None = None,
+        streams: int = 1,
+        serial: bool = False,
+        transfers: bool = True,
+        cuda_graph: bool = True,
+        profile: bool = False,
+    ) -> dict[str, Any]:
+        """Checks and measures the engine, and returns the report of `truexec bench --json`."""
+        request = {
+            "inputs": _tensors.borrow(inputs),
+            "shapes": _shapes(shapes),
+            "duration": duration,
+            "iterations": iterations,
+            "streams": streams,
+            "serial": serial,
+            "transfers": transfers,
+            "cuda_graph": cuda_graph,
+            "profile": profile,
+        }
+        return dict(json.loads(self._native.bench(request)))
+
+
+def build(
+    model: Path,
+    *,
+    device: str = "auto",
+    precision: str | None = None,
+    shapes: Shapes | None = None,
+    dims: Mapping[str, int] | None = None,
+    inputs: Tensors | None = None,
+    min_shapes: Shapes | None = None,
+    max_shapes: Shapes | None = None,
+    prepare: Sequence[Shapes] = (),
+    pad: bool = False,
+    pins: Mapping[str, str] | None = None,
+    architecture: int | None = None,
+) -> Engine:
+    """Compiles an ONNX file. The options are those of `truexec build`."""
+    request = {
+        "precision": precision,
+        "shapes": _shapes(shapes),
+        "dims": dict(dims or {}),
+        "inputs": _tensors.borrow(inputs),
+        "min_shapes": _shapes(min_shapes),
+        "max_shapes": _shapes(max_shapes),
+        "prepare": [_shapes(one) for one in prepare],
+        "pad": pad,
+        "pins": dict(pins or {}),
+        "architecture": architecture,
+    }
+    return Engine(_native.build(model, device, request))
+
+
+def load(path: Path, *, device: str = "auto") -> Engine:
+    """Loads an engine's file."""
+    return Engine(_native.load(path, device))
