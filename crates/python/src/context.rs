@@ -34,8 +34,13 @@ impl Context {
         Ok(Self { inner: Mutex::new(engine.context()?), gpu: engine.summary().device.index })
     }
 
-    fn with<T: Send>(&self, py: Python, job: impl FnOnce(&mut truexec_engine::Context) -> Result<T> + Send) -> PyResult<T> {
-        let lock = || self.inner.lock().map_err(|_| anyhow!("an earlier call broke this context; make a new one"));
+    fn with<T: Send>(
+        &self,
+        py: Python,
+        job: impl FnOnce(&mut truexec_engine::Context) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        let lock =
+            || self.inner.lock().map_err(|_| anyhow!("an earlier call broke this context; make a new one"));
         py.detach(|| job(&mut *lock()?)).or_raise()
     }
 
@@ -51,14 +56,28 @@ impl Context {
     }
 
     /// The name, the type and the shape of each output that these inputs give.
-    fn prepare(&self, py: Python, inputs: Vec<Borrowed>) -> PyResult<Vec<(String, &'static str, Vec<usize>)>> {
+    fn prepare(
+        &self,
+        py: Python,
+        inputs: Vec<Borrowed>,
+    ) -> PyResult<Vec<(String, &'static str, Vec<usize>)>> {
         self.with(py, |context| {
             let outputs = context.prepare(&self.on_gpu(&inputs)?)?;
-            Ok(outputs.iter().map(|output| (output.name.into(), output.dtype.name(), output.shape.into())).collect())
+            Ok(outputs
+                .iter()
+                .map(|output| (output.name.into(), output.dtype.name(), output.shape.into()))
+                .collect())
         })
     }
 
-    fn enqueue(&self, py: Python, stream: usize, inputs: Vec<Borrowed>, outputs: Vec<Borrowed>, wait: bool) -> PyResult<()> {
+    fn enqueue(
+        &self,
+        py: Python,
+        stream: usize,
+        inputs: Vec<Borrowed>,
+        outputs: Vec<Borrowed>,
+        wait: bool,
+    ) -> PyResult<()> {
         self.with(py, |context| {
             // SAFETY: DLPack described each tensor, and each is on the engine's GPU. The Python half
             // keeps them alive, and passes on the user's promise that the stream is one.

@@ -56,11 +56,16 @@ impl Borrowed {
     fn describe(name: String, tensor: &DlTensor, capsule: Py<PyCapsule>) -> Result<Self> {
         let per_axis = |numbers: *const i64| match tensor.axes {
             // SAFETY: the protocol gives a number for each axis, or a null pointer.
-            axes if axes > 0 && !numbers.is_null() => unsafe { std::slice::from_raw_parts(numbers, axes as usize) },
+            axes if axes > 0 && !numbers.is_null() => unsafe {
+                std::slice::from_raw_parts(numbers, axes as usize)
+            },
             _ => &[],
         };
         let (sizes, strides) = (per_axis(tensor.shape), per_axis(tensor.strides));
-        let dense = sizes.iter().zip(strides).try_rfold(1, |run, (&size, &stride)| (size == 1 || stride == run).then_some(run * size));
+        let dense = sizes
+            .iter()
+            .zip(strides)
+            .try_rfold(1, |run, (&size, &stride)| (size == 1 || stride == run).then_some(run * size));
         ensure!(dense.is_some() || sizes.contains(&0), "it is not contiguous; call .contiguous() on it");
         let gpu = match tensor.device_type {
             // Ordinary and page-locked host memory.
@@ -82,7 +87,11 @@ impl Borrowed {
     pub fn on_host(&self) -> Result<(String, Tensor)> {
         // An engine may keep a small input whose values decide a shape, and the caller may change the original.
         const COPIED_BYTES: usize = 4096;
-        ensure!(self.gpu.is_none(), "`{}` is on a GPU; give all inputs on the host, or all on the GPU", self.name);
+        ensure!(
+            self.gpu.is_none(),
+            "`{}` is on a GPU; give all inputs on the host, or all on the GPU",
+            self.name
+        );
         let length = self.shape.iter().product::<usize>() * self.dtype.size();
         let memory = HostMemory { address: self.address, length, _capsule: self.capsule.clone() };
         let bytes = match length {
@@ -97,7 +106,13 @@ impl Borrowed {
     pub fn on_gpu(&self, wanted: Option<usize>) -> Result<DeviceTensor<'_>> {
         let [found, wanted] = [self.gpu, wanted];
         let place = |gpu: Option<usize>| gpu.map_or("the CPU".into(), |ordinal| format!("cuda:{ordinal}"));
-        ensure!(found == wanted, "`{}` is on {}, and the engine on {}; move it", self.name, place(found), place(wanted));
+        ensure!(
+            found == wanted,
+            "`{}` is on {}, and the engine on {}; move it",
+            self.name,
+            place(found),
+            place(wanted)
+        );
         ensure!(wanted.is_some(), "only an engine on a GPU can be bound to tensors; use run()");
         Ok(DeviceTensor::new(&self.name, self.dtype, &self.shape, self.address as u64))
     }
@@ -105,7 +120,8 @@ impl Borrowed {
 
 fn element_type(tensor: &DlTensor) -> Result<DType> {
     use DType::*;
-    let of_width = |types: &[DType]| types.iter().copied().find(|dtype| 8 * dtype.size() == usize::from(tensor.bits));
+    let of_width =
+        |types: &[DType]| types.iter().copied().find(|dtype| 8 * dtype.size() == usize::from(tensor.bits));
     let dtype = match tensor.type_code {
         0 => of_width(&[I8, I16, I32, I64]),
         1 => of_width(&[U8, U16, U32, U64]),

@@ -71,7 +71,8 @@ pub fn build(py: Python, path: PathBuf, device: &str, request: BuildRequest) -> 
         options.precision = request.precision.as_deref().map(str::parse).transpose()?;
         (options.shapes, options.dims) = (request.shapes.read()?, request.dims);
         (options.min_shapes, options.max_shapes) = (request.min_shapes.read()?, request.max_shapes.read()?);
-        options.prepared_shapes = request.prepare.into_iter().map(GivenShapes::read).collect::<Result<_>>()?;
+        options.prepared_shapes =
+            request.prepare.into_iter().map(GivenShapes::read).collect::<Result<_>>()?;
         for (name, precision) in request.pins {
             options.pins.insert(name, precision.parse()?);
         }
@@ -106,7 +107,12 @@ impl Engine {
         self.0.metadata().clone()
     }
 
-    fn generate_inputs<'py>(&self, py: Python<'py>, shapes: GivenShapes, seed: u64) -> PyResult<Vec<Array<'py>>> {
+    fn generate_inputs<'py>(
+        &self,
+        py: Python<'py>,
+        shapes: GivenShapes,
+        seed: u64,
+    ) -> PyResult<Vec<Array<'py>>> {
         let inputs = py.detach(|| self.0.generate_inputs_for(&shapes.read()?, seed)).or_raise()?;
         Ok(arrays(py, inputs.into_iter().map(|input| (input.name, input.tensor))))
     }
@@ -116,8 +122,12 @@ impl Engine {
         let bench = || {
             let (mut inputs, mut options) = (Inputs::default(), Options::default());
             (inputs.given, inputs.shapes) = (on_host(&request.inputs)?, request.shapes.read()?);
-            ensure!(request.iterations.is_none() || request.duration.is_none(), "give iterations or a duration, not both");
-            let duration = request.duration.map(Duration::try_from_secs_f64).transpose().context("in the duration")?;
+            ensure!(
+                request.iterations.is_none() || request.duration.is_none(),
+                "give iterations or a duration, not both"
+            );
+            let duration =
+                request.duration.map(Duration::try_from_secs_f64).transpose().context("in the duration")?;
             let timed = duration.map(|duration| Length::AtLeast(duration, 1));
             options.length = request.iterations.map(Length::Iterations).or(timed).unwrap_or_default();
             options.profile = request.profile;

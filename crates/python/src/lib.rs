@@ -10,7 +10,12 @@ use pyo3::exceptions::{PyException, PyFileNotFoundError};
 use pyo3::prelude::*;
 use std::ffi::OsString;
 
-pyo3::create_exception!(truexec, Error, PyException, "A model, an engine or an input was refused, or a run failed.");
+pyo3::create_exception!(
+    truexec,
+    Error,
+    PyException,
+    "A model, an engine or an input was refused, or a run failed."
+);
 
 /// Gives a library's error to Python.
 trait OrRaise<T> {

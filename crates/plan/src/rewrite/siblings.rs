@@ -7,6 +7,9 @@ use itertools::Itertools;
 use truexec_ir::{Index, Op, ScalarOp, Value};
 use truexec_tensor::DType;
 
+/// Each slice names all of its siblings, so merging takes time with the square of their number.
+const MOST_READERS: usize = 64;
+
 /// What the merged result goes through next: an operation, and the node of each sibling that takes it.
 struct Step {
     op: ScalarOp,
@@ -26,6 +29,9 @@ pub fn merge(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<
         return Ok(None);
     }
     let input = old[value].inputs[0];
+    if pass.users[input.0].len() > MOST_READERS {
+        return Ok(None);
+    }
     let siblings = pass.users[input.0].iter().copied().filter(|&user| has_weights(user)).collect_vec();
     if siblings.len() < 2 || siblings[0] != value {
         return Ok(None);
