@@ -196,17 +196,23 @@ class Detections(nn.Module):
         options: dict[str, Any] = {
             "min_size": 320,
             "max_size": 480,
-            "score_thresh": 0.3,
+            "score_thresh": 0.1,
             "detections_per_img": 50,
         }
         self.net = torchvision.models.detection.retinanet_resnet50_fpn(weights_backbone=None, **options)
-        for conv in self.net.head.classification_head.modules():  # so that scores differ, and some pass
+        for conv in self.net.head.classification_head.modules():
             if isinstance(conv, nn.Conv2d):
                 nn.init.kaiming_normal_(conv.weight)
+        for name, module in self.net.named_modules():
+            if name.endswith("bn3"):
+                nn.init.constant_(module.weight, 0.2)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        if self.training:
-            return tuple(self.net.backbone(images).values())
+        if self.training:  # fits the scores, so that they differ and only some pass
+            head = self.net.head.classification_head
+            logits = head(list(self.net.backbone(images).values()))
+            head.cls_logits.weight /= logits.std()
+            return (logits,)
         found = self.net([images[0]])[0]
         return found["boxes"], found["scores"], found["labels"]
 

@@ -3,7 +3,7 @@
 use super::Expr;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use truexec_ir::{Index, ReduceOp, WindowAxis};
+use truexec_ir::{Index, Op, ReduceOp, WindowAxis};
 use truexec_tensor::{Dims, Scalar};
 
 /// Views.
@@ -123,11 +123,37 @@ impl<'a> Expr<'a> {
 /// Joining and picking.
 impl<'a> Expr<'a> {
     pub fn concat(parts: &[Self], axis: usize) -> Result<Self> {
-        let values = parts.iter().map(|part| part.value).collect_vec();
+        let rejoined = parts
+            .iter()
+            .copied()
+            .coalesce(|first, second| first.rejoined(second, axis).ok_or((first, second)));
+        let values = rejoined.map(|part| part.value).collect_vec();
         parts
             .first()
             .context("there is nothing to concatenate")?
             .build(|builder| builder.concat(&values, axis))
+    }
+
+    /// The one view that this and `next` are the two halves of, as after a split. It saves copying both.
+    fn rejoined(self, next: Self, axis: usize) -> Option<Self> {
+        let [first, second] =
+            [self, next].map(|part| self.session.builder.borrow().graph()[part.value].clone());
+        let (Op::View { coordinates, fill: None }, length) = (&first.op, *first.shape.get(axis)?) else {
+            return None;
+        };
+        let (mut shape, mut moved) = (second.shape.clone(), Index::axes(&second.shape));
+        *shape.get_mut(axis)? = length;
+        (first.inputs == second.inputs && shape == first.shape && length > 1).then_some(())?;
+        shape[axis] += second.shape[axis];
+        moved[axis] = moved[axis].clone() + length as i64;
+        // Only a line goes on beyond the range that it was simplified for.
+        let is_straight = coordinates.iter().all(|index| index.stride(axis).is_some());
+        let continued =
+            Op::View { coordinates: coordinates.iter().map(|index| index.at(&moved)).collect(), fill: None };
+        (is_straight && continued == second.op).then_some(())?;
+        Self::new(self.session, first.inputs[0])
+            .view(&shape, |at| coordinates.iter().map(|index| index.at(&at)).collect())
+            .ok()
     }
 
     /// Joins `parts` along a new `axis`.
