@@ -2,6 +2,7 @@
 
 mod attention;
 mod elementwise;
+mod requantize;
 mod scales;
 mod siblings;
 mod unfold;
@@ -22,7 +23,8 @@ pub struct Rewritten {
 
 pub fn rewrite(graph: &Graph, options: &Options) -> Result<Rewritten> {
     let mut model_flops = HashMap::new();
-    let graph = apply(graph, |pass, value| scales::hoist(pass, value, options))?;
+    let graph = apply(graph, requantize::cancel)?;
+    let graph = apply(&graph, |pass, value| scales::hoist(pass, value, options))?;
     let graph = apply(&graph, |pass, value| elementwise::multiply_by_reciprocal(pass, value, options))?;
     let graph = apply(&graph, |pass, value| siblings::merge(pass, value, options))?;
     let graph = apply(&graph, elementwise::map_before_concat)?;
