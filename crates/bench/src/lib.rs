@@ -30,9 +30,11 @@ mod schedule;
 mod stream;
 mod sweep;
 mod telemetry;
+mod untuned;
 
 pub use bench::Bench;
 pub use inputs::Inputs;
 pub use interleave::interleave;
 pub use options::{Interrupt, Length, Options};
 pub use sweep::{Grid, sweep};
+pub use untuned::Untuned;

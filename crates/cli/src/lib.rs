@@ -5,6 +5,7 @@ mod console;
 mod measure;
 mod open;
 mod results;
+mod scales;
 mod trtexec;
 
 use anyhow::Result;
@@ -24,6 +25,8 @@ enum Command {
     Rebatch(commands::rebatch::Arguments),
     /// Cut a model at named tensors
     Extract(commands::extract::Arguments),
+    /// Calibrate a model, and write it with Q/DQ nodes for INT8 or FP8
+    Quantize(commands::quantize::Arguments),
     /// Build and tune an engine
     Build(commands::build::Arguments),
     /// Run one inference, and save its outputs
@@ -61,6 +64,7 @@ fn run(command: Command) -> Result<Status> {
         Command::Inspect(arguments) => commands::inspect::run(&arguments),
         Command::Rebatch(arguments) => commands::rebatch::run(&arguments),
         Command::Extract(arguments) => commands::extract::run(&arguments),
+        Command::Quantize(arguments) => commands::quantize::run(&arguments),
         Command::Build(arguments) => commands::build::run(&arguments),
         Command::Doctor(arguments) => commands::doctor::run(&arguments),
         Command::Run(arguments) => commands::run::run(&arguments),

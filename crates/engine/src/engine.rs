@@ -111,7 +111,11 @@ impl Engine {
     ) -> Result<Self> {
         let mut prepared = Vec::new();
         for (shapes, values, saved) in wanted {
-            let history = History { saved, shares_weights: !prepared.is_empty(), is_urgent: false };
+            let history = History {
+                saved,
+                shares_weights: !prepared.is_empty(),
+                is_urgent: source.options.skips_tuning,
+            };
             prepared.push(Arc::new(Specialization::build(&source, device, shapes, values, history)?));
         }
         Ok(Self(Arc::new(Shared {

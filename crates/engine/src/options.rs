@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use truexec_import::matches_pattern;
 use truexec_ir::Graph;
 use truexec_onnx::Model;
 use truexec_report::Precision;
@@ -38,6 +39,8 @@ pub struct BuildOptions {
     pub architecture: Option<u32>,
     /// The most bytes that the weights and one context may take on the device.
     pub memory_limit: Option<u64>,
+    /// Whether a GPU's kernels are chosen by rule and not by timing them, for an engine that runs a few times.
+    pub skips_tuning: bool,
     /// The model's file, which the engine's file records.
     pub source: Option<PathBuf>,
 }
@@ -50,7 +53,8 @@ impl BuildOptions {
         let pin = |origin: &str| {
             // A node's name also stands for the nodes of its function or subgraph.
             let mut names = origin.rmatch_indices('/').map(|(end, _)| &origin[..end]).chain([origin]);
-            let matching = || patterns.iter().find(|(pattern, _)| matches(pattern, origin)).map(|pin| pin.1);
+            let matching =
+                || patterns.iter().find(|(pattern, _)| matches_pattern(pattern, origin)).map(|pin| pin.1);
             let pinned = self
                 .pins
                 .get(origin)
@@ -70,7 +74,7 @@ impl BuildOptions {
         for (name, precision) in &self.pins {
             let is_inside = |label: &str| name.strip_prefix(label).is_some_and(|rest| rest.starts_with('/'));
             ensure!(
-                labels.iter().any(|label| matches(name, label) || is_inside(label)),
+                labels.iter().any(|label| matches_pattern(name, label) || is_inside(label)),
                 "no node is named `{name}`; `*` stands for any text, and `truexec bench --profile` shows the names"
             );
             ensure!(
@@ -79,29 +83,5 @@ impl BuildOptions {
             );
         }
         Ok(())
-    }
-}
-
-fn matches(pattern: &str, name: &str) -> bool {
-    let Some((start, rest)) = pattern.split_once('*') else { return pattern == name };
-    let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
-    let inner = name.strip_prefix(start).and_then(|name| name.strip_suffix(end));
-    inner
-        .and_then(|inner| middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1)))
-        .is_some()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::matches;
-
-    #[test]
-    fn a_star_stands_for_any_text() {
-        for pattern in ["/layer.1/Add", "*", "/layer*", "*Add", "*layer*/*", "/layer.1/Add*"] {
-            assert!(matches(pattern, "/layer.1/Add"), "{pattern}");
-        }
-        for pattern in ["", "/layer.1", "*layer", "*Add*layer*", "/layer.1/A*Add"] {
-            assert!(!matches(pattern, "/layer.1/Add"), "{pattern}");
-        }
     }
 }

@@ -55,6 +55,7 @@ impl Specialization {
 fn summarize(source: &Source, device: &Device, imported: &Imported, compiled: &Compiled) -> PlanSummary {
     let (plan, mut summary) = (&compiled.plan, PlanSummary::default());
     (summary.device, summary.requested) = (device.summary(), source.options.precision);
+    summary.synthetic_scales = source.model.metadata.contains_key(truexec_onnx::Model::SYNTHETIC_SCALES);
     summary.inputs = summary::tensors(&plan.inputs);
     summary.outputs = summary::tensors(&plan.outputs);
     summary.outputs.retain(|output| source.model.graph.outputs.iter().any(|named| named.name == output.name));

@@ -29,6 +29,7 @@ mod expr;
 mod known;
 pub mod limits;
 mod ops;
+mod pattern;
 mod session;
 mod support;
 mod survey;
@@ -36,6 +37,7 @@ mod tail;
 mod walk;
 
 pub use ops::operator_manual;
+pub use pattern::matches_pattern;
 pub use support::{Blocker, labels, qualified_name, unsupported};
 pub use survey::{import, survey};
 pub use tail::Tail;

@@ -30,6 +30,9 @@ pub struct Model {
 }
 
 impl Model {
+    /// The key of [`Model::metadata`] that marks a model whose 8-bit scales are made up.
+    pub const SYNTHETIC_SCALES: &str = "truexec.synthetic_scales";
+
     /// A model of `graph` at a version of the default operator set.
     pub fn new(graph: Graph, opset: i64) -> Self {
         let mut model = Self {

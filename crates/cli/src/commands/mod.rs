@@ -7,6 +7,7 @@ pub mod doctor;
 pub mod explain;
 pub mod extract;
 pub mod inspect;
+pub mod quantize;
 pub mod rebatch;
 pub mod run;
 pub mod shell;

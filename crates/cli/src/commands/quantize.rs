@@ -1,0 +1,96 @@
+//! `truexec quantize`: a float model becomes a standard Q/DQ model.
+
+use super::rebatch::load_for_rewriting;
+use crate::Status;
+use crate::console::{WrongUsage, note, print};
+use crate::open::{DeviceArgs, ShapeArgs};
+use crate::scales::{ScaleArgs, coverage, format_of};
+use anyhow::{Context, Result};
+use clap::Args;
+use itertools::Itertools;
+use std::path::PathBuf;
+use truexec_engine::Precision;
+use truexec_quant::Layer;
+use truexec_report::printable;
+
+/// How many of the nodes that stay in float for one reason are named.
+const MOST_NAMED: usize = 3;
+
+#[derive(Args)]
+pub struct Arguments {
+    /// The ONNX file
+    #[arg(value_name = "ONNX")]
+    model: PathBuf,
+    /// Where the quantized model is written
+    #[arg(short, long, value_name = "OUT")]
+    output: PathBuf,
+    /// int8 or fp8
+    #[arg(long, default_value = "int8")]
+    precision: Precision,
+    #[command(flatten)]
+    device: DeviceArgs,
+    #[command(flatten)]
+    sizes: ShapeArgs,
+    #[command(flatten)]
+    scales: ScaleArgs,
+    /// Also write the ranges as TensorRT's calibration cache
+    #[arg(long, value_name = "FILE", requires = "calib")]
+    save_cache: Option<PathBuf>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<Status> {
+    let format = format_of(arguments.precision).with_context(|| {
+        WrongUsage(format!(
+            "quantize writes int8 or fp8; {0} needs only `truexec build --precision {0}`",
+            arguments.precision
+        ))
+    })?;
+    let model = load_for_rewriting(&arguments.model, &arguments.output)?;
+    arguments.save_cache.iter().try_for_each(truexec_tensor::check_writable)?;
+    let (device, options) = (arguments.device.open()?, arguments.scales.options(format));
+    let (calibration, origin) = arguments.scales.calibrate(&model, &device, &arguments.sizes.options())?;
+    let quantized = calibration.quantize(&options)?;
+    quantized.notes.iter().for_each(note);
+    quantized.model.save(&arguments.output)?;
+    if let Some(path) = &arguments.save_cache {
+        calibration.cache(&options)?.save(path)?;
+    }
+
+    let mut lines = vec![
+        format!("Wrote {} in {format}, at opset {}", arguments.output.display(), quantized.model.opset()),
+        format!("  scales     from {origin}"),
+        format!("  quantized  {}", coverage(&quantized)),
+    ];
+    if calibration.example().is_some() {
+        lines.push(format!(
+            "  method     {} ranges{}",
+            options.effective_calibrator(),
+            refinements(&quantized.layers)
+        ));
+    }
+    lines.extend(left_in_float(&quantized.layers));
+    print(lines.iter().map(|line| printable(line)).join("\n"))?;
+    Ok(Status::Done)
+}
+
+fn refinements(layers: &[Layer]) -> String {
+    let smoothed = layers.iter().filter(|layer| layer.smoothing.is_some()).count();
+    let corrected = layers.iter().filter(|layer| layer.corrected_bias).count();
+    format!("; layers smoothed: {smoothed}; biases corrected: {corrected}")
+}
+
+fn left_in_float(layers: &[Layer]) -> impl Iterator<Item = String> {
+    layers.iter().filter_map(|layer| layer.float_because).unique().map(|reason| {
+        let names = layers
+            .iter()
+            .filter(|layer| layer.float_because == Some(reason))
+            .map(|layer| format!("`{}`", layer.name))
+            .collect_vec();
+        let more = if names.len() > MOST_NAMED {
+            format!(" and {} more", names.len() - MOST_NAMED)
+        } else {
+            String::new()
+        };
+        format!("  in float   {}{more}: {reason}", names.iter().take(MOST_NAMED).format(", "))
+    })
+}

@@ -1,0 +1,292 @@
+//! A model with the ranges of its activations, and the quantized models that follow from them.
+
+use crate::emit::Emitter;
+use crate::network::{Network, Product};
+use crate::placement::{Group, place};
+use crate::scales::{Scales, choose};
+use crate::statistics::{Channel, Histogram, observe};
+use crate::weights::{Rounded, greater};
+use crate::{Cache, Feed, Format, Options, Runner};
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
+use rayon::prelude::*;
+use std::collections::BTreeMap;
+use truexec_import::{Bindings, matches_pattern};
+use truexec_model::InputShapes;
+use truexec_onnx::{Model, ValueInfo};
+use truexec_tensor::{DType, Tensor};
+
+/// A made-up range. Most activations fill it well, so a GPU draws the power that it does on real data.
+const SYNTHETIC_RANGE: f32 = 4.0;
+/// With ranges this far apart under one scale, the smaller tensor is left with two bits.
+const MISMATCH: f32 = 32.0;
+
+/// What is known of a model's activations.
+pub struct Calibration {
+    pub(crate) network: Network,
+    ranges: Ranges,
+    first: Option<(Feed, Vec<Tensor>)>,
+}
+
+enum Ranges {
+    /// By tensor, and by whether its channels are those of an image.
+    Measured(BTreeMap<(String, bool), Vec<Channel>>),
+    Cached(Cache),
+    Synthetic,
+}
+
+/// A model with Q/DQ nodes, and what was done to it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Quantized {
+    /// A standard ONNX model with the inputs, outputs and metadata of the float one.
+    pub model: Model,
+    /// Its convolutions and its matmuls with weights, in order.
+    pub layers: Vec<Layer>,
+    /// What the user should be told.
+    pub notes: Vec<String>,
+}
+
+/// What became of a convolution or a matmul.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Layer {
+    /// The node's name.
+    pub name: String,
+    /// The number of its weights.
+    pub weights: usize,
+    /// Why it was not quantized, if it was not.
+    pub float_because: Option<&'static str>,
+    /// The strength with which its input was smoothed, if it was.
+    pub smoothing: Option<f32>,
+    /// Whether its bias makes up for the rounding of its weights.
+    pub corrected_bias: bool,
+}
+
+/// A group's scales, and the weights of each of its products.
+pub(crate) type Solution = (Scales, Vec<Rounded>);
+
+impl Calibration {
+    /// Runs `model` once on each of `feeds`, which [`crate::Samples`] reads from files.
+    pub fn measure(
+        model: &Model,
+        feeds: impl IntoIterator<Item = Result<Feed>>,
+        runner: &dyn Runner,
+    ) -> Result<Self> {
+        let mut feeds = feeds.into_iter();
+        let first = feeds.next().context("there are no samples to calibrate on")??;
+        let network = Network::new(
+            model,
+            &Bindings { values: first.iter().cloned().collect(), ..Bindings::default() },
+        )?;
+        let mut observed = Vec::new();
+        for group in place(&network, &network.products.iter().collect_vec()) {
+            observed
+                .extend(group.sources().map(|source| ((source.name.to_owned(), group.is_image), Vec::new())));
+        }
+        observed.sort_by_key(|((name, _), _)| network.maker(name));
+        let mut probe = model.clone();
+        let outputs = model.graph.outputs.iter().map(|output| &output.name);
+        let names = outputs.chain(observed.iter().map(|((name, _), _)| name)).unique().cloned().collect_vec();
+        probe.graph.outputs = names.iter().map(ValueInfo::untyped).collect();
+
+        let (mut session, mut example) = (runner.load(probe)?, None);
+        for (number, feed) in std::iter::once(Ok(first)).chain(feeds).enumerate() {
+            let feed = feed?;
+            let results: BTreeMap<_, _> = names.iter().zip(session(&feed)?).collect();
+            ensure!(results.len() == names.len(), "the runner did not return all of the model's outputs");
+            let count = |((name, is_image), channels): &mut ((String, bool), _)| {
+                observe(channels, &results[name], *is_image)
+                    .with_context(|| format!("cannot calibrate `{name}` in inference {number}"))
+            };
+            observed.par_iter_mut().map(count).collect::<Vec<_>>().into_iter().collect::<Result<()>>()?;
+            let outputs = model.graph.outputs.iter().map(|output| results[&output.name].clone());
+            example.get_or_insert((feed, outputs.collect()));
+        }
+        Ok(Self { network, ranges: Ranges::Measured(observed.into_iter().collect()), first: example })
+    }
+
+    /// Takes the ranges from TensorRT's calibration cache. `shapes` settle the model's free sizes.
+    pub fn from_cache(model: &Model, shapes: &InputShapes, cache: &Cache) -> Result<Self> {
+        Self::unmeasured(model, shapes, Ranges::Cached(cache.clone()))
+    }
+
+    /// Makes the ranges up. The models that follow are good for timing only, and are marked so.
+    pub fn synthetic(model: &Model, shapes: &InputShapes) -> Result<Self> {
+        Self::unmeasured(model, shapes, Ranges::Synthetic)
+    }
+
+    fn unmeasured(model: &Model, shapes: &InputShapes, ranges: Ranges) -> Result<Self> {
+        let network = Network::new(model, &Bindings { shapes: shapes.clone(), ..Bindings::default() })?;
+        Ok(Self { network, ranges, first: None })
+    }
+
+    /// The inputs of the first inference that was measured, and the float model's outputs for them.
+    pub fn example(&self) -> Option<(&Feed, &[Tensor])> {
+        self.first.as_ref().map(|(feed, outputs)| (feed, &outputs[..]))
+    }
+
+    /// The ranges as TensorRT's calibration cache. It has no place for smoothing or corrected biases.
+    pub fn cache(&self, options: &Options) -> Result<Cache> {
+        ensure!(
+            !matches!(self.ranges, Ranges::Synthetic),
+            "made-up scales are not written to a cache, which cannot mark them"
+        );
+        let mut cache = Cache::default();
+        for group in place(&self.network, &self.chosen(options)?) {
+            let range = match self.channels(&group) {
+                Some(channels) => {
+                    let histogram =
+                        Histogram::new(&channels, &vec![1.0; channels.len()], &vec![1.0; channels.len()]);
+                    options.effective_calibrator().range(&histogram, Format::Int8)
+                }
+                None => self.unmeasured_range(&group).unwrap_or_default(),
+            };
+            let scale = crate::weights::scale_for(range, Format::Int8, DType::F32);
+            cache.scales.extend(group.members.iter().map(|member| (member.name.to_owned(), scale)));
+        }
+        Ok(cache)
+    }
+
+    /// Writes the model with Q/DQ nodes.
+    pub fn quantize(&self, options: &Options) -> Result<Quantized> {
+        let network = &self.network;
+        let mut groups = place(network, &self.chosen(options)?);
+        // A skip without a range is no loss: it is read in float.
+        groups.retain(|group| self.has_range(group));
+        let mut layers: BTreeMap<_, _> = self.float_layers(options).collect();
+        let (mut emitter, mut notes) = (Emitter::new(network, options.format), Vec::new());
+        for (group, (scales, weights)) in groups.iter().zip(self.solve(&groups, options)?) {
+            notes.extend(self.doubt(group, &scales));
+            emitter.activations(group, &scales)?;
+            for ((product, _), rounded) in group.products().zip(weights) {
+                let corrected_bias = emitter.weights(product, rounded, scales.strength.is_some())?;
+                let layer = Layer { smoothing: scales.strength, corrected_bias, ..self.layer(product.node) };
+                layers.insert(product.node, layer);
+            }
+        }
+        let mut model = emitter.finish()?;
+        if matches!(self.ranges, Ranges::Synthetic) {
+            model.metadata.insert(Model::SYNTHETIC_SCALES.into(), "true".into());
+        }
+        Ok(Quantized { model, layers: layers.into_values().collect(), notes })
+    }
+
+    /// The products that are to be quantized.
+    pub(crate) fn chosen(&self, options: &Options) -> Result<Vec<&Product>> {
+        let Network { products, labels, unfit, .. } = &self.network;
+        for pattern in options.include.iter().chain(&options.exclude) {
+            let mut names =
+                products.iter().map(|product| product.node).chain(unfit.iter().map(|(node, _)| *node));
+            ensure!(
+                names.any(|node| matches_pattern(pattern, &labels[node])),
+                "no convolution or matmul with weights is named `{pattern}`; `*` stands for any text, and the first is `{}`",
+                labels[products[0].node]
+            );
+        }
+        let chosen =
+            products.iter().filter(|product| self.float_because(product, options).is_none()).collect_vec();
+        if chosen.is_empty() {
+            let reason = self.float_because(&products[0], options).unwrap_or_default();
+            bail!(
+                "there is nothing to quantize: `{}`, for one, stays in float because {reason}",
+                labels[products[0].node]
+            );
+        }
+        Ok(chosen)
+    }
+
+    fn float_because(&self, product: &Product, options: &Options) -> Option<&'static str> {
+        let is_among = |patterns: &[String]| {
+            patterns.iter().any(|pattern| matches_pattern(pattern, &self.network.labels[product.node]))
+        };
+        match &options.include[..] {
+            _ if is_among(&options.exclude) => Some("it is excluded"),
+            [] if product.too_small.is_some() => product.too_small,
+            include @ [_, ..] if !is_among(include) => Some("it is not included"),
+            _ if self.lacks_cached_range(product) => Some("the calibration cache has no scale for its input"),
+            _ => None,
+        }
+    }
+
+    fn lacks_cached_range(&self, product: &Product) -> bool {
+        matches!(&self.ranges, Ranges::Cached(cache) if !cache.scales.contains_key(&self.network.node(product.node).inputs[0]))
+    }
+
+    fn float_layers(&self, options: &Options) -> impl Iterator<Item = (usize, Layer)> {
+        let left = self
+            .network
+            .products
+            .iter()
+            .filter_map(|product| Some((product.node, self.float_because(product, options)?)));
+        left.chain(self.network.unfit.iter().copied())
+            .map(|(node, reason)| (node, Layer { float_because: Some(reason), ..self.layer(node) }))
+    }
+
+    fn layer(&self, node: usize) -> Layer {
+        let operands =
+            self.network.node(node).inputs.iter().take(2).filter_map(|name| self.network.facts(name));
+        let weights = operands
+            .filter(|facts| facts.is_constant)
+            .map(|facts| facts.shape.iter().product::<usize>())
+            .sum();
+        Layer { name: self.network.labels[node].clone(), weights, ..Layer::default() }
+    }
+
+    pub(crate) fn solve(&self, groups: &[Group], options: &Options) -> Result<Vec<Solution>> {
+        let solve = |group: &Group| {
+            let scales = match self.channels(group) {
+                Some(channels) => choose(&self.network, group, &channels, options)?,
+                None => Scales::plain(self.unmeasured_range(group).unwrap_or_default(), group.channels),
+            };
+            let mut weights = Vec::new();
+            for (product, member) in group.products() {
+                let matrix = product.weights.matrix()?;
+                ensure!(
+                    matrix.is_finite(),
+                    "the weights of `{}` hold NaN or an infinity",
+                    self.network.labels[product.node]
+                );
+                let means = scales.means.as_ref().map(|means| member.select(means));
+                weights.push(matrix.round(
+                    &member.select(&scales.factors),
+                    means.as_deref(),
+                    options.format,
+                )?);
+            }
+            Ok((scales, weights))
+        };
+        groups.par_iter().map(solve).collect()
+    }
+
+    fn channels(&self, group: &Group) -> Option<Vec<&Channel>> {
+        let Ranges::Measured(tensors) = &self.ranges else { return None };
+        Some(group.sources().flat_map(|source| &tensors[&(source.name.to_owned(), group.is_image)]).collect())
+    }
+
+    fn has_range(&self, group: &Group) -> bool {
+        matches!(self.ranges, Ranges::Measured(_)) || self.unmeasured_range(group).is_some()
+    }
+
+    fn unmeasured_range(&self, group: &Group) -> Option<f32> {
+        let Ranges::Cached(cache) = &self.ranges else { return Some(SYNTHETIC_RANGE) };
+        let scales = group.members.iter().filter_map(|member| cache.scales.get(member.name));
+        scales.map(|scale| scale * Format::Int8.greatest()).reduce(greater)
+    }
+
+    /// Why a group's scale may serve it badly.
+    fn doubt(&self, group: &Group, scales: &Scales) -> Option<String> {
+        let channels = self.channels(group)?;
+        let range = |channel: &usize| channels[*channel].greatest / scales.factors[*channel];
+        let ranges =
+            group.sources().map(|source| (source.name, source.channels.iter().map(range).fold(0.0, greater)));
+        let ((small, least), (large, greatest)) =
+            ranges.minmax_by(|a, b| a.1.total_cmp(&b.1)).into_option()?;
+        if greatest == 0.0 {
+            return Some(format!("`{large}` was zero in every sample, so its range is taken to be 1"));
+        }
+        (greatest > MISMATCH * least).then(|| format!(
+            "`{small}` (up to {least:.3}) is concatenated with `{large}` (up to {greatest:.3}), and one scale serves it badly; consider excluding the convolution that reads them"
+        ))
+    }
+}

@@ -1,0 +1,55 @@
+//! Calibrates an ONNX model, and writes it with standard Q/DQ nodes for INT8 or FP8.
+//!
+//! A [`Calibration`] learns the ranges of a model's tensors in one pass over the samples. Any number of
+//! quantized models can then be made from it. Whoever runs the model does so as a [`Runner`].
+//!
+//! ```
+//! use truexec_onnx::{Graph, Model, Node, ValueInfo};
+//! use truexec_quant::{Calibration, Options};
+//! use truexec_tensor::{DType, Tensor};
+//!
+//! let graph = Graph::default()
+//!     .with_input(ValueInfo::new("x", DType::F32, [1, 16]))
+//!     .with_initializer("w", Tensor::new([16, 16], vec![0.5f32; 256])?)
+//!     .with_node(Node::new("MatMul", ["x", "w"], ["y"]))
+//!     .with_output(ValueInfo::untyped("y"));
+//! let cache = "TRT-8601-MinMaxCalibration\nx: 3c010204\n".parse()?;
+//! let calibration = Calibration::from_cache(&Model::new(graph, 17), &Default::default(), &cache)?;
+//! let quantized = calibration.quantize(&Options::default())?;
+//! assert!(quantized.model.graph.nodes[0].is("QuantizeLinear"));
+//! # anyhow::Ok(())
+//! ```
+
+mod cache;
+mod calibration;
+mod calibrator;
+mod emit;
+mod network;
+mod options;
+mod placement;
+mod samples;
+mod scales;
+mod statistics;
+mod weights;
+
+pub use cache::Cache;
+pub use calibration::{Calibration, Layer, Quantized};
+pub use calibrator::Calibrator;
+pub use options::{Format, Options, Smoothing};
+pub use samples::{InputRange, Samples};
+
+use anyhow::Result;
+use truexec_onnx::Model;
+use truexec_tensor::Tensor;
+
+/// The inputs of one inference, by name.
+pub type Feed = Vec<(String, Tensor)>;
+
+/// A model that is ready to run. It returns the outputs in the model's order.
+pub type Session<'a> = Box<dyn FnMut(&Feed) -> Result<Vec<Tensor>> + 'a>;
+
+/// Runs models in their own types.
+pub trait Runner {
+    /// Makes `model` ready. The shapes of its inputs may differ from one inference to the next.
+    fn load(&self, model: Model) -> Result<Session<'_>>;
+}

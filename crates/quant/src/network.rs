@@ -1,0 +1,183 @@
+//! A float model with what is known about its tensors, and the products in it that 8 bits could serve.
+
+use crate::weights::Weights;
+use anyhow::{Result, ensure};
+use std::collections::{BTreeMap, HashMap};
+use truexec_import::{Bindings, Facts, import, labels};
+use truexec_model::InputShapes;
+use truexec_onnx::{Model, Node};
+use truexec_tensor::{DType, Tensor};
+
+/// A matmul with fewer inputs or outputs than this does not fill one tensor-core instruction.
+const LEAST_FEATURES: usize = 16;
+/// A group with fewer channels than this is bound by memory.
+const LEAST_GROUP_CHANNELS: usize = 8;
+
+pub struct Network {
+    pub model: Model,
+    pub shapes: InputShapes,
+    pub labels: Vec<String>,
+    /// The convolutions and the matmuls with weights, in the model's order.
+    pub products: Vec<Product>,
+    /// Those that cannot be quantized, each with the reason.
+    pub unfit: Vec<(usize, &'static str)>,
+    tensors: BTreeMap<String, Facts>,
+    makers: HashMap<String, usize>,
+    readers: HashMap<String, Vec<usize>>,
+}
+
+/// A node that multiplies its first input by constant weights.
+pub struct Product {
+    pub node: usize,
+    pub weights: Weights,
+    pub is_convolution: bool,
+    /// Why 8 bits would not make it faster, if they would not.
+    pub too_small: Option<&'static str>,
+}
+
+impl Network {
+    pub fn new(model: &Model, bindings: &Bindings) -> Result<Self> {
+        let graph = &model.graph;
+        let is_quantized = |node: &&Node| {
+            ["QuantizeLinear", "QLinear", "MatMulInteger", "ConvInteger"]
+                .iter()
+                .any(|part| node.op_type.contains(part))
+                || node.op_type == "DequantizeLinear"
+        };
+        if let Some(node) = graph.nodes.iter().find(is_quantized) {
+            anyhow::bail!(
+                "the model is quantized already (node `{}` is {}); build it as it is, or start from the float model",
+                node.label(),
+                node.op_type
+            );
+        }
+        let tensors = import(model, bindings, &truexec_cpu::evaluate)?.tensors;
+        let input_shape = |name: &String| Some((name.clone(), tensors.get(name)?.shape.clone()));
+        let mut network = Self {
+            model: model.clone(),
+            shapes: graph.inputs.iter().filter_map(|input| input_shape(&input.name)).collect(),
+            labels: labels(&graph.nodes),
+            products: Vec::new(),
+            unfit: Vec::new(),
+            tensors,
+            makers: HashMap::new(),
+            readers: HashMap::new(),
+        };
+        let live: Vec<_> =
+            (0..).zip(&graph.nodes).zip(graph.live_nodes()).filter(|(_, is_live)| *is_live).collect();
+        for &((position, node), _) in &live {
+            network.makers.extend(node.outputs.iter().map(|name| (name.clone(), position)));
+            node.reads().for_each(|name| network.readers.entry(name.into()).or_default().push(position));
+        }
+        for ((position, _), _) in live {
+            match network.product(position) {
+                Some(Ok(product)) => network.products.push(product),
+                Some(Err(reason)) => network.unfit.push((position, reason)),
+                None => {}
+            }
+        }
+        ensure!(
+            !network.products.is_empty(),
+            "there is nothing to quantize: {}; use --precision fp16",
+            network.unfit.first().map_or(
+                "the model's main graph has no convolution, and no matmul with weights".into(),
+                |(node, reason)| format!("node `{}` stays in float because {reason}", network.labels[*node])
+            )
+        );
+        Ok(network)
+    }
+
+    pub fn node(&self, position: usize) -> &Node {
+        &self.model.graph.nodes[position]
+    }
+
+    pub fn facts(&self, name: &str) -> Option<&Facts> {
+        self.tensors.get(name)
+    }
+
+    /// The facts of a float tensor that depends on the model's inputs.
+    pub fn activation(&self, name: &str) -> Option<&Facts> {
+        let is_float = |dtype| matches!(dtype, DType::F32 | DType::F16 | DType::Bf16);
+        self.facts(name)
+            .filter(|facts| !facts.is_constant && is_float(facts.dtype) && !facts.shape.contains(&0))
+    }
+
+    pub fn maker(&self, name: &str) -> Option<usize> {
+        self.makers.get(name).copied()
+    }
+
+    pub fn readers(&self, name: &str) -> &[usize] {
+        self.readers.get(name).map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether the caller or a subgraph sees the tensor, whose values must then stay as they are.
+    pub fn is_exposed(&self, name: &str) -> bool {
+        self.model.graph.outputs.iter().any(|output| output.name == name)
+            || self.readers(name).iter().any(|&reader| self.node(reader).subgraphs().next().is_some())
+    }
+
+    /// The value of a tensor that is the same at all shapes of the inputs.
+    pub fn constant(&self, name: &str) -> Option<Tensor> {
+        let (tensor, is_transposed) = self.stored(name)?;
+        (!is_transposed).then_some(tensor)
+    }
+
+    /// The stored tensor that `name` is, and whether it is the transpose of that matrix.
+    fn stored(&self, name: &str) -> Option<(Tensor, bool)> {
+        let Some(maker) = self.maker(name).map(|position| self.node(position)) else {
+            return Some((self.model.graph.initializers.get(name)?.clone(), false));
+        };
+        if maker.is("Constant") {
+            return Some((maker.constant_value()?, false));
+        }
+        ["Identity", "Cast", "Transpose"].iter().find(|operator| maker.is(operator))?;
+        let (tensor, is_transposed) = self.stored(maker.input(0)?)?;
+        if maker.is("Transpose") {
+            let swaps = maker.ints("perm").is_none_or(|order| order == [1, 0]);
+            return (swaps && tensor.shape().len() == 2).then_some((tensor, !is_transposed));
+        }
+        let dtype = self.facts(name)?.dtype;
+        let tensor = if dtype == tensor.dtype() { tensor } else { truexec_cpu::cast(&tensor, dtype).ok()? };
+        Some((tensor, is_transposed))
+    }
+
+    fn product(&self, position: usize) -> Option<Result<Product, &'static str>> {
+        let node = self.node(position);
+        let is_convolution = node.is("Conv") || node.is("ConvTranspose");
+        (is_convolution || node.is("MatMul") || node.is("Gemm")).then_some(())?;
+        let (input, weights) = (node.input(0)?, node.input(1)?);
+        let is_constant = |name| self.facts(name).is_some_and(|facts| facts.is_constant);
+        match (is_constant(input), is_constant(weights)) {
+            (true, true) => return None,
+            (false, false) if !is_convolution => return None,
+            (true, false) => return Some(Err("its weights are its first input")),
+            _ => {}
+        }
+        Some(self.weighted(position, is_convolution))
+    }
+
+    fn weighted(&self, position: usize, is_convolution: bool) -> Result<Product, &'static str> {
+        let node = self.node(position);
+        self.facts(&node.outputs[0]).ok_or("it follows a shape that depends on the data")?;
+        self.activation(&node.inputs[0]).ok_or("its input is no tensor of 16-bit or 32-bit floats")?;
+        let (tensor, is_transposed) = self.stored(&node.inputs[1]).ok_or("its weights are computed")?;
+        let groups = node.int("group").map_or(1, |groups| groups as usize);
+        match node.op_type.as_str() {
+            _ if tensor.is_empty() => return Err("its weights are empty"),
+            "ConvTranspose" if groups > 1 => return Err("it is transposed and has groups"),
+            "Gemm" if node.int("transA") == Some(1) => return Err("its input is transposed"),
+            "MatMul" if tensor.shape().len() != 2 => return Err("its weights are not a matrix"),
+            _ => {}
+        }
+        let outputs_first = node.is("Conv") || node.int("transB") == Some(1);
+        let weights = Weights::new(tensor, outputs_first != is_transposed, is_transposed, groups);
+        let too_small = if is_convolution {
+            (groups > 1 && weights.inputs() / groups < LEAST_GROUP_CHANNELS)
+                .then_some("a depthwise convolution does not use tensor cores")
+        } else {
+            (weights.inputs().min(weights.outputs()) < LEAST_FEATURES)
+                .then_some("it has fewer than 16 inputs or outputs")
+        };
+        Ok(Product { node: position, weights, is_convolution, too_small })
+    }
+}
