@@ -57,7 +57,7 @@ pub fn place<'a>(network: &'a Network, chosen: &[&'a Product]) -> Vec<Group<'a>>
     let input = |product: &&'a Product| network.node(product.node).inputs[0].as_str();
     let (convolutions, matmuls): (Vec<_>, Vec<_>) =
         chosen.iter().copied().partition(|product| product.is_convolution);
-    let mut groups = image_groups(network, &convolutions);
+    let mut groups = image_groups(network, &convolutions, &leads_to(network, chosen));
     for name in matmuls.iter().map(input).unique() {
         let products = matmuls.iter().copied().filter(|product| input(product) == name).collect_vec();
         let channels = products[0].weights.inputs();
@@ -69,12 +69,15 @@ pub fn place<'a>(network: &'a Network, chosen: &[&'a Product]) -> Vec<Group<'a>>
     groups
 }
 
-fn image_groups<'a>(network: &'a Network, convolutions: &[&'a Product]) -> Vec<Group<'a>> {
+fn image_groups<'a>(
+    network: &'a Network,
+    convolutions: &[&'a Product],
+    feeds_product: &[bool],
+) -> Vec<Group<'a>> {
     let nodes = &network.model.graph.nodes;
-    let feeds_convolution = leads_to(network, convolutions);
     let mut wanted: BTreeSet<_> =
         convolutions.iter().map(|product| nodes[product.node].inputs[0].as_str()).collect();
-    wanted.extend(skips(network, convolutions, &feeds_convolution));
+    wanted.extend(skips(network, convolutions, feeds_product));
     let mut movers = BTreeSet::new();
     for (position, node) in nodes.iter().enumerate().rev() {
         let moved = moved_inputs(network, node);
@@ -96,9 +99,8 @@ fn image_groups<'a>(network: &'a Network, convolutions: &[&'a Product]) -> Vec<G
         let (moving, mut others): (Vec<_>, Vec<_>) = readers.partition(|reader| movers.contains(reader));
         others.retain(|&reader| {
             // What only leads to the outputs, such as a detector's decoding, keeps all its precision.
-            let prefers_float = !feeds_convolution[reader]
-                || is_product(reader)
-                || nodes[reader].subgraphs().next().is_some();
+            let prefers_float =
+                !feeds_product[reader] || is_product(reader) || nodes[reader].subgraphs().next().is_some();
             let reads_values = !nodes[reader].is("Shape") && !nodes[reader].is("Size");
             reads_values
                 && !(is_source && prefers_float)
@@ -196,13 +198,13 @@ fn leads_to(network: &Network, products: &[&Product]) -> Vec<bool> {
 }
 
 /// The operand that each residual sum has to load: the sum itself is done by the convolution that runs last.
-fn skips<'a>(network: &'a Network, convolutions: &[&Product], feeds_convolution: &[bool]) -> Vec<&'a str> {
+fn skips<'a>(network: &'a Network, convolutions: &[&Product], feeds_product: &[bool]) -> Vec<&'a str> {
     let (mut skips, mut last_product) = (Vec::new(), Vec::<Option<usize>>::new());
     for (position, node) in network.model.graph.nodes.iter().enumerate() {
         let last_before = |name: &str| {
             last_product.get(network.maker(name).filter(|_| network.activation(name).is_some())?).copied()?
         };
-        if let ([a, b], true) = (&node.inputs[..], node.is("Add") && feeds_convolution[position]) {
+        if let ([a, b], true) = (&node.inputs[..], node.is("Add") && feeds_product[position]) {
             let (skip, branch) = if last_before(a) < last_before(b) { (a, b) } else { (b, a) };
             let shapes =
                 network.activation(skip).zip(network.activation(branch)).map(|(a, b)| (&a.shape, &b.shape));
