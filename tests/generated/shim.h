@@ -36,6 +36,7 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
 
 inline void admit_next_kernel() {}
 inline void await_previous_kernel() {}
+template <int BYTES> void write_if(bool condition, void* to, const void* from) { if (condition) memcpy(to, from, BYTES); }
 inline float widen_half(unsigned word, int lane) { return with_bits_of<_Float16>((unsigned short)(word >> 16 * lane)); }
 inline unsigned half_bits(float x) { return with_bits_of<unsigned short>((_Float16)x); }
 inline unsigned narrow_halves(float low, float high) { return half_bits(low) | half_bits(high) << 16; }

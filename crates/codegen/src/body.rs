@@ -186,10 +186,10 @@ impl<'a, 'source> Body<'a, 'source> {
         pointers.iter().map(load).collect()
     }
 
-    /// Evaluates what `register` stores, and returns the statements that store it.
+    /// Evaluates what `register` stores, and returns the statements that store it if `condition` holds.
     ///
     /// The caller writes them after all loads, which the compiler could not move above a store.
-    pub fn prepare_store(&mut self, frame: &mut Frame, register: Register) -> Vec<String> {
+    pub fn prepare_store(&mut self, frame: &mut Frame, register: Register, condition: &str) -> Vec<String> {
         let program = self.program;
         let Action::Store(buffer, address, value) = &program[register].action else {
             unreachable!("it is a store")
@@ -204,8 +204,9 @@ impl<'a, 'source> Body<'a, 'source> {
         self.evaluate_subscripts(frame, register);
         let values = self.evaluate(frame, value);
         let (lanes, pointers) = self.pointers(frame, *buffer, address, true);
-        let store =
-            |(pointer, values): (&String, &[String])| format!("store({pointer}, {{{}}});", values.join(", "));
+        let store = |(pointer, values): (&String, &[String])| {
+            format!("store({pointer}, {{{}}}, {condition});", values.join(", "))
+        };
         pointers.iter().zip(values.chunks(lanes)).map(store).unique().collect()
     }
 

@@ -41,6 +41,7 @@ pub fn define(source: &mut Source, program: &Program, domain: [usize; 3], sum: D
     source.parameters.ints([("rows", domain[ROW]), ("columns", domain[COLUMN])]);
     source.alias("Sum", held_type(sum));
     source.constants([("LANES", runs.lanes), ("STAGED", staged.len())]);
+    source.flag("GATHERS", program.iter().any(|(_, step)| matches!(step.action, Action::Subscript(..))));
     source.append(format!("struct Staged {{ u32 words[most(STAGED, 1)][{RUN}]; }};"));
 
     let mut body = Body::new(source, program, true);
@@ -63,10 +64,12 @@ pub fn define(source: &mut Source, program: &Program, domain: [usize; 3], sum: D
         );
     }
     let stores = program.iter().filter(|(_, instruction)| matches!(instruction.action, Action::Store(..)));
-    let stores = stores.flat_map(|(register, _)| body.prepare_store(&mut frame, register)).collect_vec();
+    let stores =
+        stores.flat_map(|(register, _)| body.prepare_store(&mut frame, register, "is_inside")).collect_vec();
     stores.iter().for_each(|store| body.line(store));
     body.finish(&format!(
-        "INLINE void finish({POINT}, const Sum* sums, const Fetched& fetched, const Staged& staged, int first)"
+        "INLINE void finish({POINT}, bool is_inside, const Sum* sums, const Fetched& fetched, \
+         const Staged& staged, int first)"
     ));
     source.append(include_str!("cuda/runs.cu"));
 }

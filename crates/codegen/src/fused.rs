@@ -277,11 +277,10 @@ impl Writer<'_> {
                 program[register].action.index().is_some_and(|address| address.uses(COLUMN))
             });
         let write = |body: &mut Body, frame: &mut Frame, registers: &[Register], condition: &str| {
+            let condition = body.name("bool", format!("wanted == row && {condition}"));
             let stores =
-                registers.iter().flat_map(|&register| body.prepare_store(frame, register)).collect_vec();
-            body.block(format!("if (wanted == row && {condition})"), |body| {
-                stores.iter().for_each(|store| body.line(store))
-            });
+                registers.iter().flat_map(|&register| body.prepare_store(frame, register, &condition));
+            stores.collect_vec().iter().for_each(|store| body.line(store));
         };
         if !per_column.is_empty() {
             self.each_turn(body, |body, (frame, condition)| {

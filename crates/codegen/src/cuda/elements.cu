@@ -116,8 +116,7 @@ template <class T, int N> INLINE auto get(const Pack<T, N>& pack, int lane) {
   else return widen(T{}, pack.words[lane / PER_WORD], lane % PER_WORD);
 }
 
-template <class T, class R, int N> INLINE void store(T* to, const R (&values)[N]) {
-  IN_GLOBAL_MEMORY(to);
+template <class T, class R, int N> INLINE void store(T* to, const R (&values)[N], bool condition = true) {
   constexpr int PER_WORD = Pack<T, N>::PER_WORD;
   Pack<T, N> pack;
   #pragma unroll
@@ -127,5 +126,5 @@ template <class T, class R, int N> INLINE void store(T* to, const R (&values)[N]
     else if constexpr (PER_WORD == 4) pack.words[word] = narrow_four(T{}, own);
     else pack.words[word] = narrow(T{}, own[0], own[PER_WORD - 1]);
   }
-  *(Pack<T, N>*)to = pack;
+  write_if<sizeof pack>(condition, to, &pack);
 }

@@ -26,8 +26,17 @@ INLINE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-INLINE void sync_threads(int id, int count) { asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(count) : "memory"); }
-INLINE void pass_threads(int id, int count) { asm volatile("bar.arrive %0, %1;" :: "r"(id), "r"(count) : "memory"); }
+// Named barrier ID for the first warpgroup, and the next for the second. Ids are constants, or a block
+// would take all 16 barriers.
+template <int ID, int THREADS> INLINE void sync_threads(int group) {
+  if (group == 0) asm volatile("bar.sync %0, %1;" :: "n"(ID), "n"(THREADS) : "memory");
+  else asm volatile("bar.sync %0, %1;" :: "n"(ID + 1), "n"(THREADS) : "memory");
+}
+
+template <int ID, int THREADS> INLINE void pass_threads(int group) {
+  if (group == 0) asm volatile("bar.arrive %0, %1;" :: "n"(ID), "n"(THREADS) : "memory");
+  else asm volatile("bar.arrive %0, %1;" :: "n"(ID + 1), "n"(THREADS) : "memory");
+}
 
 struct Barrier {
   u32 address;

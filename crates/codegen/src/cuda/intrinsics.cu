@@ -20,6 +20,21 @@ INLINE void await_previous_kernel() {
 #endif
 }
 
+#define STORE_IF(kind, value) "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global." kind " [%1], " value "; }"
+
+// A store under a predicate, which the compiler cannot turn into a branch around the arithmetic before it.
+template <int BYTES> INLINE void write_if(int condition, void* to, const void* from) {
+  unsigned w[4] = {};
+  memcpy(w, from, BYTES);
+  if (BYTES == 1) asm volatile(STORE_IF("b8", "%2") :: "r"(condition), "l"(to), "r"(w[0]));
+  if (BYTES == 2) asm volatile(STORE_IF("b16", "%2") :: "r"(condition), "l"(to), "r"(w[0]));
+  if (BYTES == 4) asm volatile(STORE_IF("b32", "%2") :: "r"(condition), "l"(to), "r"(w[0]));
+  if (BYTES == 8) asm volatile(STORE_IF("v2.b32", "{%2, %3}") :: "r"(condition), "l"(to), "r"(w[0]), "r"(w[1]));
+  if (BYTES == 16) {
+    asm volatile(STORE_IF("v4.b32", "{%2, %3, %4, %5}") :: "r"(condition), "l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+  }
+}
+
 INLINE float widen_half(unsigned word, int lane) {
   float value;
   if (lane == 0) asm("{ .reg .b16 l, h; mov.b32 {l, h}, %1; cvt.f32.f16 %0, l; }" : "=f"(value) : "r"(word));

@@ -15,7 +15,7 @@ constexpr int RUNS = SLABS * 2 * TILE_COLUMNS / 32, OWN_RUNS = RUNS / SPLIT;
 // The epilogue's loads start before the sums do, as far as the registers allow.
 constexpr int SPARE_BYTES = 4 * (REGISTERS - SLABS * TILE_COLUMNS / 2 - 44);
 constexpr int AHEAD = least(OWN_RUNS, most(2, SPARE_BYTES / (int)sizeof(FetchedRun)));
-constexpr int STAGING_BARRIER = 1, TURN_BARRIER = 1 + GROUPS;
+constexpr int STAGING_BARRIER = 1, TURN_BARRIER = 3;
 
 struct Ring {
   u32 memory;
@@ -206,7 +206,7 @@ struct ColumnTable {
       const int column = threadIdx.x % 128 + 128 * (i % EACH);
       if (column < TILE_COLUMNS) words[i / EACH][column / 4].words[column % 4] = values[i % EACH][i / EACH];
     }
-    if (STAGED > 0) sync_threads(STAGING_BARRIER + group, 128);
+    if (STAGED > 0) sync_threads<STAGING_BARRIER, 128>(group);
   }
 
   INLINE Staged read(u32 column) const {
@@ -223,7 +223,7 @@ struct ColumnTable {
 
 INLINE void compute(const Params& p, const Share& share, Ring ring, Barrier arrived, int warp) {
   __shared__ ColumnTable tables[GROUPS][2];
-  const int group = warp / 4, first_slab = ALTERNATES ? 0 : group * SLABS, turns = ALTERNATES ? GROUPS : 1;
+  const int group = GROUPS > 1 ? warp / 4 : 0, first_slab = ALTERNATES ? 0 : group * SLABS, turns = ALTERNATES ? GROUPS : 1;
   const Exchange exchange = {ring.memory, arrived, SPLIT > 1 ? share.rank : 0};
   const int own_row = 64 * first_slab + warp % 4 * 16 + threadIdx.x % 32 / 4, own_column = threadIdx.x % 4 * RUN;
   auto row_of = [&](u32 own_run) {
@@ -247,9 +247,9 @@ INLINE void compute(const Params& p, const Share& share, Ring ring, Barrier arri
     Fragments fragments = {};
     #pragma unroll
     for (auto& slab : fragments) pin(slab);
-    if (ALTERNATES && index != share.first_tile) sync_threads(TURN_BARRIER + group, 256);
+    if (ALTERNATES && index != share.first_tile) sync_threads<TURN_BARRIER, 256>(group);
     const int used = accumulate(fragments, ring, share.steps, first_slab);
-    if (ALTERNATES && index + share.tile_stride < p.tiles) pass_threads(TURN_BARRIER + (group + 1) % GROUPS, 256);
+    if (ALTERNATES && index + share.tile_stride < p.tiles) pass_threads<TURN_BARRIER, 256>(1 - group);
     ColumnTable& table = tables[group][count % 2];
     await_multiplies<0>();
     #pragma unroll

@@ -1,5 +1,5 @@
 // Heavy kernels hand their epilogue runs of 8 neighbouring columns, so that its accesses are wide.
-// The host defines Sum, LANES, Fetched, Staged, fetch and finish; the last two take LANES columns.
+// The host defines Sum, LANES, GATHERS, Fetched, Staged, and for LANES columns at a time fetch and finish.
 
 constexpr int RUN = 8;
 
@@ -20,8 +20,11 @@ INLINE void finish_run(const Params& p, int batch, int row, int column, const Su
                        const FetchedRun& fetched, const Staged& staged = {}) {
   #pragma unroll
   for (int first = 0; first < RUN; first += LANES) {
-    if (row >= p.rows || column + first >= p.columns) continue;
-    finish(p, batch, row, (u32)(column + first) / LANES, sums + first, fetched.parts[first / LANES], staged, first);
+    // Without a branch, the compiler can interleave the arithmetic of several runs.
+    const bool is_inside = (row < p.rows) & (column + first < p.columns);
+    if (GATHERS && !is_inside) continue;
+    const u32 run = (u32)(column + first) / LANES;
+    finish(p, batch, row, run, is_inside, sums + first, fetched.parts[first / LANES], staged, first);
   }
 }
 

@@ -17,6 +17,7 @@ KERNEL(THREADS, 1) {
       const auto* updates = p.updates + (start + source) * p.length;
       for (i64 i = lane; i < p.length; i += 32) {
         store(cells + i, {step(get(load<1>(cells + i), 0), get(load<1>(updates + i), 0))});
+        asm volatile("" ::: "memory");  // `store` does not tell the compiler that a later load may see it
       }
     }
   }
