@@ -240,3 +240,32 @@ def test_a_run_is_chosen_from_a_log_of_several(trtexec, truexec):
     result = truexec.json("compare", "all.log#2", "all.log#3", status=4)
     assert result["warnings"][0] == "The batch sizes differ: 1 against 2."
     assert len(truexec.json("explain", ".")["sweep"]["points"]) == 2
+
+
+@pytest.mark.parametrize(("flag", "precision"), [("--int8", "int8"), ("--best", "int8"), ("--fp8", "fp8")])
+def test_eight_bits_without_scales_run_and_stay_marked(trtexec, truexec, flag, precision):
+    built = trtexec(f"--onnx=m.onnx {flag} --saveEngine=e --json=r.json")
+    shares = read(truexec, "r.json")["precision"]["flops_share"]
+    assert shares[precision] > 0.9 and "fp32" not in shares
+    for done in (built, trtexec("--loadEngine=e")):
+        assert "UNFIT FOR USE" in done.stdout and "UNFIT FOR USE" in done.stderr
+        (truexec.folder / "log").write_text(done.stdout)
+        assert truexec.json("explain", "log")["findings"][0]["code"] == "int8-without-qdq"
+
+
+def test_int8_follows_a_cache_and_a_pin(trtexec, truexec):
+    (truexec.folder / "cache").write_text("TRT-8601-EntropyCalibration2\nx: 3d010204\na: 3d010204\n")
+    x = floats(1, 256)
+    x.tofile(truexec.folder / "x")
+    flags = "--int8 --calib=cache --layerPrecisions=second:fp32 --loadInputs=x:x --exportOutput=o.json"
+    log = trtexec(f"--onnx=m.onnx {flags} --dumpLayerInfo").stdout
+    assert re.search("first.*Precision: int8", log) and re.search("second.*Precision: fp32", log)
+    assert "UNFIT" not in log
+    assert np.allclose(read(truexec, "o.json")[0]["values"], reference(perceptron(), {"x": x})["y"], atol=0.1)
+    trtexec("--onnx=m.onnx --int8 --calib=missing.cache", saying="missing.cache")
+
+
+def test_int8_with_nothing_to_quantize_still_runs(trtexec, truexec):
+    truexec.save(model("(float[4] x) => (float[4] y) { y = Relu(x) }"))
+    assert "Nothing runs in 8 bits" in trtexec("--onnx=model.onnx --int8").stderr
+    assert "fp32 = " in trtexec("--onnx=m.onnx --int8 --layerPrecisions=fir*:fp32").stdout

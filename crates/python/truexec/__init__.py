@@ -33,7 +33,9 @@ class Binding:
     Write new data into the same input tensors between runs. `Context.bind` makes one.
     """
 
-    def __init__(self, context: _native.Context, inputs: Tensors, outputs: Tensors | None, stream: int | None):
+    def __init__(
+        self, context: _native.Context, inputs: Tensors, outputs: Tensors | None, stream: int | None
+    ):
         self._context, self._inputs = context, _tensors.borrow(inputs)
         wanted, given = context.prepare(self._inputs), dict(outputs or {})
         example = next(iter([*inputs.values(), *given.values()]), None)

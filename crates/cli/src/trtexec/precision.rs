@@ -2,9 +2,12 @@
 
 use super::line::Line;
 use super::log::{info, warn};
+use super::shapes::matches;
 use super::values;
-use anyhow::{Result, ensure};
+use crate::scales::{ScaleArgs, coverage, format_of};
+use anyhow::{Context, Result, ensure};
 use truexec_engine::{BuildOptions, DType, Device, Model, Precision};
+use truexec_quant::Format;
 
 /// The flags that ask for each precision, the narrowest first.
 const FLAGS: [(&str, Precision); 5] = [
@@ -15,6 +18,11 @@ const FLAGS: [(&str, Precision); 5] = [
     ("bf16", Precision::Bf16),
 ];
 
+/// The operators of a model that has scales of its own.
+const QUANTIZED: [&str; 6] =
+    ["QuantizeLinear", "DequantizeLinear", "QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger"];
+
+/// Sets the precision and the pins, and gives the model the scales that 8 bits need.
 pub fn apply(line: &Line, device: &Device, model: &mut Model, options: &mut BuildOptions) -> Result<()> {
     ensure!(!(line.has("fp8") && line.has("int8")), "--fp8 and --int8 contradict each other; leave one out");
     let mut asked = FLAGS.into_iter().find(|(flag, _)| line.has(flag));
@@ -22,8 +30,7 @@ pub fn apply(line: &Line, device: &Device, model: &mut Model, options: &mut Buil
         ensure!(!line.has("best"), "--best and --stronglyTyped contradict each other; leave one out");
         warn(format!("--{flag} has no effect here: --stronglyTyped keeps the model's own types."));
     }
-    let has_scales =
-        model.graph.nodes.iter().any(|node| node.is("QuantizeLinear") || node.is("DequantizeLinear"));
+    let has_scales = model.graph.nodes.iter().any(|node| QUANTIZED.iter().any(|operator| node.is(operator)));
     let takes_tf32 = !line.has("noTF32") && device.summary().index.is_some() && !has_scales && is_fp32(model);
     options.precision = asked.map(|(_, precision)| precision).or(takes_tf32.then_some(Precision::Tf32));
     info(format!(
@@ -39,10 +46,45 @@ pub fn apply(line: &Line, device: &Device, model: &mut Model, options: &mut Buil
             _ => _ = options.pins.insert(node.into(), name.parse()?),
         }
     }
-    if line.has("calib") && (has_scales || options.precision != Some(Precision::Int8)) {
-        warn("--calib has no effect here: it is for --int8, on a model without Q/DQ nodes.");
+    match options.precision.and_then(format_of).filter(|_| !has_scales) {
+        Some(format) => match with_scales(line, device, model, options, format) {
+            Ok(quantized) => *model = quantized,
+            Err(error) if !line.has("calib") => {
+                warn(format!("Nothing runs in 8 bits, and FP16 is used: {error:#}"))
+            }
+            Err(error) => return Err(error),
+        },
+        None if line.has("calib") => {
+            warn("--calib has no effect here: it is for --int8, on a model without Q/DQ nodes.")
+        }
+        None => {}
     }
     Ok(())
+}
+
+/// People use `--int8` alone for timing, so with no `--calib` the scales are invented, and the model marked.
+fn with_scales(
+    line: &Line,
+    device: &Device,
+    model: &Model,
+    options: &BuildOptions,
+    format: Format,
+) -> Result<Model> {
+    let calib = line.path("calib").map(|path| path.display().to_string());
+    let scales = ScaleArgs { synthetic_scales: calib.is_none(), calib, ..ScaleArgs::default() };
+    let (calibration, source) =
+        scales.calibrate(model, device, options).context("cannot get the 8-bit scales")?;
+    let mut wanted = scales.options(format);
+    let mut quantized = calibration.quantize(&wanted)?;
+    // A pin is obeyed, so a pinned layer gets no Q/DQ.
+    let is_pinned = |node: &String| options.pins.keys().any(|pattern| matches(pattern, node));
+    wanted.exclude = quantized.layers.iter().map(|layer| layer.name.clone()).filter(is_pinned).collect();
+    if !wanted.exclude.is_empty() {
+        quantized = calibration.quantize(&wanted)?;
+    }
+    quantized.notes.iter().for_each(warn);
+    info(format!("Quantized {}, from {source}", coverage(&quantized)))?;
+    Ok(quantized.model)
 }
 
 /// Whether the model leaves the choice of a narrower type to us.

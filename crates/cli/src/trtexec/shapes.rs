@@ -57,7 +57,8 @@ impl Sizes {
     }
 }
 
-fn matches(pattern: &str, name: &str) -> bool {
+/// As in trtexec, a pattern may hold one `*`.
+pub fn matches(pattern: &str, name: &str) -> bool {
     let around_star =
         |(start, end): (&str, &str)| name.strip_prefix(start).is_some_and(|rest| rest.ends_with(end));
     pattern == name || pattern.split_once('*').is_some_and(around_star)
