@@ -66,6 +66,7 @@ KNOWN = {
     "pad 7": (7, "y = Pad<pads = [1, -1], value = 5.0>(x)", reals(1, 2), {}, [5, 1]),
     "same upper": (17, 'y = Conv<auto_pad = "SAME_UPPER", strides = [2]>(x, w)', LINE, TAPS, [6, 7]),
     "same lower": (17, 'y = Conv<auto_pad = "SAME_LOWER", strides = [2]>(x, w)', LINE, TAPS, [3, 9]),
+    "image scaler": (7, "y = ImageScaler<scale = 0.5, bias = [1.0]>(x)", RAMP, {}, [1, 7]),
     "division": (17, "y = Div(x, d)", ints(-7), {"d": ints(2)}, [-3]),
     "modulo": (17, "y = Mod(x, d)", ints(-7), {"d": ints(2)}, [1]),
     "empty cache": (
@@ -295,6 +296,17 @@ def test_an_open_loop_runs_in_the_cpu_segment(truexec):
         "y.npz",
         saying=["over 10000 steps"],
     )
+
+
+def test_random_tensors_follow_their_distributions_and_seeds(truexec):
+    body = """normal = RandomNormalLike<mean = 3.0, scale = 2.0>(x) coin = Bernoulli(x)
+        seeded = RandomUniform<shape = [9999], low = -1.0, seed = 7.0>()
+        dice = Multinomial<sample_size = 9999>(odds)"""
+    inputs, odds = {"x": np.full(9999, 0.25, "f")}, np.log(reals([1, 3, 6]))
+    first, second = (run(truexec, body, inputs, "normal, coin, seeded, dice", odds=odds) for _ in range(2))
+    assert np.array_equal(first["seeded"], second["seeded"]) and np.any(first["coin"] != second["coin"])
+    moments = [(first[name].mean(), first[name].std()) for name in ("normal", "coin", "seeded", "dice")]
+    np.testing.assert_allclose(moments, [(3, 2), (0.25, 0.433), (0, 0.577), (1.5, 0.671)], atol=0.15)
 
 
 def test_sequences_and_functions_leave_no_trace(truexec):

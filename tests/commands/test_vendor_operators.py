@@ -33,6 +33,7 @@ INPUTS = {
     "ids": MASK + int32(0, 1, 2, 3, 4),
     "bias": floats(1, 2, 5, 5),
     "q": codes(2, 4, 6, 6),
+    "tokens": codes(2, 5, 32),
     "rows": codes(5, 32),
     "positions": ints([0, 1, 2, 3, 4], [9, 3, 2, 7, 7]),
 }
@@ -89,6 +90,7 @@ FLOAT_NODES = [
     'y = DynamicQuantizeMatMul(x, w8, columns, "", b)',
     "y = MatMulIntegerToFloat(rows, w8, s, columns, z, z8, b)",
     "y = QGemm(rows, s, z, w8, s, z8, b32)",
+    "y = QAttention<num_heads = 2>(tokens, w8, b, s, columns, mask, z)",
     "y = MatMulNBits<K = 32, N = 6, bits = 4, block_size = 16>(x, w4, s4)",
     "y = MatMulNBits<K = 32, N = 6, bits = 4, block_size = 16>(x, w4, s4, z4)",
 ]

@@ -56,8 +56,7 @@ impl Raiser {
             node.subgraphs_mut().try_for_each(|graph| self.raise(&mut graph.nodes, &BTreeMap::new()))?;
             let (label, to) = (node.label(), self.to);
             if node.domain.is_empty() {
-                let input = node.input(0).and_then(|name| tensors.get(name));
-                self.respell(&mut node, input)
+                self.respell(&mut node, tensors)
                     .with_context(|| format!("cannot raise node `{label}` to opset {to}"))?;
             }
             nodes.append(&mut self.editor.nodes);
@@ -70,7 +69,8 @@ impl Raiser {
         self.from < version && version <= self.to
     }
 
-    fn respell(&mut self, node: &mut Node, input: Option<&Facts>) -> Result<()> {
+    fn respell(&mut self, node: &mut Node, tensors: &BTreeMap<String, Facts>) -> Result<()> {
+        let [input, second] = [0, 1].map(|position| node.input(position).and_then(|name| tensors.get(name)));
         let dtype = input.map(|facts| facts.dtype).or(self.float_type);
         let moves: &[(&str, usize, Option<DType>)] = match node.op_type.as_str() {
             "Slice" if self.crosses(10) => &[("starts", 1, None), ("ends", 2, None), ("axes", 3, None)],
@@ -95,10 +95,15 @@ impl Raiser {
             };
             set_input(node, position, self.editor.constant(value));
         }
-        self.restore_meaning(node, input)
+        self.restore_meaning(node, input, second)
     }
 
-    fn restore_meaning(&mut self, node: &mut Node, input: Option<&Facts>) -> Result<()> {
+    fn restore_meaning(
+        &mut self,
+        node: &mut Node,
+        input: Option<&Facts>,
+        second: Option<&Facts>,
+    ) -> Result<()> {
         let mut set = |name: &str, value: Attribute| _ = node.attributes.entry(name.into()).or_insert(value);
         match node.op_type.as_str() {
             "Scatter" if self.crosses(11) => node.op_type = "ScatterElements".into(),
@@ -109,7 +114,7 @@ impl Raiser {
                 set("coordinate_transformation_mode", "output_half_pixel".into())
             }
             "Softmax" | "LogSoftmax" | "Hardmax" if self.crosses(13) => self.softmax(node, input)?,
-            "Upsample" | "Resize" if self.from < 11 && self.to >= 10 => self.resize(node),
+            "Upsample" | "Resize" if self.from < 11 && self.to >= 10 => self.resize(node, second),
             "TopK" if self.crosses(10) => {
                 let count = node.int("k").context("its attribute `k` is not a constant")?;
                 node.attributes.remove("k");
@@ -148,13 +153,16 @@ impl Raiser {
         Ok(())
     }
 
-    fn resize(&mut self, node: &mut Node) {
+    /// The old nearest neighbour is the one below when enlarging, and the one above when shrinking.
+    fn resize(&mut self, node: &mut Node, scales: Option<&Facts>) {
+        let scales = scales.and_then(|facts| facts.value.as_ref());
+        let shrinks = scales.is_some_and(|scales| scales.scalars().all(|scale| scale.to_f64() <= 1.0));
         node.op_type = "Resize".into();
         if self.to >= 11 {
             let no_region = self.editor.constant(Tensor::from_fn(DType::F32, [0], |_| 0.into()));
             node.inputs.insert(node.inputs.len().min(1), no_region);
             node.attributes.insert("coordinate_transformation_mode".into(), "asymmetric".into());
-            node.attributes.insert("nearest_mode".into(), "floor".into());
+            node.attributes.insert("nearest_mode".into(), if shrinks { "ceil" } else { "floor" }.into());
         }
     }
 

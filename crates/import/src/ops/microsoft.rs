@@ -151,17 +151,28 @@ fn padded_attention<'a>(
 }
 
 fn projected_attention(op: Call) -> Result<Vec<Expr>> {
+    let projected = op.input(0)?.matmul(op.input(1)?)?.plus(op.optional(2)?);
+    packed_attention(op, projected, op.optional(3)?, op.optional(4)?, op.optional(5)?)
+}
+
+/// Self-attention on queries, keys and values that lie side by side in `projected`.
+pub fn packed_attention<'a>(
+    op: Call<'a>,
+    projected: Expr<'a>,
+    mask: Option<Expr<'a>>,
+    past: Option<Expr<'a>>,
+    bias: Option<Expr<'a>>,
+) -> Result<Vec<Expr<'a>>> {
     require_off(op, &["do_rotary", "rotary_embedding_dim", "past_present_share_buffer"])?;
-    let (projected, heads) =
-        (op.input(0)?.matmul(op.input(1)?)?.plus(op.optional(2)?), op.count("num_heads", None)?);
+    let heads = op.count("num_heads", None)?;
     let widths = op
         .ints("qkv_hidden_sizes")
         .map_or(Ok(vec![projected.dims::<3>()?[2] / 3; 3]), |widths| sizes(&widths))?;
     ensure!(widths.len() == 3, "`qkv_hidden_sizes` must have 3 values");
     let parts: Vec<_> =
         projected.split(2, &widths)?.into_iter().map(|part| split_heads(part, heads)).try_collect()?;
-    let cached = |k: usize| appended(op.optional(4)?.map(|past| past.at(0, k)).transpose()?, parts[1 + k]);
-    let result = padded_attention(op, [parts[0], cached(0)?, cached(1)?], op.optional(3)?, op.optional(5)?)?;
+    let cached = |k: usize| appended(past.map(|past| past.at(0, k)).transpose()?, parts[1 + k]);
+    let result = padded_attention(op, [parts[0], cached(0)?, cached(1)?], mask, bias)?;
     Ok(if op.wants(1) { vec![result, Expr::stack(&[cached(0)?, cached(1)?], 0)?] } else { vec![result] })
 }
 

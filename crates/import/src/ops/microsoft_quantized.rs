@@ -2,10 +2,11 @@
 
 use super::activation::{leaky_relu, softmax_axes_at};
 use super::matrix::operand;
+use super::microsoft::packed_attention;
 use super::packing::Digits;
 use super::pooling::{average, spatial_axes};
 use super::quantization::{Signed, integer_matmul, quantize_dynamically, round_to, signed};
-use super::{Operator, one};
+use super::{Operator, many, one};
 use crate::call::Call;
 use crate::expr::Expr;
 use anyhow::{Result, ensure};
@@ -15,6 +16,7 @@ pub const OPERATORS: &[Operator] = &[
     one("com.microsoft.DynamicQuantizeMatMul", dynamic_matmul),
     one("com.microsoft.MatMulIntegerToFloat", matmul_to_float),
     one("com.microsoft.MatMulNBits", low_bit_matmul).note("the weights are widened when the engine is built"),
+    many("com.microsoft.QAttention", attention),
     one("com.microsoft.QGemm", gemm),
     one("com.microsoft.QLinearAdd", |op| stored(op, real(op, 0)? + real(op, 3)?, 6)),
     one("com.microsoft.QLinearAveragePool", |op| pool(op, |x| average(op, x))),
@@ -67,6 +69,13 @@ fn matmul_to_float(op: Call) -> Result<Expr> {
     Ok((sums.as_float() * (scale.widened() * op.input(3)?.widened()))
         .cast(scale.dtype())
         .plus(op.optional(6)?))
+}
+
+fn attention(op: Call) -> Result<Vec<Expr>> {
+    let (sums, bias) = (integer_matmul(signed(op, 0, 6)?, signed(op, 1, 7)?)?, op.input(2)?);
+    let projected =
+        (sums.as_float() * (op.input(3)?.widened() * op.input(4)?.widened())).cast(bias.dtype()) + bias;
+    packed_attention(op, projected, op.optional(5)?, op.optional(8)?, None)
 }
 
 fn gemm(op: Call) -> Result<Expr> {

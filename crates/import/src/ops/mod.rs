@@ -14,6 +14,7 @@ mod normalization;
 mod packing;
 mod pooling;
 mod quantization;
+mod random;
 mod recurrent;
 mod reduction;
 mod resize;
@@ -57,6 +58,7 @@ const FAMILIES: &[(&str, &[Operator])] = &[
     ("Sequences and optionals", sequence::OPERATORS),
     ("Selection, in the CPU segment", selection::OPERATORS),
     ("Detection, in the CPU segment", detection::OPERATORS),
+    ("Random numbers, in the CPU segment", random::OPERATORS),
     ("ONNX Runtime's fused operators", microsoft::OPERATORS),
     ("ONNX Runtime's quantized operators", microsoft_quantized::OPERATORS),
 ];

@@ -1,16 +1,21 @@
 //! Operators whose results' sizes depend on data. They are computed here, once that data is known.
 
 use super::{Operator, many, one};
-use crate::call::{Call, axis};
+use crate::call::{Call, axis, check_foldable, size, sizes};
 use crate::expr::Expr;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use std::cmp::Ordering;
+use std::collections::HashMap;
 use truexec_ir::row_major_strides;
 use truexec_tensor::{DType, Scalar, Tensor};
 
-pub const OPERATORS: &[Operator] =
-    &[one("Compress", compress), one("NonZero", non_zero), many("Unique", unique)];
+pub const OPERATORS: &[Operator] = &[
+    one("Compress", compress),
+    one("NonZero", non_zero),
+    one("TfIdfVectorizer", count_phrases).note("of integers"),
+    many("Unique", unique),
+];
 
 pub fn index_vector<'a>(op: Call<'a>, positions: &[usize]) -> Result<Expr<'a>> {
     Ok(op.constant(Tensor::new(
@@ -77,4 +82,42 @@ fn unique(op: Call) -> Result<Vec<Expr>> {
     let firsts = index_vector(op, &groups.iter().map(|group| group[0]).collect_vec())?;
     let counts = index_vector(op, &groups.iter().map(|group| group.len()).collect_vec())?;
     Ok(vec![x.take(axis, firsts)?, firsts, index_vector(op, &inverse)?, counts])
+}
+
+/// Counts the known phrases in each row. The words of a phrase lie evenly apart.
+fn count_phrases(op: Call) -> Result<Expr> {
+    let list = |name| op.ints(name).unwrap_or_default();
+    let (pool, starts, columns) =
+        (list("pool_int64s"), sizes(&list("ngram_counts"))?, sizes(&list("ngram_indexes"))?);
+    let bounds = starts.iter().copied().chain([pool.len()]).tuple_windows().zip(1..);
+    let phrases =
+        bounds.flat_map(|((start, end), words)| pool.get(start..end).unwrap_or_default().chunks_exact(words));
+    let known: HashMap<_, _> = phrases.zip(&columns).collect();
+    let lengths = op.count("min_gram_length", None)?..=op.count("max_gram_length", None)?.min(starts.len());
+    let (x, most_skipped) = (op.input(0)?, size(op.int("max_skip_count").unwrap_or(0))?);
+    let mut shape = x.shape_of_at_least(1)?;
+    let width = columns.iter().max().map_or(0, |last| last + 1);
+    let length = std::mem::replace(&mut shape[x.rank() - 1], width);
+
+    let (mut counts, words) = (vec![0f32; check_foldable(&shape)?], x.cast(DType::I64).data()?);
+    for (row, words) in words.values::<i64>()?.chunks(length.max(1)).enumerate() {
+        for (count, start, step) in
+            itertools::iproduct!(lengths.clone(), 0..length, 1..=length.min(most_skipped + 1))
+        {
+            let phrase = words[start..].iter().copied().step_by(step).take(count).collect_vec();
+            if let Some(&column) =
+                known.get(&phrase[..]).filter(|_| phrase.len() == count && (count > 1 || step == 1))
+            {
+                counts[row * width + column] += 1.0;
+            }
+        }
+    }
+    let (counts, weights) =
+        (op.constant(Tensor::new(shape, counts)?), op.floats("weights").unwrap_or_default());
+    let weights = op.table(DType::F32, &[width], |column| weights.get(column).copied().unwrap_or(1.0))?;
+    Ok(match op.choice("mode", &["TF", "IDF", "TFIDF"])? {
+        "TF" => counts,
+        "IDF" => counts.min(1.0) * weights,
+        _ => counts * weights,
+    })
 }
