@@ -71,6 +71,14 @@ MODELS = {
         one=ints(1),
         at=ints([[0, 2]]),
     ),
+    "flat lookup": model(
+        "(float[1, 4] x) => (float[1, 2] y) { a = Reshape(x, flat) y = Gather(a, at) }",
+        flat=ints(4),
+        at=ints([3, 1]),
+    ),
+    "lookup by coordinates": model(
+        "(float[1, 4] x) => (float[1, 1] y) { y = GatherND(x, at) }", at=ints([[0, 2]])
+    ),
     "initial state": model(
         """(float[1, 4, 3] x) => (float[1, 1, 2] y) {
             a = Transpose<perm = [1, 0, 2]>(x)
@@ -110,6 +118,13 @@ def test_each_edit_is_listed_and_metadata_survives(truexec):
         "5",
         "8",
     ]
+
+
+def test_other_free_sizes_stay_free(truexec):
+    text = "(float[1, length] x) => (y) { a = Reshape(x, flat) b = Gather(a, at) y = Reshape(b, row) }"
+    path = truexec.save(model(text, flat=ints(-1), at=ints([2, 0]), row=ints(1, -1)))
+    truexec("rebatch", path, "-o", "new.onnx", "--batch", "dynamic", "--dim", "length=4")
+    assert np.array_equal(truexec.run("new.onnx", {"x": floats(5, 9)})["y"], floats(5, 9)[:, [2, 0]])
 
 
 def test_a_huge_batch_says_what_was_proved(truexec):

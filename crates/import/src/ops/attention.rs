@@ -50,8 +50,8 @@ pub struct Scores<'a> {
 
 impl<'a> Scores<'a> {
     pub fn new(op: Call<'a>, queries: Expr<'a>, keys: Expr<'a>, scale: Option<f64>) -> Result<Self> {
-        let [_, heads, _, width] = queries.dims()?;
-        keys.dims::<4>()?;
+        let ([batch, heads, _, width], [key_batch, ..]) = (queries.dims()?, keys.dims::<4>()?);
+        ensure!(batch == key_batch, "its queries have a batch of {batch}, and its keys of {key_batch}");
         let products = queries.matmul_transposed(share_heads(keys, heads)?)?;
         Ok(Self { op, values: products.widened() * scale.unwrap_or((width as f64).sqrt().recip()) })
     }

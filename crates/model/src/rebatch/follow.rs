@@ -29,6 +29,8 @@ pub struct Follower<'a> {
     pub editor: Editor,
     /// The tensors that are the same whatever the shapes of the inputs are.
     pub stored: HashSet<String>,
+    /// The integer tensors that are computed from a range over the batch.
+    pub counts_samples: HashSet<String>,
     /// The tensor that holds the batch size at run time, once there is one.
     pub size_tensor: Option<String>,
 }
@@ -52,6 +54,7 @@ impl Follower<'_> {
             places: original.axes.iter().map(place).collect(),
             editor: Editor::new(model),
             stored: model.graph.initializers.keys().cloned().collect(),
+            counts_samples: HashSet::new(),
             size_tensor: None,
         };
         let (mut result, mut edits) = (model.clone(), Vec::new());
@@ -94,9 +97,22 @@ impl Follower<'_> {
         let mut edited = node.clone();
         let mut change = self.prepare(&mut edited);
         if let Err(fault) = self.attempt(&edited) {
+            let lacked_batch = self.carrier(node).is_some_and(|(_, place)| place.is_new);
+            ensure!(
+                !lacked_batch,
+                "the model drops its batch axis before this node, which cannot take one; export it for a batch"
+            );
             let Some(repair) = self.repair(&mut edited) else { return Err(fault) };
             self.attempt(&edited).map_err(|_| fault)?;
             change = Some(change.into_iter().chain([repair]).join("; "));
+        }
+        for output in &node.outputs {
+            let is_range = node.is("Range") && self.places.contains_key(output);
+            let is_index =
+                self.old.facts(output).is_some_and(|facts| facts.dtype.is_integer() && !node.is("Shape"));
+            if is_range || is_index && node.reads().any(|name| self.counts_samples.contains(name)) {
+                self.counts_samples.insert(output.clone());
+            }
         }
         Ok((edited, change))
     }

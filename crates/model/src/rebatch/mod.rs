@@ -4,9 +4,11 @@ mod follow;
 mod proof;
 mod repair;
 
+use crate::extract::with_doubled;
 use crate::{InputShapes, settled_shapes};
 use anyhow::{Context, Result, bail, ensure};
-use follow::Follower;
+use follow::{Follower, Rewritten};
+use itertools::Itertools;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
@@ -113,6 +115,7 @@ pub fn rebatch(model: &Model, batch: Batch, options: &RebatchOptions) -> Result<
     let size = if let Batch::Fixed(size) = batch { size } else { small };
     ensure!((1..=MOST_SIZE).contains(&size), "a batch cannot have {size} samples");
     let result = Follower::rewrite(&original, batch, size)?;
+    original.check_other_sizes(&result.model, batch, size)?;
     let proof = match size <= small || proof::is_affordable(&original, size)? {
         true => proof::prove(&original, &result, size)?,
         false => proof::prove(&original, &Follower::rewrite(&original, Batch::Fixed(small), small)?, small)?,
@@ -145,6 +148,32 @@ impl<'a> Original<'a> {
             .filter(|candidate| candidate.2 == batch)
             .map(|(name, axis, ..)| ((*name).clone(), *axis));
         Ok(Self { model, axes: axes.collect(), shapes, batch })
+    }
+
+    /// The proof is at one value of each other free size, so no edit may depend on those.
+    fn check_other_sizes(&self, result: &Model, batch: Batch, size: usize) -> Result<()> {
+        let graph = &self.model.graph;
+        let is_other = |dim: &&Dim| dim.size().is_none();
+        for dim in
+            graph.inputs.iter().flat_map(|input| input.shape.iter().flatten()).filter(is_other).unique()
+        {
+            let mut other = Original {
+                shapes: with_doubled(graph, &self.shapes, dim).0,
+                axes: self.axes.clone(),
+                ..*self
+            };
+            other.shapes = other.shapes_at(self.batch);
+            let rewritten =
+                (other.shapes != self.shapes).then(|| Follower::rewrite(&other, batch, size).ok()).flatten();
+            let Some(Rewritten { model, .. }) = rewritten else { continue };
+            let mut added = model.graph.initializers.iter().filter(|(name, _)| !graph.has_initializer(name));
+            ensure!(
+                model.graph.nodes.len() == result.graph.nodes.len()
+                    && added.all(|(name, value)| result.graph.initializers.get(name) == Some(value)),
+                "the edits would hold only for one size of `{dim}`; export the model with that size fixed, or with a free batch"
+            );
+        }
+        Ok(())
     }
 
     fn shapes_at(&self, batch: usize) -> InputShapes {

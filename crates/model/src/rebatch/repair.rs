@@ -7,7 +7,7 @@ use super::{Batch, Place};
 use crate::edit::{self, set_input};
 use itertools::Itertools;
 use truexec_import::Walk;
-use truexec_onnx::{Attribute, Node};
+use truexec_onnx::{Attribute, Node, dtype_to_code};
 use truexec_tensor::{DType, Tensor};
 
 fn ints(walk: &Walk, name: &str) -> Option<Vec<i64>> {
@@ -25,14 +25,15 @@ impl Follower<'_> {
         match node.op_type.as_str() {
             _ if !node.domain.is_empty() => None,
             "Reshape" => self.reshape(node),
-            "ScatterND" => self.scatter(node, place),
+            "ScatterND" | "GatherND"
+                if place.axis == 0 && !place.is_new && node.int("batch_dims").unwrap_or(0) == 0 =>
+            {
+                let coordinates = self.old.facts(node.input(1)?)?.shape.pop()?;
+                self.index_each_sample(node, 0, coordinates)
+            }
             _ if place.is_new => self.past_new_axis(node),
             "Squeeze" => self.squeeze(node, place),
-            "Gather" if self.original.batch == 1 && place.axis == 0 && node.int("axis").unwrap_or(0) == 0 => {
-                let takes_the_sample = self.old.facts(node.input(0)?)?.shape[0] == 1
-                    && self.old.value(node.input(1)?)?.shape().is_empty();
-                takes_the_sample.then(|| make_identity(node))
-            }
+            "Gather" => self.gather(node, place),
             _ => None,
         }
     }
@@ -101,26 +102,46 @@ impl Follower<'_> {
         Some(format!("its {name} now counts the batch axis"))
     }
 
-    /// An assignment to a slice lists the coordinates of every element, those on the batch axis too.
-    fn scatter(&mut self, node: &mut Node, place: Place) -> Option<String> {
-        let indices = node.input(1)?.to_owned();
-        let (old, new) = (self.old.value(&indices)?, self.new.value(&indices)?);
-        let (rank, count) = (old.shape().len(), *old.shape().last()?);
-        let lists_samples =
-            place.axis == 0 && rank > 1 && old.shape()[0] == self.original.batch && !old.is_empty();
-        (lists_samples && new.get(new.len() - count).to_int() != self.size as i128 - 1).then_some(())?;
-        let first = self.editor.ints(&[0]);
-        let first_sample = self.editor.apply("Gather", [&indices, &first]);
-        let [start, step] = [0, 1].map(|number| self.editor.constant(Tensor::scalar(DType::I64, number)));
+    /// Indices that were worked out for the export's batch point into the first sample. This moves each
+    /// sample's to where its part of `axis` starts. An index has `coordinates` numbers, of which that is the first.
+    fn index_each_sample(&mut self, node: &mut Node, axis: usize, coordinates: usize) -> Option<String> {
+        let mut indices = node.input(1).filter(|&name| !self.counts_samples.contains(name))?.to_owned();
+        let facts =
+            self.old.facts(&indices).filter(|facts| facts.shape.first() == Some(&self.original.batch))?;
+        if !self.places.contains_key(&indices) {
+            let first = self.editor.ints(&[0]);
+            indices = self.editor.apply("Gather", [&indices, &first]);
+        }
+        let [zero, one] = [0, 1].map(|number| self.editor.constant(Tensor::scalar(DType::I64, number)));
         let size = self.batched_sizes(&[1], 0);
-        let end = self.editor.apply("Gather", [&size, &start]);
-        let samples = self.editor.apply("Range", [&start, &end, &step]);
-        let column = self.editor.ints(&[vec![-1], vec![1; rank - 1]].concat());
+        let end = self.editor.apply("Gather", [&size, &zero]);
+        let samples = self.editor.apply("Range", [&zero, &end, &one]);
+        let column = self.editor.ints(&[vec![-1], vec![1; facts.shape.len() - 1]].concat());
+        // The length of a sample may be a free size, so it is read at run time.
+        let (shape, axis) = (self.editor.apply("Shape", [node.input(0)?]), self.editor.ints(&[axis as i64]));
+        let whole = self.editor.apply("Gather", [&shape, &axis]);
+        let (length, unit) = (
+            self.editor.apply("Div", [&whole, &size]),
+            self.editor.ints(&(0..coordinates).map(|k| i64::from(k == 0)).collect_vec()),
+        );
+        let step = self.editor.apply("Mul", [&length, &unit]);
         let samples = self.editor.apply("Reshape", [&samples, &column]);
-        let unit = self.editor.ints(&[vec![1], vec![0; count - 1]].concat());
-        let offsets = self.editor.apply("Mul", [&samples, &unit]);
-        set_input(node, 1, self.editor.apply("Add", [&first_sample, &offsets]));
-        Some("its indices are repeated for each sample".into())
+        let offsets = self.editor.apply("Mul", [&samples, &step]);
+        let offsets = self.editor.add(edit::node("Cast", [&offsets]).with("to", dtype_to_code(facts.dtype)));
+        set_input(node, 1, self.editor.apply("Add", [&indices, &offsets]));
+        Some("its indices now point into each sample".into())
+    }
+
+    fn gather(&mut self, node: &mut Node, place: Place) -> Option<String> {
+        let (data, indices) = (self.old.facts(node.input(0)?)?.shape, self.old.facts(node.input(1)?)?.shape);
+        (from_start(node.int("axis").unwrap_or(0), data.len()) == place.axis as i64).then_some(())?;
+        match (&indices[..], data[place.axis]) {
+            ([], 1) if place.axis == 0 => Some(make_identity(node)),
+            (_, size) if size == place.inner * self.original.batch => {
+                self.index_each_sample(node, place.axis, 1)
+            }
+            _ => None,
+        }
     }
 
     fn takes_axes_as_input(&self, node: &Node) -> bool {
