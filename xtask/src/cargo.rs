@@ -16,14 +16,18 @@ pub struct Executable {
 /// Cargo, in the workspace's folder.
 pub fn command<'a>(arguments: impl IntoIterator<Item = &'a str>) -> Command {
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
-    // `cargo run` describes xtask in these, and build scripts that watch them would all run again.
-    for (name, _) in std::env::vars_os() {
-        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
-            cargo.env_remove(name);
-        }
-    }
+    forget_xtask(&mut cargo);
     cargo.current_dir(root()).args(arguments);
     cargo
+}
+
+/// `cargo run` describes xtask in some variables, and build scripts that watch them would all run again.
+pub fn forget_xtask(command: &mut Command) {
+    for (name, _) in std::env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+            command.env_remove(name);
+        }
+    }
 }
 
 /// Runs a Cargo command that builds, and returns the programs among its products.

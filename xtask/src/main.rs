@@ -3,6 +3,7 @@
 mod bundle;
 mod cargo;
 mod demo;
+mod dist;
 mod fetch;
 mod process;
 mod python;
@@ -27,6 +28,10 @@ enum Task {
     },
     /// Check formatting, lints and Python's types
     Lint,
+    /// Build the binary's archive and the Python wheel under target/dist
+    Dist,
+    /// Build the wheel, install it in a clean environment, and test it there
+    TestWheel,
     /// Download a model, and print its path
     Fetch {
         /// Which model
@@ -53,6 +58,8 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Demo => demo::run(),
         Task::Test { pytest } => test(&pytest),
+        Task::Dist => dist::build(),
+        Task::TestWheel => dist::test_wheel(),
         Task::Lint => lint(),
         Task::Fetch { model } => model.fetch().map(|path| println!("{}", path.display())),
         Task::GpuTests { without_minilm } => bundle::build(!without_minilm),

@@ -21,6 +21,11 @@ impl Environment {
         Self::install("python-benchmarks", "benchmarks/requirements.txt")
     }
 
+    /// What a user of the wheel has, and pytest.
+    pub fn for_wheel() -> Result<Self> {
+        Self::install("python-wheel", "crates/python/tests/requirements.txt")
+    }
+
     fn install(name: &str, requirements: &str) -> Result<Self> {
         let environment = Self { folder: in_target(name) };
         let requirements = root().join(requirements);

@@ -54,6 +54,25 @@ impl<'a> DeviceTensor<'a> {
     }
 }
 
+/// An output that [`Context::enqueue`] needs memory for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OutputLayout {
+    /// The model's name for it.
+    pub name: String,
+    /// The type of its elements.
+    pub dtype: DType,
+    /// The size of each axis.
+    pub shape: Vec<usize>,
+}
+
+impl OutputLayout {
+    /// The memory that it takes.
+    pub fn bytes(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.size()
+    }
+}
+
 impl Context {
     pub(crate) fn new(engine: Engine) -> Result<Self> {
         let first = engine.0.prepared[0].clone();
@@ -158,8 +177,7 @@ impl Context {
     }
 
     /// Makes these the present input shapes, and returns the outputs that [`Context::enqueue`] then writes.
-    /// Their addresses are zero.
-    pub fn prepare(&mut self, inputs: &[DeviceTensor]) -> Result<Vec<DeviceTensor<'_>>> {
+    pub fn prepare(&mut self, inputs: &[DeviceTensor]) -> Result<Vec<OutputLayout>> {
         self.ensure_idle()?;
         let bound = self.engine.0.prepared[0].bound.clone();
         let shapes = self.checked_shapes(
@@ -173,7 +191,7 @@ impl Context {
             "this model's shapes depend on values that the host must see, so it needs host tensors"
         );
         let ports = specialization.compiled.plan.outputs.iter();
-        Ok(ports.map(|port| DeviceTensor::new(&port.name, port.dtype, &port.shape, 0)).collect())
+        Ok(ports.cloned().map(|Port { name, dtype, shape }| OutputLayout { name, dtype, shape }).collect())
     }
 
     /// Queues one inference on the caller's CUDA `stream` and device memory, and returns at once.

@@ -40,7 +40,7 @@ mod summary;
 pub use check::KernelCheck;
 #[doc(hidden)]
 pub use compiled::Compiled;
-pub use context::{Context, DeviceTensor};
+pub use context::{Context, DeviceTensor, OutputLayout};
 pub use device::{Device, DeviceChoice, Progress, cache_folder};
 pub use engine::Engine;
 pub use file::{EngineFile, Origin};

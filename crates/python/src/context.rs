@@ -63,10 +63,7 @@ impl Context {
     ) -> PyResult<Vec<(String, &'static str, Vec<usize>)>> {
         self.with(py, |context| {
             let outputs = context.prepare(&self.on_gpu(&inputs)?)?;
-            Ok(outputs
-                .iter()
-                .map(|output| (output.name.into(), output.dtype.name(), output.shape.into()))
-                .collect())
+            Ok(outputs.into_iter().map(|output| (output.name, output.dtype.name(), output.shape)).collect())
         })
     }
 

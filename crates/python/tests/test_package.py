@@ -1,0 +1,156 @@
+"""`import truexec`, and the command that comes with it."""
+
+import json
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import truexec
+
+X = np.arange(-64, 64, dtype=np.float32).reshape(4, 32)
+
+
+def expected(x):
+    return np.maximum(2 * x, 0)
+
+
+def read_only(array):
+    array = array.copy()
+    array.flags.writeable = False
+    return array
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        np.copy,
+        np.asfortranarray,
+        read_only,
+        lambda x: x.astype(">f4"),
+        lambda x: x[::-2],
+        lambda x: np.tile(x, (16, 1)),
+    ],
+)
+def test_arrays_in_any_form_give_the_same_result(engine, form):
+    y = engine.run({"x": form(X)})["y"]
+    assert y.dtype == np.float32 and y.flags.writeable and np.array_equal(y, expected(form(X)))
+
+
+def test_outputs_outlive_the_next_run_and_the_engine(fixtures, device, tmp_path):
+    truexec.build(fixtures / "model.onnx", device=device, precision="fp16", inputs={"x": X}).save(
+        tmp_path / "e"
+    )
+    engine = truexec.load(tmp_path / "e", device=device)
+    assert engine.summary["requested"] == "fp16" and engine.metadata == {"classes": "cat,dog"}
+    first, _ = engine.run({"x": X}), engine.run({"x": -X})
+    del engine
+    assert np.array_equal(first["y"], expected(X))
+
+
+def test_faults_are_exceptions(engine, fixtures):
+    for inputs, kind, phrase in [
+        ({"x": X.astype(np.float64)}, truexec.Error, "must be float32"),
+        ({"x": X[:, :5]}, truexec.Error, "4x5"),
+        ({"z": X}, truexec.Error, "no input `z`"),
+        ({}, truexec.Error, "no data was given"),
+        ({"x": "text"}, TypeError, "`x`"),
+        (X, TypeError, "by name"),
+    ]:
+        with pytest.raises(kind, match=phrase):
+            engine.run(inputs)
+    with pytest.raises(truexec.Error, match="GPU|cuda"):
+        engine.context().bind({"x": X})
+    with pytest.raises(FileNotFoundError, match="nowhere"):
+        truexec.load("nowhere")
+    with pytest.raises(truexec.Error, match="not a truexec engine"):
+        truexec.load(fixtures / "model.onnx")
+    with pytest.raises(truexec.Error, match="unknown precision"):
+        truexec.build(fixtures / "model.onnx", precision="fp7")
+
+
+def test_each_thread_gets_its_own_answer(engine):
+    def serve(number):
+        return all(
+            np.array_equal(engine.run({"x": X + number})["y"], expected(X + number)) for _ in range(100)
+        )
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(serve, range(8)))
+
+
+def test_other_threads_run_during_a_bench(engine):
+    """With a switch interval this long, this thread runs again only if the other gives the GIL up."""
+    reports, interval = [], sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        worker = threading.Thread(target=lambda: reports.append(engine.bench(duration=1)))
+        worker.start()
+        assert not reports
+        worker.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert reports[0]["batch"] == 4 and reports[0]["compute_ms"]["median"] > 0
+
+
+def test_bench_takes_inputs_and_counts(engine):
+    report = engine.bench(engine.generate_inputs({"x": (2, 32)}), iterations=30)
+    assert (report["schema"], report["iterations"], report["batch"]) == (1, 30, 2)
+
+
+def test_the_command_comes_with_the_package(fixtures, device, tmp_path):
+    command = [
+        Path(sys.executable).with_name("truexec"),
+        "bench",
+        fixtures / "model.onnx",
+        "--device",
+        device,
+    ]
+    done = subprocess.run([*command, "--iterations", "20", "--json", "-"], capture_output=True, cwd=tmp_path)
+    assert json.loads(done.stdout)["iterations"] == 20, done.stderr
+    assert subprocess.run([*command, "--nonsense"], capture_output=True).returncode == 2
+    version = subprocess.check_output([sys.executable, "-m", "truexec", "--version"], text=True)
+    assert version.split() == ["truexec", truexec.__version__]
+
+
+def test_the_types_are_shipped():
+    assert {"py.typed", "_native.pyi"} <= {file.name for file in Path(truexec.__file__).parent.iterdir()}
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+def test_pytorch_on_the_host(engine, torch):
+    x = torch.tensor(np.tile(X, (16, 1)).T.copy(), requires_grad=True).T
+    assert np.array_equal(engine.run({"x": x})["y"], expected(np.tile(X, (16, 1))))
+
+
+def test_pytorch_on_a_gpu(engine, device, torch):
+    if device == "cpu":
+        pytest.skip("the device under test is the CPU")
+    x, y = torch.tensor(X).cuda(), torch.zeros(4, 32, device="cuda")
+    assert torch.equal(engine.run({"x": x})["y"], (2 * x).relu())
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        bound = engine.context().bind({"x": x}, {"y": y})
+        for _ in range(3):
+            x.add_(5)
+            bound.enqueue()
+            assert bound.outputs["y"] is y and torch.equal(y, (2 * x).relu())
+    with pytest.raises(truexec.Error, match="contiguous"):
+        engine.run({"x": x.T.contiguous().T})
+    with pytest.raises(truexec.Error, match="must be float32 4x32"):
+        engine.context().bind({"x": x}, {"y": y[:2]}).run()
+
+
+def test_cupy(engine, device):
+    cupy = pytest.importorskip("cupy")
+    if device == "cpu":
+        pytest.skip("the device under test is the CPU")
+    assert np.array_equal(engine.run({"x": cupy.asarray(X)})["y"].get(), expected(X))

@@ -1,0 +1,156 @@
+//! The Rust API as an application uses it, on the device that `TRUEXEC_TEST_DEVICE` names.
+
+mod damage;
+mod leaks;
+
+use anyhow::{Context as _, Result, ensure};
+use libtest_mimic::{Arguments, Trial};
+use truexec_cuda::{DeviceBuffer, Gpu, Stream};
+use truexec_engine::{BuildOptions, DType, Device, DeviceTensor, Engine, Request, Tensor};
+use truexec_onnx::{Graph, Model, Node, ValueInfo};
+
+const ROWS: usize = 40;
+const WIDTH: usize = 32;
+
+type Test = fn(&Device) -> Result<()>;
+
+fn main() -> Result<()> {
+    let device = truexec_tests::device()?;
+    let has_gpu = device.summary().index.is_some();
+    let tests: [(&str, Test, bool); 8] = [
+        ("threads_get_their_own_answers", threads_get_their_own_answers, true),
+        ("shapes_come_and_go", shapes_come_and_go, true),
+        ("misuse_is_refused", misuse_is_refused, true),
+        ("a_loaded_engine_saves_the_same", a_loaded_engine_saves_the_same, true),
+        ("the_callers_memory_and_stream_on_a_gpu", the_callers_memory_and_stream, has_gpu),
+        ("damaged_engines_never_panic", damage::engines, true),
+        ("damaged_arrays_and_shapes_never_panic", damage::arrays_and_shapes, true),
+        ("nothing_leaks", leaks::nothing_leaks, true),
+    ];
+    let trials = tests.map(|(name, test, can_run)| {
+        let device = device.clone();
+        Trial::test(name, move || test(&device).map_err(|error| format!("{error:#}").into()))
+            .with_ignored_flag(!can_run)
+    });
+    // Memory is counted for the whole process.
+    libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials.into()).exit()
+}
+
+/// For each id, a row that holds twice the id, by way of a table and a matmul.
+fn doubler(device: &Device) -> Result<Engine> {
+    let table = Tensor::from_fn(DType::F32, [ROWS, WIDTH], |at| ((at / WIDTH) as i64).into());
+    let graph = Graph::default()
+        .with_input(ValueInfo::new("ids", DType::I64, ["length"]))
+        .with_initializer("table", table)
+        .with_initializer("w", Tensor::from_fn(DType::F32, [WIDTH, WIDTH], |_| (2.0 / WIDTH as f64).into()))
+        .with_node(Node::new("Gather", ["table", "ids"], ["x"]))
+        .with_node(Node::new("MatMul", ["x", "w"], ["y"]))
+        .with_output(ValueInfo::untyped("y"));
+    let mut options = BuildOptions::default();
+    (options.shapes, options.max_shapes) = ("4".parse()?, "24".parse()?);
+    options.precision = Some("fp16".parse()?);
+    Engine::build(Model::new(graph, 17), device, &options)
+}
+
+fn ids(id: usize, length: usize) -> [(&'static str, Tensor); 1] {
+    [("ids", Tensor::from_fn(DType::I64, [length], |_| (id as i64).into()))]
+}
+
+fn doubled(id: usize, length: usize) -> Vec<(String, Tensor)> {
+    vec![("y".into(), Tensor::from_fn(DType::F32, [length, WIDTH], |_| (2 * id as i64).into()))]
+}
+
+fn refused<T>(outcome: Result<T>, phrase: &str) -> Result<()> {
+    let message =
+        format!("{:#}", outcome.err().with_context(|| format!("nothing was refused with `{phrase}`"))?);
+    ensure!(message.contains(phrase), "`{phrase}` is not in: {message}");
+    Ok(())
+}
+
+fn threads_get_their_own_answers(device: &Device) -> Result<()> {
+    let engine = &doubler(device)?;
+    let serve = |thread: usize| {
+        let mut context = engine.context()?;
+        for round in 0..200 {
+            let (id, length) = (thread * 5 + round % 5, 3 + round / 70);
+            ensure!(
+                context.run(&ids(id, length))? == doubled(id, length),
+                "thread {thread} got another's answer"
+            );
+        }
+        Ok(())
+    };
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..8).map(|thread| scope.spawn(move || serve(thread))).collect();
+        threads.into_iter().try_for_each(|thread| thread.join().expect("a thread panicked"))
+    })
+}
+
+/// More shapes than stay cached, twice over.
+fn shapes_come_and_go(device: &Device) -> Result<()> {
+    let mut context = doubler(device)?.context()?;
+    for length in (1..=24).chain([1, 24, 4]) {
+        ensure!(context.run(&ids(length, length))? == doubled(length, length), "wrong at length {length}");
+        ensure!(context.summary().inputs[0].shape == [length], "the summary is of other shapes");
+    }
+    refused(context.run(&ids(0, 25)), "takes 1 to 24")
+}
+
+fn misuse_is_refused(device: &Device) -> Result<()> {
+    let (mut context, [(name, good)]) = (doubler(device)?.context()?, ids(7, 4));
+    refused(context.submit(Request::default()), "has no inputs")?;
+    refused(context.collect(), "no request is in flight")?;
+    refused(context.run(&[("other", good.clone())]), "no input `other`")?;
+    refused(context.run(&[(name, good.cast(DType::I32))]), "must be int64, but it is int32")?;
+    refused(context.run(&[(name, good.reshape([2, 2])?)]), "is 2x2")?;
+    refused(context.run(&[(name, good.clone()), (name, good.clone())]), "given twice")?;
+    refused(context.run(&ids(ROWS, 4)), "out of range")?;
+    refused(context.outputs(), "no request has succeeded")?;
+
+    context.set_inputs(&[(name, good)])?;
+    (0..2).try_for_each(|_| context.submit(Request::default()))?;
+    refused(context.submit(Request::default()), "two requests")?;
+    refused(context.outputs(), "collect it first")?;
+    (0..2).try_for_each(|_| context.collect().map(drop))?;
+    ensure!(context.outputs()? == doubled(7, 4), "the context did not recover");
+    Ok(())
+}
+
+fn a_loaded_engine_saves_the_same(device: &Device) -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("engine");
+    doubler(device)?.save(&path)?;
+    let origin = truexec_engine::EngineFile::open(&path)?.origin();
+    Engine::load(&path, device)?.save(&path)?;
+    ensure!(truexec_engine::EngineFile::open(&path)?.origin() == origin, "the origin was lost");
+    let engine = Engine::load(&path, device)?;
+    ensure!(engine.model().is_none(), "the weights were not narrowed");
+    ensure!(engine.context()?.run(&ids(9, 11))? == doubled(9, 11), "the outputs changed");
+    Ok(())
+}
+
+fn the_callers_memory_and_stream(device: &Device) -> Result<()> {
+    let gpu = Gpu::open(device.summary().index.context("there is no GPU")?)?;
+    let (stream, mut context) = (Stream::new(&gpu)?, doubler(device)?.context()?);
+    let (source, target) = (DeviceBuffer::new(&gpu, 4096)?, DeviceBuffer::new(&gpu, 4096)?);
+    let mut run = |id: usize, length: usize, offset: usize, claimed: usize| {
+        stream.write(&source, offset, ids(id, length)[0].1.bytes())?;
+        let (shape, rows) = ([length], [claimed, WIDTH]);
+        let inputs = [DeviceTensor::new("ids", DType::I64, &shape, source.address() + offset as u64)];
+        let outputs = [DeviceTensor::new("y", DType::F32, &rows, target.address() + offset as u64)];
+        // SAFETY: both buffers are larger than these tensors, and outlive the wait.
+        unsafe { context.enqueue(stream.as_raw().addr(), &inputs, &outputs)? };
+        let written = stream.read(&target, offset, length * WIDTH * size_of::<f32>())?;
+        context.synchronize()?;
+        ensure!(written == doubled(id, length)[0].1.bytes()[..], "wrong for id {id} at length {length}");
+        Ok(())
+    };
+    // Addresses that repeat, that are barely aligned, and another shape.
+    for (id, length, offset) in [(1, 4, 0), (2, 4, 0), (3, 4, 0), (4, 4, 8), (5, 4, 8), (6, 9, 0), (7, 4, 0)]
+    {
+        run(id, length, offset, length)?;
+    }
+    refused(run(1, 4, 0, 3), "must be float32 4x32")?;
+    refused(run(ROWS, 4, 0, 4), "out of range")?;
+    run(8, 4, 0, 4)
+}
