@@ -13,7 +13,7 @@ use std::process::Command;
 const PACKAGES: [&str; 1] = ["truexec-tests"];
 
 /// Writes `target/gpu-tests.tar.gz`, and leaves its content in `target/gpu-tests`.
-pub fn build(with_minilm: bool) -> Result<()> {
+pub fn build(with_minilm: bool, with_package: bool) -> Result<()> {
     let folder = in_target("gpu-tests");
     if folder.exists() {
         fs::remove_dir_all(&folder)?;
@@ -31,6 +31,9 @@ pub fn build(with_minilm: bool) -> Result<()> {
     for sources in ["tests", "benchmarks"] {
         copy_python(&root().join(sources), &folder.join(sources))?;
     }
+    if with_package {
+        add_package(&folder)?;
+    }
     if with_minilm && let Some(minilm) = Download::Minilm.fetch_if_online()? {
         let mut python = Environment::for_tests()?.python()?;
         python.arg("tests/portable_model.py").arg(minilm).arg(folder.join("minilm.npz")).run()?;
@@ -43,13 +46,30 @@ pub fn build(with_minilm: bool) -> Result<()> {
     Ok(())
 }
 
+/// Adds the installed wheel, its tests, and the examples that `benchmarks/deployed.py` times.
+fn add_package(folder: &Path) -> Result<()> {
+    let wheel = crate::dist::wheel("release", folder)?;
+    let install = ["-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--no-compile", "--target"];
+    Environment::for_tests()?.python()?.args(install).arg(folder.join("package")).arg(&wheel).run()?;
+    fs::remove_file(wheel)?;
+    for part in ["examples", "tests"] {
+        copy_python(&root().join("crates/python").join(part), &folder.join("crates/python").join(part))?;
+    }
+    // With the whole workspace selected, the features are the wheel's, and nothing is built twice.
+    for example in cargo::executables(&["build", "--release", "--workspace", "--example", "on_stream"])? {
+        fs::copy(example.path, folder.join(example.name))?;
+    }
+    Ok(())
+}
+
 fn copy_python(from: &Path, to: &Path) -> Result<()> {
     for entry in fs::read_dir(from)? {
         let entry = entry?;
         let (source, copy) = (entry.path(), to.join(entry.file_name()));
         if source.is_dir() {
             copy_python(&source, &copy)?;
-        } else if source.extension().is_some_and(|extension| extension == "py") {
+        } else if source.extension().is_some_and(|extension| extension == "py") || from.ends_with("format-1")
+        {
             fs::create_dir_all(to)?;
             fs::copy(source, copy)?;
         }

@@ -12,7 +12,7 @@ use std::process::Command;
 /// Writes the archive and the wheel to `target/dist`.
 pub fn build() -> Result<()> {
     let (folder, name) = (emptied("dist")?, format!("truexec-{}-{ARCH}-{OS}", env!("CARGO_PKG_VERSION")));
-    let (content, binary) = (folder.join(&name), cargo::truexec(&["build", "--release"])?);
+    let (content, binary) = (folder.join(&name), cargo::truexec(&["build", "--release", "--workspace"])?);
     let place = |path: &str| {
         let path = content.join(path);
         fs::create_dir_all(path.parent().unwrap_or(&content)).map(|()| path)

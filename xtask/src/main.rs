@@ -42,6 +42,9 @@ enum Task {
         /// Leave out MiniLM, which is most of the bundle
         #[arg(long)]
         without_minilm: bool,
+        /// Add the Python package and the deployment examples
+        #[arg(long)]
+        with_package: bool,
     },
     /// Time the ten workloads beside PyTorch (GPU) or ONNX Runtime (CPU)
     Benchmark {
@@ -62,7 +65,7 @@ fn main() -> Result<()> {
         Task::TestWheel => dist::test_wheel(),
         Task::Lint => lint(),
         Task::Fetch { model } => model.fetch().map(|path| println!("{}", path.display())),
-        Task::GpuTests { without_minilm } => bundle::build(!without_minilm),
+        Task::GpuTests { without_minilm, with_package } => bundle::build(!without_minilm, with_package),
         Task::Benchmark { python, arguments } => benchmark(python, &arguments),
     }
 }

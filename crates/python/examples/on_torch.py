@@ -15,7 +15,7 @@ import truexec
 def main(path: str) -> None:
     engine = truexec.load(path, device="cuda")
     inputs = {name: torch.from_numpy(array).cuda() for name, array in engine.generate_inputs().items()}
-    # Binding checks the tensors once. A server would copy each request into `inputs`, and read `bound.outputs`.
+    # Binding checks the tensors once. A server would fill `inputs`, and read `bound.outputs`.
     bound = engine.context().bind(inputs)
 
     started, latencies = time.perf_counter(), []

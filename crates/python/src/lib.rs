@@ -5,10 +5,12 @@
 mod context;
 mod dlpack;
 mod engine;
+mod quantize;
 
 use pyo3::exceptions::{PyException, PyFileNotFoundError};
 use pyo3::prelude::*;
 use std::ffi::OsString;
+use std::io::ErrorKind;
 
 pyo3::create_exception!(
     truexec,
@@ -24,9 +26,13 @@ trait OrRaise<T> {
 
 impl<T> OrRaise<T> for anyhow::Result<T> {
     fn or_raise(self) -> PyResult<T> {
-        self.map_err(|error| match error.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
-            Some(std::io::ErrorKind::NotFound) => PyFileNotFoundError::new_err(format!("{error:#}")),
-            _ => Error::new_err(format!("{error:#}")),
+        let is_missing = |error: &anyhow::Error| {
+            error.downcast_ref::<std::io::Error>().is_some_and(|cause| cause.kind() == ErrorKind::NotFound)
+        };
+        self.map_err(|error| match error.downcast::<PyErr>() {
+            Ok(raised) => raised,
+            Err(error) if is_missing(&error) => PyFileNotFoundError::new_err(format!("{error:#}")),
+            Err(error) => Error::new_err(format!("{error:#}")),
         })
     }
 }
@@ -46,5 +52,6 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<dlpack::Borrowed>()?;
     module.add_function(wrap_pyfunction!(engine::build, module)?)?;
     module.add_function(wrap_pyfunction!(engine::load, module)?)?;
+    module.add_function(wrap_pyfunction!(quantize::quantize, module)?)?;
     module.add_function(wrap_pyfunction!(main, module)?)
 }

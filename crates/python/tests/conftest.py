@@ -7,8 +7,6 @@ import pytest
 
 import truexec
 
-FIXTURES = Path(os.environ.get("TRUEXEC_TEST_FIXTURES") or Path(__file__).parents[3] / "tests/fixtures")
-
 
 @pytest.fixture(scope="session")
 def device():
@@ -17,7 +15,7 @@ def device():
 
 @pytest.fixture(scope="session")
 def fixtures():
-    return FIXTURES / "format-1"
+    return Path(__file__).parents[3] / "tests/fixtures/format-1"
 
 
 @pytest.fixture(scope="session")

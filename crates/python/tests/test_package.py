@@ -102,14 +102,26 @@ def test_bench_takes_inputs_and_counts(engine):
     assert (report["schema"], report["iterations"], report["batch"]) == (1, 30, 2)
 
 
+def test_quantize_takes_files_or_any_iterable(fixtures, device, tmp_path):
+    def broken():
+        yield {"x": X}
+        raise KeyError("from the loader")
+
+    np.save(tmp_path / "x.npy", X)
+    paths = fixtures / "model.onnx", tmp_path / "int8.onnx"
+    for samples in (tmp_path / "x.npy", ({"x": row[None]} for row in X)):
+        assert truexec.quantize(*paths, samples, device=device, include=["layer"])["quantized"] == ["layer"]
+        engine = truexec.build(paths[1], device=device, precision="int8", inputs={"x": X})
+        assert "int8" in {kernel["precision"] for kernel in engine.summary["kernels"]}
+        assert np.abs(engine.run({"x": X})["y"] - expected(X)).max() < 2
+    with pytest.raises(KeyError, match="from the loader"):
+        truexec.quantize(*paths, broken(), device=device)
+
+
 def test_the_command_comes_with_the_package(fixtures, device, tmp_path):
-    command = [
-        Path(sys.executable).with_name("truexec"),
-        "bench",
-        fixtures / "model.onnx",
-        "--device",
-        device,
-    ]
+    script = Path(sys.executable).with_name("truexec")
+    command = [script] if script.exists() else [sys.executable, "-m", "truexec"]
+    command += ["bench", fixtures / "model.onnx", "--device", device]
     done = subprocess.run([*command, "--iterations", "20", "--json", "-"], capture_output=True, cwd=tmp_path)
     assert json.loads(done.stdout)["iterations"] == 20, done.stderr
     assert subprocess.run([*command, "--nonsense"], capture_output=True).returncode == 2

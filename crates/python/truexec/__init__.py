@@ -9,14 +9,14 @@ Long calls release the GIL. What is refused raises `Error`, and a missing file `
 
 import json
 import threading
-from collections.abc import Mapping, Sequence
-from os import PathLike
+from collections.abc import Iterable, Mapping, Sequence
+from os import PathLike, fspath
 from typing import Any
 
 from truexec import _native, _tensors
 from truexec._native import Error, __version__
 
-__all__ = ["Binding", "Context", "Engine", "Error", "__version__", "build", "load"]
+__all__ = ["Binding", "Context", "Engine", "Error", "__version__", "build", "load", "quantize"]
 
 Path = str | PathLike[str]
 Shapes = str | Mapping[str, Sequence[int]]
@@ -178,3 +178,37 @@ def build(
 def load(path: Path, *, device: str = "auto") -> Engine:
     """Loads an engine's file."""
     return Engine(_native.load(path, device))
+
+
+def quantize(
+    model: Path,
+    output: Path,
+    calibration: Path | Iterable[Tensors],
+    *,
+    precision: str = "int8",
+    device: str = "auto",
+    calibrator: str | None = None,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Writes a standard Q/DQ model, and returns the layers that are `quantized` or `in_float`, and `notes`.
+
+    `calibration` names files of samples as `--calib` does, or yields each inference's host inputs.
+    """
+    request = {
+        "data": fspath(calibration)
+        if isinstance(calibration, str | PathLike)
+        else map(_tensors.borrow, calibration),
+        "precision": precision,
+        "device": device,
+        "calibrator": calibrator,
+        "include": include,
+        "exclude": exclude,
+    }
+    layers, notes = _native.quantize(model, output, request)
+    quantized = [name for name, reason in layers if reason is None]
+    return {
+        "quantized": quantized,
+        "in_float": {name: reason for name, reason in layers if reason},
+        "notes": notes,
+    }

@@ -1,4 +1,4 @@
-"""Passes tensors between truexec and NumPy, PyTorch or CuPy. It imports no library that the caller has not."""
+"""Passes tensors between truexec and NumPy, PyTorch or CuPy. It never imports the last two."""
 
 import sys
 from collections.abc import Iterable, Mapping
