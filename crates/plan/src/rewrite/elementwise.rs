@@ -3,7 +3,7 @@
 use super::Pass;
 use crate::Options;
 use anyhow::Result;
-use truexec_ir::{Op, ScalarOp, Value};
+use truexec_ir::{Node, Op, ScalarOp, Value};
 use truexec_tensor::DType;
 
 /// Replaces a division by a constant, which takes ten instructions, where an ulp does not matter.
@@ -17,6 +17,40 @@ pub fn multiply_by_reciprocal(pass: &mut Pass, value: Value, options: &Options) 
     let one = pass.builder.scalar(node.dtype, 1.0);
     let reciprocal = pass.builder.map(ScalarOp::Div, &[one, operands[1]])?;
     pass.builder.map(ScalarOp::Mul, &[operands[0], reciprocal]).map(Some)
+}
+
+/// Multiplies once where a value is multiplied by two constants in turn, as by GELU's half or a smoothing
+/// vector and then by the inverse of an 8-bit scale.
+pub fn merge_factors(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<Value>> {
+    let (old, node) = (pass.old, &pass.old[value]);
+    let scales = |node: &Node| {
+        node.op == Op::Map(ScalarOp::Mul)
+            && node.dtype == DType::F32
+            && !node.is_constant
+            && old[node.inputs[1]].is_constant
+    };
+    if !options.is_narrow()
+        || !scales(node)
+        || !scales(&old[node.inputs[0]])
+        || pass.only_user(node.inputs[0]).is_none()
+    {
+        return Ok(None);
+    }
+    let operands = pass.inputs(value)?;
+    let ((op, inner), graph) = (pass.parts(operands[0]), pass.builder.graph());
+    // Two vectors might span a whole matrix, and two extreme numbers leave the range of a float.
+    let is_moderate = |factor: Value| {
+        graph.uniform_value(factor).is_some_and(|factor| (1e-8..1e8).contains(&factor.to_f64().abs()))
+    };
+    if op != Op::Map(ScalarOp::Mul)
+        || !graph[inner[1]].is_constant
+        || !is_moderate(inner[1]) && !is_moderate(operands[1])
+    {
+        return Ok(None);
+    }
+    pass.stand_for(&[node.inputs[0], value]);
+    let factor = pass.builder.map(ScalarOp::Mul, &[inner[1], operands[1]])?;
+    pass.builder.map(ScalarOp::Mul, &[inner[0], factor]).map(Some)
 }
 
 /// Applies the only use of a concatenation to its parts, whose own kernels then do the work.

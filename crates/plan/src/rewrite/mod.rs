@@ -26,6 +26,7 @@ pub fn rewrite(graph: &Graph, options: &Options) -> Result<Rewritten> {
     let graph = apply(graph, requantize::cancel)?;
     let graph = apply(&graph, |pass, value| scales::hoist(pass, value, options))?;
     let graph = apply(&graph, |pass, value| elementwise::multiply_by_reciprocal(pass, value, options))?;
+    let graph = apply(&graph, |pass, value| elementwise::merge_factors(pass, value, options))?;
     let graph = apply(&graph, |pass, value| siblings::merge(pass, value, options))?;
     let graph = apply(&graph, elementwise::map_before_concat)?;
     let graph = apply(&graph, |pass, value| {
