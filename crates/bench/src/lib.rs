@@ -22,19 +22,27 @@
 //! ```
 
 mod bench;
+mod best;
+mod deviation;
 mod inputs;
 mod interleave;
 mod options;
+mod overflow;
 mod phase;
 mod schedule;
 mod stream;
 mod sweep;
 mod telemetry;
 mod untuned;
+mod verify;
 
 pub use bench::Bench;
+pub use best::{Budget, Candidate, Choice, choose_precision};
+pub use deviation::{ChannelDeviation, Deviation};
 pub use inputs::Inputs;
 pub use interleave::interleave;
 pub use options::{Interrupt, Length, Options};
-pub use sweep::{Grid, sweep};
+pub use overflow::{Overflow, find_overflows};
+pub use sweep::{Grid, sweep, sweep_adapted};
 pub use untuned::Untuned;
+pub use verify::{Culprit, Verification, usual_error, verify};

@@ -95,6 +95,19 @@ pub fn sweep(
     device: &Device,
     grid: &Grid,
     options: &Options,
+    on_point: impl FnMut(&Point),
+) -> Result<Sweep> {
+    sweep_adapted(model, device, grid, options, |model, _| Ok(model.clone()), on_point)
+}
+
+/// Like [`sweep`], but builds what `adapt` makes of the model for each precision, such as a quantized one.
+/// It is given the options of that precision's first point, and may add pins to them.
+pub fn sweep_adapted(
+    model: &Model,
+    device: &Device,
+    grid: &Grid,
+    options: &Options,
+    mut adapt: impl FnMut(&Model, &mut BuildOptions) -> Result<Model>,
     mut on_point: impl FnMut(&Point),
 ) -> Result<Sweep> {
     ensure!(!grid.batches.contains(&0), "a batch has at least one sample");
@@ -103,14 +116,22 @@ pub fn sweep(
     let rebatched = grid.rebatch(model, shapes.first().context("a dimension has no sizes")?)?;
     let model = rebatched.as_ref().map_or(model, |rebatched| &rebatched.model);
 
-    for (&precision, shape, &batch) in
-        iproduct!(grid.precisions.iter().unique(), &shapes, grid.batches.iter().sorted().dedup())
+    let mut variants = Vec::new();
+    for &precision in grid.precisions.iter().unique() {
+        let batch = grid.batches.iter().min().map(|&batch| ("batch", batch));
+        let mut build = grid.build_options(model, precision, &[batch.as_slice(), &shapes[0]].concat());
+        variants.push((precision, adapt(model, &mut build)?, build.pins));
+    }
+
+    for (&(precision, ref model, ref pins), shape, &batch) in
+        iproduct!(&variants, &shapes, grid.batches.iter().sorted().dedup())
     {
         if options.interrupt.is_raised() {
             break;
         }
         let mut bench = {
-            let build = grid.build_options(model, precision, &[&[("batch", batch)], &shape[..]].concat());
+            let mut build = grid.build_options(model, precision, &[&[("batch", batch)], &shape[..]].concat());
+            build.pins.clone_from(pins);
             let inputs = Inputs { seed: options.seed, ..Inputs::default() };
             Engine::build(model.clone(), device, &build).and_then(|engine| Bench::new(&engine, &inputs))
         };

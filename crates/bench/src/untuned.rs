@@ -29,28 +29,42 @@ impl Untuned {
         Self { device: device.clone().with_progress(|_| ()), options: untuned }
     }
 
-    /// An engine for inputs like those of `feed`.
-    pub fn build(&self, model: Model, feed: &Feed) -> Result<Engine> {
-        let mut options = self.options.clone();
-        options.inputs = feed.clone();
-        Engine::build(model, &self.device, &options)
+    pub(crate) fn contexts(&self, model: Model) -> Contexts<'_> {
+        Contexts { runner: self, model, recent: VecDeque::new() }
+    }
+}
+
+/// One model's execution contexts for the input shapes that it has lately run.
+pub(crate) struct Contexts<'a> {
+    runner: &'a Untuned,
+    model: Model,
+    recent: VecDeque<(Shapes, Context)>,
+}
+
+impl Contexts<'_> {
+    pub(crate) fn for_feed(&mut self, feed: &Feed) -> Result<&mut Context> {
+        let shapes: Shapes = feed.iter().map(|(name, tensor)| (name, tensor.shape())).collect();
+        let known = self.recent.iter().position(|(known, _)| *known == shapes);
+        let entry = match known.and_then(|position| self.recent.remove(position)) {
+            Some(entry) => entry,
+            None => {
+                // The other engines live on meanwhile, so that the new one shares their weights.
+                let mut options = self.runner.options.clone();
+                options.inputs = feed.clone();
+                (shapes, Engine::build(self.model.clone(), &self.runner.device, &options)?.context()?)
+            }
+        };
+        self.recent.push_front(entry);
+        self.recent.truncate(KEPT_ENGINES);
+        Ok(&mut self.recent[0].1)
     }
 }
 
 impl Runner for Untuned {
     fn load(&self, model: Model) -> Result<Session<'_>> {
-        let mut contexts = VecDeque::<(Shapes, Context)>::new();
+        let mut contexts = self.contexts(model);
         Ok(Box::new(move |feed| -> Result<Vec<Tensor>> {
-            let shapes =
-                Shapes(feed.iter().map(|(name, tensor)| (name.clone(), tensor.shape().to_vec())).collect());
-            let known =
-                contexts.iter().position(|(known, _)| *known == shapes).and_then(|at| contexts.remove(at));
-            // The other engines live on meanwhile, so that the new one shares their weights.
-            let entry = known
-                .map_or_else(|| anyhow::Ok((shapes, self.build(model.clone(), feed)?.context()?)), Ok)?;
-            contexts.push_front(entry);
-            contexts.truncate(KEPT_ENGINES);
-            Ok(contexts[0].1.run(feed)?.into_iter().map(|(_, tensor)| tensor).collect())
+            Ok(contexts.for_feed(feed)?.run(feed)?.into_iter().map(|(_, tensor)| tensor).collect())
         }))
     }
 }

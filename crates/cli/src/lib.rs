@@ -4,6 +4,7 @@ mod commands;
 mod console;
 mod measure;
 mod open;
+mod precision;
 mod results;
 mod scales;
 mod trtexec;
@@ -31,6 +32,8 @@ enum Command {
     Build(commands::build::Arguments),
     /// Run one inference, and save its outputs
     Run(commands::run::Arguments),
+    /// Compare the outputs with FP32 on the CPU or with your own, and find where they go wrong
+    Verify(commands::verify::Arguments),
     /// Check and measure a model or an engine, and explain the result
     Bench(commands::bench::Arguments),
     /// Measure a model over batch sizes, shapes, precisions and streams
@@ -68,6 +71,7 @@ fn run(command: Command) -> Result<Status> {
         Command::Build(arguments) => commands::build::run(&arguments),
         Command::Doctor(arguments) => commands::doctor::run(&arguments),
         Command::Run(arguments) => commands::run::run(&arguments),
+        Command::Verify(arguments) => commands::verify::run(&arguments),
         Command::Bench(arguments) => commands::bench::run(&arguments),
         Command::Sweep(arguments) => commands::sweep::run(&arguments),
         Command::Compare(arguments) => commands::compare::run(&arguments),

@@ -1,6 +1,9 @@
 //! The options that commands share, and the way from a `MODEL` on the command line to an engine.
 
 use crate::console::{self, WrongUsage, note};
+use crate::measure::above_zero;
+use crate::precision::{self, Asked};
+use crate::scales::ScaleArgs;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use std::path::Path;
@@ -31,9 +34,12 @@ pub struct ShapeArgs {
 pub struct ModelArgs {
     #[command(flatten)]
     pub device: DeviceArgs,
-    /// fp32, tf32, fp16, bf16, int8 or fp8 [default: the file's own types]
+    /// fp32, tf32, fp16, bf16, int8, fp8, or best: the fastest within --max-error [default: the file's own types]
     #[arg(long)]
-    pub precision: Option<Precision>,
+    pub precision: Option<Asked>,
+    /// The relative error that the outputs may have, such as 0.02, for `--precision best` and for `verify`
+    #[arg(long, value_name = "ERROR", value_parser = above_zero)]
+    pub max_error: Option<f64>,
     #[command(flatten)]
     pub sizes: ShapeArgs,
     /// Run nodes in another float precision, such as '/head/*=fp32'
@@ -45,6 +51,8 @@ pub struct ModelArgs {
     /// Refuse an engine that needs more device memory than this, such as 512M or 2G
     #[arg(long, value_name = "BYTES", value_parser = byte_count)]
     pub memory_limit: Option<u64>,
+    #[command(flatten)]
+    pub scales: ScaleArgs,
 }
 
 /// An engine, with what it took to get it.
@@ -111,28 +119,40 @@ impl ShapeArgs {
 impl ModelArgs {
     pub fn options(&self) -> BuildOptions {
         let mut options = self.sizes.options();
-        (options.precision, options.pins) = (self.precision, self.pins.iter().cloned().collect());
+        (options.precision, options.pins) =
+            (self.precision.and_then(Asked::fixed), self.pins.iter().cloned().collect());
         (options.architecture, options.memory_limit) = (self.architecture, self.memory_limit);
         options
     }
 
     /// Builds the ONNX file or loads the engine at `path`, and reads `inputs`, the text of `--inputs`.
     pub fn open(&self, path: &Path, inputs: Option<&str>) -> Result<Opened> {
-        open(path, inputs, &self.device, self.options())
+        open(path, inputs, self, self.options(), |table| {
+            note(table);
+            Ok(())
+        })
     }
 }
 
-/// Like [`ModelArgs::open`], with any options.
+/// Like [`ModelArgs::open`], with any options. `show` is given the table of `--precision best`.
 pub fn open(
     path: &Path,
     inputs: Option<&str>,
-    device: &DeviceArgs,
+    arguments: &ModelArgs,
     mut options: BuildOptions,
+    show: impl FnOnce(String) -> Result<()>,
 ) -> Result<Opened> {
+    let device = &arguments.device;
     let milliseconds = |started: Instant| Some(started.elapsed().as_secs_f64() * 1e3);
     let opened = if EngineFile::is_engine(path) {
         let built_with = EngineFile::open(path)?.options()?;
         check_agreement(&options, &built_with)?;
+        ensure!(
+            !arguments.scales.is_given() && arguments.precision != Some(Asked::Best),
+            WrongUsage(
+                "an engine's precision and scales were settled when it was built; give its ONNX file".into()
+            )
+        );
         let (device, started) = (device.open()?, Instant::now());
         let (engine, load_ms) = (Engine::load(path, &device)?, milliseconds(started));
         let is_fixed = built_with.min_shapes == built_with.max_shapes;
@@ -156,7 +176,7 @@ pub fn open(
         }
         options.source = Some(std::path::absolute(path)?);
         let (device, started) = (device.open()?, Instant::now());
-        let engine = Engine::build(model, &device, &options)?;
+        let engine = precision::build(model, &device, arguments, &mut options, show)?;
         Opened { engine, inputs: options.inputs, build_ms: milliseconds(started), load_ms: None }
     };
     console::clear_progress();

@@ -6,7 +6,7 @@ use clap::Args;
 use itertools::Itertools;
 use truexec_bench::Untuned;
 use truexec_engine::{BuildOptions, Device, Model, Precision, Progress};
-use truexec_quant::{Cache, Calibration, Calibrator, Format, Options, Quantized, Samples, Smoothing};
+use truexec_quant::{Cache, Calibration, Calibrator, Feed, Format, Options, Quantized, Samples, Smoothing};
 
 #[derive(Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Calibration")]
@@ -43,6 +43,19 @@ pub fn format_of(precision: Precision) -> Option<Format> {
 }
 
 impl ScaleArgs {
+    pub fn is_given(&self) -> bool {
+        self.calib.is_some() || self.synthetic_scales || !self.include.is_empty() || !self.exclude.is_empty()
+    }
+
+    /// What `--calib` names, unless that is a calibration cache.
+    pub fn data(&self) -> Option<&str> {
+        self.calib.as_deref().filter(|source| !Cache::is_cache(source))
+    }
+
+    pub fn first_sample(&self, model: &Model) -> Result<Option<Feed>> {
+        self.data().map_or(Ok(None), |source| Samples::open(model, source)?.next().transpose())
+    }
+
     pub fn options(&self, format: Format) -> Options {
         let mut options = Options::new(format);
         (options.calibrator, options.corrects_bias) = (self.calibrator, !self.no_bias_correction);

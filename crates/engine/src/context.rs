@@ -6,7 +6,7 @@ use crate::backend::Session;
 use crate::engine::CACHED_SHAPES;
 use crate::padding::resized;
 use crate::specialization::{Specialization, Values};
-use crate::{Engine, KernelCheck, Request, Shapes, Timing, shapes};
+use crate::{Engine, KernelCheck, Magnitude, Request, Shapes, Timing, shapes};
 use anyhow::{Context as _, Result, ensure};
 use itertools::Itertools;
 use std::collections::VecDeque;
@@ -169,6 +169,11 @@ impl Context {
     /// each buffer that they write.
     pub fn check_kernels(&self) -> Result<Vec<KernelCheck>> {
         self.sessions[0].0.compiled.check_kernels(self.present_inputs()?)
+    }
+
+    /// Runs the kernels one by one, and returns the greatest value of each 16-bit buffer that they write.
+    pub fn magnitudes(&self) -> Result<Vec<Magnitude>> {
+        crate::magnitudes::magnitudes(&self.sessions[0].0.compiled, self.present_inputs()?)
     }
 
     /// What is executed for the present shapes.

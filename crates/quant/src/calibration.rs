@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use truexec_import::{Bindings, matches_pattern};
 use truexec_model::InputShapes;
 use truexec_onnx::{Model, ValueInfo};
-use truexec_tensor::{DType, Tensor};
+use truexec_tensor::DType;
 
 /// A made-up range. Most activations fill it well, so a GPU draws the power that it does on real data.
 const SYNTHETIC_RANGE: f32 = 4.0;
@@ -25,7 +25,6 @@ const MISMATCH: f32 = 32.0;
 pub struct Calibration {
     pub(crate) network: Network,
     ranges: Ranges,
-    first: Option<(Feed, Vec<Tensor>)>,
 }
 
 enum Ranges {
@@ -90,7 +89,7 @@ impl Calibration {
         let names = outputs.chain(observed.iter().map(|((name, _), _)| name)).unique().cloned().collect_vec();
         probe.graph.outputs = names.iter().map(ValueInfo::untyped).collect();
 
-        let (mut session, mut example) = (runner.load(probe)?, None);
+        let mut session = runner.load(probe)?;
         for (number, feed) in std::iter::once(Ok(first)).chain(feeds).enumerate() {
             let feed = feed?;
             let results: BTreeMap<_, _> = names.iter().zip(session(&feed)?).collect();
@@ -100,10 +99,8 @@ impl Calibration {
                     .with_context(|| format!("cannot calibrate `{name}` in inference {number}"))
             };
             observed.par_iter_mut().map(count).collect::<Vec<_>>().into_iter().collect::<Result<()>>()?;
-            let outputs = model.graph.outputs.iter().map(|output| results[&output.name].clone());
-            example.get_or_insert((feed, outputs.collect()));
         }
-        Ok(Self { network, ranges: Ranges::Measured(observed.into_iter().collect()), first: example })
+        Ok(Self { network, ranges: Ranges::Measured(observed.into_iter().collect()) })
     }
 
     /// Takes the ranges from TensorRT's calibration cache. `shapes` settle the model's free sizes.
@@ -118,12 +115,12 @@ impl Calibration {
 
     fn unmeasured(model: &Model, shapes: &InputShapes, ranges: Ranges) -> Result<Self> {
         let network = Network::new(model, &Bindings { shapes: shapes.clone(), ..Bindings::default() })?;
-        Ok(Self { network, ranges, first: None })
+        Ok(Self { network, ranges })
     }
 
-    /// The inputs of the first inference that was measured, and the float model's outputs for them.
-    pub fn example(&self) -> Option<(&Feed, &[Tensor])> {
-        self.first.as_ref().map(|(feed, outputs)| (feed, &outputs[..]))
+    /// Whether the ranges come from samples, which smoothing and bias correction need.
+    pub fn is_measured(&self) -> bool {
+        matches!(self.ranges, Ranges::Measured(_))
     }
 
     /// The ranges as TensorRT's calibration cache. It has no place for smoothing or corrected biases.
@@ -264,8 +261,8 @@ impl Calibration {
         Some(group.sources().flat_map(|source| &tensors[&(source.name.to_owned(), group.is_image)]).collect())
     }
 
-    fn has_range(&self, group: &Group) -> bool {
-        matches!(self.ranges, Ranges::Measured(_)) || self.unmeasured_range(group).is_some()
+    pub(crate) fn has_range(&self, group: &Group) -> bool {
+        self.is_measured() || self.unmeasured_range(group).is_some()
     }
 
     fn unmeasured_range(&self, group: &Group) -> Option<f32> {

@@ -7,6 +7,7 @@ use crate::scales::Scales;
 use crate::weights::{Rounded, scale_for};
 use anyhow::{Context, Result};
 use std::collections::{HashMap, HashSet};
+use truexec_import::Facts;
 use truexec_onnx::{Graph, Model, Node};
 use truexec_tensor::{DType, Tensor};
 
@@ -36,40 +37,55 @@ impl<'a> Emitter<'a> {
     /// Quantizes the members of a group, and has their readers take the result.
     pub fn activations(&mut self, group: &Group, scales: &Scales) -> Result<()> {
         for member in &group.members {
-            let facts = self.network.facts(member.name).context("a quantized tensor has no facts")?;
-            let (name, dtype) = (member.name, facts.dtype);
-            let trailing = if group.is_image { facts.shape.len() - 2 } else { 0 };
-            let factors = scales.strength.map(|_| member.select(&scales.factors));
-            let multiply = |emitter: &mut Self, tensor: &str, role: &str, factors: Vec<f32>| {
-                let shape = [vec![factors.len()], vec![1; trailing]].concat();
-                let factors = emitter.floats(&format!("{name}_{role}_factors"), &shape, factors, dtype)?;
-                anyhow::Ok(emitter.add(Node::new("Mul", [tensor, &factors], [format!("{name}_{role}")])))
-            };
-            let smoothed = match factors.as_ref().filter(|_| member.is_source) {
-                Some(factors) => {
-                    multiply(self, name, "smoothed", factors.iter().map(|factor| 1.0 / factor).collect())?
-                }
-                None => name.to_owned(),
-            };
-            let [scale, zero] =
-                self.parameters(name, &[], vec![scale_for(scales.range, self.format, dtype)], dtype)?;
-            let quantized = self.add(Node::new(
-                "QuantizeLinear",
-                [&smoothed, &scale, &zero],
-                [format!("{name}_quantized")],
-            ));
-            let copy = self.add(Node::new(
-                "DequantizeLinear",
-                [quantized, scale, zero],
-                [format!("{name}_dequantized")],
-            ));
-            let restored = match factors {
-                Some(factors) => multiply(self, &copy, "restored", factors)?,
+            let copy = self.round_trip(group, member, scales, member.is_source)?;
+            let restored = match scales.strength {
+                Some(_) => self.multiply(group, member, &copy, "restored", member.select(&scales.factors))?,
                 None => copy.clone(),
             };
             self.redirect(member, &copy, &restored);
         }
         Ok(())
+    }
+
+    /// A member after Q and DQ, still smoothed. One that is made of smoothed members needs no smoothing.
+    pub fn round_trip(
+        &mut self,
+        group: &Group,
+        member: &Member,
+        scales: &Scales,
+        needs_smoothing: bool,
+    ) -> Result<String> {
+        let (name, dtype) = (member.name, self.facts(member)?.dtype);
+        let mut smoothed = name.to_owned();
+        if needs_smoothing && scales.strength.is_some() {
+            let inverses = member.select(&scales.factors).iter().map(|factor| 1.0 / factor).collect();
+            smoothed = self.multiply(group, member, name, "smoothed", inverses)?;
+        }
+        let [scale, zero] =
+            self.parameters(name, &[], vec![scale_for(scales.range, self.format, dtype)], dtype)?;
+        let quantized =
+            self.add(Node::new("QuantizeLinear", [&smoothed, &scale, &zero], [format!("{name}_quantized")]));
+        Ok(self.add(Node::new("DequantizeLinear", [quantized, scale, zero], [format!("{name}_dequantized")])))
+    }
+
+    /// Multiplies each channel of `tensor`, which is a form of `member`, by its factor.
+    fn multiply(
+        &mut self,
+        group: &Group,
+        member: &Member,
+        tensor: &str,
+        role: &str,
+        factors: Vec<f32>,
+    ) -> Result<String> {
+        let (facts, name) = (self.facts(member)?, format!("{}_{role}", member.name));
+        let mut shape = vec![1; if group.is_image { facts.shape.len() - 1 } else { 1 }];
+        shape[0] = factors.len();
+        let factors = self.floats(&format!("{name}_factors"), &shape, factors, facts.dtype)?;
+        Ok(self.add(Node::new("Mul", [tensor, &factors], [name])))
+    }
+
+    fn facts(&self, member: &Member) -> Result<&'a Facts> {
+        self.network.facts(member.name).with_context(|| format!("the type of `{}` is not known", member.name))
     }
 
     fn redirect(&mut self, member: &Member, copy: &str, restored: &str) {
@@ -84,7 +100,14 @@ impl<'a> Emitter<'a> {
     }
 
     /// Gives a product its 8-bit weights. Returns whether a bias now makes up for their shift.
-    pub fn weights(&mut self, product: &Product, rounded: Rounded, is_smoothed: bool) -> Result<bool> {
+    pub fn weights(&mut self, product: &Product, mut rounded: Rounded, is_smoothed: bool) -> Result<bool> {
+        let shift = rounded.shift.take();
+        self.model.graph.nodes[product.node].inputs[1] = self.dequantized(product, rounded, is_smoothed)?;
+        shift.map_or(Ok(false), |shift| self.correct_bias(product, &shift))
+    }
+
+    /// The tensor that holds a product's rounded weights.
+    pub fn dequantized(&mut self, product: &Product, rounded: Rounded, is_smoothed: bool) -> Result<String> {
         let (name, dtype) = (&self.network.node(product.node).inputs[1], product.weights.tensor.dtype());
         let key = (name.clone(), rounded.axis);
         let dequantized = match self.shared_weights.get(&key).filter(|_| !is_smoothed) {
@@ -100,8 +123,7 @@ impl<'a> Emitter<'a> {
         if !is_smoothed {
             self.shared_weights.insert(key, dequantized.clone());
         }
-        self.model.graph.nodes[product.node].inputs[1] = dequantized;
-        rounded.shift.map_or(Ok(false), |shift| self.correct_bias(product, &shift))
+        Ok(dequantized)
     }
 
     fn correct_bias(&mut self, product: &Product, shift: &[f32]) -> Result<bool> {

@@ -29,12 +29,14 @@ mod options;
 mod placement;
 mod samples;
 mod scales;
+mod sensitivity;
 mod statistics;
 mod weights;
 
 pub use cache::Cache;
 pub use calibration::{Calibration, Layer, Quantized};
 pub use calibrator::Calibrator;
+pub use network::is_quantized;
 pub use options::{Format, Options, Smoothing};
 pub use samples::{InputRange, Samples};
 

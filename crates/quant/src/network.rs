@@ -35,22 +35,26 @@ pub struct Product {
     pub too_small: Option<&'static str>,
 }
 
+/// Whether a model has Q/DQ nodes or other quantized operators.
+pub fn is_quantized(model: &Model) -> bool {
+    fn any_of(nodes: &[Node]) -> bool {
+        const MARKS: [&str; 6] = ["uantize", "QLinear", "Integer", "QGemm", "QAttention", "NBits"];
+        let is_marked = |node: &Node| {
+            ["", "com.microsoft"].contains(&&*node.domain)
+                && MARKS.iter().any(|mark| node.op_type.contains(mark))
+        };
+        nodes.iter().any(|node| is_marked(node) || node.subgraphs().any(|graph| any_of(&graph.nodes)))
+    }
+    any_of(&model.graph.nodes) || model.functions.iter().any(|function| any_of(&function.nodes))
+}
+
 impl Network {
     pub fn new(model: &Model, bindings: &Bindings) -> Result<Self> {
         let graph = &model.graph;
-        let is_quantized = |node: &&Node| {
-            ["QuantizeLinear", "QLinear", "MatMulInteger", "ConvInteger"]
-                .iter()
-                .any(|part| node.op_type.contains(part))
-                || node.op_type == "DequantizeLinear"
-        };
-        if let Some(node) = graph.nodes.iter().find(is_quantized) {
-            anyhow::bail!(
-                "the model is quantized already (node `{}` is {}); build it as it is, or start from the float model",
-                node.label(),
-                node.op_type
-            );
-        }
+        ensure!(
+            !is_quantized(model),
+            "the model is quantized already; build it as it is, or start from the float model"
+        );
         let tensors = import(model, bindings, &truexec_cpu::evaluate)?.tensors;
         let input_shape = |name: &String| Some((name.clone(), tensors.get(name)?.shape.clone()));
         let mut network = Self {

@@ -53,7 +53,7 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     options.max_shapes = arguments.max_shapes.clone().unwrap_or_default();
     options.prepared_shapes = arguments.prepare.clone();
     options.pad_to_prepared = arguments.pad;
-    let engine = open(model, arguments.inputs.as_deref(), &arguments.build.device, options)?.engine;
+    let engine = open(model, arguments.inputs.as_deref(), &arguments.build, options, print)?.engine;
     engine.save(output)?;
     if arguments.dump_plan {
         print(engine.dump_plan())?;

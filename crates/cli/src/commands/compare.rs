@@ -5,6 +5,7 @@ use crate::Status;
 use crate::console::{WrongUsage, note};
 use crate::measure::{LoadArgs, at_least_one, catch_ctrl_c};
 use crate::open::ModelArgs;
+use crate::precision::Asked;
 use crate::results::ResultArgs;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
@@ -12,7 +13,7 @@ use itertools::Itertools;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use truexec_bench::{Bench, interleave};
-use truexec_engine::{EngineFile, Precision};
+use truexec_engine::EngineFile;
 use truexec_report::{Comparison, Report, Saved, Verdict};
 
 #[derive(Args)]
@@ -28,7 +29,7 @@ pub struct Arguments {
     build: ModelArgs,
     /// Build NEW in this precision, and BASE in that of --precision
     #[arg(long, value_name = "PRECISION")]
-    new_precision: Option<Precision>,
+    new_precision: Option<Asked>,
     /// The inputs of both models [default: generated]
     #[arg(long, value_name = "DATA")]
     inputs: Option<String>,

@@ -12,3 +12,4 @@ pub mod rebatch;
 pub mod run;
 pub mod shell;
 pub mod sweep;
+pub mod verify;

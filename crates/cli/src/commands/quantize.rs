@@ -4,11 +4,12 @@ use super::rebatch::load_for_rewriting;
 use crate::Status;
 use crate::console::{WrongUsage, note, print};
 use crate::open::{DeviceArgs, ShapeArgs};
+use crate::results::check_targets;
 use crate::scales::{ScaleArgs, coverage, format_of};
 use anyhow::{Context, Result};
 use clap::Args;
 use itertools::Itertools;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use truexec_engine::Precision;
 use truexec_quant::Layer;
 use truexec_report::printable;
@@ -46,7 +47,9 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
         ))
     })?;
     let model = load_for_rewriting(&arguments.model, &arguments.output)?;
-    arguments.save_cache.iter().try_for_each(truexec_tensor::check_writable)?;
+    let data = Path::new(arguments.scales.calib.as_deref().unwrap_or_default());
+    let targets = [&arguments.output].into_iter().chain(&arguments.save_cache);
+    check_targets(targets.map(PathBuf::as_path), &[&arguments.model, data])?;
     let (device, options) = (arguments.device.open()?, arguments.scales.options(format));
     let (calibration, origin) = arguments.scales.calibrate(&model, &device, &arguments.sizes.options())?;
     let quantized = calibration.quantize(&options)?;
@@ -61,7 +64,7 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
         format!("  scales     from {origin}"),
         format!("  quantized  {}", coverage(&quantized)),
     ];
-    if calibration.example().is_some() {
+    if calibration.is_measured() {
         lines.push(format!(
             "  method     {} ranges{}",
             options.effective_calibrator(),

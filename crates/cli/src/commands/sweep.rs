@@ -4,11 +4,13 @@ use crate::Status;
 use crate::console::{WrongUsage, note};
 use crate::measure::{LoadArgs, above_zero, at_least_one, catch_ctrl_c, file_name};
 use crate::open::{DeviceArgs, byte_count};
+use crate::precision;
 use crate::results::ResultArgs;
+use crate::scales::ScaleArgs;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use std::path::PathBuf;
-use truexec_bench::{Grid, sweep};
+use truexec_bench::{Grid, sweep_adapted};
 use truexec_engine::{EngineFile, Model, Precision, Shapes};
 use truexec_report::Point;
 
@@ -41,6 +43,8 @@ pub struct Arguments {
     #[command(flatten)]
     device: DeviceArgs,
     #[command(flatten)]
+    scales: ScaleArgs,
+    #[command(flatten)]
     load: LoadArgs,
     #[command(flatten)]
     results: ResultArgs,
@@ -50,11 +54,16 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     let path = &arguments.model;
     ensure!(!EngineFile::is_engine(path), "a sweep builds an engine for each point; give the ONNX file");
     arguments.results.check(&[], &[path])?;
-    let (grid, options) = (grid(arguments)?, arguments.load.options(1));
+    let (mut grid, options) = (grid(arguments)?, arguments.load.options(1));
     let (model, device) = (Model::load(path)?, arguments.device.open()?);
 
+    if let Some(sample) = arguments.scales.first_sample(&model)?.filter(|_| arguments.shapes.is_none()) {
+        grid.build.shapes = sample.iter().map(|(name, tensor)| (name, tensor.shape())).collect();
+    }
+
     catch_ctrl_c(&options.interrupt)?;
-    let mut result = sweep(&model, &device, &grid, &options, tell_of)?;
+    let adapt = |model: &Model, build: &mut _| precision::adapt(model, &device, &arguments.scales, build);
+    let mut result = sweep_adapted(&model, &device, &grid, &options, adapt, tell_of)?;
     result.model = file_name(path);
     arguments.results.deliver(&result, &[])?;
     Ok(if options.interrupt.is_raised() { Status::Inconclusive } else { Status::Done })

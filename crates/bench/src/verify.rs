@@ -1,0 +1,116 @@
+//! Compares an engine's outputs with a reference, and on failure finds the first kernel that goes wrong.
+//!
+//! The search looks between the kernels of the failing plan itself, so it cannot make the fault go away.
+
+use crate::Deviation;
+use anyhow::{Result, ensure};
+use itertools::Itertools;
+use serde::Serialize;
+use truexec_engine::{Context, DType, KernelCheck, PlanSummary, Precision, Tensor};
+
+/// The outcome of [`verify`].
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Verification {
+    /// Whether there are no `faults`.
+    pub passed: bool,
+    /// The relative error that each output was allowed.
+    pub max_error: f64,
+    /// The outputs that have a reference.
+    pub outputs: Vec<Deviation>,
+    /// What is wrong, a sentence for each output that failed.
+    pub faults: Vec<String>,
+    /// After a failure, the first kernel that goes wrong. Without one, all kernels do what the plan says.
+    pub culprit: Option<Culprit>,
+}
+
+/// A kernel that goes wrong on inputs that were still right.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Culprit {
+    /// Its name in the plan.
+    pub kernel: String,
+    /// How it is carried out.
+    pub tactic: String,
+    /// The ONNX nodes whose work it does.
+    pub nodes: Vec<String>,
+    /// What it does wrong, and the remedy.
+    pub fault: String,
+}
+
+/// The relative error that a sound network stays within, at the narrowest precision of `plan`.
+pub fn usual_error(plan: &PlanSummary) -> f64 {
+    let allowed = |precision| match precision {
+        Precision::Fp32 => 1e-3,
+        Precision::Tf32 | Precision::Fp16 => 0.02,
+        Precision::Bf16 => 0.1,
+        _ => 0.25,
+    };
+    plan.kernels
+        .iter()
+        .map(|kernel| kernel.precision)
+        .chain(plan.requested)
+        .map(allowed)
+        .fold(allowed(Precision::Fp32), f64::max)
+}
+
+/// Runs `context` on `inputs`, and compares the outputs that `expected` names.
+pub fn verify(
+    context: &mut Context,
+    inputs: &[(String, Tensor)],
+    expected: &[(String, Tensor)],
+    max_error: f64,
+) -> Result<Verification> {
+    let compare = |(name, output): &(String, Tensor)| {
+        expected
+            .iter()
+            .find(|(known, _)| known == name)
+            .map(|(_, reference)| Deviation::of(name, output, reference))
+    };
+    let outputs: Vec<_> = context.run(inputs)?.iter().filter_map(compare).try_collect()?;
+    ensure!(!outputs.is_empty(), "the reference has none of the model's outputs");
+    let faults = outputs.iter().filter_map(|output| output.fault(max_error)).collect_vec();
+    let culprit = if faults.is_empty() {
+        None
+    } else {
+        culprit(context, outputs.iter().any(|output| output.not_finite > 0))?
+    };
+    Ok(Verification { passed: faults.is_empty(), max_error, outputs, faults, culprit })
+}
+
+fn culprit(context: &Context, shows_non_finite: bool) -> Result<Option<Culprit>> {
+    let checks = context.check_kernels()?;
+    let found = checks.iter().find_map(|check| Some((check, fault(check)?))).or_else(|| {
+        // A mask holds infinities in FP32 on purpose, so these are suspect only if they reach an output.
+        let check = checks.iter().find(|check| check.not_finite > 0).filter(|_| shows_non_finite)?;
+        Some((check, format!("{} of its results are NaN or infinite, as they are on the CPU; look at these nodes' inputs and types", check.not_finite)))
+    });
+    Ok(found.map(|(check, fault)| {
+        let kernel = &context.summary().kernels[check.kernel];
+        Culprit {
+            kernel: kernel.name.clone(),
+            tactic: kernel.tactic.clone(),
+            nodes: check.nodes.clone(),
+            fault,
+        }
+    }))
+}
+
+fn fault(check: &KernelCheck) -> Option<String> {
+    // Sums are taken in another order, which now and then tips a rounding of the stored type.
+    let allowed = match check.dtype {
+        DType::F32 | DType::F16 => 5e-3,
+        DType::Bf16 => 1e-2,
+        _ => 5e-2,
+    };
+    if check.not_finite > 0 && check.dtype == DType::F16 {
+        return Some(format!(
+            "{} of its results do not fit in float16; build with --calib DATA, which keeps such tensors wide, or pin these nodes to fp32",
+            check.not_finite
+        ));
+    }
+    (check.relative_error > allowed).then(|| format!(
+        "on the same inputs, its {} results differ from the CPU's by {:.1e}; that is a bug in truexec, which pinning these nodes to fp32 may avoid",
+        check.dtype, check.relative_error
+    ))
+}

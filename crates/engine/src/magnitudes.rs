@@ -1,0 +1,62 @@
+//! Looks between the kernels of a plan for the greatest values that it stores in 16 bits.
+//!
+//! The plan is the one that runs, so looking changes no fusion and no precision.
+
+use crate::compiled::Compiled;
+use anyhow::Result;
+use itertools::Itertools;
+use truexec_plan::{BufferId, Kernel, Place};
+use truexec_tensor::{DType, Tensor};
+
+/// The greatest of the 16-bit floats that one kernel wrote to one buffer.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Magnitude {
+    /// The ONNX nodes whose work the kernel does.
+    pub nodes: Vec<String>,
+    /// Those of the matmuls, convolutions and attentions that read the buffer.
+    pub readers: Vec<String>,
+    /// The greatest finite magnitude.
+    pub greatest: f64,
+}
+
+pub fn magnitudes(compiled: &Compiled, inputs: &[Tensor]) -> Result<Vec<Magnitude>> {
+    let (plan, mut session) = (&compiled.plan, compiled.executable.clone().session()?);
+    let nodes = |kernel: &Kernel| kernel.origins.iter().map(|origin| origin.to_string()).collect_vec();
+    let is_narrow = |&id: &BufferId| {
+        matches!(plan[id].dtype, DType::F16 | DType::Bf16) && matches!(plan[id].place, Place::Arena(_))
+    };
+    session.set_inputs(inputs)?;
+    let mut found = Vec::new();
+    for (position, kernel) in plan.kernels.iter().enumerate() {
+        let written = kernel.writes().into_iter().filter(is_narrow).unique().collect_vec();
+        let earlier: Vec<_> = written.iter().map(|&id| session.read_buffer(id)).try_collect()?;
+        session.run_kernel(position)?;
+        for (id, before) in written.into_iter().zip(earlier) {
+            let after = Tensor::from_bytes(plan[id].dtype, [plan[id].elements], session.read_buffer(id)?)?;
+            let values = truexec_cpu::cast(&after, DType::F32)?;
+            let greatest = greatest_written(&before, after.bytes(), &values.values()?).into();
+            let readers =
+                plan.kernels.iter().filter(|reader| reader.flops > 0 && reader.reads().contains(&id));
+            found.push(Magnitude {
+                nodes: nodes(kernel),
+                readers: readers.flat_map(nodes).collect(),
+                greatest,
+            });
+        }
+    }
+    Ok(found)
+}
+
+/// A kernel may write only a part of a buffer, whose rest then holds what another tensor left there.
+fn greatest_written(before: &[u8], after: &[u8], values: &[f32]) -> f32 {
+    let mut greatest = 0f32;
+    for (before, after, value) in
+        itertools::izip!(before.as_chunks::<2>().0, after.as_chunks::<2>().0, values)
+    {
+        if value.abs() > greatest && value.is_finite() && before != after {
+            greatest = value.abs();
+        }
+    }
+    greatest
+}

@@ -1,0 +1,89 @@
+//! Measures what quantizing each layer, and it alone, does to the model's outputs.
+//!
+//! One model computes every layer both ways, and an extra input switches between the two. All layers
+//! are thus ranked with a single build.
+
+use crate::emit::Emitter;
+use crate::placement::place;
+use crate::{Calibration, Feed, Options, Runner};
+use anyhow::Result;
+use itertools::Itertools;
+use truexec_onnx::{Model, Node, ValueInfo};
+use truexec_tensor::{DType, Tensor};
+
+/// A model whose layers are quantized where the input `switches` is true.
+struct Switched {
+    model: Model,
+    switches: String,
+    layers: Vec<String>,
+}
+
+impl Calibration {
+    /// The layers that `options` would quantize, the most harmful first. Each comes with the relative
+    /// error that it alone causes in the outputs for `feeds`.
+    pub fn sensitivities(
+        &self,
+        options: &Options,
+        feeds: &[Feed],
+        runner: &dyn Runner,
+    ) -> Result<Vec<(String, f64)>> {
+        let Switched { model, switches, layers } = self.switched(options)?;
+        let (mut session, mut squares) = (runner.load(model)?, vec![0.0; layers.len()]);
+        for feed in feeds {
+            let mut run = |quantized: Option<usize>| {
+                let is_on = Tensor::from_fn(DType::Bool, [layers.len()], |layer| {
+                    i64::from(Some(layer) == quantized).into()
+                });
+                session(&[&feed[..], &[(switches.clone(), is_on)]].concat())
+            };
+            let exact = run(None)?;
+            for (layer, square) in squares.iter_mut().enumerate() {
+                for (output, exact) in run(Some(layer))?.iter().zip(&exact) {
+                    *square += squared_error(output, exact)? / feeds.len() as f64;
+                }
+            }
+        }
+        let errors = layers.into_iter().zip(squares.into_iter().map(f64::sqrt));
+        Ok(errors.sorted_by(|a, b| b.1.total_cmp(&a.1)).collect())
+    }
+
+    fn switched(&self, options: &Options) -> Result<Switched> {
+        let network = &self.network;
+        let mut groups = place(network, &self.chosen(options)?);
+        groups.retain(|group| self.has_range(group));
+        let (mut emitter, mut layers) = (Emitter::new(network, options.format), Vec::new());
+        let switches = emitter.fresh("switches");
+        for (group, (scales, weights)) in groups.iter().zip(self.solve(&groups, options)?) {
+            for ((product, member), rounded) in group.products().zip(weights) {
+                let mut twin = network.node(product.node).clone();
+                twin.inputs[0] = emitter.round_trip(group, member, &scales, true)?;
+                twin.inputs[1] = emitter.dequantized(product, rounded, scales.strength.is_some())?;
+                let (result, exact) = (twin.outputs[0].clone(), emitter.fresh("exact"));
+                emitter.model.graph.nodes[product.node].outputs[0].clone_from(&exact);
+                let quantized = emitter.add(twin);
+                let position = emitter.initializer("layer", Tensor::scalar(DType::I64, layers.len() as i64));
+                let is_on = emitter.add(Node::new("Gather", [&switches, &position], ["is_on"]));
+                emitter.model.graph.nodes.push(Node::new("Where", [is_on, quantized, exact], [result]));
+                layers.push(network.labels[product.node].clone());
+            }
+        }
+        emitter.model.graph.inputs.push(ValueInfo::new(&switches, DType::Bool, [layers.len()]));
+        let model = emitter.finish()?;
+        Ok(Switched { model, switches, layers })
+    }
+}
+
+/// The sum of the squared differences over that of the squares of `exact`. Another shape counts as all wrong.
+fn squared_error(output: &Tensor, exact: &Tensor) -> Result<f64> {
+    if output.shape() != exact.shape() {
+        return Ok(1.0);
+    }
+    let (output, exact) = (truexec_cpu::cast(output, DType::F64)?, truexec_cpu::cast(exact, DType::F64)?);
+    let (mut error, mut norm) = (0.0, f64::MIN_POSITIVE);
+    for (output, exact) in
+        output.values::<f64>()?.iter().zip(&*exact.values::<f64>()?).filter(|(_, exact)| exact.is_finite())
+    {
+        (error, norm) = (error + (output - exact).powi(2), norm + exact * exact);
+    }
+    Ok(if error.is_nan() { f64::INFINITY } else { error / norm })
+}
