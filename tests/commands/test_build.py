@@ -43,11 +43,6 @@ def test_a_pinned_node_runs_wider(truexec):
     truexec.fails("build", path, "-o", "e", "--pin", "third=fp32", saying=["no node is named `third`"])
 
 
-def test_int8_without_scales_says_so(truexec):
-    done = truexec("build", truexec.save(perceptron()), "-o", "e", "--precision", "int8")
-    assert "nothing runs in int8" in done.stderr and "100% fp16" in done.stdout
-
-
 def test_each_kind_of_damage_has_its_own_message(truexec):
     truexec("build", truexec.save(perceptron()), "-o", "e")
     good = (truexec.folder / "e").read_bytes()

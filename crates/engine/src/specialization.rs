@@ -64,6 +64,9 @@ fn summarize(source: &Source, device: &Device, imported: &Imported, compiled: &C
     (summary.weight_bytes, summary.arena_bytes) = (weight_bytes(plan), context_bytes(plan));
     summary.kernels = summary::kernels(compiled);
     summary.notes = [&source.notes[..], &imported.notes, &compiled.executable.notes()].concat();
+    if summary.synthetic_scales {
+        summary.notes.push("the 8-bit scales are made up, so the engine is good for timing only".into());
+    }
     if let Some(tail) = &imported.tail {
         let (first, operator) = tail.nodes().next().unwrap_or_default();
         let name = format!("{}: CPU segment from {operator}", summary.kernels.len());

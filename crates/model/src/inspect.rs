@@ -138,6 +138,9 @@ pub fn inspect_narrowed(
     }));
     let whole = imported.as_ref().filter(|_| blockers.is_empty());
     notes.extend(imported.iter().flat_map(|imported| &imported.notes).cloned());
+    if model.metadata.contains_key(Model::SYNTHETIC_SCALES) {
+        notes.push("the 8-bit scales are made up, so the model is good for timing only".into());
+    }
     notes.extend(whole.and(bindings).and_then(|bindings| false_batch(model, bindings)));
     notes.extend(whole.iter().flat_map(|imported| &imported.unbound_inputs).map(|name| {
         format!("the values of `{name}` decide a shape or a branch; with --inputs they are bound, and less runs on the CPU")

@@ -10,6 +10,9 @@ use std::str::FromStr;
 const USUAL_PERCENTILE: f64 = 99.999;
 /// Ranges are tried down to this many bins, or five octaves, below the greatest magnitude.
 const CANDIDATES: usize = 80;
+/// Entropy is measured on this many equal cells, of which 8 bits keep this many levels.
+const CELLS: usize = 2048;
+const LEVELS: usize = 128;
 
 /// How an activation's range follows from the values seen.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -62,23 +65,34 @@ fn percentile(histogram: &Histogram, percent: f64) -> f32 {
     histogram.greatest
 }
 
-/// From the clipped distribution, in 2,048 equal cells, to what 128 levels keep of the unclipped one.
-fn divergence(histogram: &Histogram, range: f32) -> f64 {
-    const CELLS: usize = 2048;
-    const LEVELS: usize = 128;
-    let (mut cells, mut beyond) = ([0.0; CELLS], 0.0);
-    for Bin { low, high, mass } in histogram.bins().filter(|bin| bin.mass > 0.0) {
-        if high > range {
-            beyond += mass;
-            continue;
-        }
-        let [start, end] = [low, high].map(|edge| f64::from(edge / range) * CELLS as f64);
-        let start = start.min(end - 1e-6);
+/// The mass in each cell of `range`. A bin may span many, so its density slopes towards its neighbours'.
+fn cells(histogram: &Histogram, range: f32) -> [f64; CELLS] {
+    let in_cells = |edge: f32| f64::from(edge / range) * CELLS as f64;
+    let bins = histogram
+        .bins()
+        .map(|bin| (in_cells(bin.low).min(in_cells(bin.high) - 1e-6), in_cells(bin.high), bin.mass));
+    let bins: Vec<_> = bins.take_while(|(_, end, _)| *end <= CELLS as f64).collect();
+    let density = |(start, end, mass): (f64, f64, f64)| mass / (end - start);
+    let mut cells = [0.0; CELLS];
+    for (position, &(start, end, _)) in bins.iter().enumerate() {
+        let [before, own, after] = [position.saturating_sub(1), position, (position + 1).min(bins.len() - 1)]
+            .map(|at| density(bins[at]));
+        let slope = ((after - before) / 2.0).clamp(-own, own) / (end - start);
         for (cell, total) in cells.iter_mut().enumerate().take(end.ceil() as usize).skip(start as usize) {
-            *total += mass * (end.min(cell as f64 + 1.0) - start.max(cell as f64)) / (end - start);
+            let (from, to) = (start.max(cell as f64), end.min(cell as f64 + 1.0));
+            *total += (to - from) * (own + slope * (from.midpoint(to) - start.midpoint(end)));
         }
     }
-    let within: f64 = cells.iter().sum();
+    // Zeros are kept exactly, however many there are.
+    cells[0] = cells[1];
+    cells
+}
+
+/// From the clipped distribution to what 8 bits keep of the values within `range`.
+fn divergence(histogram: &Histogram, range: f32) -> f64 {
+    let mut cells = cells(histogram, range);
+    let beyond: f64 = histogram.bins().filter(|bin| bin.high > range).map(|bin| bin.mass).sum();
+    let within = cells.iter().sum::<f64>().max(f64::MIN_POSITIVE);
     let mut kept = Vec::with_capacity(CELLS);
     for level in cells.chunks(CELLS / LEVELS) {
         let occupied = level.iter().filter(|&&mass| mass > 0.0).count().max(1);

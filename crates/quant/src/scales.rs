@@ -69,7 +69,7 @@ pub fn choose(network: &Network, group: &Group, channels: &[&Channel], options: 
         _ => Vec::new(),
     };
     let dtype = network.facts(group.members[0].name).map_or(DType::F32, |facts| facts.dtype);
-    let maxima = if strengths.is_empty() { Default::default() } else { chooser.maxima() };
+    let maxima = if strengths.is_empty() { Default::default() } else { chooser.maxima(group) };
     let smoothed =
         strengths.iter().map(|&strength| chooser.judge(factors(&maxima, strength, dtype), Some(strength)));
     let best = smoothed.min_by(|a, b| a.1.total_cmp(&b.1));
@@ -130,7 +130,7 @@ impl<'a> Chooser<'a> {
     }
 
     /// Each channel's greatest activation and greatest weight.
-    fn maxima(&self) -> (Vec<f32>, Vec<f32>) {
+    fn maxima(&self, group: &Group) -> (Vec<f32>, Vec<f32>) {
         let mut weights = vec![0.0; self.channels.len()];
         for reader in &self.readers {
             for (&channel, weight) in reader.member.channels.iter().zip(reader.matrix.input_maxima()) {
@@ -138,8 +138,12 @@ impl<'a> Chooser<'a> {
             }
         }
         let floored = |values: Vec<f32>| {
-            let floor = QUIETEST * median(&values);
-            values.into_iter().map(|value| value.max(floor)).collect()
+            let of_source = |source: &Member| {
+                let own = source.select(&values);
+                let floor = QUIETEST * median(&own);
+                own.into_iter().map(move |value| value.max(floor))
+            };
+            group.sources().flat_map(of_source).collect()
         };
         (floored(self.channels.iter().map(|channel| channel.greatest).collect()), floored(weights))
     }

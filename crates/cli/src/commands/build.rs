@@ -84,8 +84,13 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
 pub fn note_missing_scales(summary: &PlanSummary) {
     let requested = summary.requested.filter(|precision| precision.is_quantized());
     if let Some(precision) = requested.filter(|precision| !summary.flops_share().contains_key(precision)) {
+        let reason = summary
+            .arithmetic_kernels()
+            .find_map(|kernel| Some((&kernel.name, kernel.wider_because.as_ref()?)));
+        let example =
+            reason.map_or(String::new(), |(kernel, reason)| format!(" (kernel {kernel}: {reason})"));
         note(format!(
-            "nothing runs in {precision}, which needs Q/DQ nodes of that type; `truexec quantize` adds them"
+            "nothing runs in {precision}{example}; `truexec quantize` on the float model writes Q/DQ nodes that do"
         ));
     }
 }
