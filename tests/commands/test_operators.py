@@ -179,6 +179,17 @@ def test_sampling_far_outside_the_image(truexec):
     side_by_side(truexec, nodes, {"x": floats(2, 3, 4, 5, 3), "g": 2 * floats(2, 3, 2, 4, 3)}, opset=20)
 
 
+@pytest.mark.parametrize("between", ["Identity", "Neg"])
+def test_a_long_chain_of_shuffles_does_not_explode(truexec, between):
+    steps = (
+        f"r{k} = Reshape(x{k}, s{k % 2}) t{k} = Transpose(r{k}) x{k + 1} = {between}(t{k})" for k in range(30)
+    )
+    inputs = {"x0": floats(14, 15)}
+    assert_like_onnx_runtime(
+        truexec, graph(" ".join(steps), inputs, "x30", s0=ints(10, 21), s1=ints(6, 35)), inputs
+    )
+
+
 def test_pads_wider_than_the_data(truexec):
     for mode in ["reflect", "edge", "wrap"]:
         found = run(

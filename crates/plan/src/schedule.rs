@@ -195,7 +195,8 @@ impl Scheduler<'_, '_> {
         {
             return Some(home);
         }
-        let is_table = self.is_table[value.0];
+        let is_tangled = |demand: &Demand| demand.site.coordinates.iter().any(Index::is_tangled);
+        let is_table = self.is_table[value.0] || demands.iter().any(is_tangled);
         if self.sites.scores.contains(&value) || matches!(node.op, Op::View { .. } | Op::Iota) && !is_table {
             return None;
         }

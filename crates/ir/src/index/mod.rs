@@ -128,6 +128,20 @@ impl Index {
         }
     }
 
+    /// Whether it is too long to be composed further. Each reshape that does not simplify multiplies its length.
+    pub fn is_tangled(&self) -> bool {
+        const MOST_ATOMS: usize = 40;
+        self.atoms() > MOST_ATOMS
+    }
+
+    fn atoms(&self) -> usize {
+        let count = |(atom, _): &(Atom, i64)| match atom {
+            Atom::Var(_) => 1,
+            Atom::Div(inner, _) | Atom::Mod(inner, _) | Atom::Clamp(inner, _) => 1 + inner.atoms(),
+        };
+        self.terms.iter().map(count).sum()
+    }
+
     /// Whether the value is known to be a multiple of `divisor`.
     pub fn is_multiple_of(&self, divisor: usize) -> bool {
         let divisor = divisor as i64;
