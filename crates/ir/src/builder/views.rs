@@ -96,7 +96,9 @@ impl Builder {
         match (&source.op, fill) {
             (_, None) if shape == source.shape && coordinates == Index::axes(shape) => Ok(x),
             (_, Some(fill)) if is_empty => self.full(dtype, shape, fill),
-            (Op::View { coordinates: inner, fill: inner_fill }, None) if !shape.contains(&0) && !inner.iter().any(Index::is_tangled) => {
+            (Op::View { coordinates: inner, fill: inner_fill }, None)
+                if !shape.contains(&0) && !inner.iter().any(Index::is_tangled) =>
+            {
                 let (composed, base, fill) = (
                     inner.iter().map(|index| index.at(&coordinates)).collect(),
                     source.inputs[0],
