@@ -118,6 +118,7 @@ fn run(
                 Ok((start + offset).to_le_bytes().into())
             }
             Field::Fault => Ok((fault.as_mut_ptr() as u64).to_le_bytes().into()),
+            Field::Backwards => Ok((kernel as i32 % 2).to_le_bytes().into()),
             Field::Number => Ok(0i32.to_le_bytes().into()),
             _ => bail!("a host cannot supply {field:?}"),
         })?;

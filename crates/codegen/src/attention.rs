@@ -48,7 +48,8 @@ impl Flash {
     fn memory(self, attention: &Attention) -> [usize; 2] {
         let (unit, padding) = if self.on_groups { (64, 0) } else { (16, 16) };
         let key_pitch = 2 * attention.channels.next_multiple_of(unit) + padding;
-        [self.rows * key_pitch, self.keys * (key_pitch + 2 * self.width(attention) + padding)]
+        let tiles = if self.on_groups { 2 } else { 1 };
+        [tiles * self.rows * key_pitch, self.keys * (key_pitch + 2 * self.width(attention) + padding)]
     }
 
     /// How many blocks a multiprocessor should hold, by their registers.
@@ -60,7 +61,7 @@ impl Flash {
     fn stages(self, machine: Machine, attention: &Attention) -> usize {
         let ([queries, stage], steps) = (self.memory(attention), attention.length.div_ceil(self.keys));
         let room = machine.shared_bytes_each(self.resident(attention)).saturating_sub(SPARE_BYTES + queries);
-        if self.on_groups { (room / stage).clamp(2, MOST_STAGES).min(steps) } else { 2 }
+        if self.on_groups { (room / stage).min(steps + 1).clamp(2, MOST_STAGES) } else { 2 }
     }
 
     fn shared_bytes(self, machine: Machine, attention: &Attention) -> usize {
@@ -78,7 +79,7 @@ pub fn tactics(machine: Machine, attention: &Attention) -> Vec<Tactic> {
     };
     let on_groups = machine.has_warpgroups();
     let shapes: &[_] = match on_groups {
-        true => &[(128, 64), (128, 128), (192, 64), (64, 128), (64, 64), (64, 192)],
+        true => &[(128, 64), (64, 128), (64, 64), (192, 64), (128, 128), (64, 192)],
         false => &[(128, 64), (64, 64), (64, 32), (32, 16)],
     };
     let fits = |flash: &Flash| {
@@ -127,7 +128,8 @@ pub fn launch(generator: &Generator, attention: &Attention, tactic: Tactic) -> L
         source.append(include_str!("cuda/attention_warps.cu"));
     }
     let grid = Grid::new(batches * rows.div_ceil(flash.rows), flash.threads());
-    source.finish(Grid { shared_bytes: flash.shared_bytes(generator.machine, attention), ..grid })
+    let shared_bytes = flash.shared_bytes(generator.machine, attention);
+    source.finish(Grid { shared_bytes, is_persistent: flash.on_groups, ..grid })
 }
 
 fn describe_heads(source: &mut Source, attention: &Attention) {
@@ -165,6 +167,8 @@ fn on_groups(source: &mut Source, attention: &Attention, flash: Flash) {
         source.parameters.add(name, Field::Map(map));
     }
     source.parameters.ints([("stages", flash.stages(source.generator.machine, attention))]);
+    source.parameters.ints([("tiles", batches * rows.div_ceil(flash.rows))]);
+    source.parameters.add("backwards", Field::Backwards);
     source.constants([("GROUPS", flash.rows / 64), ("RESIDENT", flash.resident(attention))]);
     source.constants([("MOST_STAGES", MOST_STAGES)]);
     source.append(include_str!("cuda/hopper.cu"));

@@ -7,7 +7,7 @@ use crate::body::{Body, Frame, counter_type, is_direct_load};
 use crate::epilogue::greatest_lanes;
 use crate::scalar::{held_type, literal, operation};
 use crate::source::Source;
-use crate::{Generator, Grid, Launch, Tactic};
+use crate::{Field, Generator, Grid, Launch, Tactic};
 use itertools::Itertools;
 use std::fmt;
 use truexec_ir::{Atom, Index, ReduceOp};
@@ -114,7 +114,9 @@ pub fn launch(generator: &Generator, fused: &Fused, tactic: Tactic) -> Launch {
     let spread = if let Tactic::Spread(spread) = tactic { spread } else { PLAIN };
     let (threads, row_runs) = (spread.threads(), fused.rows / spread.shape()[0]);
     let rows_in_block = threads / spread.group;
+    let blocks = row_runs.div_ceil(rows_in_block);
     let mut source = Source::new(generator);
+    source.parameters.add("backwards", Field::Backwards);
     source.constants([("THREADS", threads)]);
     source.append(include_str!("cuda/combine.cu"));
 
@@ -125,10 +127,9 @@ pub fn launch(generator: &Generator, fused: &Fused, tactic: Tactic) -> Launch {
     };
     let counter = counter_type(row_runs);
     body.line("admit_next_kernel();");
+    body.line(format!("const u32 block = in_turn(blockIdx.x, {blocks}, p.backwards);"));
     body.line(format!("const int member = threadIdx.x {member};"));
-    body.line(format!(
-        "const {counter} wanted = ({counter})blockIdx.x * {rows_in_block} + threadIdx.x {local};"
-    ));
+    body.line(format!("const {counter} wanted = ({counter})block * {rows_in_block} + threadIdx.x {local};"));
     body.line(format!("const {counter} row = lesser<{counter}>(wanted, {});", row_runs - 1));
     let row = body.variable("row", row_runs);
     let mut writer = Writer { generator, fused, spread, stride, row, totals: Vec::new(), kept: Vec::new() };
@@ -138,7 +139,7 @@ pub fn launch(generator: &Generator, fused: &Fused, tactic: Tactic) -> Launch {
     }
     writer.store(&mut body);
     body.finish("KERNEL(THREADS, 1)");
-    source.finish(Grid::new(row_runs.div_ceil(rows_in_block), threads))
+    source.finish(Grid::new(blocks, threads))
 }
 
 /// The reductions, grouped so that each group needs only the results of earlier ones.

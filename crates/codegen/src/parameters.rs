@@ -27,6 +27,8 @@ pub enum Field {
     Fault,
     /// The kernel's position in its plan, as an `i32`.
     Number,
+    /// An `i32` that says whether to go through the work backwards.
+    Backwards,
     /// The address of weights that a later kernel reads, and that this one may bring into the cache.
     Upcoming,
     /// Their size as an `i64`, a multiple of 16. Zero means none.
@@ -103,7 +105,7 @@ impl<'a> Parameters<'a> {
     pub fn declaration(&self) -> String {
         let member = |(name, field): &(String, Field)| {
             let kind = match field {
-                Field::Int(_) | Field::Number => "int".into(),
+                Field::Int(_) | Field::Number | Field::Backwards => "int".into(),
                 Field::Long(_) | Field::UpcomingBytes => "i64".into(),
                 Field::Float(_) => "float".into(),
                 Field::Pointer { buffer, is_written, .. } => {

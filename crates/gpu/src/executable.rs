@@ -1,15 +1,15 @@
 //! One plan, built for one GPU.
 
-use crate::Device;
 use crate::branches::Branches;
 use crate::cache::{Key, key};
-use crate::kernel::{Bound, Kernel, Setting};
+use crate::kernel::{Bound, Kernel};
 use crate::library::Library;
 use crate::saved::{Entry, Saved};
 use crate::stopwatch::Stopwatch;
 use crate::tune::{Progress, Tuner};
 use crate::weights::{self, Weights};
 use crate::workspace::{Addresses, Ports, Workspace, invent_inputs};
+use crate::{Device, chain};
 use anyhow::Result;
 use itertools::Itertools;
 use prost::Message;
@@ -17,7 +17,7 @@ use rayon::prelude::*;
 use std::sync::Arc;
 use truexec_codegen::Tactic;
 use truexec_cuda::{Address, DeviceBuffer, Stream};
-use truexec_plan::{BufferId, Plan, Precision, Work};
+use truexec_plan::{Plan, Precision};
 
 const LAYOUTS: &str = "branches";
 
@@ -75,6 +75,8 @@ impl Executable {
                 ports: &trial.ports,
             };
             tuner.tune(&trial.stream, &addresses, progress)?;
+            chain::refine(&mut tuner, &trial.stream, &addresses, progress)?;
+            tuner.remember();
         }
         let kernels = (0..plan.kernels.len()).into_par_iter().map(|position| tuner.chosen(position));
         let kernels = kernels.collect::<Result<_>>()?;
@@ -121,28 +123,9 @@ impl Executable {
     pub(crate) fn bind(&self, workspace: &Workspace, ports: &[Address]) -> Result<Vec<Bound>> {
         let addresses = Addresses { plan: &self.plan, weights: &self.weights, workspace, ports };
         let bind = |(position, kernel): (usize, &Kernel)| {
-            kernel.bind(
-                &self.device.gpu,
-                &addresses,
-                Setting { position, upcoming: self.upcoming(position), diverted: &[] },
-            )
+            kernel.bind_in_chain(&self.device.gpu, &addresses, position)
         };
         self.kernels.iter().enumerate().map(bind).collect()
-    }
-
-    /// The weights of the next product, if they would still be in the cache when it starts.
-    fn upcoming(&self, position: usize) -> Option<BufferId> {
-        let room = self.device.gpu.properties().cache_bytes as u64 / 2;
-        let mut traffic = self.plan.kernels[position].bytes;
-        for kernel in self.plan.kernels[position + 1..].iter().take(4) {
-            if let Work::Product(product) = &kernel.work {
-                let weights = &self.plan[product.b.buffer];
-                return (weights.is_constant() && traffic + weights.bytes() as u64 <= room)
-                    .then_some(product.b.buffer);
-            }
-            traffic += kernel.bytes;
-        }
-        None
     }
 
     /// Branches fill the GPU better, but a kernel that joins two cannot start early. Only timing can tell.

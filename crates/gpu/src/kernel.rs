@@ -6,7 +6,7 @@ use anyhow::Result;
 use std::sync::Arc;
 use truexec_codegen::{Field, Launch, Machine, Tactic};
 use truexec_cuda::{Address, Arguments, Geometry, Gpu, MapAxis, MapElement, MapWindow, Stream, TensorMap};
-use truexec_plan::BufferId;
+use truexec_plan::{BufferId, Plan, Work};
 
 /// Compiled and loaded, and not yet bound to memory.
 pub struct Kernel {
@@ -27,6 +27,7 @@ pub struct Setting<'a> {
 }
 
 /// Ready to be launched.
+#[derive(Clone)]
 pub struct Bound {
     module: Arc<Module>,
     geometry: Geometry,
@@ -49,11 +50,18 @@ impl Kernel {
         Ok(Self { tactic, module, launch, geometry })
     }
 
+    /// Binds the kernel as the one at `position` in the plan.
+    pub fn bind_in_chain(&self, gpu: &Gpu, addresses: &Addresses, position: usize) -> Result<Bound> {
+        let upcoming = upcoming(addresses.plan, position, gpu.properties().cache_bytes as u64 / 2);
+        self.bind(gpu, addresses, Setting { position, upcoming, diverted: &[] })
+    }
+
     pub fn bind(&self, gpu: &Gpu, addresses: &Addresses, setting: Setting) -> Result<Bound> {
         let parameter = self.launch.parameter(|field| {
             let word = match *field {
                 Field::Map(ref map) => return Ok(encode(gpu, map, addresses.of(map.buffer))?.to_bytes()),
                 Field::Number => return anyhow::Ok((setting.position as i32).to_le_bytes().into()),
+                Field::Backwards => return Ok((setting.position as i32 % 2).to_le_bytes().into()),
                 Field::Pointer { buffer, offset, is_written } => {
                     let diverted = setting.diverted.iter().find(|(id, _)| is_written && *id == buffer);
                     diverted.map_or(addresses.of(buffer), |(_, address)| *address).wrapping_add_signed(offset)
@@ -84,6 +92,20 @@ impl Bound {
         // SAFETY: the text and the arguments come from one `Launch`, and the caller vouches for the memory.
         unsafe { self.module.function.launch(stream, geometry, &self.arguments) }
     }
+}
+
+/// The weights of the next product, if they would still be in a cache of `room` bytes when it starts.
+fn upcoming(plan: &Plan, position: usize, room: u64) -> Option<BufferId> {
+    let mut traffic = plan.kernels[position].bytes;
+    for kernel in plan.kernels[position + 1..].iter().take(4) {
+        if let Work::Product(product) = &kernel.work {
+            let weights = &plan[product.b.buffer];
+            return (weights.is_constant() && traffic + weights.bytes() as u64 <= room)
+                .then_some(product.b.buffer);
+        }
+        traffic += kernel.bytes;
+    }
+    None
 }
 
 fn encode(gpu: &Gpu, map: &truexec_codegen::TensorMap, buffer: Address) -> Result<TensorMap> {

@@ -5,6 +5,7 @@
 
 mod branches;
 mod cache;
+mod chain;
 mod check;
 mod context;
 mod device;

@@ -17,8 +17,11 @@ use truexec_cuda::Stream;
 use truexec_plan::{Plan, Work};
 
 const KIND: &str = "tactics";
-const CANDIDATES: usize = 12;
-const ROUNDS: usize = 5;
+const CANDIDATES: usize = 14;
+const ROUNDS: usize = 3;
+const FINALISTS: usize = 4;
+/// A tactic this many times slower than the best when alone will not beat it among other kernels.
+const CLOSE: f64 = 1.25;
 
 /// Reports a stage, the steps done, and all its steps.
 pub type Progress<'a> = &'a (dyn Fn(&str, usize, usize) + Sync);
@@ -31,15 +34,17 @@ pub struct Problem {
     /// What is still to be timed; or, once there is a choice, nothing.
     candidates: Vec<Tactic>,
     pub choice: Option<Tactic>,
+    /// If it was tuned in this build: the right tactics that came close, the best first, with their milliseconds.
+    pub finalists: Vec<(Tactic, f64)>,
 }
 
 pub struct Tuner<'a> {
     plan: &'a Plan,
     machine: Machine,
-    library: &'a Library<'a>,
+    pub library: &'a Library<'a>,
     pub problems: Vec<Problem>,
     /// For each kernel, its problem.
-    posed: Vec<usize>,
+    pub posed: Vec<usize>,
     /// Keeps what has been compiled loaded.
     modules: Vec<Arc<Module>>,
     pub notes: Vec<String>,
@@ -118,9 +123,9 @@ impl<'a> Tuner<'a> {
             if self.problems[number].choice.is_none() {
                 let kernel = &self.plan.kernels[position];
                 let place = || format!("in the {} of {}", kernel.work, kernel.origins.join(", "));
-                let tactic = self.fastest_right(number, stream, addresses).with_context(place)?;
-                device.cache.put(KIND, &self.problems[number].key, tactic.to_string().as_bytes());
-                self.problems[number].choice = Some(tactic);
+                let finalists = self.finalists(number, stream, addresses).with_context(place)?;
+                self.problems[number].choice = Some(finalists.first().map_or(Tactic::Plain, |best| best.0));
+                self.problems[number].finalists = finalists;
             }
             let bound = self.chosen(position)?.bind(&device.gpu, addresses, Setting::default())?;
             // SAFETY: the addresses are borrowed until the stream is idle.
@@ -129,12 +134,25 @@ impl<'a> Tuner<'a> {
         stream.synchronize()
     }
 
+    /// Puts the choices that this build made into the cache.
+    pub fn remember(&self) {
+        for problem in self.problems.iter().filter(|problem| !problem.finalists.is_empty()) {
+            let name = problem.choice.unwrap_or(Tactic::Plain).to_string();
+            self.library.device.cache.put(KIND, &problem.key, name.as_bytes());
+        }
+    }
+
     /// The kernel at `position` with its problem's tactic.
     pub fn chosen(&self, position: usize) -> Result<Kernel> {
         self.kernel(position, self.problems[self.posed[position]].choice.unwrap_or(Tactic::Plain))
     }
 
-    fn fastest_right(&mut self, number: usize, stream: &Stream, addresses: &Addresses) -> Result<Tactic> {
+    fn finalists(
+        &mut self,
+        number: usize,
+        stream: &Stream,
+        addresses: &Addresses,
+    ) -> Result<Vec<(Tactic, f64)>> {
         let (device, candidates) =
             (self.library.device, std::mem::take(&mut self.problems[number].candidates));
         let (position, settings, _quiet) = (self.problems[number].position, device.settings, device.quiet());
@@ -165,18 +183,27 @@ impl<'a> Tuner<'a> {
         for (kernel, time) in kernels.iter().zip(&times).filter(|_| settings.logs) {
             eprintln!("tuning\t{position}\t{work}\t{}\t{:.2} us", kernel.tactic, time * 1e3);
         }
-        for (kernel, _) in kernels.iter().zip(times).sorted_by(|a, b| a.1.total_cmp(&b.1)) {
-            let Some(fault) = reference.fault_of(kernel)? else { return Ok(kernel.tactic) };
-            self.notes.push(format!("the {work} does not use the tactic `{}`: {fault}", kernel.tactic));
+        let mut finalists = Vec::<(Tactic, f64)>::new();
+        for (kernel, time) in kernels.iter().zip(times).sorted_by(|a, b| a.1.total_cmp(&b.1)) {
+            if finalists.len() == FINALISTS || finalists.first().is_some_and(|best| time > CLOSE * best.1) {
+                break;
+            }
+            match reference.fault_of(kernel)? {
+                None => finalists.push((kernel.tactic, time)),
+                Some(fault) => self
+                    .notes
+                    .push(format!("the {work} does not use the tactic `{}`: {fault}", kernel.tactic)),
+            }
         }
-        Ok(Tactic::Plain)
+        Ok(finalists)
     }
 
     fn generator(&self) -> Generator<'a> {
         Generator::new(self.plan, self.machine)
     }
 
-    fn kernel(&self, position: usize, tactic: Tactic) -> Result<Kernel> {
+    /// The kernel at `position` with any tactic.
+    pub fn kernel(&self, position: usize, tactic: Tactic) -> Result<Kernel> {
         let launch = self.generator().launch(&self.plan.kernels[position].work, tactic);
         let module = self.library.get(&launch.source)?;
         Kernel::new(tactic, launch, module, self.machine)
@@ -204,6 +231,6 @@ impl<'a> Tuner<'a> {
             true => fastrand::Rng::with_seed(key[0].into()).choose_multiple(tactics, count),
             false => tactics.into_iter().take(count).collect(),
         };
-        Problem { key, position, candidates, choice }
+        Problem { key, position, candidates, choice, finalists: Vec::new() }
     }
 }

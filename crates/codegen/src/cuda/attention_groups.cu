@@ -1,91 +1,135 @@
 // Flash attention on Hopper's `wgmma`. Each warpgroup takes 64 queries, and all share the keys and
-// values, which the copy engine brings in slices of 64 channels.
+// values, which the copy engine brings in slices of 64 channels. A block goes from one tile of queries
+// to the next, and the copies run ahead across that border.
 // The host defines GROUPS, RESIDENT, MOST_STAGES, CHANNELS, start_keys, multiply_keys and multiply_values.
 
 constexpr int KEY_SLICES = (CHANNELS + 63) / 64, VALUE_SLICES = WIDTH / 64;
-constexpr int QUERY_SLICE_BYTES = GROUPS * 64 * 128, SLICE_BYTES = KEYS * 128;
-constexpr int STAGE_BYTES = (KEY_SLICES + VALUE_SLICES) * SLICE_BYTES;
+constexpr int QUERY_SLICE_BYTES = GROUPS * 64 * 128, QUERY_BYTES = KEY_SLICES * QUERY_SLICE_BYTES;
+constexpr int SLICE_BYTES = KEYS * 128, STAGE_BYTES = (KEY_SLICES + VALUE_SLICES) * SLICE_BYTES;
+
+struct Tile {
+  int batch, row;
+
+  INLINE Tile(const Params& p, u32 index) {
+    index = in_turn(index, p.tiles, p.backwards);
+    batch = index / p.row_tiles;
+    row = (index - batch * p.row_tiles) * 64 * GROUPS;
+  }
+};
+
+struct Ring {
+  u32 memory;
+  Barrier has_keys, has_values, empty;
+  int slot = 0, phase = 0;
+
+  INLINE u32 stage() const { return memory + slot * STAGE_BYTES; }
+
+  // Two tiles' queries lie behind the stages. There are too few stages to reach a third.
+  INLINE u32 queries(const Params& p, int count) const { return memory + p.stages * STAGE_BYTES + count % 2 * QUERY_BYTES; }
+
+  INLINE void advance(const Params& p) {
+    if (++slot == p.stages) slot = 0, phase ^= 1;
+  }
+};
+
+// The first warp also issues the copies.
+struct Loader {
+  Ring ring;
+  int index = blockIdx.x, count = 0, key = 0, sample, head, row;
+
+  INLINE void load_step(const Params& p) {
+    if (index >= p.tiles) return;
+    if (key == 0) {
+      const Tile tile(p, index);
+      sample = (u32)tile.batch / p.heads, head = tile.batch - sample * p.heads, row = tile.row;
+    }
+    if (is_elected()) {
+      const Barrier has_keys = ring.has_keys[ring.slot], has_values = ring.has_values[ring.slot];
+      ring.empty[ring.slot].wait(ring.phase ^ 1);
+      has_keys.expect(KEY_SLICES * SLICE_BYTES + (key == 0 ? QUERY_BYTES : 0));
+      #pragma unroll
+      for (int slice = 0; slice < KEY_SLICES; slice++) {
+        const u32 queries = ring.queries(p, count) + slice * QUERY_SLICE_BYTES;
+        if (key == 0) copy_tile(queries, p.queries, has_keys, 128 * slice, row, head, sample);
+        copy_tile(ring.stage() + slice * SLICE_BYTES, p.keys, has_keys, 128 * slice, key, head, sample);
+      }
+      has_values.expect(VALUE_SLICES * SLICE_BYTES);
+      #pragma unroll
+      for (int slice = 0; slice < VALUE_SLICES; slice++) {
+        copy_tile(ring.stage() + (KEY_SLICES + slice) * SLICE_BYTES, p.values, has_values, 128 * slice, key, head, sample);
+      }
+    }
+    __syncwarp();
+    ring.advance(p);
+    if ((key += KEYS) >= p.length) key = 0, index += gridDim.x, count++;
+  }
+};
+
+INLINE void multiply_by_keys(float (&dots)[KEYS / 2], u32 queries, u32 stage) {
+  begin_multiplies();
+  #pragma unroll
+  for (int k = 0; k < (CHANNELS + 15) / 16; k++) {
+    const u64 own = tile_descriptor<128>(queries) + k / 4 * (QUERY_SLICE_BYTES / 16) + k % 4 * 2;
+    const u64 keys = tile_descriptor<128>(stage) + k / 4 * (SLICE_BYTES / 16) + k % 4 * 2;
+    if (k == 0) start_keys(dots, own, keys);
+    else multiply_keys(dots, own, keys);
+  }
+  commit_multiplies();
+  await_multiplies<0>();
+  pin(dots);
+}
+
+INLINE void multiply_by_values(float (&sums)[WIDTH / 2], u32 (&weights)[KEYS / 4], u32 stage) {
+  const u64 values = tile_descriptor<128>(stage + KEY_SLICES * SLICE_BYTES);
+  pin(sums), pin(weights);
+  begin_multiplies();
+  #pragma unroll
+  for (int i = 0; i < KEYS / 16 * VALUE_SLICES; i++) {
+    const int k = i / VALUE_SLICES, slice = i % VALUE_SLICES;
+    multiply_values(sums + 32 * slice, weights + 4 * k, values + slice * (SLICE_BYTES / 16) + k * 128);
+  }
+  commit_multiplies();
+  await_multiplies<0>();
+  pin(sums);
+}
 
 KERNEL(128 * GROUPS, RESIDENT) {
   __shared__ u64 barriers[3 * MOST_STAGES];
-  const Barrier has_keys = {shared_address(barriers)}, has_values = has_keys[MOST_STAGES], empty = has_values[MOST_STAGES];
-  const u32 queries = tile_memory(), ring = queries + KEY_SLICES * QUERY_SLICE_BYTES;
-  const int warp = warp_number(), steps = (p.length + KEYS - 1) / KEYS;
-  const int batch = blockIdx.x / p.row_tiles, first_row = blockIdx.x % p.row_tiles * 64 * GROUPS;
-  const int sample = batch / p.heads, head = batch % p.heads;
-
-  auto load_step = [&](int step, int slot) {
-    const u32 stage = ring + slot * STAGE_BYTES;
-    has_keys[slot].expect(KEY_SLICES * (SLICE_BYTES + (step == 0 ? QUERY_SLICE_BYTES : 0)));
-    #pragma unroll
-    for (int slice = 0; slice < KEY_SLICES; slice++) {
-      if (step == 0) copy_tile(queries + slice * QUERY_SLICE_BYTES, p.queries, has_keys, 128 * slice, first_row, head, sample);
-      copy_tile(stage + slice * SLICE_BYTES, p.keys, has_keys[slot], 128 * slice, step * KEYS, head, sample);
-    }
-    has_values[slot].expect(VALUE_SLICES * SLICE_BYTES);
-    #pragma unroll
-    for (int slice = 0; slice < VALUE_SLICES; slice++) {
-      copy_tile(stage + (KEY_SLICES + slice) * SLICE_BYTES, p.values, has_values[slot], 128 * slice, step * KEYS, head, sample);
-    }
-  };
-
+  const Barrier first = {shared_address(barriers)};
+  Ring ring = {tile_memory(), first, first[MOST_STAGES], first[2 * MOST_STAGES]};
+  Loader loader = {ring};
+  const int warp = warp_number();
   if (threadIdx.x < p.stages) {
-    has_keys[threadIdx.x].init(1), has_values[threadIdx.x].init(1), empty[threadIdx.x].init(4 * GROUPS);
+    ring.has_keys[threadIdx.x].init(1), ring.has_values[threadIdx.x].init(1), ring.empty[threadIdx.x].init(4 * GROUPS);
     publish_barriers();
   }
   if (threadIdx.x == 32) prefetch_map(p.queries), prefetch_map(p.keys), prefetch_map(p.values);
   admit_next_kernel();
   __syncthreads();
   await_previous_kernel();
-  if (warp == 0 && is_elected()) {
-    for (int step = 0; step < p.stages; step++) load_step(step, step);
+  #pragma unroll 1
+  for (int stage = 1; stage < p.stages && warp == 0; stage++) loader.load_step(p);
+
+  for (int index = blockIdx.x, count = 0; index < p.tiles; index += gridDim.x, count++) {
+    const Tile tile(p, index);
+    const u32 queries = ring.queries(p, count) + warp / 4 * 64 * 128;
+    Softmax softmax = {tile.batch, tile.row + 16 * warp + (int)threadIdx.x % 32 / 4};
+    float sums[WIDTH / 2] = {};
+    each_step(p, [&](int step, auto whole) {
+      const Masks masks = softmax.fetch<whole.IS_SET>(p, step * KEYS);
+      float dots[KEYS / 2];
+      u32 weights[KEYS / 4];
+      // Other warpgroups may still read the stage before this one, so sharers refill it a little later.
+      if (GROUPS == 1 && warp == 0) loader.load_step(p);
+      ring.has_keys[ring.slot].wait(ring.phase);
+      multiply_by_keys(dots, queries, ring.stage());
+      if (GROUPS > 1 && warp == 0) loader.load_step(p);
+      softmax.weigh<whole.IS_SET>(p, step * KEYS, masks, dots, weights, sums);
+      ring.has_values[ring.slot].wait(ring.phase);
+      multiply_by_values(sums, weights, ring.stage());
+      if (threadIdx.x % 32 == 0) ring.empty[ring.slot].arrive();
+      ring.advance(p);
+    });
+    softmax.finish(p, sums);
   }
-  __syncwarp();
-
-  Softmax softmax = {batch, first_row + 16 * warp + (int)threadIdx.x % 32 / 4};
-  float sums[WIDTH / 2] = {};
-  int slot = 0, phase = 0;
-  each_step(p, [&](int step, auto whole) {
-    const u32 stage = ring + slot * STAGE_BYTES;
-    const Masks masks = softmax.fetch<whole.IS_SET>(p, step * KEYS);
-    float dots[KEYS / 2];
-    has_keys[slot].wait(phase);
-    begin_multiplies();
-    #pragma unroll
-    for (int k = 0; k < (CHANNELS + 15) / 16; k++) {
-      const u64 own = tile_descriptor<128>(queries + k / 4 * QUERY_SLICE_BYTES + warp / 4 * 64 * 128) + k % 4 * 2;
-      const u64 keys = tile_descriptor<128>(stage + k / 4 * SLICE_BYTES) + k % 4 * 2;
-      if (k == 0) start_keys(dots, own, keys);
-      else multiply_keys(dots, own, keys);
-    }
-    commit_multiplies();
-    await_multiplies<0>();
-    pin(dots);
-
-    // The stage before this one is refilled late, so that the other warpgroups are likely done with it.
-    if (step > 0 && step - 1 + p.stages < steps && warp == 0 && is_elected()) {
-      const int before = slot == 0 ? p.stages - 1 : slot - 1;
-      empty[before].wait(slot == 0 ? phase ^ 1 : phase);
-      load_step(step - 1 + p.stages, before);
-    }
-    __syncwarp();
-
-    u32 weights[KEYS / 4];
-    softmax.weigh<whole.IS_SET>(p, step * KEYS, masks, dots, weights, sums);
-    has_values[slot].wait(phase);
-    pin(sums), pin(weights);
-    begin_multiplies();
-    #pragma unroll
-    for (int i = 0; i < KEYS / 16 * VALUE_SLICES; i++) {
-      const int k = i / VALUE_SLICES, slice = i % VALUE_SLICES;
-      const u32 values = stage + (KEY_SLICES + slice) * SLICE_BYTES + k * 16 * 128;
-      multiply_values(sums + 32 * slice, weights + 4 * k, tile_descriptor<128>(values));
-    }
-    commit_multiplies();
-    await_multiplies<0>();
-    pin(sums);
-    if (threadIdx.x % 32 == 0) empty[slot].arrive();
-    if (++slot == p.stages) slot = 0, phase ^= 1;
-  });
-  softmax.finish(p, sums);
 }

@@ -2,6 +2,10 @@
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
+// Every other kernel goes through its tiles backwards. It then starts with what the one before it
+// wrote last, which is still in the cache.
+INLINE u32 in_turn(u32 index, u32 count, bool backwards) { return backwards ? count - 1 - index : index; }
+
 #ifdef __CUDA_ARCH__
 #define KERNEL(threads, resident) \
   extern "C" __global__ void __launch_bounds__(threads, resident) kernel(const __grid_constant__ Params p)

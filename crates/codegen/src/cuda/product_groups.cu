@@ -58,6 +58,7 @@ struct Share {
         steps(SPLIT > 1 ? p.steps * (rank + 1) / SPLIT - first_step : p.steps) {}
 
   INLINE Tile tile(const Params& p, u32 index) const {
+    index = in_turn(index, p.tiles, p.backwards);
     const u32 batch = index / p.tiles_in_batch, within = index - batch * p.tiles_in_batch;
     const int outer = within / p.inner_tiles, inner = within - outer * p.inner_tiles;
     const int down = p.rows_are_inner ? inner : outer, across = p.rows_are_inner ? outer : inner;

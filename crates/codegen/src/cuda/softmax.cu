@@ -3,6 +3,10 @@
 // The host defines KEYS (of one step), WIDTH (the padded columns of the values), Operand,
 // ZERO_IF_MASKED, and for SCORE_LANES keys at a time ScoreFetched, score_fetch and score.
 
+// A row's peak may lag this far behind its greatest score. Weights then reach 148, which any float
+// holds as well as it holds 1, and the sums seldom need rescaling.
+constexpr float SLACK = 5;
+
 struct Masks { ScoreFetched parts[KEYS / 2 / SCORE_LANES]; };
 
 struct Softmax {
@@ -27,11 +31,28 @@ struct Softmax {
     return masks;
   }
 
-  // Turns dot products into weights, packed as the next product's operand, and rescales the sums so far.
+  // What is subtracted from a row's scores.
+  INLINE float shift(int lower) const { return peaks[lower] == -INFINITE ? 0 : peaks[lower]; }
+
+  INLINE void raise_peaks(float (&latest)[2], float (&sums)[WIDTH / 2]) {
+    float decays[2];
+    #pragma unroll
+    for (int lower = 0; lower < 2; lower++) {
+      const float earlier = peaks[lower];
+      latest[lower] = fmaxf(latest[lower], __shfl_xor_sync(~0u, latest[lower], 1));
+      peaks[lower] = fmaxf(latest[lower], __shfl_xor_sync(~0u, latest[lower], 2));
+      decays[lower] = fast_exp(earlier - shift(lower));
+      totals[lower] *= decays[lower];
+    }
+    #pragma unroll
+    for (int i = 0; i < WIDTH / 2; i++) sums[i] *= decays[i / 2 % 2];
+  }
+
+  // Turns dot products into weights, packed as the next product's operand.
   template <bool IS_WHOLE>
   INLINE void weigh(const Params& p, int first_key, const Masks& masks, float (&dots)[KEYS / 2],
                     u32 (&weights)[KEYS / 4], float (&sums)[WIDTH / 2]) {
-    float latest[2] = {peaks[0], peaks[1]}, shifts[2], decays[2];
+    float latest[2] = {peaks[0], peaks[1]};
     #pragma unroll
     for (int i = 0; i < KEYS / 2; i++) {
       const int key = first_key + key_of(i);
@@ -39,24 +60,23 @@ struct Softmax {
       if (!IS_WHOLE && key >= p.length) dots[i] = -INFINITE;
       latest[i / 2 % 2] = fmaxf(latest[i / 2 % 2], dots[i]);
     }
-    #pragma unroll
-    for (int lower = 0; lower < 2; lower++) {
-      latest[lower] = fmaxf(latest[lower], __shfl_xor_sync(~0u, latest[lower], 1));
-      latest[lower] = fmaxf(latest[lower], __shfl_xor_sync(~0u, latest[lower], 2));
-      shifts[lower] = latest[lower] == -INFINITE ? 0 : latest[lower];
-      decays[lower] = fast_exp(peaks[lower] - shifts[lower]);
-      peaks[lower] = latest[lower];
-      totals[lower] *= decays[lower];
+    if (__any_sync(~0u, (latest[0] > peaks[0] + SLACK) | (latest[1] > peaks[1] + SLACK))) raise_peaks(latest, sums);
+
+    float shifts[2] = {shift(0), shift(1)};
+    // Scaling and shifting in one instruction is not exact enough where a mask made a whole row huge.
+    if (__any_sync(~0u, fmaxf(fabsf(shifts[0]), fabsf(shifts[1])) > 512)) {
+      #pragma unroll
+      for (int i = 0; i < KEYS / 2; i++) dots[i] -= shifts[i / 2 % 2];
+      shifts[0] = shifts[1] = 0;
+      __syncwarp();
     }
     #pragma unroll
     for (int i = 0; i < KEYS / 4; i++) {
-      // Subtracting first is exact even for masks near the greatest float.
-      const float first = fast_exp(dots[2 * i] - shifts[i % 2]), second = fast_exp(dots[2 * i + 1] - shifts[i % 2]);
+      const float offset = shifts[i % 2] * -LOG2_E;
+      const float first = fast_exp2(fmaf(dots[2 * i], LOG2_E, offset)), second = fast_exp2(fmaf(dots[2 * i + 1], LOG2_E, offset));
       totals[i % 2] += first + second;
       weights[i] = narrow(Operand{}, first, second);
     }
-    #pragma unroll
-    for (int i = 0; i < WIDTH / 2; i++) sums[i] *= decays[i / 2 % 2];
   }
 
   INLINE void finish(const Params& p, const float (&sums)[WIDTH / 2]) const {

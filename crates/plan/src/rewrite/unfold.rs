@@ -35,7 +35,7 @@ pub fn product(pass: &mut Pass, value: Value, options: &Options) -> Result<Optio
     }
     let fits_one_step = filter.iter().product::<usize>() * size <= 2 * STEP_BYTES;
     let kept = if fits_one_step { 0 } else { window.len() - 1 };
-    with_taps_as_channels(builder, node, x, weights, window, kept, 16 / size).map(Some)
+    with_taps_as_channels(builder, node, x, weights, window, kept, STEP_BYTES / size).map(Some)
 }
 
 /// Gives a convolution of few channels, such as an image's three, rows long enough for tensor cores:

@@ -65,7 +65,7 @@ fn is_sensible(tile: GroupTile, machine: Machine, product: &Product) -> bool {
 /// An estimate of the time that the busiest multiprocessor takes.
 fn clocks(tile: GroupTile, machine: Machine, product: &Product) -> f64 {
     /// The bytes a clock that L2 gives to one multiprocessor alone, and to each when all ask.
-    const FETCH_RATES: [f64; 2] = [60.0, 42.0];
+    const FETCH_RATES: [f64; 2] = [70.0, 56.0];
     const FETCH_LATENCY: f64 = 900.0;
     let [rows, columns, step] = [tile.rows(), tile.columns, tile.step].map(|size| size as f64);
     let blocks = tile.blocks(product);
@@ -79,11 +79,12 @@ fn clocks(tile: GroupTile, machine: Machine, product: &Product) -> f64 {
     let summing = tile.steps(product).div_ceil(tile.split) as f64 * multiplying.max(fetching).max(waiting);
     let instructions = (product.epilogue.instructions.len() as f64).clamp(4.0, 16.0);
     let finishing = 300.0 + rows * columns / tile.split as f64 * instructions / 128.0;
-    let exchanging = if tile.split > 1 { 700.0 + tile.exchange_bytes() as f64 / 40.0 } else { 0.0 };
+    let exchanging = if tile.split > 1 { 700.0 + tile.exchange_bytes() as f64 / 20.0 } else { 0.0 };
 
     let overlaps = tile.alternates || together > 1.0;
     let each = if overlaps { summing.max(finishing) } else { summing + finishing };
-    // A block that fills its multiprocessor keeps the next kernel from starting early.
-    let starting = if tile.neighbours > 1 { 0.0 } else { 500.0 };
+    // A block that fills its multiprocessor keeps the next kernel from starting early; a pair must meet first.
+    let starting = if tile.neighbours > 1 { 0.0 } else { 150.0 };
+    let starting = starting + if tile.sharers > 1 { 700.0 } else { 0.0 };
     starting + summing + finishing + exchanging + (waves - 1.0) * (each + exchanging)
 }

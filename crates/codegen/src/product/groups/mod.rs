@@ -132,6 +132,7 @@ pub fn launch(mut source: Source, product: &Product, tile: GroupTile) -> Launch 
     let parameters = &mut source.parameters;
     parameters.add("a", Field::Map(maps::activations(product, tile)));
     parameters.add("b", Field::Map(maps::weights(product, tile)));
+    parameters.add("backwards", Field::Backwards);
     parameters.add("upcoming", Field::Upcoming);
     parameters.add("upcoming_bytes", Field::UpcomingBytes);
     parameters.ints([

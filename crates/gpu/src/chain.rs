@@ -1,0 +1,71 @@
+//! Decides among close tactics by timing the whole plan.
+//!
+//! A kernel that follows itself does not show how it shares the multiprocessors with its real neighbours,
+//! what it finds in the cache, or what its power draw does to the clock.
+
+use crate::branches::Branches;
+use crate::kernel::Bound;
+use crate::stopwatch::Stopwatch;
+use crate::tune::{Progress, Tuner};
+use crate::workspace::Addresses;
+use anyhow::Result;
+use itertools::Itertools;
+use std::time::{Duration, Instant};
+use truexec_codegen::Tactic;
+use truexec_cuda::Stream;
+
+const BUDGET: Duration = Duration::from_millis(2000);
+const ROUNDS: usize = 3;
+/// A smaller gain, as a share of the whole plan's time, may be noise.
+const LEAST_GAIN: f64 = 0.0007;
+
+/// Tries each problem's finalists in turn, the problems that take the most time first, until the budget is spent.
+pub fn refine(tuner: &mut Tuner, stream: &Stream, addresses: &Addresses, progress: Progress) -> Result<()> {
+    let (device, counts) = (tuner.library.device, tuner.posed.iter().copied().counts());
+    let total_ms = |number: &usize| tuner.problems[*number].finalists[0].1 * counts[number] as f64;
+    let open = tuner.problems.iter().positions(|problem| problem.finalists.len() > 1);
+    let open = open.sorted_by(|a, b| total_ms(b).total_cmp(&total_ms(a))).collect_vec();
+    if open.is_empty() || tuner.posed.len() < 3 {
+        return Ok(());
+    }
+    let (gpu, serial, _quiet) = (&device.gpu, Branches::serial(addresses.plan), device.quiet());
+    let bind = |position| tuner.chosen(position)?.bind_in_chain(gpu, addresses, position);
+    let mut chain: Vec<_> = (0..tuner.posed.len()).map(bind).try_collect()?;
+    let (stopwatch, started) = (Stopwatch::new(gpu, stream)?, Instant::now());
+    for (done, &number) in open.iter().enumerate().take_while(|_| started.elapsed() < BUDGET) {
+        progress("Tuning the chain", done, open.len());
+        let tactics = tuner.problems[number].finalists.iter().map(|finalist| finalist.0).collect_vec();
+        let mut chains = vec![chain];
+        for &tactic in &tactics[1..] {
+            chains.push(with_tactic(tuner, addresses, &chains[0], number, tactic)?);
+        }
+        // SAFETY: the addresses are borrowed, and every run ends before the graphs are dropped.
+        let times = unsafe {
+            let graphs: Vec<_> =
+                chains.iter().map(|chain| serial.capture(gpu, stream, chain)).try_collect()?;
+            stopwatch.graphs(&graphs, ROUNDS)?
+        };
+        let best = times.iter().copied().position_min_by(f64::total_cmp).unwrap_or(0);
+        let best = if times[best] < (1.0 - LEAST_GAIN) * times[0] { best } else { 0 };
+        for (tactic, time) in tactics.iter().zip(&times).filter(|_| device.settings.logs) {
+            eprintln!("chain\t{number}\t{tactic}\t{:.1} us", time * 1e3);
+        }
+        tuner.problems[number].choice = Some(tactics[best]);
+        chain = chains.swap_remove(best);
+    }
+    Ok(())
+}
+
+fn with_tactic(
+    tuner: &Tuner,
+    addresses: &Addresses,
+    chain: &[Bound],
+    problem: usize,
+    tactic: Tactic,
+) -> Result<Vec<Bound>> {
+    let (gpu, mut chain) = (&tuner.library.device.gpu, chain.to_vec());
+    for position in tuner.posed.iter().positions(|&posed| posed == problem) {
+        chain[position] = tuner.kernel(position, tactic)?.bind_in_chain(gpu, addresses, position)?;
+    }
+    Ok(chain)
+}
