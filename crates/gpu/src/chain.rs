@@ -16,8 +16,6 @@ use truexec_cuda::Stream;
 
 const BUDGET: Duration = Duration::from_millis(2000);
 const ROUNDS: usize = 3;
-/// A smaller gain, as a share of the whole plan's time, may be noise.
-const LEAST_GAIN: f64 = 0.0007;
 
 /// Tries each problem's finalists in turn, the problems that take the most time first, until the budget is spent.
 pub fn refine(tuner: &mut Tuner, stream: &Stream, addresses: &Addresses, progress: Progress) -> Result<()> {
@@ -43,12 +41,15 @@ pub fn refine(tuner: &mut Tuner, stream: &Stream, addresses: &Addresses, progres
         let times = unsafe {
             let graphs: Vec<_> =
                 chains.iter().map(|chain| serial.capture(gpu, stream, chain)).try_collect()?;
-            stopwatch.graphs(&graphs, ROUNDS)?
+            stopwatch.samples(&graphs, ROUNDS)?
         };
-        let best = times.iter().copied().position_min_by(f64::total_cmp).unwrap_or(0);
-        let best = if times[best] < (1.0 - LEAST_GAIN) * times[0] { best } else { 0 };
-        for (tactic, time) in tactics.iter().zip(&times).filter(|_| device.settings.logs) {
-            eprintln!("chain\t{number}\t{tactic}\t{:.1} us", time * 1e3);
+        // A clock that a power limit moves about must not decide, so every run has to be faster.
+        let slowest = times.iter().map(|times| times[times.len() - 1]);
+        let best =
+            slowest.enumerate().filter(|&(_, time)| time < times[0][0]).min_by(|a, b| a.1.total_cmp(&b.1));
+        let best = best.map_or(0, |(best, _)| best);
+        for (tactic, times) in tactics.iter().zip(&times).filter(|_| device.settings.logs) {
+            eprintln!("chain\t{number}\t{tactic}\t{times:.4?} ms");
         }
         tuner.problems[number].choice = Some(tactics[best]);
         chain = chains.swap_remove(best);

@@ -38,11 +38,21 @@ impl<'a> Stopwatch<'a> {
         Ok(times.into_iter().map(|time| time / repeats as f64).collect())
     }
 
-    /// The median milliseconds of each graph. They take turns, so that a change of clocks hits all alike.
+    /// The median milliseconds of each graph.
+    ///
+    /// # Safety
+    /// As for [`Stopwatch::samples`].
+    pub unsafe fn graphs(&self, graphs: &[Graph], rounds: usize) -> Result<Vec<f64>> {
+        // SAFETY: the caller gives the same promise.
+        let samples = unsafe { self.samples(graphs, rounds) }?;
+        Ok(samples.iter().map(|times| times[(times.len() - 1) / 2]).collect())
+    }
+
+    /// Each graph's milliseconds, sorted. The graphs take turns, so that a change of clocks hits all alike.
     ///
     /// # Safety
     /// The memory that the graphs use must be allocated.
-    pub unsafe fn graphs(&self, graphs: &[Graph], rounds: usize) -> Result<Vec<f64>> {
+    pub unsafe fn samples(&self, graphs: &[Graph], rounds: usize) -> Result<Vec<Vec<f64>>> {
         let mut times = vec![Vec::new(); graphs.len()];
         let least = |times: &[f64]| times.iter().copied().fold(f64::INFINITY, f64::min);
         for round in 0..rounds {
@@ -52,9 +62,8 @@ impl<'a> Stopwatch<'a> {
                 times.push(self.time(|| unsafe { self.stream.replay(graph) })?);
             }
         }
-        let median =
-            |times: &Vec<f64>| times.iter().copied().sorted_by(f64::total_cmp).nth((times.len() - 1) / 2);
-        Ok(times.iter().filter_map(median).collect())
+        times.iter_mut().for_each(|times| times.sort_by(f64::total_cmp));
+        Ok(times)
     }
 
     /// The first run keeps the GPU busy while the host enqueues the second, which alone is timed.

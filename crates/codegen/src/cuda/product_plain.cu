@@ -1,5 +1,5 @@
 // A product without tensor cores: it takes every problem, runs FP32, and is the reference for the
-// other tactics. The host defines TILE (rows and columns of a block), Operand and ROUNDS_TO_TF32.
+// other tactics. The host defines TILE (rows and columns of a block), Operand, IS_ALIGNED and ROUNDS_TO_TF32.
 
 constexpr int THREADS = 2 * TILE, DEPTH = 16, ROWS_EACH = TILE / 16;
 
@@ -9,38 +9,56 @@ INLINE float as_multiplied(float x) {
   return ROUNDS_TO_TF32 && x == x ? __uint_as_float((__float_as_uint(x) + 0x1000) & ~0x1fffu) : x;
 }
 
-// Reads 8 channels, of which the first `count` exist.
-INLINE void read_channels(Sum (&values)[8], const Operand* from, int count) {
-  constexpr int WIDE = least(8, 16 / sizeof(Operand));
-  if (count >= 8 && (u64)from % (WIDE * sizeof(Operand)) == 0) {
-    #pragma unroll
-    for (int i = 0; i < 8; i++) values[i] = as_multiplied(get(load<WIDE>(from + i / WIDE * WIDE), i % WIDE));
-  } else {
-    #pragma unroll
-    for (int i = 0; i < 8; i++) values[i] = i < count ? as_multiplied(get(load<1>(from + i), 0)) : 0;
-  }
-}
+// Four channels, of which the first `count` exist. An aligned row may be read up to its next 16 bytes.
+struct Channels {
+  Pack<Operand, IS_ALIGNED ? 4 : 1> packs[IS_ALIGNED ? 1 : 4];
+  int count;
 
-KERNEL(THREADS, 1) {
-  __shared__ Pack<Sum, 4> activations[DEPTH][TILE / 4], weights[DEPTH][TILE / 4];
+  INLINE void read(const Operand* from, int existing) {
+    count = existing;
+    #pragma unroll
+    for (int i = 0; i < (IS_ALIGNED ? 1 : 4); i++) {
+      if (i < count) packs[i] = load<IS_ALIGNED ? 4 : 1>(from + i);
+    }
+  }
+
+  INLINE Sum operator[](int i) const {
+    return i < count ? as_multiplied(IS_ALIGNED ? get(packs[0], i) : get(packs[i], 0)) : 0;
+  }
+};
+
+// The two halves of a run lie apart, so that neighbouring threads read neighbouring banks.
+constexpr int place_of_four(int four) { return four / 2 + four % 2 * (TILE / RUN); }
+
+KERNEL(THREADS, 2) {
+  __shared__ Pack<Sum, 4> activations[DEPTH][TILE / 4 + 1], weights[DEPTH][TILE / 4 + 1];
   admit_next_kernel();
   const int column_tiles = (p.columns + TILE - 1) / TILE, row_tiles = (p.rows + TILE - 1) / TILE;
   const int first_column = blockIdx.x % column_tiles * TILE, first_row = blockIdx.x / column_tiles % row_tiles * TILE;
   const int batch = blockIdx.x / column_tiles / row_tiles;
 
-  const int line = threadIdx.x % TILE, part = threadIdx.x / TILE * 8;
-  const Origin origin = origin_of(p, least(first_row + line, p.rows - 1));
-  const Operand* a = p.a + batch * p.a_batch_stride + part;
-  const Operand* b = p.b + batch * p.b_batch_stride + part;
-  b += (i64)least(first_column + line, p.columns - 1) * p.taps * p.b_row_stride;
+  // A thread fetches four channels of two rows and of two columns.
+  const int part = threadIdx.x % 4 * 4, lines[2] = {(int)threadIdx.x / 4, (int)threadIdx.x / 4 + TILE / 2};
+  const Operand *a[2], *b[2];
+  Point corners[2];
+  #pragma unroll
+  for (int i = 0; i < 2; i++) {
+    const Origin origin = origin_of(p, least(first_row + lines[i], p.rows - 1));
+    const i64 column = least(first_column + lines[i], p.columns - 1);
+    corners[i] = origin.corner;
+    a[i] = p.a + batch * p.a_batch_stride + origin.pixel * p.a_row_stride;
+    b[i] = p.b + batch * p.b_batch_stride + column * p.taps * p.b_row_stride;
+  }
   Tap tap;
   int channel = 0;
-  Sum next_a[8], next_b[8];
+  Channels next_a[2] = {}, next_b[2] = {};
   auto read_next = [&] {
-    const int count = p.channels - channel - part;
-    const i64 pixel = origin.pixel + tap.pixels(p);
-    read_channels(next_a, a + pixel * p.a_row_stride + channel, tap.is_inside(p, origin.corner) ? count : 0);
-    read_channels(next_b, b + tap.number * p.b_row_stride + channel, count);
+    const int first = channel + part, count = p.channels - first;
+    #pragma unroll
+    for (int i = 0; i < 2; i++) {
+      next_a[i].read(a[i] + tap.pixels(p) * p.a_row_stride + first, tap.is_inside(p, corners[i]) ? count : 0);
+      next_b[i].read(b[i] + tap.number * p.b_row_stride + first, count);
+    }
     if ((channel += DEPTH) >= p.channels) channel = 0, tap.advance(p);
   };
 
@@ -52,8 +70,9 @@ KERNEL(THREADS, 1) {
     __syncthreads();
     #pragma unroll
     for (int i = 0; i < 8; i++) {
-      activations[part + i][line / 4].words[line % 4] = next_a[i];
-      weights[part + i][line / 4].words[line % 4] = next_b[i];
+      const int line = lines[i / 4], k = part + i % 4;
+      activations[k][line / 4].words[line % 4] = next_a[i / 4][i % 4];
+      weights[k][place_of_four(line / 4)].words[line % 4] = next_b[i / 4][i % 4];
     }
     __syncthreads();
     if ((goes_on = tap.number < p.taps)) read_next();
@@ -63,7 +82,7 @@ KERNEL(THREADS, 1) {
       for (int i = 0; i < ROWS_EACH * RUN; i++) {
         const int down = i / RUN, across = i % RUN;
         sums[down][across] += activations[k][row / 4 + down / 4].words[down % 4] *
-                              weights[k][column / 4 + across / 4].words[across % 4];
+                              weights[k][place_of_four(column / 4) + place_of_four(across / 4)].words[across % 4];
       }
     }
   }

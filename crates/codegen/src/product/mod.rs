@@ -26,7 +26,7 @@ pub fn tactics(generator: &Generator, product: &Product) -> Vec<Tactic> {
     if !tiles.is_empty() {
         return tiles.into_iter().map(Tactic::Warps).collect();
     }
-    let fills_the_gpu = tile_count(product, 128, 128) >= generator.machine.multiprocessors;
+    let fills_the_gpu = tile_count(product, 128, 128) >= generator.machine.multiprocessors / 2;
     if fills_the_gpu { vec![Tactic::LargeTiles, Tactic::Plain] } else { Vec::new() }
 }
 
@@ -43,6 +43,7 @@ pub fn launch(generator: &Generator, product: &Product, tactic: Tactic) -> Launc
 fn plain(mut source: Source, product: &Product, tile: usize) -> Launch {
     describe_operands(&mut source, product);
     source.constants([("TILE", tile)]);
+    source.flag("IS_ALIGNED", groups_are_aligned(product));
     source.flag("ROUNDS_TO_TF32", product.precision == Precision::Tf32);
     source.append(include_str!("../cuda/product_plain.cu"));
     source.finish(Grid::new(tile_count(product, tile, tile), 2 * tile))
@@ -50,6 +51,11 @@ fn plain(mut source: Source, product: &Product, tile: usize) -> Launch {
 
 fn tile_count(product: &Product, rows: usize, columns: usize) -> usize {
     product.domain[0] * product.domain[1].div_ceil(rows) * product.domain[2].div_ceil(columns)
+}
+
+/// Whether each group of a convolution starts at a multiple of 16 bytes, as every row does.
+fn groups_are_aligned(product: &Product) -> bool {
+    (product.a.batch_stride * element_bytes(product)).is_multiple_of(16)
 }
 
 fn sum_type(product: &Product) -> DType {

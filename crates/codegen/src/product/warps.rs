@@ -1,6 +1,6 @@
 //! Products on `mma.sync`: which tiles fit a GPU, and how one is launched.
 
-use super::{describe_operands, element_bytes, tile_count};
+use super::{describe_operands, element_bytes, groups_are_aligned, tile_count};
 use crate::scalar::storage_type;
 use crate::source::Source;
 use crate::{Grid, Launch, Machine};
@@ -45,8 +45,7 @@ pub fn tiles(machine: Machine, product: &Product) -> Vec<WarpTile> {
         Precision::Tf32 | Precision::Bf16 => 80,
         Precision::Fp8 => 89,
     };
-    if machine.architecture < oldest || !(product.a.batch_stride * element_bytes(product)).is_multiple_of(16)
-    {
+    if machine.architecture < oldest || !groups_are_aligned(product) {
         return Vec::new();
     }
     let fitted = |[rows, columns, down, across, step]: [usize; 5]| {

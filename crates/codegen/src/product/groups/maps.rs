@@ -1,7 +1,7 @@
 //! How the copy engine sees a product's operands, and which products it can serve.
 
 use super::GroupTile;
-use crate::product::{element_bytes, is_deep};
+use crate::product::{element_bytes, groups_are_aligned, is_deep};
 use crate::{Generator, MapWindow, TensorMap};
 use truexec_plan::{COLUMN_GROUP, Matrix, Precision, Product, Window};
 
@@ -12,11 +12,11 @@ pub fn depth_unit(product: &Product) -> usize {
 
 /// The bytes of a row in one stage, or `None` if the copy engine cannot fetch this product.
 pub fn step(generator: &Generator, product: &Product) -> Option<usize> {
-    let Product { a, b, window, domain: [batches, ..], .. } = product;
+    let Product { b, window, domain: [batches, ..], .. } = product;
     let bytes = element_bytes(product);
     let depth = product.channels * bytes;
     let batches_are_aligned = *batches == 1
-        || (a.batch_stride * bytes).is_multiple_of(16)
+        || groups_are_aligned(product)
             && b.batch_stride.is_multiple_of(COLUMN_GROUP * product.taps() * b.row_stride);
     let is_reachable =
         |[lower, upper, stride]: MapWindow| lower >= -128 && (-128..128).contains(&upper) && stride <= 8;
