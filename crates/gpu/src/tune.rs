@@ -224,7 +224,8 @@ impl<'a> Tuner<'a> {
             (self.library.device, self.generator().tactics(&self.plan.kernels[position].work));
         let earlier = self.library.saved.choice(&key).map(Vec::from).or_else(|| device.cache.get(KIND, &key));
         let is_earlier = |tactic: &Tactic| earlier.as_deref() == Some(tactic.to_string().as_bytes());
-        let lone_plain = (tactics == [Tactic::Plain]).then_some(Tactic::Plain);
+        let is_trivial = !device.settings.checks_all && is_one_launch(&self.plan.kernels[position].work);
+        let lone_plain = (is_trivial || tactics == [Tactic::Plain]).then_some(Tactic::Plain);
         let choice = tactics.iter().copied().chain([Tactic::Plain]).find(is_earlier).or(lone_plain);
         let count = if choice.is_some() { 0 } else { device.settings.candidates.unwrap_or(CANDIDATES) };
         let candidates = match device.settings.checks_all {
@@ -233,4 +234,9 @@ impl<'a> Tuner<'a> {
         };
         Problem { key, position, candidates, choice, finalists: Vec::new() }
     }
+}
+
+/// Whether the work is so little that any tactic takes just the time of a launch.
+fn is_one_launch(work: &Work) -> bool {
+    matches!(work, Work::Fused(fused) if fused.columns <= 16 && fused.rows * fused.columns <= 4096)
 }
