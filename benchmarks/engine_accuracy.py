@@ -85,7 +85,7 @@ def run(arguments: argparse.Namespace, scratch: Path) -> bool:
         return np.asarray(logits)
 
     def error(logits: np.ndarray) -> float:
-        return float(np.linalg.norm(logits - exact) / np.linalg.norm(exact))
+        return float(np.linalg.norm(logits - exact) / np.linalg.norm(exact - exact.mean()))
 
     def describe(logits: np.ndarray) -> str:
         return (

@@ -24,7 +24,7 @@ def test_the_figures_are_those_of_numpy(truexec):
     (found,) = result["outputs"]
     channels = np.linalg.norm(outputs - expected, axis=0) / np.linalg.norm(expected, axis=0)
     assert found["relative_error"] == pytest.approx(
-        np.linalg.norm(outputs - expected) / np.linalg.norm(expected)
+        np.linalg.norm(outputs - expected) / np.linalg.norm(expected - expected.mean())
     )
     assert found["largest_difference"] == pytest.approx(np.abs(outputs - expected).max())
     assert found["top1_agreement"] == (outputs.argmax(1) == expected.argmax(1)).mean() < 1

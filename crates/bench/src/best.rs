@@ -166,6 +166,7 @@ impl Search<'_> {
     fn quantized(&mut self, calibration: &Calibration, format: Format, precision: Precision) -> Result<()> {
         let mut options = self.budget.quantization.clone();
         options.format = format;
+        options.exclude.extend(calibration.layers_matching(self.options.pins.keys()));
         if self.consider(calibration.quantize(&options)?.model, precision, &[])? {
             return Ok(());
         }

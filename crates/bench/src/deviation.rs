@@ -16,6 +16,8 @@ const LOST: f64 = 0.75;
 const FEWEST_VALUES: usize = 16;
 /// Noise wipes out a few sparse channels. More than this share of them is a fault.
 const MOST_LOST: f64 = 0.1;
+/// The spread of a reference counts as at least this share of its size.
+const LEAST_SPREAD: f64 = 0.05;
 
 /// The comparison of one output with its reference.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -25,7 +27,8 @@ pub struct Deviation {
     pub name: String,
     /// Its shape, and that of the reference. Unless they agree, nothing else was compared.
     pub shapes: [Vec<usize>; 2],
-    /// The norm of the differences over the norm of the reference. For integers, the share that differs.
+    /// The norm of the differences over that of the reference less its mean, since an offset carries no
+    /// information. For integers, the share that differs.
     pub relative_error: f64,
     /// The greatest difference in one value.
     pub largest_difference: f64,
@@ -58,6 +61,8 @@ pub struct ChannelDeviation {
 /// Sums over pairs of a value and its reference.
 #[derive(Clone, Copy, Default)]
 struct Sums {
+    count: usize,
+    total: f64,
     errors: f64,
     values: f64,
     references: f64,
@@ -68,6 +73,7 @@ struct Sums {
 impl Sums {
     fn add(&mut self, value: f64, reference: f64) {
         if value.is_finite() && reference.is_finite() {
+            (self.count, self.total) = (self.count + 1, self.total + reference);
             self.errors += (value - reference).powi(2);
             self.values += value * value;
             self.references += reference * reference;
@@ -79,6 +85,15 @@ impl Sums {
     /// Beside a reference of zeros, the error is absolute.
     fn relative_error(&self) -> f64 {
         (self.errors / if self.references > 0.0 { self.references } else { 1.0 }).sqrt()
+    }
+
+    /// A few values, or nearly equal ones, have no spread to measure against.
+    fn error_over_spread(&self) -> f64 {
+        if self.count < FEWEST_VALUES || self.references == 0.0 {
+            return self.relative_error();
+        }
+        let spread = self.references - self.total.powi(2) / self.count as f64;
+        (self.errors / spread.max(LEAST_SPREAD.powi(2) * self.references)).sqrt()
     }
 }
 
@@ -117,7 +132,7 @@ impl Deviation {
             deviation.relative_error = differing as f64 / output.len().max(1) as f64;
             return Ok(deviation);
         }
-        deviation.relative_error = sums.relative_error();
+        deviation.relative_error = sums.error_over_spread();
         let row = shape.last().copied().filter(|&row| row > 1);
         deviation.top1_agreement = row.map(|row| top1_agreement(&values, &references, row));
         let axes = (0..shape.len()).filter(|&axis| shape[axis] > 1 && (axis == 1 || axis == shape.len() - 1));

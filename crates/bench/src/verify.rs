@@ -42,9 +42,10 @@ pub struct Culprit {
 pub fn usual_error(plan: &PlanSummary) -> f64 {
     let allowed = |precision| match precision {
         Precision::Fp32 => 1e-3,
-        Precision::Tf32 | Precision::Fp16 => 0.02,
-        Precision::Bf16 => 0.1,
-        _ => 0.25,
+        Precision::Tf32 | Precision::Fp16 => 0.05,
+        Precision::Bf16 => 0.2,
+        Precision::Int8 => 0.3,
+        _ => 0.5,
     };
     plan.kernels
         .iter()

@@ -94,7 +94,7 @@ pub fn adapt(
          truexec quantize MODEL -o quantized.onnx --precision {format} --calib DATA"
     );
     let (calibration, origin) = scales.calibrate(model, device, options)?;
-    let quantized = calibration.quantize(&scales.options(format))?;
+    let quantized = scales.quantize(&calibration, format, options)?;
     note(format!("quantized {}, from {origin}", coverage(&quantized)));
     quantized.notes.iter().for_each(note);
     Ok(quantized.model)

@@ -64,6 +64,18 @@ impl ScaleArgs {
         options
     }
 
+    /// A pin is obeyed, so a layer that `build` pins gets no Q/DQ.
+    pub fn quantize(
+        &self,
+        calibration: &Calibration,
+        format: Format,
+        build: &BuildOptions,
+    ) -> Result<Quantized> {
+        let mut options = self.options(format);
+        options.exclude.extend(calibration.layers_matching(build.pins.keys()));
+        calibration.quantize(&options)
+    }
+
     /// Learns the ranges of `model`, and says in a line or more from what. `build` settles free sizes
     /// where there are no samples.
     pub fn calibrate(

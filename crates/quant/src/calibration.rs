@@ -123,6 +123,12 @@ impl Calibration {
         matches!(self.ranges, Ranges::Measured(_))
     }
 
+    /// The names of the layers that could be quantized and that match any of `patterns`.
+    pub fn layers_matching<'a>(&self, patterns: impl Iterator<Item = &'a String> + Clone) -> Vec<String> {
+        let names = self.network.products.iter().map(|product| &self.network.labels[product.node]);
+        names.filter(|name| patterns.clone().any(|pattern| matches_pattern(pattern, name))).cloned().collect()
+    }
+
     /// The ranges as TensorRT's calibration cache. It has no place for smoothing or corrected biases.
     pub fn cache(&self, options: &Options) -> Result<Cache> {
         ensure!(

@@ -2,7 +2,6 @@
 
 use super::line::Line;
 use super::log::{info, warn};
-use super::shapes::matches;
 use super::values;
 use crate::scales::{ScaleArgs, coverage, format_of};
 use anyhow::{Context, Result, ensure};
@@ -74,14 +73,7 @@ fn with_scales(
     let scales = ScaleArgs { synthetic_scales: calib.is_none(), calib, ..ScaleArgs::default() };
     let (calibration, source) =
         scales.calibrate(model, device, options).context("cannot get the 8-bit scales")?;
-    let mut wanted = scales.options(format);
-    let mut quantized = calibration.quantize(&wanted)?;
-    // A pin is obeyed, so a pinned layer gets no Q/DQ.
-    let is_pinned = |node: &String| options.pins.keys().any(|pattern| matches(pattern, node));
-    wanted.exclude = quantized.layers.iter().map(|layer| layer.name.clone()).filter(is_pinned).collect();
-    if !wanted.exclude.is_empty() {
-        quantized = calibration.quantize(&wanted)?;
-    }
+    let quantized = scales.quantize(&calibration, format, options)?;
     quantized.notes.iter().for_each(warn);
     info(format!("Quantized {}, from {source}", coverage(&quantized)))?;
     Ok(quantized.model)
