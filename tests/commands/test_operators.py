@@ -158,6 +158,14 @@ def test_pools(truexec):
     side_by_side(truexec, nodes, {"x": floats(2, 3, 7, 8)})
 
 
+def test_large_windows_of_max_pooling(truexec):
+    nodes = [
+        "MaxPool<kernel_shape = [13, 13], pads = [6, 6, 6, 6]>(x)",
+        "MaxPool<kernel_shape = [9, 7], strides = [2, 3], dilations = [1, 2], ceil_mode = 1>(x)",
+    ]
+    side_by_side(truexec, nodes, {"x": floats(2, 3, 14, 17)})
+
+
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
 def test_resizes(truexec, mode):
     rules = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]

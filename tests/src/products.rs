@@ -70,7 +70,8 @@ pub fn cases() -> Vec<Case> {
                 Ok(vec![sketch.per_channel(ScalarOp::Add, sums, 1)?])
             }));
         }
-        cases.push(Case::new("matmul/epilogue", precision, tolerance, epilogue));
+        cases.push(Case::new("matmul/epilogue", precision, tolerance, |sketch| epilogue(sketch, 96)));
+        cases.push(Case::new("matmul/odd_epilogue", precision, tolerance, |sketch| epilogue(sketch, 141)));
     }
     for precision in [Precision::Fp32, Precision::Tf32, Precision::Fp16, Precision::Bf16] {
         cases.push(Case::new("conv/residual_blocks", precision, rounded_tolerance(precision), |sketch| {
@@ -91,9 +92,9 @@ pub fn cases() -> Vec<Case> {
 }
 
 /// A residual, a value for each row, an activation, and a second result with its heads split off.
-fn epilogue(sketch: &mut Sketch) -> Result<Vec<Value>> {
-    let (a, b) = (sketch.operand(&[2, 70, 64], false)?, sketch.operand(&[96, 64], true)?);
-    let (residual, per_row) = (sketch.floats(&[2, 70, 96]), sketch.floats(&[2, 70, 1]));
+fn epilogue(sketch: &mut Sketch, columns: usize) -> Result<Vec<Value>> {
+    let (a, b) = (sketch.operand(&[2, 70, 64], false)?, sketch.operand(&[columns, 64], true)?);
+    let (residual, per_row) = (sketch.floats(&[2, 70, columns]), sketch.floats(&[2, 70, 1]));
     let product = sketch.matmul_transposed(a, b)?;
     let sum = sketch.map(ScalarOp::Add, &[product, residual])?;
     let scaled = sketch.map(ScalarOp::Mul, &[sum, per_row])?;

@@ -7,6 +7,7 @@
 //   SHARERS      this many blocks take neighbouring rows, and each fetches a part of the weights for all
 //   SPLIT        this many blocks share one tile's depth, and exchange their sums
 //   STEP, DEPTH_UNIT   the bytes of a row in one stage, and of one element of the tensor maps
+//   SPACING      the distance between the columns of a run
 //   THREADS, RESIDENT, REGISTERS, TRADES_REGISTERS, MOST_STAGES
 
 constexpr int SUMMING = ALTERNATES ? 1 : GROUPS, TILE_ROWS = 64 * SLABS * SUMMING, CLUSTER = SHARERS * SPLIT;
@@ -213,10 +214,10 @@ struct ColumnTable {
   INLINE Staged read(u32 column) const {
     Staged staged;
     #pragma unroll
-    for (int i = 0; i < 2 * STAGED; i++) {
-      const Pack<u32, 4> four = words[i / 2][column / 4 + i % 2];
-      #pragma unroll
-      for (int lane = 0; lane < 4; lane++) staged.words[i / 2][i % 2 * 4 + lane] = four.words[lane];
+    for (int i = 0; i < RUN * STAGED; i++) {
+      const int lane = i % RUN, kind = i / RUN;
+      if (SPACING > 1) staged.words[kind][lane] = words[kind][column / 4 + lane].words[column % 4];
+      else staged.words[kind][lane] = words[kind][column / 4 + lane / 4].words[lane % 4];
     }
     return staged;
   }
@@ -226,7 +227,8 @@ INLINE void compute(const Params& p, const Share& share, Ring ring, Barrier arri
   __shared__ ColumnTable tables[GROUPS][2];
   const int group = GROUPS > 1 ? warp / 4 : 0, first_slab = ALTERNATES ? 0 : group * SLABS, turns = ALTERNATES ? GROUPS : 1;
   const Exchange exchange = {ring.memory, arrived, SPLIT > 1 ? share.rank : 0};
-  const int own_row = 64 * first_slab + warp % 4 * 16 + threadIdx.x % 32 / 4, own_column = threadIdx.x % 4 * RUN;
+  const int own_row = 64 * first_slab + warp % 4 * 16 + threadIdx.x % 32 / 4;
+  const int own_column = threadIdx.x % 4 * (SPACING > 1 ? 1 : RUN);
   auto row_of = [&](u32 own_run) {
     const u32 run = own_run * SPLIT + exchange.rank;
     return own_row + run / 2 % SLABS * 64 + run % 2 * 8;
@@ -237,7 +239,7 @@ INLINE void compute(const Params& p, const Share& share, Ring ring, Barrier arri
   if (ALTERNATES) index += group * share.tile_stride, ring.skip(group * share.steps);
   for (int count = 0; index < p.tiles; index += turns * share.tile_stride, count++) {
     const Tile tile = share.tile(p, index);
-    auto fetch_own = [&](int run) { return fetch_run(p, tile.batch, tile.row + row_of(run), tile.column + column_of(run)); };
+    auto fetch_own = [&](int run) { return fetch_run<SPACING>(p, tile.batch, tile.row + row_of(run), tile.column + column_of(run)); };
     if (count == 0) await_previous_kernel();
     u32 column_values[ColumnTable::EACH][ColumnTable::KINDS];
     ColumnTable::fetch(column_values, p, tile);
@@ -265,7 +267,7 @@ INLINE void compute(const Params& p, const Share& share, Ring ring, Barrier arri
       Sum sums[RUN];
       exchange.total(sums, fragments, run);
       if (SPLIT > 1 || run % (2 * SLABS) == 0) staged = table.read(column_of(run));
-      finish_run(p, tile.batch, tile.row + row_of(run), tile.column + column_of(run), sums, fetched[run % AHEAD], staged);
+      finish_run<SPACING>(p, tile.batch, tile.row + row_of(run), tile.column + column_of(run), sums, fetched[run % AHEAD], staged);
       if (run + AHEAD < OWN_RUNS) fetched[run % AHEAD] = fetch_own(run + AHEAD);
     }
     if (SPLIT > 1) return;

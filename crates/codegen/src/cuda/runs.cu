@@ -1,4 +1,5 @@
 // Heavy kernels hand their epilogue runs of 8 neighbouring columns, so that its accesses are wide.
+// With one lane, the columns of a run may instead lie SPACING apart.
 // The host defines Sum, LANES, GATHERS, Fetched, Staged, and for LANES columns at a time fetch and finish.
 
 constexpr int RUN = 8;
@@ -6,24 +7,25 @@ constexpr int RUN = 8;
 struct FetchedRun { Fetched parts[RUN / LANES]; };
 
 // Starts the epilogue's loads. A point outside the result reads the nearest one inside.
-INLINE FetchedRun fetch_run(const Params& p, int batch, int row, int column) {
+template <int SPACING = 1> INLINE FetchedRun fetch_run(const Params& p, int batch, int row, int column) {
   FetchedRun run;
   #pragma unroll
   for (int first = 0; first < RUN; first += LANES) {
-    const u32 inside = least(column + first, p.columns - LANES);
+    const u32 inside = least(column + first * SPACING, p.columns - LANES);
     run.parts[first / LANES] = fetch(p, batch, least(row, p.rows - 1), inside / LANES);
   }
   return run;
 }
 
+template <int SPACING = 1>
 INLINE void finish_run(const Params& p, int batch, int row, int column, const Sum (&sums)[RUN],
                        const FetchedRun& fetched, const Staged& staged = {}) {
   #pragma unroll
   for (int first = 0; first < RUN; first += LANES) {
     // Without a branch, the compiler can interleave the arithmetic of several runs.
-    const bool is_inside = (row < p.rows) & (column + first < p.columns);
+    const bool is_inside = (row < p.rows) & (column + first * SPACING < p.columns);
     if (GATHERS && !is_inside) continue;
-    const u32 run = (u32)(column + first) / LANES;
+    const u32 run = (u32)(column + first * SPACING) / LANES;
     finish(p, batch, row, run, is_inside, sums + first, fetched.parts[first / LANES], staged, first);
   }
 }

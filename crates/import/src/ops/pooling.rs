@@ -72,9 +72,19 @@ fn lp_pool(op: Call) -> Result<Expr> {
     norm(op, x, |powers| pool.patches(powers, 0)?.reduce_away(Sum, &pool.tap_axes()))
 }
 
+/// Over more taps than this, the maximum is taken one axis at a time.
+const LARGE_WINDOW: usize = 49;
+
 fn max_pool(op: Call) -> Result<Vec<Expr>> {
     let (x, is_column_major) = (op.input(0)?, op.flag("storage_order", false));
     let pool = placements(op, x)?;
+    if !op.wants(1) && pool.taps.iter().product::<usize>() > LARGE_WINDOW {
+        let along = |x, axis| {
+            let line = pool.along(axis, &Expr::shape(x)[2..]);
+            line.patches(x, Max.identity(x.dtype()))?.reduce_away(Max, &line.tap_axes())
+        };
+        return Ok(vec![(0..pool.taps.len()).try_fold(x, along)?]);
+    }
     let (patches, taps) = (pool.patches(x, Max.identity(x.dtype()))?, pool.tap_axes());
     let greatest = patches.reduce_away(Max, &taps)?;
     if !op.wants(1) {

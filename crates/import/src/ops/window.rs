@@ -84,6 +84,16 @@ impl Placements {
         Ok(Self { window, taps: taps.to_vec(), counts })
     }
 
+    /// The same placements on `axis`, with the other axes of `image` left as they are.
+    pub fn along(&self, axis: usize, image: &[usize]) -> Self {
+        let rank = image.len();
+        let mut line =
+            Self { window: vec![WindowAxis::DENSE; rank], taps: vec![1; rank], counts: image.to_vec() };
+        (line.window[axis], line.taps[axis], line.counts[axis]) =
+            (self.window[axis], self.taps[axis], self.counts[axis]);
+        line
+    }
+
     /// What each tap of each window reads of `x[N, C, spatial..]`, as `[N, C, counts.., taps..]`.
     pub fn patches<'a>(&self, x: Expr<'a>, fill: impl Into<Scalar>) -> Result<Expr<'a>> {
         x.padded(&[&x.shape()[..2], &self.counts, &self.taps].concat(), fill, |at| {

@@ -72,18 +72,25 @@ pub fn groups_in_batch(product: &Product) -> usize {
     product.b.batch_stride / (COLUMN_GROUP * product.taps() * product.b.row_stride)
 }
 
-/// The three middle axes put each group of columns into the order of `column_at` in `runs.cu`.
+/// The distance between a thread's columns. Odd rows take no vector stores, so there neighbouring
+/// threads get neighbouring columns, and their stores merge.
+pub fn spacing(product: &Product) -> usize {
+    if product.domain[2] % 2 == 1 { 4 } else { 1 }
+}
+
+/// The three middle axes reorder each group of columns so that a thread's sums are a run; see `runs.cu`.
 pub fn weights(product: &Product, tile: GroupTile) -> TensorMap {
     let (b, [batches, _, columns], bytes, unit) =
         (product.b, product.domain, element_bytes(product), depth_unit(product));
     let depth = ((product.taps() - 1) * b.row_stride + product.channels) * bytes;
     let column = product.taps() * b.row_stride * bytes;
     let groups = (batches - 1) * groups_in_batch(product) + columns.div_ceil(COLUMN_GROUP);
+    let [in_pair, in_quad, in_run] = if spacing(product) > 1 { [4, 1, 8] } else { [1, 8, 2] };
     let axes = vec![
         [depth / unit, unit, tile.step / unit],
-        [2, column, 2],
-        [4, 8 * column, 4],
-        [4, 2 * column, 4],
+        [2, in_pair * column, 2],
+        [4, in_quad * column, 4],
+        [4, in_run * column, 4],
         [groups, COLUMN_GROUP * column, tile.columns / tile.sharers / COLUMN_GROUP],
     ];
     map(product, b, axes)

@@ -162,7 +162,7 @@ pub fn launch(mut source: Source, product: &Product, tile: GroupTile) -> Launch 
         ("RESIDENT", tile.resident()),
         ("REGISTERS", tile.registers()),
     ]);
-    source.constants([("MOST_STAGES", MOST_STAGES)]);
+    source.constants([("MOST_STAGES", MOST_STAGES), ("SPACING", maps::spacing(product))]);
     source.flag("ALTERNATES", tile.alternates);
     source.flag("TRADES_REGISTERS", tile.trades_registers());
     let staged = epilogue::staged_loads(&product.epilogue);
