@@ -36,13 +36,19 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
 
 inline void admit_next_kernel() {}
 inline void await_previous_kernel() {}
-template <int BYTES> void write_if(bool condition, void* to, const void* from) { if (condition) memcpy(to, from, BYTES); }
-inline float widen_half(unsigned word, int lane) { return with_bits_of<_Float16>((unsigned short)(word >> 16 * lane)); }
+template <int BYTES> void write_if(bool condition, void* to, const void* from) {
+  if (condition) memcpy(to, from, BYTES);
+}
+inline float widen_half(unsigned word, int lane) {
+  return with_bits_of<_Float16>((unsigned short)(word >> 16 * lane));
+}
 inline unsigned half_bits(float x) { return with_bits_of<unsigned short>((_Float16)x); }
 inline unsigned narrow_halves(float low, float high) { return half_bits(low) | half_bits(high) << 16; }
 inline int signed_byte(unsigned word, int lane) { return (signed char)(word >> 8 * lane); }
 inline unsigned quantized(float x) { return x != x ? 0 : (int)fminf(fmaxf(rintf(x), -128), 127) & 0xff; }
-inline unsigned quantize_pair(float low, float high, unsigned rest) { return quantized(low) | quantized(high) << 8 | rest << 16; }
+inline unsigned quantize_pair(float low, float high, unsigned rest) {
+  return quantized(low) | quantized(high) << 8 | rest << 16;
+}
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 inline float fast_tanh(float x) { return tanhf(x); }

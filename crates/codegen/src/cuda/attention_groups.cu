@@ -7,15 +7,11 @@ constexpr int KEY_SLICES = (CHANNELS + 63) / 64, VALUE_SLICES = WIDTH / 64;
 constexpr int QUERY_SLICE_BYTES = GROUPS * 64 * 128, QUERY_BYTES = KEY_SLICES * QUERY_SLICE_BYTES;
 constexpr int SLICE_BYTES = KEYS * 128, STAGE_BYTES = (KEY_SLICES + VALUE_SLICES) * SLICE_BYTES;
 
-struct Tile {
-  int batch, row;
-
-  INLINE Tile(const Params& p, u32 index) {
-    index = in_turn(index, p.tiles, p.backwards);
-    batch = index / p.row_tiles;
-    row = (index - batch * p.row_tiles) * 64 * GROUPS;
-  }
-};
+INLINE Tile tile_at(const Params& p, u32 index) {
+  index = in_turn(index, p.tiles, p.backwards);
+  const int batch = index / p.row_tiles;
+  return {batch, ((int)index - batch * p.row_tiles) * 64 * GROUPS};
+}
 
 struct Ring {
   u32 memory;
@@ -25,7 +21,9 @@ struct Ring {
   INLINE u32 stage() const { return memory + slot * STAGE_BYTES; }
 
   // Two tiles' queries lie behind the stages. There are too few stages to reach a third.
-  INLINE u32 queries(const Params& p, int count) const { return memory + p.stages * STAGE_BYTES + count % 2 * QUERY_BYTES; }
+  INLINE u32 queries(const Params& p, int count) const {
+    return memory + p.stages * STAGE_BYTES + count % 2 * QUERY_BYTES;
+  }
 
   INLINE void advance(const Params& p) {
     if (++slot == p.stages) slot = 0, phase ^= 1;
@@ -40,7 +38,7 @@ struct Loader {
   INLINE void load_step(const Params& p) {
     if (index >= p.tiles) return;
     if (key == 0) {
-      const Tile tile(p, index);
+      const Tile tile = tile_at(p, index);
       sample = (u32)tile.batch / p.heads, head = tile.batch - sample * p.heads, row = tile.row;
     }
     if (is_elected()) {
@@ -56,7 +54,8 @@ struct Loader {
       has_values.expect(VALUE_SLICES * SLICE_BYTES);
       #pragma unroll
       for (int slice = 0; slice < VALUE_SLICES; slice++) {
-        copy_tile(ring.stage() + (KEY_SLICES + slice) * SLICE_BYTES, p.values, has_values, 128 * slice, key, head, sample);
+        const u32 values = ring.stage() + (KEY_SLICES + slice) * SLICE_BYTES;
+        copy_tile(values, p.values, has_values, 128 * slice, key, head, sample);
       }
     }
     __syncwarp();
@@ -100,7 +99,9 @@ KERNEL(128 * GROUPS, RESIDENT) {
   Loader loader = {ring};
   const int warp = warp_number();
   if (threadIdx.x < p.stages) {
-    ring.has_keys[threadIdx.x].init(1), ring.has_values[threadIdx.x].init(1), ring.empty[threadIdx.x].init(4 * GROUPS);
+    ring.has_keys[threadIdx.x].init(1);
+    ring.has_values[threadIdx.x].init(1);
+    ring.empty[threadIdx.x].init(4 * GROUPS);
     publish_barriers();
   }
   if (threadIdx.x == 32) prefetch_map(p.queries), prefetch_map(p.keys), prefetch_map(p.values);
@@ -111,7 +112,7 @@ KERNEL(128 * GROUPS, RESIDENT) {
   for (int stage = 1; stage < p.stages && warp == 0; stage++) loader.load_step(p);
 
   for (int index = blockIdx.x, count = 0; index < p.tiles; index += gridDim.x, count++) {
-    const Tile tile(p, index);
+    const Tile tile = tile_at(p, index);
     const u32 queries = ring.queries(p, count) + warp / 4 * 64 * 128;
     Softmax softmax = {tile.batch, tile.row + 16 * warp + (int)threadIdx.x % 32 / 4};
     float sums[WIDTH / 2] = {};

@@ -3,7 +3,8 @@
 
 constexpr int THREADS = 32 * WARPS, DEPTH = (CHANNELS + 15) / 16 * 16;
 // The spare 16 bytes put the rows of a matrix into different banks.
-constexpr int KEY_PITCH = 2 * DEPTH + 16, VALUE_PITCH = 2 * WIDTH + 16, STAGE_BYTES = KEYS * (KEY_PITCH + VALUE_PITCH);
+constexpr int KEY_PITCH = 2 * DEPTH + 16, VALUE_PITCH = 2 * WIDTH + 16;
+constexpr int STAGE_BYTES = KEYS * (KEY_PITCH + VALUE_PITCH);
 
 // Fills ROWS rows of PITCH, with zeros beyond the matrix.
 template <int ROWS, int PITCH> INLINE void copy_rows(u32 to, const Operand* from, i64 stride, int rows, int columns) {
@@ -12,7 +13,8 @@ template <int ROWS, int PITCH> INLINE void copy_rows(u32 to, const Operand* from
   for (int i = threadIdx.x; i < ROWS * CHUNKS; i += THREADS) {
     const int row = i / CHUNKS, column = i % CHUNKS * 8;
     const bool exists = row < rows && column < columns;
-    copy_chunk(to + row * PITCH + 2 * column, (const char*)(exists ? from + row * stride + column : from), exists ? 16 : 0);
+    const Operand* chunk = exists ? from + row * stride + column : from;
+    copy_chunk(to + row * PITCH + 2 * column, (const char*)chunk, exists ? 16 : 0);
   }
 }
 
@@ -28,7 +30,8 @@ KERNEL(THREADS, 1) {
     const u32 stage = ring + step % 2 * STAGE_BYTES;
     if (left <= 0) return;
     copy_rows<KEYS, KEY_PITCH>(stage, keys + first * p.keys_row_stride, p.keys_row_stride, left, CHANNELS);
-    copy_rows<KEYS, VALUE_PITCH>(stage + KEYS * KEY_PITCH, values + first * p.values_row_stride, p.values_row_stride, left, p.columns);
+    copy_rows<KEYS, VALUE_PITCH>(stage + KEYS * KEY_PITCH, values + first * p.values_row_stride,
+                                 p.values_row_stride, left, p.columns);
     commit_copies();
   };
 

@@ -81,7 +81,8 @@ INLINE void prefetch_bytes(const char* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(bytes) : "memory");
 }
 
-#define COPY_TENSOR(rank, mode) "cp.async.bulk.tensor." rank ".shared::cluster.global" mode ".mbarrier::complete_tx::bytes"
+#define COPY_TENSOR(rank, mode) \
+  "cp.async.bulk.tensor." rank ".shared::cluster.global" mode ".mbarrier::complete_tx::bytes"
 
 INLINE void copy_tile(u32 to, const TensorMap& map, Barrier done, int x, int y, int z) {
   asm volatile(COPY_TENSOR("3d", "") " [%0], [%1, {%3, %4, %5}], [%2];"
@@ -96,8 +97,8 @@ INLINE void copy_tile(u32 to, const TensorMap& map, Barrier done, int x, int y, 
 INLINE void copy_pixels(u32 to, const TensorMap& map, Barrier done, int channel, int x, int y, int image,
                         u16 tap_x, u16 tap_y) {
   asm volatile(COPY_TENSOR("4d", ".im2col") " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
-               :: "r"(to), "l"(&map), "r"(done.address), "r"(channel), "r"(x), "r"(y), "r"(image), "h"(tap_x), "h"(tap_y)
-               : "memory");
+               :: "r"(to), "l"(&map), "r"(done.address), "r"(channel), "r"(x), "r"(y), "r"(image),
+                  "h"(tap_x), "h"(tap_y) : "memory");
 }
 
 // Whole groups of 32 columns, to the same place in the first BLOCKS blocks of the cluster.

@@ -31,7 +31,8 @@ template <int BYTES> INLINE void write_if(int condition, void* to, const void* f
   if (BYTES == 4) asm volatile(STORE_IF("b32", "%2") :: "r"(condition), "l"(to), "r"(w[0]));
   if (BYTES == 8) asm volatile(STORE_IF("v2.b32", "{%2, %3}") :: "r"(condition), "l"(to), "r"(w[0]), "r"(w[1]));
   if (BYTES == 16) {
-    asm volatile(STORE_IF("v4.b32", "{%2, %3, %4, %5}") :: "r"(condition), "l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+    asm volatile(STORE_IF("v4.b32", "{%2, %3, %4, %5}")
+                 :: "r"(condition), "l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
   }
 }
 

@@ -11,7 +11,8 @@
 //   THREADS, RESIDENT, REGISTERS, TRADES_REGISTERS, MOST_STAGES
 
 constexpr int SUMMING = ALTERNATES ? 1 : GROUPS, TILE_ROWS = 64 * SLABS * SUMMING, CLUSTER = SHARERS * SPLIT;
-constexpr int ROWS_BYTES = TILE_ROWS * STEP, COLUMNS_BYTES = TILE_COLUMNS * STEP, STAGE_BYTES = ROWS_BYTES + COLUMNS_BYTES;
+constexpr int ROWS_BYTES = TILE_ROWS * STEP, COLUMNS_BYTES = TILE_COLUMNS * STEP;
+constexpr int STAGE_BYTES = ROWS_BYTES + COLUMNS_BYTES;
 constexpr int RUNS = SLABS * 2 * TILE_COLUMNS / 32, OWN_RUNS = RUNS / SPLIT;
 // The epilogue's loads start before the sums do, as far as the registers allow.
 constexpr int SPARE_BYTES = 4 * (REGISTERS - SLABS * TILE_COLUMNS / 2 - 44);
@@ -47,8 +48,6 @@ struct Ring {
   }
 };
 
-struct Tile { int batch, row, column; };
-
 // This block's part of the problem.
 struct Share {
   int rank, first_tile, tile_stride, first_step, steps;
@@ -79,8 +78,8 @@ INLINE void load_activations(const Params& p, const Share& share, Ring ring) {
     if (index == share.first_tile) await_previous_kernel();
     for (int step = 0, part = first_part, tap_x = first_x, tap_y = first_y; step < share.steps; step++) {
       const Barrier done = ring.claim(ROWS_BYTES);
-      const int depth = part * (STEP / DEPTH_UNIT);
-      if (p.has_window) copy_pixels(ring.stage(), p.a, done, tile.batch * p.group_depth + depth, x, y, image, tap_x, tap_y);
+      const int depth = part * (STEP / DEPTH_UNIT) + tile.batch * p.group_depth;
+      if (p.has_window) copy_pixels(ring.stage(), p.a, done, depth, x, y, image, tap_x, tap_y);
       else copy_tile(ring.stage(), p.a, done, depth, row, tile.batch);
       ring.advance();
       if (++part < p.steps_per_tap) continue;
@@ -225,7 +224,8 @@ struct ColumnTable {
 
 INLINE void compute(const Params& p, const Share& share, Ring ring, Barrier arrived, int warp) {
   __shared__ ColumnTable tables[GROUPS][2];
-  const int group = GROUPS > 1 ? warp / 4 : 0, first_slab = ALTERNATES ? 0 : group * SLABS, turns = ALTERNATES ? GROUPS : 1;
+  const int group = GROUPS > 1 ? warp / 4 : 0, first_slab = ALTERNATES ? 0 : group * SLABS;
+  const int turns = ALTERNATES ? GROUPS : 1;
   const Exchange exchange = {ring.memory, arrived, SPLIT > 1 ? share.rank : 0};
   const int own_row = 64 * first_slab + warp % 4 * 16 + threadIdx.x % 32 / 4;
   const int own_column = threadIdx.x % 4 * (SPACING > 1 ? 1 : RUN);
@@ -239,7 +239,9 @@ INLINE void compute(const Params& p, const Share& share, Ring ring, Barrier arri
   if (ALTERNATES) index += group * share.tile_stride, ring.skip(group * share.steps);
   for (int count = 0; index < p.tiles; index += turns * share.tile_stride, count++) {
     const Tile tile = share.tile(p, index);
-    auto fetch_own = [&](int run) { return fetch_run<SPACING>(p, tile.batch, tile.row + row_of(run), tile.column + column_of(run)); };
+    auto fetch_own = [&](int run) {
+      return fetch_run<SPACING>(p, tile.batch, tile.row + row_of(run), tile.column + column_of(run));
+    };
     if (count == 0) await_previous_kernel();
     u32 column_values[ColumnTable::EACH][ColumnTable::KINDS];
     ColumnTable::fetch(column_values, p, tile);
@@ -267,7 +269,8 @@ INLINE void compute(const Params& p, const Share& share, Ring ring, Barrier arri
       Sum sums[RUN];
       exchange.total(sums, fragments, run);
       if (SPLIT > 1 || run % (2 * SLABS) == 0) staged = table.read(column_of(run));
-      finish_run<SPACING>(p, tile.batch, tile.row + row_of(run), tile.column + column_of(run), sums, fetched[run % AHEAD], staged);
+      const int row = tile.row + row_of(run), column = tile.column + column_of(run);
+      finish_run<SPACING>(p, tile.batch, row, column, sums, fetched[run % AHEAD], staged);
       if (run + AHEAD < OWN_RUNS) fetched[run % AHEAD] = fetch_own(run + AHEAD);
     }
     if (SPLIT > 1) return;

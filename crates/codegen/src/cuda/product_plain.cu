@@ -33,9 +33,7 @@ constexpr int place_of_four(int four) { return four / 2 + four % 2 * (TILE / RUN
 KERNEL(THREADS, 2) {
   __shared__ Pack<Sum, 4> activations[DEPTH][TILE / 4 + 1], weights[DEPTH][TILE / 4 + 1];
   admit_next_kernel();
-  const int column_tiles = (p.columns + TILE - 1) / TILE, row_tiles = (p.rows + TILE - 1) / TILE;
-  const int first_column = blockIdx.x % column_tiles * TILE, first_row = blockIdx.x / column_tiles % row_tiles * TILE;
-  const int batch = blockIdx.x / column_tiles / row_tiles;
+  const Tile tile = own_tile<TILE, TILE>(p);
 
   // A thread fetches four channels of two rows and of two columns.
   const int part = threadIdx.x % 4 * 4, lines[2] = {(int)threadIdx.x / 4, (int)threadIdx.x / 4 + TILE / 2};
@@ -43,11 +41,11 @@ KERNEL(THREADS, 2) {
   Point corners[2];
   #pragma unroll
   for (int i = 0; i < 2; i++) {
-    const Origin origin = origin_of(p, least(first_row + lines[i], p.rows - 1));
-    const i64 column = least(first_column + lines[i], p.columns - 1);
+    const Origin origin = origin_of(p, least(tile.row + lines[i], p.rows - 1));
+    const i64 column = least(tile.column + lines[i], p.columns - 1);
     corners[i] = origin.corner;
-    a[i] = p.a + batch * p.a_batch_stride + origin.pixel * p.a_row_stride;
-    b[i] = p.b + batch * p.b_batch_stride + column * p.taps * p.b_row_stride;
+    a[i] = p.a + tile.batch * p.a_batch_stride + origin.pixel * p.a_row_stride;
+    b[i] = p.b + tile.batch * p.b_batch_stride + column * p.taps * p.b_row_stride;
   }
   Tap tap;
   int channel = 0;
@@ -88,7 +86,7 @@ KERNEL(THREADS, 2) {
   }
   #pragma unroll
   for (int down = 0; down < ROWS_EACH; down++) {
-    const int y = first_row + row + down, x = first_column + column;
-    finish_run(p, batch, y, x, sums[down], fetch_run(p, batch, y, x));
+    const int y = tile.row + row + down, x = tile.column + column;
+    finish_run(p, tile.batch, y, x, sums[down], fetch_run(p, tile.batch, y, x));
   }
 }

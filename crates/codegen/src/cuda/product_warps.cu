@@ -16,18 +16,18 @@ struct Loader {
   Tap tap;
   int byte = threadIdx.x % CHUNKS * 16;
 
-  INLINE Loader(const Params& p, int batch, int first_row, int first_column) {
+  INLINE Loader(const Params& p, Tile tile) {
     #pragma unroll
     for (int i = 0; i < TILE_ROWS / PASS; i++) {
-      const int row = least(first_row + threadIdx.x / CHUNKS + i * PASS, p.rows - 1);
+      const int row = least(tile.row + threadIdx.x / CHUNKS + i * PASS, p.rows - 1);
       const Origin origin = HAS_WINDOW ? origin_of(p, row) : Origin{{}, row};
       corners[i] = origin.corner;
-      rows[i] = (const char*)(p.a + batch * p.a_batch_stride + origin.pixel * p.a_row_stride);
+      rows[i] = (const char*)(p.a + tile.batch * p.a_batch_stride + origin.pixel * p.a_row_stride);
     }
     #pragma unroll
     for (int i = 0; i < TILE_COLUMNS / PASS; i++) {
-      const i64 column = least(first_column + column_at(threadIdx.x / CHUNKS + i * PASS), p.columns - 1);
-      columns[i] = (const char*)(p.b + batch * p.b_batch_stride + column * p.taps * p.b_row_stride);
+      const i64 column = least(tile.column + column_at(threadIdx.x / CHUNKS + i * PASS), p.columns - 1);
+      columns[i] = (const char*)(p.b + tile.batch * p.b_batch_stride + column * p.taps * p.b_row_stride);
     }
   }
 
@@ -44,7 +44,9 @@ struct Loader {
       copy_chunk(to + i * PASS * STEP, rows[i] + a, is_inside ? bytes : 0);
     }
     #pragma unroll
-    for (int i = 0; i < TILE_COLUMNS / PASS; i++) copy_chunk(to + (TILE_ROWS + i * PASS) * STEP, columns[i] + b, bytes);
+    for (int i = 0; i < TILE_COLUMNS / PASS; i++) {
+      copy_chunk(to + (TILE_ROWS + i * PASS) * STEP, columns[i] + b, bytes);
+    }
     byte += STEP;
   }
 };
@@ -52,13 +54,11 @@ struct Loader {
 KERNEL(THREADS, 1) {
   extern __shared__ Pack<u32, 4> ring[];
   admit_next_kernel();
-  const int column_tiles = (p.columns + TILE_COLUMNS - 1) / TILE_COLUMNS, row_tiles = (p.rows + TILE_ROWS - 1) / TILE_ROWS;
-  const int first_column = blockIdx.x % column_tiles * TILE_COLUMNS;
-  const int first_row = blockIdx.x / column_tiles % row_tiles * TILE_ROWS, batch = blockIdx.x / column_tiles / row_tiles;
+  const Tile tile = own_tile<TILE_ROWS, TILE_COLUMNS>(p);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int warp_row = warp / WARPS_ACROSS * WARP_ROWS, warp_column = warp % WARPS_ACROSS * WARP_COLUMNS;
   const u32 stages = shared_address(ring);
-  Loader loader(p, batch, first_row, first_column);
+  Loader loader(p, tile);
 
   await_previous_kernel();
   for (int step = 0; step < STAGES - 1; step++) {
@@ -108,15 +108,16 @@ KERNEL(THREADS, 1) {
 
   #pragma unroll
   for (int group = 0; group < WARP_COLUMNS / 32; group++) {
-    const int row = first_row + warp_row + lane / 4, column = first_column + warp_column + 32 * group + lane % 4 * RUN;
+    const int row = tile.row + warp_row + lane / 4;
+    const int column = tile.column + warp_column + 32 * group + lane % 4 * RUN;
     FetchedRun fetched[WARP_ROWS / 8];
     #pragma unroll
-    for (int i = 0; i < WARP_ROWS / 8; i++) fetched[i] = fetch_run(p, batch, row + 8 * i, column);
+    for (int i = 0; i < WARP_ROWS / 8; i++) fetched[i] = fetch_run(p, tile.batch, row + 8 * i, column);
     #pragma unroll
     for (int i = 0; i < WARP_ROWS / 8; i++) {
       Sum sums[RUN];
       take_run(sums, fragments[i / 2], group, i % 2);
-      finish_run(p, batch, row + 8 * i, column, sums, fetched[i]);
+      finish_run(p, tile.batch, row + 8 * i, column, sums, fetched[i]);
     }
   }
 }

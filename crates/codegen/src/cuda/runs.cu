@@ -4,6 +4,15 @@
 
 constexpr int RUN = 8;
 
+// The first element of a block's part of the result.
+struct Tile { int batch, row, column; };
+
+// The tile of a grid that has a block for each.
+template <int ROWS, int COLUMNS> INLINE Tile own_tile(const Params& p) {
+  const int block = blockIdx.x, across = (p.columns + COLUMNS - 1) / COLUMNS, down = (p.rows + ROWS - 1) / ROWS;
+  return {block / across / down, block / across % down * ROWS, block % across * COLUMNS};
+}
+
 struct FetchedRun { Fetched parts[RUN / LANES]; };
 
 // Starts the epilogue's loads. A point outside the result reads the nearest one inside.

@@ -56,7 +56,9 @@ struct Softmax {
     #pragma unroll
     for (int i = 0; i < KEYS / 2; i++) {
       const int key = first_key + key_of(i);
-      if (i % SCORE_LANES == 0) score(p, batch, row_of(p, i), run_of<IS_WHOLE>(p, key), dots + i, masks.parts[i / SCORE_LANES]);
+      if (i % SCORE_LANES == 0) {
+        score(p, batch, row_of(p, i), run_of<IS_WHOLE>(p, key), dots + i, masks.parts[i / SCORE_LANES]);
+      }
       if (!IS_WHOLE && key >= p.length) dots[i] = -INFINITE;
       latest[i / 2 % 2] = fmaxf(latest[i / 2 % 2], dots[i]);
     }
@@ -73,7 +75,8 @@ struct Softmax {
     #pragma unroll
     for (int i = 0; i < KEYS / 4; i++) {
       const float offset = shifts[i % 2] * -LOG2_E;
-      const float first = fast_exp2(fmaf(dots[2 * i], LOG2_E, offset)), second = fast_exp2(fmaf(dots[2 * i + 1], LOG2_E, offset));
+      const float first = fast_exp2(fmaf(dots[2 * i], LOG2_E, offset));
+      const float second = fast_exp2(fmaf(dots[2 * i + 1], LOG2_E, offset));
       totals[i % 2] += first + second;
       weights[i] = narrow(Operand{}, first, second);
     }

@@ -1,23 +1,18 @@
 //! Runs an executable: one request's copies overlap with another's kernels, and events time each part.
 
+mod callers;
+mod kernels;
+
 use crate::Executable;
 use crate::kernel::Bound;
-use crate::stopwatch::Stopwatch;
 use crate::workspace::{Ports, Workspace};
-use anyhow::{Context as _, Result, bail};
-use itertools::Itertools;
+use anyhow::{Context as _, Result};
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 use truexec_cuda::{Address, DeviceBuffer, Event, Graph, PinnedBuffer, Stream};
-use truexec_plan::{BufferId, Place};
 use truexec_tensor::Tensor;
-
-/// How many sets of a caller's addresses keep a graph of their own.
-const REMEMBERED_CALLS: usize = 16;
-/// Kernels access memory in vectors of up to this many bytes.
-const VECTOR_BYTES: Address = 16;
 
 /// Where a request's inputs are copied from, and its outputs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -198,82 +193,6 @@ impl Context {
             Tensor::from_bytes(port.dtype, port.shape.clone(), bytes)
         };
         self.executable.plan.outputs.iter().zip(&self.ports.outputs).map(output).collect()
-    }
-
-    /// Runs one inference, and returns the milliseconds that each kernel takes when it follows itself.
-    pub fn profile(&mut self) -> Result<Vec<f64>> {
-        self.use_first_slot()?;
-        let stopwatch = Stopwatch::new(&self.executable.device.gpu, &self.streams[1])?;
-        // SAFETY: `self` owns the memory. No kernel reads what it writes, so repeating one changes nothing.
-        let times = self.slots[0].kernels.iter().map(|kernel| unsafe { stopwatch.kernels(&[kernel], 1) });
-        let times = times.flatten_ok().try_collect()?;
-        self.workspace.take_fault(&self.executable.plan).map(|()| times)
-    }
-
-    /// Runs one kernel to its end, on the buffers as they are.
-    pub fn run_kernel(&mut self, position: usize) -> Result<()> {
-        self.use_first_slot()?;
-        // SAFETY: `self` owns the memory, and waits.
-        unsafe { self.slots[0].kernels[position].launch(&self.streams[1], false) }?;
-        self.streams[1].synchronize()?;
-        self.workspace.take_fault(&self.executable.plan)
-    }
-
-    /// The contents of an output or of a buffer in the arena.
-    pub fn read_buffer(&self, id: BufferId) -> Result<Vec<u8>> {
-        let buffer = &self.executable.plan[id];
-        let (memory, offset) = match buffer.place {
-            Place::Arena(offset) => (&self.workspace.arena, offset),
-            Place::Output(position) => {
-                (&self.slots[self.latest_slot].block, self.ports.outputs[position].start)
-            }
-            _ => bail!("{id} is not written by an inference"),
-        };
-        self.streams[1].read(memory, offset, buffer.bytes())
-    }
-
-    /// Queues an inference on the caller's stream and device memory: the inputs, and then the outputs.
-    ///
-    /// Addresses that come back get a graph that works on them in place. Others are copied.
-    ///
-    /// # Safety
-    /// The stream and the memory must be this GPU's, of the plan's sizes, and valid until the inference is done.
-    pub unsafe fn enqueue(&mut self, stream: usize, addresses: &[Address]) -> Result<()> {
-        let known = self.calls.iter().position(|(known, _)| known == addresses);
-        let graph = match known.and_then(|position| self.calls.remove(position)) {
-            Some((_, None)) if addresses.iter().all(|address| address % VECTOR_BYTES == 0) => {
-                Some(self.capture(addresses)?.1)
-            }
-            known => known.and_then(|(_, graph)| graph),
-        };
-        self.calls.truncate(REMEMBERED_CALLS - 1);
-        self.calls.push_front((addresses.to_vec(), graph));
-
-        let (slot, (sources, targets)) = (&self.slots[0], addresses.split_at(self.ports.inputs.len()));
-        let own = |range: &Range<usize>| slot.block.address() + range.start as Address;
-        // SAFETY: the caller vouches for what is theirs, and dropping `self` waits for `call_done`.
-        unsafe {
-            let stream = Stream::from_raw(&self.executable.device.gpu, stream as *mut _);
-            // The call before may have been on another stream, and shares the arena.
-            stream.wait(&self.call_done)?;
-            if let Some(graph) = &self.calls[0].1 {
-                stream.replay(graph)?;
-            } else {
-                let (inputs, outputs) = (self.ports.inputs.iter(), self.ports.outputs.iter());
-                inputs
-                    .zip(sources)
-                    .try_for_each(|(range, &from)| stream.copy(own(range), from, range.len()))?;
-                stream.replay(&slot.graph)?;
-                outputs.zip(targets).try_for_each(|(range, &to)| stream.copy(to, own(range), range.len()))?;
-            }
-            stream.record(&self.call_done)
-        }
-    }
-
-    /// Waits for what [`Context::enqueue`] queued, and fails if an index was out of range.
-    pub fn synchronize(&mut self) -> Result<()> {
-        self.call_done.synchronize()?;
-        self.workspace.take_fault(&self.executable.plan)
     }
 
     /// Does beforehand whatever a request needs only once, so that none of it is timed.

@@ -1,0 +1,57 @@
+//! Inferences on a stream and in memory that the caller owns.
+
+use super::Context;
+use anyhow::Result;
+use std::ops::Range;
+use truexec_cuda::{Address, Stream};
+
+/// How many sets of a caller's addresses keep a graph of their own.
+const REMEMBERED_CALLS: usize = 16;
+/// Kernels access memory in vectors of up to this many bytes.
+const VECTOR_BYTES: Address = 16;
+
+impl Context {
+    /// Queues an inference on the caller's stream and device memory: the inputs, and then the outputs.
+    ///
+    /// Addresses that come back get a graph that works on them in place. Others are copied.
+    ///
+    /// # Safety
+    /// The stream and the memory must be this GPU's, of the plan's sizes, and valid until the inference is done.
+    pub unsafe fn enqueue(&mut self, stream: usize, addresses: &[Address]) -> Result<()> {
+        let known = self.calls.iter().position(|(known, _)| known == addresses);
+        let graph = match known.and_then(|position| self.calls.remove(position)) {
+            Some((_, None)) if addresses.iter().all(|address| address % VECTOR_BYTES == 0) => {
+                Some(self.capture(addresses)?.1)
+            }
+            known => known.and_then(|(_, graph)| graph),
+        };
+        self.calls.truncate(REMEMBERED_CALLS - 1);
+        self.calls.push_front((addresses.to_vec(), graph));
+
+        let (slot, (sources, targets)) = (&self.slots[0], addresses.split_at(self.ports.inputs.len()));
+        let own = |range: &Range<usize>| slot.block.address() + range.start as Address;
+        // SAFETY: the caller vouches for what is theirs, and dropping `self` waits for `call_done`.
+        unsafe {
+            let stream = Stream::from_raw(&self.executable.device.gpu, stream as *mut _);
+            // The call before may have been on another stream, and shares the arena.
+            stream.wait(&self.call_done)?;
+            if let Some(graph) = &self.calls[0].1 {
+                stream.replay(graph)?;
+            } else {
+                let (inputs, outputs) = (self.ports.inputs.iter(), self.ports.outputs.iter());
+                inputs
+                    .zip(sources)
+                    .try_for_each(|(range, &from)| stream.copy(own(range), from, range.len()))?;
+                stream.replay(&slot.graph)?;
+                outputs.zip(targets).try_for_each(|(range, &to)| stream.copy(to, own(range), range.len()))?;
+            }
+            stream.record(&self.call_done)
+        }
+    }
+
+    /// Waits for what [`Context::enqueue`] queued, and fails if an index was out of range.
+    pub fn synchronize(&mut self) -> Result<()> {
+        self.call_done.synchronize()?;
+        self.workspace.take_fault(&self.executable.plan)
+    }
+}
