@@ -14,8 +14,8 @@ use crate::report::Report;
 
 /// The knee is the smallest batch that reaches this share of a curve's best throughput.
 const KNEE_SHARE: f64 = 0.9;
-/// A device is full when doubling the batch raises its rate of samples by less than this.
-const SATURATED_GAIN: f64 = 0.15;
+/// A device is full when doubling the batch once more would raise its rate of samples by less than this.
+const SATURATED_GAIN: f64 = 0.10;
 
 /// What stays the same along a curve: everything but the batch.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -98,8 +98,10 @@ pub struct Curve {
     pub per_sample_ms: f64,
     /// The smallest batch with 90% of the best throughput; `None` if it still rises at the largest.
     pub knee: Option<usize>,
-    /// What a doubling of the batch gains in samples per compute time, between the two largest batches.
+    /// What the step between the two largest batches gained in samples per compute time.
     pub last_gain: f64,
+    /// What doubling the largest batch would gain, if the time went on growing as in that step.
+    pub next_gain: f64,
 }
 
 /// A series of runs.
@@ -217,9 +219,10 @@ fn fit(setting: &Setting, points: &[&Point]) -> Option<(Curve, Finding)> {
     let line = Line::fit(&times)?;
     let [.., (batch_before, ms_before), (last_batch, last_ms)] = times[..] else { return None };
     // Judged on compute time alone: copies or the host may cap the throughput of a device that has room.
-    let doublings = (last_batch / batch_before).log2();
-    let last_gain = ((last_batch / last_ms) / (batch_before / ms_before)).powf(1.0 / doublings) - 1.0;
-    let is_saturated = last_gain < SATURATED_GAIN;
+    let last_gain = (last_batch / last_ms) / (batch_before / ms_before) - 1.0;
+    let slope = ((last_ms - ms_before) / (last_batch - batch_before)).max(0.0);
+    let next_gain = (2.0 * last_ms / (last_ms + slope * last_batch) - 1.0).max(0.0);
+    let is_saturated = next_gain < SATURATED_GAIN;
 
     let rate = |point: &Point| {
         point.samples_per_second.or(point.compute_ms.map(|ms| 1e3 * point.batch as f64 / ms)).unwrap_or(0.0)
@@ -229,13 +232,14 @@ fn fit(setting: &Setting, points: &[&Point]) -> Option<(Curve, Finding)> {
     let knee = (is_saturated || (knee as f64) < last_batch).then_some(knee);
 
     let evidence = format!(
-        "A batch costs {} plus {} per sample. From batch {batch_before} to {last_batch} the time grows {} times, \
-         so doubling the batch {} {}.",
+        "A batch costs {} plus {} per sample. From batch {batch_before} to {last_batch} the time grows {} times \
+         and the throughput {} {}; doubling the batch again would gain about {}.",
         milliseconds(line.intercept.max(0.0)),
         milliseconds(line.slope.max(0.0)),
         figure(last_ms / ms_before),
-        if last_gain < 0.0 { "loses" } else { "gains" },
+        if last_gain < 0.0 { "falls" } else { "rises" },
         percent(last_gain.abs()),
+        percent(next_gain),
     );
     let finding = match knee.filter(|_| is_saturated) {
         Some(knee) => Finding::new(
@@ -260,6 +264,7 @@ fn fit(setting: &Setting, points: &[&Point]) -> Option<(Curve, Finding)> {
         per_sample_ms: line.slope,
         knee,
         last_gain,
+        next_gain,
     };
     Some((curve, finding))
 }

@@ -68,7 +68,7 @@ pub(super) fn attribute(report: &Report, slow: (&[usize], f64), usual: (&[usize]
     if let Some(signs) = sharing {
         return Cause {
             name: "the likely cause is another process",
-            evidence: format!("Neither host, copies nor clock account for it, and {signs}."),
+            evidence: format!("Neither host, copies nor clock account for it; {signs}."),
             advice: "Measure again without that process: if the delay goes, it was the cause.",
         };
     }

@@ -55,9 +55,17 @@ pub(super) fn overloaded(report: &Report) -> Option<Finding> {
     })
 }
 
+/// Whether the next request is always waiting. Otherwise the arrivals set the pace, and nothing else does.
+fn runs_flat_out(report: &Report) -> bool {
+    match report.load.arrivals.rate() {
+        Some(_) => overloaded(report).is_some(),
+        None => report.load.idle_ms == 0.0,
+    }
+}
+
 pub(super) fn enqueue_bound(report: &Report) -> Option<Finding> {
     let (enqueue, compute) = (median(&report.enqueue_ms)?, report.median_ms()?);
-    (report.on_gpu() && enqueue > 0.8 * compute).then(|| {
+    (report.on_gpu() && enqueue > 0.8 * compute && runs_flat_out(report)).then(|| {
         let advice = match (report.load.cuda_graph, report.load.transfers) {
             (false, _) => {
                 "Launch the kernels as one CUDA graph: the default here, and trtexec's --useCudaGraph."
@@ -83,7 +91,7 @@ pub(super) fn transfer_bound(report: &Report) -> Option<Finding> {
         Arrivals::Pipelined => copy_in.max(copy_out),
         _ => copy_in + copy_out,
     };
-    (copying > compute).then(|| {
+    (copying > compute && runs_flat_out(report)).then(|| {
         Finding::new(
             Code::TransferBound,
             "The copies set the pace: moving the data takes longer than computing on it.",

@@ -68,7 +68,9 @@ fn table(groups: &[Vec<Timed>], profile: &Profile, name: impl Fn(&[Timed]) -> St
             limit,
             match (kernel.kind, kernel.bytes) {
                 (KernelKind::Other, 0) => String::new(),
-                (kind, _) => format!("{} {}", kernel.precision, kind.name()),
+                (kind, _) if kind.is_heavy() => format!("{} {}", kernel.precision, kind.name()),
+                // Other arithmetic is FP32 in every mode, so naming it would only look like a fallback.
+                (kind, _) => kind.name().into(),
             },
             kernel.tactic.clone(),
             name(group),

@@ -119,8 +119,14 @@ fn work(report: &Report) -> Option<String> {
     let amount = plan.map(|plan| {
         format!("{} in {}", scaled(plan.flops() as f64, "FLOP"), count(plan.kernels.len(), "kernel"))
     });
+    // Streams overlap, so one inference's time says little of what the device does.
+    let per_second = if report.load.streams > 1 {
+        report.batches_per_second
+    } else {
+        report.median_ms().map(|ms| 1e3 / ms)
+    };
     let rate =
-        plan.zip(report.median_ms()).map(|(plan, ms)| scaled(1e3 * plan.flops() as f64 / ms, "FLOP/s"));
+        plan.zip(per_second).map(|(plan, per_second)| scaled(plan.flops() as f64 * per_second, "FLOP/s"));
     let shares =
         |shares, of: &str| Some(words::shares(shares)).filter(|text| !text.is_empty()).map(|text| text + of);
     let precision = &report.precision;

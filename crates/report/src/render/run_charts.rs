@@ -1,5 +1,6 @@
 //! The pictures of a run's samples: when each came, and how they are distributed.
 
+use itertools::Itertools;
 use truexec_stats::Series;
 
 use super::chart::{Axis, Chart, Mark, Plot};
@@ -19,13 +20,16 @@ pub(super) fn timeline(report: &Report) -> Option<Block> {
     let clocks: Vec<_> = clocks.filter(|&(second, _)| !starts.is_empty() && second <= end).collect();
     let overlay = clocks.first().map(|&(_, first)| {
         // Some room around a steady clock, or its smallest step would fill the chart.
-        let axis = Axis::linear("MHz", clocks.iter().map(|clock| clock.1).chain([0.8 * first, 1.02 * first]));
+        let axis = Axis::linear("MHz", clocks.iter().map(|clock| clock.1).chain([0.75 * first]));
         (axis, Plot { name: "GPU clock".into(), mark: Mark::Line, points: clocks.clone() })
     });
+    // The clock gets a band of its own above the slowest sample.
+    let (low, high) = times.iter().copied().minmax().into_option()?;
+    let headroom = if overlay.is_some() { 0.3 * (high - low) } else { 0.0 };
     Some(Block::from(Chart {
         title: "Timeline",
         x: Axis::linear(if starts.is_empty() { "position in the run" } else { "seconds" }, [0.0, end]),
-        y: Axis::linear("ms", times.iter().copied()),
+        y: Axis::linear("ms", [low, high + headroom]),
         series: vec![Plot { name: "compute time".into(), mark: Mark::Dots, points }],
         overlay,
     }))

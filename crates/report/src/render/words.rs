@@ -87,7 +87,7 @@ pub(crate) fn shapes(tensors: &[TensorSummary]) -> String {
 pub(crate) fn processes(processes: &[Process]) -> String {
     let describe = |process: &Process| {
         let unnamed = if process.graphics { "a process that draws" } else { "another process" };
-        let name = process.name.as_deref().unwrap_or(unnamed);
+        let name = process.name.as_deref().and_then(|path| path.rsplit('/').next()).unwrap_or(unnamed);
         process.pid.map_or(name.to_owned(), |pid| format!("{name} (pid {pid})"))
     };
     some_of(processes.iter().map(describe), 3)

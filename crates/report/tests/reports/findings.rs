@@ -58,7 +58,7 @@ fn a_periodic_delay_is_laid_on_another_process_only_if_one_shows() {
     let listed = with_telemetry(every_sixth_is_slow(), |telemetry| telemetry.other_processes.push(display));
     expect![[r#"
         bimodal: 17% of the iterations take 41.0 ms instead of 33.0 ms; the likely cause is another process.
-          They recur every 206 ms (6.0 iterations). Neither host, copies nor clock account for it, and the driver listed Xorg (pid 812).
+          They recur every 206 ms (6.0 iterations). Neither host, copies nor clock account for it; the driver listed Xorg (pid 812).
         gpu-shared: Another process was on the GPU. Whenever it has work, the two take turns.
           Seen: the driver listed Xorg (pid 812).
     "#]].assert_eq(&told(&listed.findings));
@@ -66,7 +66,7 @@ fn a_periodic_delay_is_laid_on_another_process_only_if_one_shows() {
     let hidden = with_telemetry(every_sixth_is_slow(), |telemetry| telemetry.idle_utilization = Some(0.12));
     expect![[r#"
         bimodal: 17% of the iterations take 41.0 ms instead of 33.0 ms; the likely cause is another process.
-          They recur every 206 ms (6.0 iterations). Neither host, copies nor clock account for it, and the GPU was busy 12% of the time while we left it idle.
+          They recur every 206 ms (6.0 iterations). Neither host, copies nor clock account for it; the GPU was busy 12% of the time while we left it idle.
         gpu-shared: Another process was on the GPU. Whenever it has work, the two take turns.
           Seen: the GPU was busy 12% of the time while we left it idle.
     "#]].assert_eq(&told(&hidden.findings));

@@ -4,5 +4,6 @@ mod comparing;
 mod findings;
 mod formats;
 mod logs;
+mod recorded;
 mod simulated;
 mod sweeps;
