@@ -17,7 +17,9 @@ pub const OPERATORS: &[Operator] = &[
     many("com.microsoft.Attention", projected_attention)
         .note("without a shared cache buffer or rotary embedding"),
     wide("com.microsoft.BiasGelu", |op| Ok(gelu(op.input(0)? + op.input(1)?))),
-    many("com.microsoft.EmbedLayerNormalization", embed_layer_norm),
+    many("com.microsoft.EmbedLayerNormalization", |op| {
+        embed_layer_norm(op, op.optional(8)?, |k| op.input(k))
+    }),
     wide("com.microsoft.FastGelu", |op| Ok(tanh_gelu(op.input(0)?.plus(op.optional(1)?)))),
     one("com.microsoft.FusedConv", fused_conv),
     one("com.microsoft.FusedGemm", fused_gemm),
@@ -103,16 +105,20 @@ fn skip_rms_norm(op: Call) -> Result<Vec<Expr>> {
     Ok(vec![affine(sum.widened() * factor, op.input(2)?, None)?.cast(sum.dtype()), factor * 0.0, factor, sum])
 }
 
-fn embed_layer_norm(op: Call) -> Result<Vec<Expr>> {
+/// The tables of words, positions and segments, the scale and the bias are inputs 2 to 6, which `weight` reads.
+pub fn embed_layer_norm<'a>(
+    op: Call<'a>,
+    positions: Option<Expr<'a>>,
+    weight: impl Fn(usize) -> Result<Expr<'a>>,
+) -> Result<Vec<Expr<'a>>> {
     op.ignore(&["mask_index_type"]);
     let ids = op.input(0)?;
     let [batch, length] = ids.dims()?;
-    let positions = op
-        .optional(8)?
-        .map_or_else(|| op.input(3)?.slice(0, 0, length), |given| op.input(3)?.take(0, given))?;
-    let segments = op.optional(1)?.zip(op.optional(4)?).map(|(ids, table)| table.take(0, ids)).transpose()?;
-    let sum = (op.input(2)?.take(0, ids)? + positions).plus(segments);
-    let result = affine(standardize(sum, &[2], epsilon(op))?.values, op.input(5)?, op.optional(6)?)?;
+    let positions =
+        positions.map_or_else(|| weight(3)?.slice(0, 0, length), |given| weight(3)?.take(0, given))?;
+    let segments = op.optional(1)?.map(|ids| weight(4)?.take(0, ids)).transpose()?;
+    let sum = (weight(2)?.take(0, ids)? + positions).plus(segments);
+    let result = affine(standardize(sum, &[2], epsilon(op))?.values, weight(5)?, Some(weight(6)?))?;
     let mask = op
         .optional(7)?
         .map_or(op.full(DType::I32, &[batch, 1], 0)?, |mask| mask.equals(1.0).cast(DType::I32));

@@ -2,7 +2,7 @@
 
 use super::activation::{leaky_relu, softmax_axes_at};
 use super::matrix::operand;
-use super::microsoft::packed_attention;
+use super::microsoft::{embed_layer_norm, packed_attention};
 use super::packing::Digits;
 use super::pooling::{average, spatial_axes};
 use super::quantization::{Signed, integer_matmul, quantize_dynamically, round_to, signed};
@@ -17,6 +17,7 @@ pub const OPERATORS: &[Operator] = &[
     one("com.microsoft.MatMulIntegerToFloat", matmul_to_float),
     one("com.microsoft.MatMulNBits", low_bit_matmul).note("the weights are widened when the engine is built"),
     many("com.microsoft.QAttention", attention),
+    many("com.microsoft.QEmbedLayerNormalization", embeddings),
     one("com.microsoft.QGemm", gemm),
     one("com.microsoft.QLinearAdd", |op| stored(op, real(op, 0)? + real(op, 3)?, 6)),
     one("com.microsoft.QLinearAveragePool", |op| pool(op, |x| average(op, x))),
@@ -76,6 +77,12 @@ fn attention(op: Call) -> Result<Vec<Expr>> {
     let projected =
         (sums.as_float() * (op.input(3)?.widened() * op.input(4)?.widened())).cast(bias.dtype()) + bias;
     packed_attention(op, projected, op.optional(5)?, op.optional(8)?, None)
+}
+
+fn embeddings(op: Call) -> Result<Vec<Expr>> {
+    embed_layer_norm(op, None, |k| {
+        Ok((op.input(k)?.as_float() - op.input(k + 11)?.as_float()) * op.input(k + 6)?)
+    })
 }
 
 fn gemm(op: Call) -> Result<Expr> {
