@@ -25,6 +25,8 @@ def test_missing_or_spoiled_data_is_refused_with_the_reason(truexec):
     refused(truexec, convolution(), "nowhere.cache", "nowhere.cache does not exist")
     (truexec.folder / "empty").mkdir()
     refused(truexec, convolution(), "empty", "holds no samples")
+    (truexec.folder / "empty.cache").touch()
+    refused(truexec, convolution(), "empty.cache", "the file is empty")
     refused(truexec, convolution(), {"x": floats(0, 3, 8, 8)}, "holds no samples")
     data = floats(10, 3, 8, 8)
     data[7, 1, 2, 3] = np.nan

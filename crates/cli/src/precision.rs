@@ -52,6 +52,11 @@ pub fn build(
     if arguments.precision == Some(Asked::Best) {
         return best(&model, device, arguments, options, show);
     }
+    if arguments.max_error.is_some() {
+        note(
+            "--max-error has no effect without --precision best; `truexec verify` checks a precision against it",
+        );
+    }
     let adapted = adapt(&model, device, &arguments.scales, options)?;
     let engine = Engine::build(adapted.clone(), device, options)?;
     // Looking costs another build, so mere inputs prompt it only when they have gone wrong.

@@ -83,6 +83,8 @@ impl Samples {
     }
 
     fn read_part(&mut self, part: &str) -> Result<()> {
+        let is_empty = std::fs::metadata(part).is_ok_and(|file| file.is_file() && file.len() == 0);
+        ensure!(!is_empty, "the file is empty");
         let data = self.reader.read(part)?;
         self.notes.extend(data.notes);
         let mut stacks = Vec::new();

@@ -4,6 +4,7 @@ use crate::Status;
 use crate::console::{WrongUsage, note, print};
 use crate::measure::prepare;
 use crate::open::{ModelArgs, data_reader};
+use crate::precision::Asked;
 use crate::results::{check_targets, write};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -39,7 +40,8 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     let Arguments { model: path, inputs, expected, reference, json, build } = arguments;
     let data = [inputs, expected].map(|source| Path::new(source.as_deref().unwrap_or_default()));
     check_targets(json.as_deref(), &[path, reference.as_ref().unwrap_or(path), data[0], data[1]])?;
-    let opened = build.open(path, inputs.as_deref())?;
+    let budget = build.max_error.filter(|_| build.precision == Some(Asked::Best));
+    let opened = ModelArgs { max_error: budget, ..build.clone() }.open(path, inputs.as_deref())?;
     let (engine, given) = (opened.engine.clone(), opened.inputs.len());
     ensure!(
         expected.is_none() || given == engine.inputs().len(),
