@@ -127,3 +127,10 @@ def test_an_input_that_decides_a_shape_is_bound_like_one(truexec):
     assert truexec.run("bound", {"x": A})["y"].shape == (3, 2)
     for engine in ("bound", "free"):
         assert truexec.run(engine, {"x": A, "shape": np.array([1, -1])})["y"].tolist() == [list(range(6))]
+
+
+def test_a_large_max_pool_is_exact(truexec):
+    window = "kernel_shape = [9, 8], strides = [2, 3], pads = [4, 1, 2, 3], ceil_mode = 1"
+    pool = model(f"(float[2, 3, 20, 23] x) => (float[n, c, h, w] y) {{ y = MaxPool<{window}>(x) }}")
+    inputs = {"x": floats(2, 3, 20, 23)}
+    assert np.array_equal(truexec.run(truexec.save(pool), inputs)["y"], reference(pool, inputs)["y"])

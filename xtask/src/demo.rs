@@ -29,6 +29,7 @@ pub fn run() -> Result<()> {
             None => command.run(),
         }
     };
+    truexec("verify")?;
     truexec("bench")
 }
 

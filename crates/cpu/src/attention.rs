@@ -1,10 +1,11 @@
 //! Attention, with the scores of only a tile of queries in memory at a time.
 
 use crate::convert::convert;
-use crate::gemm::{Operand, Packed, ROW_UNIT, TILE_ROWS, with_scratch};
+use crate::gemm::{Packed, ROW_UNIT, TILE_ROWS};
 use crate::interpreter::{Routine, Tile, even_share, nth_run, reduce_run};
 use crate::math::exp;
 use crate::memory::Memory;
+use crate::operand::{Operand, with_scratch};
 use anyhow::Result;
 use bytemuck::{cast_slice, cast_slice_mut};
 use rayon::prelude::*;
@@ -33,11 +34,11 @@ pub fn run(attention: &Attention, score: &Routine, epilogue: &Routine, memory: &
                 [channels, length, columns].map(|width| rows.len() * width),
                 |[left, scores, sums]| {
                     read(queries, rows.start, channels, left);
-                    keys.multiply(left, channels, scores)?;
+                    keys.multiply(left, channels, scores);
                     let tile = Tile { batch, rows, columns: 0..length };
                     score.run_on_sums(&tile, cast_slice_mut(scores), memory)?;
                     let totals = exponentiate(scores, length, precision.operand_type());
-                    values.multiply(scores, length, sums)?;
+                    values.multiply(scores, length, sums);
                     for (row, total) in sums.chunks_exact_mut(columns).zip(totals) {
                         let is_masked = attention.zero_if_masked && total.is_nan();
                         row.iter_mut().for_each(|sum| *sum = if is_masked { 0.0 } else { *sum / total });

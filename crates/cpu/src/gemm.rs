@@ -1,87 +1,184 @@
-//! The library's `f32` product, which serves every precision.
+//! The `f32` matrix product that serves every precision.
 //!
-//! Widening an operand loses nothing, so only the order of the sums differs from a tensor core's.
+//! A row of the left side is a list of runs that may lie anywhere, so a convolution reads its image in
+//! place. A library's product wants each row in one piece, which copies the image once for every tap.
 
-use crate::convert::convert;
-use crate::memory::{Block, Span};
+use crate::memory::Block;
 use anyhow::Result;
-use bytemuck::cast_slice_mut;
-use rten_gemm::{GemmExecutor, GemmInputA, GemmInputB, GemmOptions, PackedBMatrix};
-use rten_tensor::Matrix;
-use std::cell::Cell;
-use truexec_plan::Precision;
-use truexec_tensor::DType;
+use bytemuck::cast_slice;
+use rten_simd::ops::{BitOps, NumOps};
+use rten_simd::{Isa, SimdOp};
 
-/// Up to this many rows, the library stays on the calling thread.
-pub const TILE_ROWS: usize = 66;
-/// The rows that its innermost loop takes at once on x86, and a fair multiple elsewhere.
+/// The rows whose sums are in registers together.
 pub const ROW_UNIT: usize = 6;
+/// The rows that are multiplied by a panel while it is in the cache.
+pub const TILE_ROWS: usize = 11 * ROW_UNIT;
+/// The most columns that a panel has on any processor.
+const WIDEST: usize = 32;
+const UNROLLED: usize = 4;
 
-thread_local! {
-    static LIBRARY: GemmExecutor = GemmExecutor::new();
-    static SCRATCH: Cell<[Block; 3]> = Cell::default();
+/// The right side of a product: panels of columns, each with a row for every element that is summed.
+pub struct Packed {
+    panels: Block,
+    depth: usize,
+    columns: usize,
 }
 
-/// Lends this thread's scratch memory, as three arrays of the given lengths.
-pub fn with_scratch<T>(lengths: [usize; 3], run: impl FnOnce([&mut [f32]; 3]) -> Result<T>) -> Result<T> {
-    // Taken out, because a thread that waits inside `run` may start another job.
-    let mut blocks = SCRATCH.take();
-    blocks
-        .iter_mut()
-        .zip(lengths)
-        .try_for_each(|(block, length)| block.reserve(length * size_of::<f32>()))?;
-    let [a, b, c] = &mut blocks;
-    let outcome = run([a.first(lengths[0]), b.first(lengths[1]), c.first(lengths[2])]);
-    SCRATCH.set(blocks);
-    outcome
+/// The columns of a panel: two vectors, or four where they are short and registers are many.
+#[inline(always)]
+fn panel_width(lanes: usize) -> usize {
+    (2 * lanes).max(16)
 }
 
-/// A buffer of a heavy kernel's operands.
-#[derive(Clone, Copy)]
-pub struct Operand<'a> {
-    pub span: Span<'a>,
-    pub precision: Precision,
-}
+struct Lanes;
 
-impl Operand<'_> {
-    /// Fills `target` with what enters the multipliers, from the element at `start` on.
-    pub fn read(self, start: usize, target: &mut [f32]) {
-        let dtype = self.precision.operand_type();
-        let source = self.span.part(start * dtype.size(), target.len() * dtype.size());
-        convert(dtype, source.bytes(), DType::F32, cast_slice_mut(target));
-        if self.precision == Precision::Tf32 {
-            let finite = target.iter_mut().filter(|x| x.is_finite());
-            finite.for_each(|x| *x = f32::from_bits((x.to_bits() + 0x1000) & !0x1fff));
-        }
-    }
+impl SimdOp for Lanes {
+    type Output = usize;
 
-    /// Fills `target` with rows of `width`, the first at `start` and the others `stride` apart.
-    pub fn read_rows(self, start: usize, stride: usize, width: usize, target: &mut [f32]) {
-        let run = if stride == width { target.len() } else { width };
-        target
-            .chunks_exact_mut(run)
-            .enumerate()
-            .for_each(|(row, cells)| self.read(start + row * stride, cells));
+    fn eval<I: Isa>(self, isa: I) -> usize {
+        isa.f32().len()
     }
 }
-
-/// The right side of a product, in the order that the library reads it.
-pub struct Packed(PackedBMatrix<f32>);
 
 impl Packed {
     /// Packs a matrix of `shape`: the elements that are summed, and the columns.
-    pub fn new(elements: &[f32], shape: [usize; 2], strides: [usize; 2]) -> Result<Self> {
-        let matrix = Matrix::from_slice_with_strides(shape, elements, strides)?;
-        Ok(Self(LIBRARY.with(|library| library.prepack_b(matrix))))
+    pub fn new(elements: &[f32], [depth, columns]: [usize; 2], strides: [usize; 2]) -> Result<Self> {
+        let width = panel_width(Lanes.dispatch());
+        let count = columns.next_multiple_of(width) * depth;
+        let mut panels = Block::zeroed(count * size_of::<f32>())?;
+        for (panel, first) in
+            panels.first(count).chunks_exact_mut(width * depth).zip((0..columns).step_by(width))
+        {
+            for (k, row) in panel.chunks_exact_mut(width).enumerate() {
+                for (cell, column) in row.iter_mut().zip(first..columns) {
+                    *cell = elements[k * strides[0] + column * strides[1]];
+                }
+            }
+        }
+        Ok(Self { panels, depth, columns })
     }
 
     /// Fills the dense `target` with the product of `rows`, which are `stride` apart, and this matrix.
-    pub fn multiply(&self, rows: &[f32], stride: usize, target: &mut [f32]) -> Result<()> {
-        let right = GemmInputB::Packed(&self.0);
-        let left =
-            Matrix::from_slice_with_strides([target.len() / right.cols(), right.rows()], rows, [stride, 1])?;
-        Ok(LIBRARY.with(|library| {
-            library.gemm(target, GemmInputA::Unpacked(left), right, GemmOptions::default())
-        })?)
+    pub fn multiply(&self, rows: &[f32], stride: usize, target: &mut [f32]) {
+        let runs: Vec<_> =
+            (0..target.len() / self.columns).map(|row| &rows[row * stride..][..self.depth]).collect();
+        self.multiply_runs(&runs, target);
+    }
+
+    /// The same for rows that each come as an equal number of equally long runs.
+    pub fn multiply_runs(&self, runs: &[&[f32]], target: &mut [f32]) {
+        Multiplication { right: self, runs, target }.dispatch();
+    }
+}
+
+struct Multiplication<'a> {
+    right: &'a Packed,
+    runs: &'a [&'a [f32]],
+    target: &'a mut [f32],
+}
+
+/// A few rows and one panel.
+struct Patch<'a> {
+    runs: &'a [&'a [f32]],
+    panel: &'a [f32],
+    /// Memory that is fetched into the cache meanwhile, and the elements by which that goes on at each step.
+    ahead: (*const f32, usize),
+    /// Starts at the patch's first sum.
+    target: &'a mut [f32],
+    row_stride: usize,
+    columns: usize,
+}
+
+impl SimdOp for Multiplication<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn eval<I: Isa>(self, isa: I) {
+        let (&Packed { ref panels, depth, columns }, lanes) = (self.right, isa.f32().len());
+        let (width, rows) = (panel_width(lanes), self.target.len() / columns);
+        let (runs_per_row, groups) = (self.runs.len() / rows, rows.div_ceil(ROW_UNIT));
+        for (position, panel) in cast_slice::<_, f32>(panels.as_ref()).chunks_exact(width * depth).enumerate()
+        {
+            for (group, runs) in self.runs.chunks(ROW_UNIT * runs_per_row).enumerate() {
+                // Weights come from main memory, so each group fetches its share of the next panel.
+                let ahead = panel.as_ptr().wrapping_add(panel.len() + panel.len() / groups * group);
+                let patch = Patch {
+                    runs,
+                    panel,
+                    ahead: (ahead, (UNROLLED * width).div_ceil(groups)),
+                    target: &mut self.target[group * ROW_UNIT * columns + position * width..],
+                    row_stride: columns,
+                    columns: width.min(columns - position * width),
+                };
+                macro_rules! for_rows {
+                    ($($rows:literal)*) => {
+                        match (rows - group * ROW_UNIT).min(ROW_UNIT) {
+                            $($rows if width == 2 * lanes => patch.sum::<I, $rows, 2>(isa),
+                            $rows => patch.sum::<I, $rows, 4>(isa),)*
+                            _ => unreachable!("a group has one to six rows"),
+                        }
+                    };
+                }
+                for_rows!(1 2 3 4 5 6);
+            }
+        }
+    }
+}
+
+impl Patch<'_> {
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "with plain indices the sums stay in registers")]
+    fn sum<I: Isa, const ROWS: usize, const VECTORS: usize>(self, isa: I) {
+        let (ops, (mut ahead, advance)) = (isa.f32(), self.ahead);
+        let (lanes, length, runs_per_row) = (ops.len(), self.runs[0].len(), self.runs.len() / ROWS);
+        let mut sums = [[ops.zero(); VECTORS]; ROWS];
+        for (run, weights) in self.panel.chunks_exact(length * VECTORS * lanes).enumerate() {
+            let mut starts = [std::ptr::null(); ROWS];
+            for row in 0..ROWS {
+                starts[row] = self.runs[row * runs_per_row + run][..length].as_ptr();
+            }
+            macro_rules! step {
+                ($k:expr) => {
+                    let mut right = [ops.zero(); VECTORS];
+                    for vector in 0..VECTORS {
+                        let at = ($k * VECTORS + vector) * lanes;
+                        // SAFETY: `k` is below `length`, and `weights` has that many rows of vectors.
+                        right[vector] = unsafe { ops.load_ptr(weights.as_ptr().add(at)) };
+                    }
+                    for row in 0..ROWS {
+                        // SAFETY: `k` is below `length`, which each run was cut to.
+                        let left = ops.splat(unsafe { *starts[row].add($k) });
+                        for vector in 0..VECTORS {
+                            sums[row][vector] = ops.mul_add(left, right[vector], sums[row][vector]);
+                        }
+                    }
+                };
+            }
+            for block in 0..length / UNROLLED {
+                ops.prefetch(ahead);
+                ahead = ahead.wrapping_add(advance);
+                step!(UNROLLED * block);
+                step!(UNROLLED * block + 1);
+                step!(UNROLLED * block + 2);
+                step!(UNROLLED * block + 3);
+            }
+            for k in length / UNROLLED * UNROLLED..length {
+                step!(k);
+            }
+        }
+        let mut cells = [0.0; WIDEST];
+        for row in 0..ROWS {
+            let target = &mut self.target[row * self.row_stride..][..self.columns];
+            let is_whole = self.columns == VECTORS * lanes;
+            for vector in 0..VECTORS {
+                ops.store(
+                    sums[row][vector],
+                    &mut (if is_whole { &mut *target } else { &mut cells })[vector * lanes..],
+                );
+            }
+            if !is_whole {
+                target.copy_from_slice(&cells[..self.columns]);
+            }
+        }
     }
 }

@@ -6,7 +6,7 @@
 //! | module | runs |
 //! |---|---|
 //! | `interpreter` | fused kernels and epilogues, on blocks of about a thousand points |
-//! | `product`, `attention` | the heavy kernels, a tile at a time, on the library product in `gemm` |
+//! | `product`, `attention` | the heavy kernels, a tile at a time, on the product in `gemm` |
 //! | `rows` | scans, sorts and scatters |
 
 mod attention;
@@ -17,6 +17,7 @@ mod interpreter;
 mod kernel;
 mod math;
 mod memory;
+mod operand;
 mod product;
 mod rows;
 mod weights;

@@ -1,15 +1,16 @@
 //! Matmuls and convolutions, a tile at a time, with the epilogue run while the tile is in the cache.
 
-use crate::gemm::{Operand, Packed, ROW_UNIT, TILE_ROWS, with_scratch};
+use crate::gemm::{Packed, ROW_UNIT, TILE_ROWS};
 use crate::interpreter::{Routine, Tile, even_share, nth_run, runs};
 use crate::memory::{Memory, Span};
+use crate::operand::{Operand, with_scratch};
 use anyhow::Result;
 use bytemuck::cast_slice_mut;
 use rayon::prelude::*;
 use std::ops::Range;
-use truexec_plan::{Matrix, Precision, Product, Window};
+use truexec_plan::{Precision, Product, Window};
 
-/// Up to this many columns, the library stays on the calling thread.
+/// With this many columns, a tile's sums are still in the cache when its epilogue runs.
 const TILE_COLUMNS: usize = 128;
 /// A sum of this many products of 8-bit integers is exact in `f32`.
 const EXACT_DEPTH: usize = 1024;
@@ -91,27 +92,33 @@ pub fn run(product: &Product, panels: &Panels, epilogue: &Routine, memory: &Memo
     let wanted = (rayon::current_num_threads() * JOBS_PER_THREAD).div_ceil(batches * down);
     let tiles_per_job = across.div_ceil(wanted);
     let groups = across.div_ceil(tiles_per_job);
-    let in_place = rows_in_place(product, memory);
+    let (in_place, zeros) = (rows_in_place(product, memory), vec![0.0; product.channels]);
 
     let job = |job: usize| {
         let (batch, rows) = (job / down / groups, nth_run(rows, height, job % down));
-        let gathered = if in_place.is_some() { 0 } else { rows.len() * depth };
-        with_scratch([gathered, height * width, height * width], |[gathered, sums, part]| {
-            let start = product.a.offset + batch * product.a.batch_stride;
-            let (left, stride) = match in_place {
-                Some(all) => (&all[start + rows.start * product.a.row_stride..], product.a.row_stride),
-                None => {
-                    gather(product, start, rows.clone(), memory, gathered);
-                    (&*gathered, depth)
+        let addresses = addresses(product, batch, rows.clone());
+        let widened = if in_place.is_some() { 0 } else { rows.len() * depth };
+        with_scratch([widened, height * width, height * width], |[widened, sums, part]| {
+            let operand = Operand { span: memory[&product.a.buffer], precision: product.precision };
+            for (run, address) in widened.chunks_exact_mut(product.channels).zip(&addresses) {
+                match address {
+                    Some(address) => operand.read(*address, run),
+                    None => run.fill(0.0),
                 }
+            }
+            let runs: Vec<_> = match in_place {
+                Some(all) => {
+                    addresses.iter().map(|at| at.map_or(&zeros[..], |at| &all[at..][..zeros.len()])).collect()
+                }
+                None => widened.chunks_exact(depth).collect(),
             };
             nth_run(across, tiles_per_job, job / down % groups).try_for_each(|tile| {
                 let parts = &panels.0[batch * across + tile];
                 let tile = Tile { batch, rows: rows.clone(), columns: nth_run(columns, width, tile) };
                 let sums = &mut sums[..tile.rows.len() * tile.columns.len()];
                 match product.precision {
-                    Precision::Int8 => sum_integers(parts, left, stride, part, cast_slice_mut(sums))?,
-                    _ => parts[0].multiply(left, stride, sums)?,
+                    Precision::Int8 => sum_integers(parts, widened, depth, part, cast_slice_mut(sums)),
+                    _ => parts[0].multiply_runs(&runs, sums),
                 }
                 epilogue.run_on_sums(&tile, cast_slice_mut(sums), memory)
             })
@@ -125,61 +132,44 @@ pub fn run(product: &Product, panels: &Panels, epilogue: &Routine, memory: &Memo
         .try_for_each(job)
 }
 
-/// All of `a`, if the library can read it where it lies.
+/// All of `a`, if it can be multiplied where it lies.
 fn rows_in_place<'a>(product: &Product, memory: &Memory<'a>) -> Option<&'a [f32]> {
     let is_written = product.epilogue.stores().any(|(buffer, _)| buffer == product.a.buffer);
-    let is_plain = product.precision == Precision::Fp32 && product.window.is_none() && !is_written;
+    let is_plain = product.precision == Precision::Fp32 && !is_written;
     is_plain.then(|| bytemuck::try_cast_slice(memory[&product.a.buffer].bytes()).ok())?
 }
 
-fn sum_integers(
-    parts: &[Packed],
-    left: &[f32],
-    stride: usize,
-    scratch: &mut [f32],
-    sums: &mut [i32],
-) -> Result<()> {
+fn sum_integers(parts: &[Packed], left: &[f32], stride: usize, scratch: &mut [f32], sums: &mut [i32]) {
     let scratch = &mut scratch[..sums.len()];
     sums.fill(0);
     for (position, part) in parts.iter().enumerate() {
-        part.multiply(&left[position * EXACT_DEPTH..], stride, scratch)?;
+        part.multiply(&left[position * EXACT_DEPTH..], stride, scratch);
         sums.iter_mut().zip(&*scratch).for_each(|(sum, &addend)| *sum = sum.wrapping_add(addend as i32));
     }
-    Ok(())
 }
 
-/// Writes, for each of `rows`, the channels at each of its taps. The batch's pixels begin at `start`.
-fn gather(product: &Product, start: usize, rows: Range<usize>, memory: &Memory, target: &mut [f32]) {
-    let &Product { precision, channels, a: Matrix { buffer, row_stride, .. }, .. } = product;
-    let operand = Operand { span: memory[&buffer], precision };
+/// For each of `rows` and each of its taps, the address of the channels there, or `None` in the padding.
+fn addresses(product: &Product, batch: usize, rows: Range<usize>) -> Vec<Option<usize>> {
+    let address =
+        |pixel: usize| product.a.offset + batch * product.a.batch_stride + pixel * product.a.row_stride;
     let Some(window @ Window { input, taps, axes, .. }) = product.window else {
-        return operand.read_rows(start + rows.start * row_stride, row_stride, channels, target);
+        return rows.map(|row| Some(address(row))).collect();
     };
-    let mut lines = target.chunks_exact_mut(taps[2] * channels);
+    let mut addresses = Vec::with_capacity(rows.len() * product.taps());
     for row in rows {
         let (image, position) = output_pixel(&window, row);
-        let coordinate = |axis: usize, tap: usize| {
+        let descend = |outer: Option<usize>, axis: usize, tap: usize| {
             let padded = position[axis] * axes[axis].stride + tap * axes[axis].dilation;
-            padded.checked_sub(axes[axis].padding[0]).filter(|&inside| inside < input[axis])
+            let inside = padded.checked_sub(axes[axis].padding[0]).filter(|&inside| inside < input[axis]);
+            Some(outer? * input[axis] + inside?)
         };
-        // The taps of a line that lie inside the image follow each other.
-        let first = (0..taps[2]).find_map(|tap| Some((tap, coordinate(2, tap)?)));
-        let count = (0..taps[2]).filter(|&tap| coordinate(2, tap).is_some()).count();
-        for (tap, line) in (0..taps[0] * taps[1]).zip(&mut lines) {
-            let (Some(z), Some(y), Some((skipped, x))) =
-                (coordinate(0, tap / taps[1]), coordinate(1, tap % taps[1]), first)
-            else {
-                line.fill(0.0);
-                continue;
-            };
-            let pixel = ((image * input[0] + z) * input[1] + y) * input[2] + x;
-            let (before, rest) = line.split_at_mut(skipped * channels);
-            let (inside, after) = rest.split_at_mut(count * channels);
-            before.fill(0.0);
-            operand.read_rows(start + pixel * row_stride, axes[2].dilation * row_stride, channels, inside);
-            after.fill(0.0);
+        for plane in (0..taps[0]).map(|tap| descend(Some(image), 0, tap)) {
+            for line in (0..taps[1]).map(|tap| descend(plane, 1, tap)) {
+                addresses.extend((0..taps[2]).map(|tap| descend(line, 2, tap).map(address)));
+            }
         }
     }
+    addresses
 }
 
 /// The image that `row` belongs to, and its place in it.

@@ -183,7 +183,15 @@ impl Lowering {
     fn push(&mut self, operation: Operation, operands: &[Lanes], dtype: DType, axes: Axes) -> Lanes {
         *self.known.entry((operation.clone(), operands.to_vec(), dtype, axes)).or_insert_with(|| {
             let result = Lanes { slot: self.steps.len(), dtype, axes };
-            self.steps.push(Step { operation, operands: operands.to_vec(), result });
+            let is_invariant = operands.iter().all(|operand| self.steps[operand.slot].is_invariant)
+                && !matches!(
+                    operation,
+                    Operation::Counter(ROW)
+                        | Operation::ReadSums
+                        | Operation::WriteSums
+                        | Operation::Store(..)
+                );
+            self.steps.push(Step { operation, operands: operands.to_vec(), result, is_invariant });
             result
         })
     }
@@ -200,14 +208,22 @@ impl Lowering {
                 step.operands.iter().for_each(|operand| _ = last_uses[operand.slot].get_or_insert(position));
             }
         }
+        let is_invariant = self.steps.iter().map(|step| step.is_invariant).collect_vec();
         let mut routine = Routine { steps: Vec::new(), slots: 0, transposes: self.transposes };
         let (mut slots, mut free) = (vec![0; self.steps.len()], Vec::new());
         for (position, mut step) in
             self.steps.into_iter().enumerate().filter(|(at, _)| last_uses[*at].is_some())
         {
-            slots[position] = free.pop().unwrap_or(routine.slots);
+            let reused = if step.is_invariant { None } else { free.pop() };
+            slots[position] = reused.unwrap_or(routine.slots);
             routine.slots = routine.slots.max(slots[position] + 1);
-            let used = step.operands.iter().map(|operand| operand.slot).chain([position]).unique();
+            let used = step
+                .operands
+                .iter()
+                .map(|operand| operand.slot)
+                .chain([position])
+                .unique()
+                .filter(|&value| !is_invariant[value]);
             free.extend(used.filter(|&value| last_uses[value] == Some(position)).map(|value| slots[value]));
             step.operands
                 .iter_mut()

@@ -64,7 +64,9 @@ impl Routine {
         self.with_slots(height * width, |slots| {
             runs(tile.rows.clone(), height).zip(sums.chunks_mut(4 * height * width)).try_for_each(
                 |(rows, sums)| {
-                    Frame { tile: Tile { rows, ..tile.clone() }, sums, slots, memory }.run(&self.steps)
+                    let follows = rows.start > tile.rows.start;
+                    Frame { tile: Tile { rows, ..tile.clone() }, sums, slots, memory, follows }
+                        .run(&self.steps)
                 },
             )
         })
@@ -153,7 +155,8 @@ impl Sweep {
                         rows: nth_run(self.domain[ROW], height, block / across % down),
                         columns: nth_run(self.domain[COLUMN], width, block % across),
                     };
-                    Frame { tile, sums: &mut [], slots, memory }.run(&self.routine.steps)
+                    let follows = across == 1 && tile.rows.start > 0 && block > job * per_job;
+                    Frame { tile, sums: &mut [], slots, memory, follows }.run(&self.routine.steps)
                 })
             })
         })

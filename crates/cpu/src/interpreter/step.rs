@@ -84,6 +84,8 @@ pub struct Step {
     pub operation: Operation,
     pub operands: Vec<Lanes>,
     pub result: Lanes,
+    /// Whether the result is the same for all rows, like a bias. It then has a slot to itself.
+    pub is_invariant: bool,
 }
 
 impl Step {
@@ -110,6 +112,8 @@ pub struct Frame<'a> {
     pub sums: &'a mut [u8],
     pub slots: &'a mut [Block],
     pub memory: &'a Memory<'a>,
+    /// Whether the slots are as the block just above left them, so that invariant steps need not run.
+    pub follows: bool,
 }
 
 /// The steps of one block, compiled once for each instruction set that the processor may have.
@@ -120,7 +124,8 @@ impl SimdOp for Vectorized<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(mut self, _: I) -> Result<()> {
-        for step in self.1 {
+        let follows = self.0.follows;
+        for step in self.1.iter().filter(|step| !(follows && step.is_invariant)) {
             let mut result = std::mem::take(&mut self.0.slots[step.result.slot]);
             let outcome = self.0.take_step(step, &mut result);
             self.0.slots[step.result.slot] = result;
