@@ -257,3 +257,23 @@ def test_a_sweep_rebatches_and_survives_a_point_that_does_not_fit(truexec):
 def test_a_sweep_refuses_a_model_that_mixes_its_samples(truexec):
     text = "(float[1, 4] x) => (float[1, 4] y) { [mean] m = ReduceMean<axes = [0]>(x) y = Sub(x, m) }"
     truexec.fails("sweep", truexec.save(model(text)), "--batch", "1,2", saying=["mean"])
+
+
+def test_mixed_shapes_keep_their_first_use_apart(truexec):
+    path = truexec.save(attention())
+    truexec("build", path, "-o", "e", "--shapes", "ids:1x8", "--max-shapes", "ids:4x64")
+    mix = [word for shape in ("1x4", "4x64", "1x4") for word in ("--mix", f"ids:{shape}")]
+    shown = truexec("bench", "e", *mix, "--iterations", 61, "--warm-up", 0, "--json", "r.json").stdout
+    report = json.loads((truexec.folder / "r.json").read_text())
+    places, times = report["mix"], report["samples"]["compute_ms"]
+    assert [(place["shapes"], place["iterations"]) for place in places[:2]] == [
+        ("ids:1x4,mask:1x4", 21),
+        ("ids:4x64,mask:4x64", 20),
+    ]
+    assert [place["first_use_ms"] is None for place in places] == [False, False, True]
+    assert places[1]["compute_ms"]["median"] == pytest.approx(np.median(times[1::3]))
+    assert report["samples_per_second"] * report["wall_seconds"] == pytest.approx(21 + 4 * 20 + 20)
+    assert "bimodal" not in codes(report) and "first use ms" in shown
+    assert truexec("explain", "r.json").stdout == shown
+    truexec.fails("bench", "e", *mix, "--mix", "ids:1x65", saying=["cannot mix in ids:1x65"])
+    truexec.fails("bench", path, *mix, saying=["--max-shapes"])

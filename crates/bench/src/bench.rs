@@ -23,7 +23,7 @@ const PROFILE_TIME: Duration = Duration::from_secs(2);
 
 /// An engine that is ready to be measured.
 pub struct Bench {
-    engine: Engine,
+    pub(crate) engine: Engine,
     inputs: Vec<(String, Tensor)>,
     contexts: Vec<Context>,
     outputs: Vec<(String, Tensor)>,
@@ -169,7 +169,7 @@ pub(crate) fn wall_seconds(samples: &[Sample], arrivals: Arrivals) -> f64 {
     }
 }
 
-fn check_finite(outputs: &[(String, Tensor)], context: &Context) -> Check {
+pub(crate) fn check_finite(outputs: &[(String, Tensor)], context: &Context) -> Check {
     let faults =
         outputs.iter().filter(|(_, tensor)| tensor.dtype().is_float()).filter_map(|(name, tensor)| {
             let count = tensor.scalars().filter(|value| !value.to_f64().is_finite()).count();

@@ -26,6 +26,7 @@ mod best;
 mod deviation;
 mod inputs;
 mod interleave;
+mod mix;
 mod options;
 mod overflow;
 mod phase;

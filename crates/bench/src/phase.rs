@@ -22,6 +22,13 @@ pub(crate) fn elapsed_ms(since: Instant) -> f64 {
     1e3 * since.elapsed().as_secs_f64()
 }
 
+pub(crate) fn request(load: &Load) -> Request {
+    let mut request = Request::default();
+    (request.transfers, request.cuda_graph, request.cold_cache) =
+        (load.transfers, load.cuda_graph, load.cold_cache);
+    request
+}
+
 pub(crate) struct Phase {
     pub(crate) began: Instant,
     /// In the order submitted.
@@ -50,12 +57,9 @@ pub(crate) fn run(
     options: &Options,
     mut is_enough: impl FnMut(&[f64], f64) -> bool,
 ) -> Result<Phase> {
-    let mut request = Request::default();
-    (request.transfers, request.cuda_graph, request.cold_cache) =
-        (load.transfers, load.cuda_graph, load.cold_cache);
     let shared = &Shared {
         began: Instant::now(),
-        request,
+        request: request(load),
         schedule: Mutex::new(Schedule::new(load.arrivals, length, options.seed)),
         interrupt: &options.interrupt,
         ended: Interrupt::default(),

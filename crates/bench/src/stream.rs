@@ -40,18 +40,24 @@ pub(crate) fn serve(stream: &mut impl Stream, load: &Load) -> Result<()> {
     in_flight.into_iter().try_for_each(|request| finish(stream, load, request))
 }
 
-fn finish(stream: &mut impl Stream, load: &Load, (arrival_ms, start_ms): (f64, f64)) -> Result<()> {
-    let Timing { enqueue_ms, copy_in_ms, compute_ms, copy_out_ms, .. } = stream.collect()?;
+/// A sample with all but its queue and latency, which depend on the load.
+pub(crate) fn timed(timing: Timing, start_ms: f64, end_ms: f64) -> Sample {
     let mut sample = Sample::default();
-    (sample.start_ms, sample.end_ms) = (start_ms, stream.now_ms());
-    (sample.enqueue_ms, sample.compute_ms) = (enqueue_ms, compute_ms);
-    (sample.copy_in_ms, sample.copy_out_ms) = (copy_in_ms, copy_out_ms);
+    (sample.start_ms, sample.end_ms) = (start_ms, end_ms);
+    (sample.enqueue_ms, sample.compute_ms) = (timing.enqueue_ms, timing.compute_ms);
+    (sample.copy_in_ms, sample.copy_out_ms) = (timing.copy_in_ms, timing.copy_out_ms);
+    sample
+}
+
+fn finish(stream: &mut impl Stream, load: &Load, (arrival_ms, start_ms): (f64, f64)) -> Result<()> {
+    let timing = stream.collect()?;
+    let mut sample = timed(timing, start_ms, stream.now_ms());
     if load.arrivals.rate().is_some() {
         sample.queue_ms = (start_ms - arrival_ms).max(0.0);
     }
     sample.latency_ms = match load.arrivals {
         // The wait behind the previous request is of our own making.
-        Arrivals::Pipelined => copy_in_ms + compute_ms + copy_out_ms,
+        Arrivals::Pipelined => timing.copy_in_ms + timing.compute_ms + timing.copy_out_ms,
         _ => sample.queue_ms + sample.end_ms - start_ms,
     };
     stream.record(sample);

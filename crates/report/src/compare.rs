@@ -158,7 +158,10 @@ fn warnings(base: &Report, new: &Report) -> Vec<String> {
         ("devices", |report| Some(report.device.name.clone())),
         ("drivers", |report| report.device.driver.clone()),
         ("batch sizes", |report| report.batch.map(|batch| batch.to_string())),
-        ("input shapes", |report| Some(words::shapes(&report.plan.as_ref()?.inputs))),
+        ("input shapes", |report| match &report.plan {
+            Some(plan) => Some(words::shapes(&plan.inputs)),
+            None => Some(report.mix.iter().map(|place| &place.shapes).join(" then ")),
+        }),
         ("loads", |report| Some(report.load.to_string())),
         ("input values", |report| Some(report.inputs.iter().map(|input| &input.values).unique().join("; "))),
     ];

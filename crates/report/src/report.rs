@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::findings::{self, Finding};
 use crate::json::Schema;
 use crate::load::Load;
+use crate::mix::{self, MixedShape};
 use crate::plan::{DeviceKind, DeviceSummary, KernelSummary, PlanSummary, Precision, shares};
 use crate::profile::{KernelTime, Profile};
 use crate::samples::{Samples, Summary};
@@ -63,6 +64,9 @@ pub struct Report {
     pub findings: Vec<Finding>,
     /// How requests were offered.
     pub load: Load,
+    /// The shapes that the requests took in rotation, if there were several.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub mix: Vec<MixedShape>,
     /// Why the run ended.
     pub stop: Option<Stop>,
     /// The costs paid once, which no other figure includes.
@@ -189,6 +193,7 @@ impl Report {
     /// Draws every figure and finding from the facts and samples. Doing it twice changes nothing.
     pub fn analyze(&mut self) {
         self.sum_up_samples();
+        mix::analyze(&mut self.mix, &self.samples);
         self.sum_up_plan();
         self.sum_up_throughput();
         self.findings = findings::of_run(self);
@@ -244,6 +249,11 @@ impl Report {
         }
         if let Some((batches, batch)) = self.batches_per_second.zip(self.batch) {
             self.samples_per_second = Some(batches * batch as f64);
+        }
+        if let Some(seconds) = self.wall_seconds.filter(|&seconds| seconds > 0.0 && !self.mix.is_empty()) {
+            let samples: f64 =
+                self.mix.iter().map(|shape| shape.iterations as f64 * shape.batch as f64).sum();
+            self.samples_per_second = Some(samples / seconds);
         }
         let watts = self.telemetry.as_ref().and_then(Telemetry::mean_watts);
         if let Some((watts, rate)) = watts.zip(self.samples_per_second) {

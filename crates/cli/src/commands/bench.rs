@@ -5,9 +5,10 @@ use crate::console::note;
 use crate::measure::{LoadArgs, at_least_one, catch_ctrl_c};
 use crate::open::ModelArgs;
 use crate::results::ResultArgs;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::Args;
 use std::path::{Path, PathBuf};
+use truexec_engine::{EngineFile, Shapes};
 use truexec_report::Stop;
 
 #[derive(Args)]
@@ -19,6 +20,9 @@ pub struct Arguments {
     /// The inputs [default: generated, and valid for the model]
     #[arg(long, value_name = "DATA")]
     inputs: Option<String>,
+    /// Let requests take these shapes of an engine's range in rotation. Give it once for each
+    #[arg(long, value_name = "SHAPES", conflicts_with_all = ["inputs", "shapes", "dims", "rate", "idle", "streams", "profile"])]
+    mix: Vec<Shapes>,
     /// Measure even if the outputs are NaN or infinite
     #[arg(long)]
     allow_non_finite: bool,
@@ -41,13 +45,21 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     let Arguments { model, results, trace, profile_csv, .. } = arguments;
     let data = arguments.inputs.as_deref();
     results.check(&[trace, profile_csv], &[model, Path::new(data.unwrap_or_default())])?;
+    ensure!(
+        arguments.mix.is_empty() || EngineFile::is_engine(model),
+        "--mix needs an engine for a range of shapes; make one with `truexec build --min-shapes ... --max-shapes ...`"
+    );
     let mut bench = arguments.load.open(model, &arguments.build, data)?;
     let options = arguments.load.options(arguments.streams);
 
     let may_run = arguments.allow_non_finite || bench.facts().checks.iter().all(|check| check.passed);
     let report = if may_run {
         catch_ctrl_c(&options.interrupt)?;
-        bench.run(&options)?
+        if arguments.mix.is_empty() {
+            bench.run(&options)?
+        } else {
+            bench.run_mixed(&arguments.mix, &options)?
+        }
     } else {
         note(
             "the outputs are not finite, so nothing was timed; `truexec verify` looks into it, and --allow-non-finite times it anyway",
@@ -57,8 +69,10 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     results
         .deliver(&report, &[(trace, &|| Ok(report.trace())), (profile_csv, &|| Ok(report.profile_csv()))])?;
     Ok(match report.stop {
-        None => Status::CheckFailed,
+        _ if !arguments.allow_non_finite && report.checks.iter().any(|check| !check.passed) => {
+            Status::CheckFailed
+        }
         Some(Stop::Interrupted) => Status::Inconclusive,
-        Some(_) => Status::Done,
+        _ => Status::Done,
     })
 }

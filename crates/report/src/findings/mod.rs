@@ -106,5 +106,10 @@ pub(crate) fn of_run(report: &Report) -> Vec<Finding> {
         device::shared,
         jitter::too_few_samples,
     ];
-    rules.iter().filter_map(|rule| rule(report)).collect()
+    // The times of mixed shapes differ by design.
+    let is_by_design = |code| {
+        !report.mix.is_empty()
+            && matches!(code, Code::Bimodal | Code::Outliers | Code::Drift | Code::ImpossibleThroughput)
+    };
+    rules.iter().filter_map(|rule| rule(report)).filter(|finding| !is_by_design(finding.code)).collect()
 }

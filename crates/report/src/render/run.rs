@@ -7,6 +7,7 @@ use super::document::Column::{Number, Text};
 use super::document::{Block, Document, Layout, Table, cell, line};
 use super::words::{self, count, digits, duration, figure, scaled};
 use super::{kernels, run_charts};
+use crate::mix::MixedShape;
 use crate::report::{Report, Stop};
 use crate::samples::Summary;
 
@@ -18,6 +19,7 @@ impl Layout for Report {
         }
         blocks.extend(run_charts::timeline(self));
         blocks.extend(run_charts::distribution(self));
+        blocks.extend((!self.mix.is_empty()).then(|| mix(self)));
         blocks.extend([times(self), facts(self)]);
         blocks.extend(kernels::profile(self));
         Document { title: title(self), blocks }
@@ -54,6 +56,10 @@ fn answer(report: &Report) -> Block {
                 format!("({batches} batches/s of {batch})"),
             ));
         }
+        (None, Some(batches)) if !report.mix.is_empty() => {
+            let samples = cell(report.samples_per_second, figure);
+            figures.push((format!("{samples} samples/s"), format!("({batches} batches/s of mixed shapes)")));
+        }
         (None, Some(batches)) => {
             figures.push((format!("{batches} batches/s"), "(of an unknown size)".into()))
         }
@@ -82,6 +88,28 @@ fn times(report: &Report) -> Block {
     };
     let columns = [Text("ms"), Number("median"), Number("min"), Number("p90"), Number("p99"), Number("max")];
     Block::Table(Table::new(columns, stages.into_iter().filter_map(row)))
+}
+
+fn mix(report: &Report) -> Block {
+    let row = |place: &MixedShape| {
+        let median = |times: &Option<Summary>| cell(times.as_ref(), |times| figure(times.median));
+        let slowest = cell(place.latency_ms.as_ref().and_then(|times| times.max), figure);
+        [
+            cell(place.first_use_ms, figure),
+            median(&place.compute_ms),
+            median(&place.latency_ms),
+            slowest,
+            place.shapes.clone(),
+        ]
+    };
+    let columns = [
+        Number("first use ms"),
+        Number("compute ms"),
+        Number("latency ms"),
+        Number("slowest"),
+        Text("shapes"),
+    ];
+    Block::Table(Table::new(columns, report.mix.iter().map(row)))
 }
 
 fn facts(report: &Report) -> Block {
