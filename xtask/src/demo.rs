@@ -30,6 +30,7 @@ pub fn run() -> Result<()> {
         }
     };
     truexec("verify")?;
+    truexec("verify")?;
     truexec("bench")
 }
 
