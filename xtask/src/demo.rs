@@ -30,7 +30,6 @@ pub fn run() -> Result<()> {
         }
     };
     truexec("verify")?;
-    truexec("verify")?;
     truexec("bench")
 }
 
