@@ -14,7 +14,7 @@ const OVERLAP_IN_GRAPHS: Version = Version(12, 3);
 pub struct Function {
     gpu: Gpu,
     module: Handle<sys::CUmod_st>,
-    handle: Handle<sys::CUfunc_st>,
+    pub(crate) handle: Handle<sys::CUfunc_st>,
 }
 
 /// The threads of a launch, all along `x`.
@@ -38,6 +38,18 @@ impl Geometry {
     pub fn new(blocks: usize, threads: usize) -> Self {
         Self { blocks, threads, shared_bytes: 0, cluster: 1, overlaps: false }
     }
+
+    pub(crate) fn overlaps_on(self, gpu: &Gpu) -> bool {
+        self.overlaps && gpu.properties().driver >= OVERLAP_IN_GRAPHS
+    }
+
+    pub(crate) fn cluster_attribute(self) -> Option<sys::CUlaunchAttribute> {
+        let mut cluster = blank_attribute(Id::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
+        cluster.value.clusterDim.x = self.cluster as u32;
+        cluster.value.clusterDim.y = 1;
+        cluster.value.clusterDim.z = 1;
+        (self.cluster > 1).then_some(cluster)
+    }
 }
 
 /// The bytes of each of a kernel's parameters.
@@ -49,15 +61,23 @@ impl Arguments {
     pub fn push(&mut self, bytes: impl Into<Vec<u8>>) {
         self.0.push(bytes.into());
     }
+
+    /// What the driver takes. It only reads through them.
+    pub(crate) fn pointers(&self) -> Vec<*mut c_void> {
+        self.0.iter().map(|bytes| bytes.as_ptr() as *mut c_void).collect()
+    }
 }
 
 impl Function {
-    /// Loads the kernel `name` from an image that [`crate::Nvrtc`] made.
-    pub fn load(gpu: &Gpu, image: &[u8], name: &str) -> Result<Self> {
+    /// Loads the kernel `name` from an image.
+    ///
+    /// # Safety
+    /// The image must be whole, as [`crate::Nvrtc`] made it: the driver is not told where it ends.
+    pub unsafe fn load(gpu: &Gpu, image: &[u8], name: &str) -> Result<Self> {
         const DOING: &str = "loading a kernel";
         // PTX must end in a zero, and a cubin does not mind one.
         let (image, name) = ([image, &[0]].concat(), CString::new(name)?);
-        // SAFETY: the image is terminated, and the driver copies it.
+        // SAFETY: the image is whole and terminated, and the driver copies it.
         let module =
             gpu.query(DOING, |module| unsafe { sys::cuModuleLoadData(module, image.as_ptr().cast()) })?;
         let mut function =
@@ -125,7 +145,7 @@ impl Function {
     pub unsafe fn launch(&self, stream: &Stream, geometry: Geometry, arguments: &Arguments) -> Result<()> {
         let mut attributes = self.attributes(geometry);
         let config = config(geometry, &mut attributes, stream.handle.0);
-        let mut pointers: Vec<_> = arguments.0.iter().map(|bytes| bytes.as_ptr() as *mut c_void).collect();
+        let mut pointers = arguments.pointers();
         // SAFETY: the driver only reads the arguments, before it returns; the caller vouches for the rest.
         self.gpu.call("launching a kernel", || unsafe {
             sys::cuLaunchKernelEx(&config, self.handle.0, pointers.as_mut_ptr(), std::ptr::null_mut())
@@ -133,23 +153,20 @@ impl Function {
     }
 
     fn attributes(&self, geometry: Geometry) -> Vec<sys::CUlaunchAttribute> {
-        // SAFETY: an attribute is integers and padding, and zero is the id that is ignored.
-        let blank = |id| sys::CUlaunchAttribute { id, ..unsafe { std::mem::zeroed() } };
-        let mut attributes = Vec::new();
-        if geometry.overlaps && self.gpu.properties().driver >= OVERLAP_IN_GRAPHS {
-            let mut overlap = blank(Id::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
-            overlap.value.programmaticStreamSerializationAllowed = 1;
-            attributes.push(overlap);
-        }
-        if geometry.cluster > 1 {
-            let mut cluster = blank(Id::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
-            cluster.value.clusterDim.x = geometry.cluster as u32;
-            cluster.value.clusterDim.y = 1;
-            cluster.value.clusterDim.z = 1;
-            attributes.push(cluster);
-        }
-        attributes
+        let mut overlap = blank_attribute(Id::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+        overlap.value.programmaticStreamSerializationAllowed = 1;
+        geometry
+            .overlaps_on(&self.gpu)
+            .then_some(overlap)
+            .into_iter()
+            .chain(geometry.cluster_attribute())
+            .collect()
     }
+}
+
+fn blank_attribute(id: Id) -> sys::CUlaunchAttribute {
+    // SAFETY: an attribute is integers and padding, and zero is the id that is ignored.
+    sys::CUlaunchAttribute { id, ..unsafe { std::mem::zeroed() } }
 }
 
 fn config(

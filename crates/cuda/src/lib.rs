@@ -14,6 +14,7 @@
 mod driver;
 mod function;
 mod gpu;
+mod graph;
 mod memory;
 mod monitor;
 mod nvrtc;
@@ -23,8 +24,9 @@ mod tensor_map;
 pub use driver::{Version, driver_version};
 pub use function::{Arguments, Function, Geometry};
 pub use gpu::{Architecture, Gpu, Properties, gpus};
+pub use graph::{Graph, GraphBuilder};
 pub use memory::{Address, DeviceBuffer, PinnedBuffer};
 pub use monitor::{Monitor, Process, Reading};
 pub use nvrtc::{Compiled, Nvrtc, Target};
-pub use stream::{Event, Graph, Stream};
+pub use stream::{Event, Stream};
 pub use tensor_map::{MapAxis, MapElement, MapWindow, TensorMap};

@@ -1,7 +1,7 @@
-//! Streams, the events that order and time them, and the graphs captured from them.
+//! Streams, and the events that order and time them.
 
 use crate::driver::Handle;
-use crate::{Address, DeviceBuffer, Gpu};
+use crate::{Address, DeviceBuffer, Gpu, Graph};
 use anyhow::Result;
 use cudarc::driver::sys::{self, CUresult};
 use std::ffi::c_void;
@@ -91,33 +91,10 @@ impl Stream {
         self.gpu.call("filling memory", || unsafe { sys::cuMemsetD8Async(to, byte, length, self.handle.0) })
     }
 
-    /// Makes a graph of what `enqueue` puts on this stream, and on streams that wait for it. Nothing runs.
-    pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
-        const DOING: &str = "capturing a CUDA graph";
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        // SAFETY: the stream is alive.
-        self.gpu.call(DOING, || unsafe { sys::cuStreamBeginCapture_v2(self.handle.0, mode) })?;
-        let enqueued = enqueue();
-        // SAFETY: the stream is capturing. The graph is copied into its executable form, and then freed.
-        let instantiated = self.gpu.query(DOING, |executable| unsafe {
-            let mut graph = std::ptr::null_mut();
-            match sys::cuStreamEndCapture(self.handle.0, &mut graph) {
-                CUresult::CUDA_SUCCESS => {
-                    let status = sys::cuGraphInstantiateWithFlags(executable, graph, 0);
-                    sys::cuGraphDestroy(graph);
-                    status
-                }
-                failure => failure,
-            }
-        });
-        let graph = instantiated.map(|handle| Graph { gpu: self.gpu.clone(), handle: Handle(handle) });
-        enqueued.and(graph)
-    }
-
     /// Enqueues one run of `graph`.
     ///
     /// # Safety
-    /// What was promised for each captured copy and launch must hold until this run is done.
+    /// Its kernels must stay loaded, and the memory that they touch valid, until this run is done.
     pub unsafe fn replay(&self, graph: &Graph) -> Result<()> {
         // SAFETY: the handles are alive, and the caller vouches for the memory.
         self.gpu
@@ -178,19 +155,5 @@ impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the handle is ours.
         self.gpu.release(|| unsafe { sys::cuEventDestroy_v2(self.handle.0) });
-    }
-}
-
-/// Captured work, ready to be launched as a whole.
-#[derive(Debug)]
-pub struct Graph {
-    gpu: Gpu,
-    handle: Handle<sys::CUgraphExec_st>,
-}
-
-impl Drop for Graph {
-    fn drop(&mut self) {
-        // SAFETY: the handle is ours; the driver lets a run in flight finish first.
-        self.gpu.release(|| unsafe { sys::cuGraphExecDestroy(self.handle.0) });
     }
 }

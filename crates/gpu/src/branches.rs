@@ -4,7 +4,7 @@ use crate::kernel::Bound;
 use anyhow::Result;
 use itertools::Itertools;
 use std::collections::BTreeSet;
-use truexec_cuda::{Event, Gpu, Graph, Stream};
+use truexec_cuda::{Gpu, Graph, GraphBuilder};
 use truexec_plan::{BufferId, Place, Plan};
 
 const MOST_STREAMS: usize = 6;
@@ -17,12 +17,13 @@ pub struct Branches(Vec<(usize, Vec<usize>)>);
 
 impl Branches {
     /// All kernels on one stream.
-    pub fn serial(plan: &Plan) -> Self {
-        Self(vec![(0, Vec::new()); plan.kernels.len()])
+    pub fn serial(kernels: usize) -> Self {
+        Self(vec![(0, Vec::new()); kernels])
     }
 
     pub fn parallel(plan: &Plan) -> Self {
-        if plan.kernels.len() > MOST_KERNELS { Self::serial(plan) } else { Self::of(&dependencies(plan)) }
+        let kernels = plan.kernels.len();
+        if kernels > MOST_KERNELS { Self::serial(kernels) } else { Self::of(&dependencies(plan)) }
     }
 
     fn of(dependencies: &[Vec<usize>]) -> Self {
@@ -58,31 +59,13 @@ impl Branches {
     }
 
     /// Makes one graph of the kernels.
-    ///
-    /// # Safety
-    /// As for [`Bound::launch`].
-    pub unsafe fn capture(&self, gpu: &Gpu, main: &Stream, kernels: &[Bound]) -> Result<Graph> {
-        let sides: Vec<_> = (1..self.streams()).map(|_| Stream::new(gpu)).try_collect()?;
-        let streams = [main].into_iter().chain(&sides).collect_vec();
-        let awaited = self.0.iter().flat_map(|(_, awaited)| awaited).collect::<BTreeSet<_>>();
-        let event_of = |kernel| awaited.contains(&kernel).then(|| Event::new(gpu)).transpose();
-        let (events, joint): (Vec<_>, _) =
-            ((0..kernels.len()).map(event_of).try_collect()?, Event::new(gpu)?);
-        main.capture(|| {
-            main.record(&joint)?;
-            sides.iter().try_for_each(|side| side.wait(&joint))?;
-            for ((kernel, (stream, awaited)), event) in kernels.iter().zip(&self.0).zip(&events) {
-                let stream = streams[*stream];
-                awaited
-                    .iter()
-                    .filter_map(|&earlier| events[earlier].as_ref())
-                    .try_for_each(|done| stream.wait(done))?;
-                // SAFETY: the caller vouches for the memory.
-                unsafe { kernel.launch(stream, awaited.is_empty()) }?;
-                event.iter().try_for_each(|event| stream.record(event))?;
-            }
-            sides.iter().try_for_each(|side| side.record(&joint).and_then(|()| main.wait(&joint)))
-        })
+    pub fn graph<'a>(&self, gpu: &Gpu, kernels: impl IntoIterator<Item = &'a Bound>) -> Result<Graph> {
+        let (mut graph, mut lasts) = (GraphBuilder::new(gpu)?, [None; MOST_STREAMS]);
+        for (position, (kernel, (stream, awaited))) in kernels.into_iter().zip(&self.0).enumerate() {
+            let after = lasts[*stream].replace(position).into_iter().chain(awaited.iter().copied());
+            kernel.add_to(&mut graph, &after.collect_vec(), awaited.is_empty())?;
+        }
+        graph.finish()
     }
 }
 

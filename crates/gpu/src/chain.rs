@@ -26,7 +26,7 @@ pub fn refine(tuner: &mut Tuner, stream: &Stream, addresses: &Addresses, progres
     if open.is_empty() || tuner.posed.len() < 3 {
         return Ok(());
     }
-    let (gpu, serial, _quiet) = (&device.gpu, Branches::serial(addresses.plan), device.quiet());
+    let (gpu, serial, _quiet) = (&device.gpu, Branches::serial(tuner.posed.len()), device.quiet());
     let bind = |position| tuner.chosen(position)?.bind_in_chain(gpu, addresses, position);
     let mut chain: Vec<_> = (0..tuner.posed.len()).map(bind).try_collect()?;
     let (stopwatch, started) = (Stopwatch::new(gpu, stream)?, Instant::now());
@@ -37,12 +37,9 @@ pub fn refine(tuner: &mut Tuner, stream: &Stream, addresses: &Addresses, progres
         for &tactic in &tactics[1..] {
             chains.push(with_tactic(tuner, addresses, &chains[0], number, tactic)?);
         }
-        // SAFETY: the addresses are borrowed, and every run ends before the graphs are dropped.
-        let times = unsafe {
-            let graphs: Vec<_> =
-                chains.iter().map(|chain| serial.capture(gpu, stream, chain)).try_collect()?;
-            stopwatch.samples(&graphs, ROUNDS)?
-        };
+        let graphs: Vec<_> = chains.iter().map(|chain| serial.graph(gpu, chain)).try_collect()?;
+        // SAFETY: the addresses are borrowed, and the chains keep their kernels loaded.
+        let times = unsafe { stopwatch.samples(&graphs, ROUNDS) }?;
         // A clock that a power limit moves about must not decide, so every run has to be faster.
         let slowest = times.iter().map(|times| times[times.len() - 1]);
         let best =

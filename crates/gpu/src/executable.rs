@@ -82,11 +82,12 @@ impl Executable {
         let kernels = kernels.collect::<Result<_>>()?;
         let choices =
             tuner.problems.iter().filter_map(|problem| Some((problem.key, problem.choice?.to_string())));
-        let (choices, notes, branches) = (choices.collect(), tuner.notes, Branches::serial(&plan));
+        let (choices, notes, branches) =
+            (choices.collect(), tuner.notes, Branches::serial(plan.kernels.len()));
 
         let mut executable =
             Self { device: device.clone(), kernels, branches, weights, plan, choices, notes };
-        executable.choose_branches(&saved, job.is_urgent)?;
+        executable.choose_branches(&library, job.is_urgent)?;
         executable.notes.extend(device.cache.take_trouble());
         Ok(executable)
     }
@@ -129,35 +130,18 @@ impl Executable {
     }
 
     /// Branches fill the GPU better, but a kernel that joins two cannot start early. Only timing can tell.
-    fn choose_branches(&mut self, saved: &Saved, is_urgent: bool) -> Result<()> {
-        let (device, parallel) = (&self.device, Branches::parallel(&self.plan));
+    fn choose_branches(&mut self, library: &Library, is_urgent: bool) -> Result<()> {
+        let parallel = Branches::parallel(&self.plan);
         if parallel.streams() == 1 {
             return Ok(());
         }
         let key = key(&[&format!("{:?} {parallel:?}", self.choices)]);
-        let choice = match saved.choice(&key).map(Vec::from).or_else(|| device.cache.get(LAYOUTS, &key)) {
-            Some(choice) => String::from_utf8_lossy(&choice).into_owned(),
+        let choice = match library.choice(LAYOUTS, &key) {
+            Some(choice) => choice,
             None if is_urgent => return Ok(()),
             None => {
-                let (trial, _quiet) = (Trial::new(device, &self.plan)?, device.quiet());
-                let bound = self.bind(&trial.workspace, &trial.ports)?;
-                // SAFETY: the trial owns the memory, and outlives the graphs.
-                let times = unsafe {
-                    let capture = |branches: &Branches| branches.capture(&device.gpu, &trial.stream, &bound);
-                    let graphs = [capture(&self.branches)?, capture(&parallel)?];
-                    Stopwatch::new(&device.gpu, &trial.stream)?.graphs(&graphs, 5)?
-                };
-                if device.settings.logs {
-                    eprintln!(
-                        "branches\t1 stream {:.4} ms\t{} streams {:.4} ms",
-                        times[0],
-                        parallel.streams(),
-                        times[1]
-                    );
-                }
-                let choice =
-                    if times[1] < times[0] || device.settings.checks_all { "parallel" } else { "serial" };
-                device.cache.put(LAYOUTS, &key, choice.as_bytes());
+                let choice = if self.gains_from(&parallel)? { "parallel" } else { "serial" };
+                self.device.cache.put(LAYOUTS, &key, choice.as_bytes());
                 choice.to_owned()
             }
         };
@@ -166,6 +150,24 @@ impl Executable {
         }
         self.choices.push((key, choice));
         Ok(())
+    }
+
+    fn gains_from(&self, parallel: &Branches) -> Result<bool> {
+        let (device, gpu) = (&self.device, &self.device.gpu);
+        let (trial, _quiet) = (Trial::new(device, &self.plan)?, device.quiet());
+        let bound = self.bind(&trial.workspace, &trial.ports)?;
+        let graphs = [self.branches.graph(gpu, &bound)?, parallel.graph(gpu, &bound)?];
+        // SAFETY: the trial owns the memory, and `self` the kernels.
+        let times = unsafe { Stopwatch::new(gpu, &trial.stream)?.graphs(&graphs, 5) }?;
+        if device.settings.logs {
+            eprintln!(
+                "branches\t1 stream {:.4} ms\t{} streams {:.4} ms",
+                times[0],
+                parallel.streams(),
+                times[1]
+            );
+        }
+        Ok(times[1] < times[0] || device.settings.checks_all)
     }
 }
 

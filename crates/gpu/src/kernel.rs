@@ -5,7 +5,9 @@ use crate::workspace::Addresses;
 use anyhow::Result;
 use std::sync::Arc;
 use truexec_codegen::{Field, Launch, Machine, Tactic};
-use truexec_cuda::{Address, Arguments, Geometry, Gpu, MapAxis, MapElement, MapWindow, Stream, TensorMap};
+use truexec_cuda::{
+    Address, Arguments, Geometry, Gpu, GraphBuilder, MapAxis, MapElement, MapWindow, Stream, TensorMap,
+};
 use truexec_plan::{BufferId, Plan, Work};
 
 /// Compiled and loaded, and not yet bound to memory.
@@ -91,6 +93,14 @@ impl Bound {
         geometry.overlaps &= may_overlap;
         // SAFETY: the text and the arguments come from one `Launch`, and the caller vouches for the memory.
         unsafe { self.module.function.launch(stream, geometry, &self.arguments) }
+    }
+
+    /// Adds the kernel to a graph. With `may_overlap`, its prologue runs during the one kernel that it follows.
+    pub fn add_to(&self, graph: &mut GraphBuilder, after: &[usize], may_overlap: bool) -> Result<()> {
+        let mut geometry = self.geometry;
+        geometry.overlaps &= may_overlap;
+        // SAFETY: the text and the arguments come from one `Launch`.
+        unsafe { graph.add(&self.module.function, geometry, &self.arguments, after) }
     }
 }
 

@@ -45,13 +45,20 @@ impl Library<'_> {
         self.load(key, compiled.image)
     }
 
+    /// What was chosen for `key` when the engine file was made, or else when the cache's folder `kind` was.
+    pub fn choice(&self, kind: &str, key: &Key) -> Option<String> {
+        let choice = self.saved.choice(key).map(Vec::from).or_else(|| self.device.cache.get(kind, key))?;
+        String::from_utf8(choice).ok()
+    }
+
     /// NVRTC's version is no part of it, so that an engine loads where there is no NVRTC.
     fn key(&self, source: &str) -> Key {
         key(&[&format!("{:?} {}", self.target, self.device.settings.checks_all), source])
     }
 
     fn load(&self, key: Key, image: Vec<u8>) -> Result<Arc<Module>> {
-        let function = Function::load(&self.device.gpu, &image, KERNEL_NAME)?;
+        // SAFETY: the image comes from NVRTC, at once or through a file whose checksum held.
+        let function = unsafe { Function::load(&self.device.gpu, &image, KERNEL_NAME) }?;
         Ok(self.device.modules.insert(key, Module { key, image, function }))
     }
 }

@@ -16,12 +16,12 @@ pub fn bandwidth(device: &Device) -> Result<f64> {
     let bytes = (8 * gpu.properties().cache_bytes).max(64 << 20).min(gpu.free_bytes()? / 4);
     let (stream, from, to) =
         (Stream::new(gpu)?, DeviceBuffer::new(gpu, bytes)?, DeviceBuffer::new(gpu, bytes)?);
-    // SAFETY: both buffers have this size, and outlive the graph.
-    let times = unsafe {
-        let graph = stream.capture(|| stream.copy(to.address(), from.address(), bytes))?;
-        Stopwatch::new(gpu, &stream)?.graphs(&[graph], 5)?
-    };
-    Ok(2e3 * bytes as f64 / times[0])
+    let stopwatch = Stopwatch::new(gpu, &stream)?;
+    // SAFETY: both buffers have this size, and the stopwatch waits for the copy.
+    let copy = || unsafe { stream.copy(to.address(), from.address(), bytes) };
+    let mut times = (0..5).map(|_| stopwatch.time(copy)).collect::<Result<Vec<_>>>()?;
+    times.sort_by(f64::total_cmp);
+    Ok(2e3 * bytes as f64 / times[times.len() / 2])
 }
 
 /// The operations that the GPU does in a second. The first time, this tunes one product.
@@ -45,10 +45,8 @@ pub fn product_rate(device: &Arc<Device>, precision: Precision) -> Result<f64> {
     };
     let (executable, trial) = (Executable::build(device, job)?, Trial::new(device, &plan)?);
     let (kernels, _quiet) = (executable.bind(&trial.workspace, &trial.ports)?, device.quiet());
-    // SAFETY: the trial owns the memory, and outlives the graph.
-    let times = unsafe {
-        let graph = executable.branches.capture(&device.gpu, &trial.stream, &kernels)?;
-        Stopwatch::new(&device.gpu, &trial.stream)?.graphs(&[graph], 9)?
-    };
+    let graph = executable.branches.graph(&device.gpu, &kernels)?;
+    // SAFETY: the trial owns the memory, and the executable the kernels.
+    let times = unsafe { Stopwatch::new(&device.gpu, &trial.stream)?.graphs(&[graph], 9) }?;
     Ok(2e3 * (rows * columns * depth) as f64 / times[0])
 }

@@ -1,5 +1,6 @@
 //! Times kernels and graphs against each other.
 
+use crate::branches::Branches;
 use crate::kernel::Bound;
 use anyhow::Result;
 use itertools::Itertools;
@@ -12,14 +13,15 @@ const MOST_REPEATS: usize = 16;
 const HOPELESS: f64 = 1.3;
 
 pub struct Stopwatch<'a> {
+    gpu: &'a Gpu,
     stream: &'a Stream,
     start: Event,
     end: Event,
 }
 
 impl<'a> Stopwatch<'a> {
-    pub fn new(gpu: &Gpu, stream: &'a Stream) -> Result<Self> {
-        Ok(Self { stream, start: Event::new(gpu)?, end: Event::new(gpu)? })
+    pub fn new(gpu: &'a Gpu, stream: &'a Stream) -> Result<Self> {
+        Ok(Self { gpu, stream, start: Event::new(gpu)?, end: Event::new(gpu)? })
     }
 
     /// The milliseconds of each kernel when it follows itself, as it would follow another in a chain.
@@ -27,12 +29,12 @@ impl<'a> Stopwatch<'a> {
     /// # Safety
     /// The memory that the kernels are bound to must be allocated.
     pub unsafe fn kernels(&self, kernels: &[&Bound], rounds: usize) -> Result<Vec<f64>> {
-        // SAFETY: the caller vouches for the memory, and every run ends before this function does.
-        let launch = |kernel: &Bound| unsafe { kernel.launch(self.stream, true) };
         let Some(first) = kernels.first() else { return Ok(Vec::new()) };
-        let repeats = ((GRAPH_MS / self.time(|| launch(first))?) as usize).clamp(2, MOST_REPEATS);
-        let capture = |kernel: &&Bound| self.stream.capture(|| (0..repeats).try_for_each(|_| launch(kernel)));
-        let graphs: Vec<_> = kernels.iter().map(capture).try_collect()?;
+        // SAFETY: the caller vouches for the memory, and every run ends before this function does.
+        let once = self.time(|| unsafe { first.launch(self.stream, true) })?;
+        let repeats = ((GRAPH_MS / once) as usize).clamp(2, MOST_REPEATS);
+        let repeated = |&kernel| Branches::serial(repeats).graph(self.gpu, std::iter::repeat(kernel));
+        let graphs: Vec<_> = kernels.iter().map(repeated).try_collect()?;
         // SAFETY: as above.
         let times = unsafe { self.graphs(&graphs, rounds) }?;
         Ok(times.into_iter().map(|time| time / repeats as f64).collect())
@@ -51,7 +53,7 @@ impl<'a> Stopwatch<'a> {
     /// Each graph's milliseconds, sorted. The graphs take turns, so that a change of clocks hits all alike.
     ///
     /// # Safety
-    /// The memory that the graphs use must be allocated.
+    /// The kernels of the graphs must be loaded, and their memory allocated.
     pub unsafe fn samples(&self, graphs: &[Graph], rounds: usize) -> Result<Vec<Vec<f64>>> {
         let mut times = vec![Vec::new(); graphs.len()];
         let least = |times: &[f64]| times.iter().copied().fold(f64::INFINITY, f64::min);
@@ -67,7 +69,7 @@ impl<'a> Stopwatch<'a> {
     }
 
     /// The first run keeps the GPU busy while the host enqueues the second, which alone is timed.
-    fn time(&self, enqueue: impl Fn() -> Result<()>) -> Result<f64> {
+    pub fn time(&self, enqueue: impl Fn() -> Result<()>) -> Result<f64> {
         enqueue()?;
         self.stream.record(&self.start)?;
         enqueue()?;

@@ -222,8 +222,8 @@ impl<'a> Tuner<'a> {
     fn pose(&self, position: usize, key: Key) -> Problem {
         let (device, tactics) =
             (self.library.device, self.generator().tactics(&self.plan.kernels[position].work));
-        let earlier = self.library.saved.choice(&key).map(Vec::from).or_else(|| device.cache.get(KIND, &key));
-        let is_earlier = |tactic: &Tactic| earlier.as_deref() == Some(tactic.to_string().as_bytes());
+        let earlier = self.library.choice(KIND, &key);
+        let is_earlier = |tactic: &Tactic| earlier == Some(tactic.to_string());
         let is_trivial = !device.settings.checks_all && is_one_launch(&self.plan.kernels[position].work);
         let lone_plain = (is_trivial || tactics == [Tactic::Plain]).then_some(Tactic::Plain);
         let choice = tactics.iter().copied().chain([Tactic::Plain]).find(is_earlier).or(lone_plain);

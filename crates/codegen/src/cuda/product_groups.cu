@@ -159,6 +159,7 @@ struct Exchange {
   }
 
   INLINE void send(const Fragments& fragments) const {
+    if (threadIdx.x == 0) arrived.expect(BYTES);
     sync_cluster();
     #pragma unroll
     for (int run = 0; run < RUNS; run++) {
@@ -285,7 +286,7 @@ KERNEL(THREADS, RESIDENT) {
   if (threadIdx.x < p.stages) {
     full[threadIdx.x].init(2);
     empty[threadIdx.x].init(4 * SUMMING * SHARERS);
-    if (SPLIT > 1 && threadIdx.x == 0) arrived.init(1), arrived.expect(Exchange::BYTES);
+    if (SPLIT > 1 && threadIdx.x == 0) arrived.init(1);
     publish_barriers();
   }
   admit_next_kernel();

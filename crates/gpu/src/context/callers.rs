@@ -21,7 +21,7 @@ impl Context {
         let known = self.calls.iter().position(|(known, _)| known == addresses);
         let graph = match known.and_then(|position| self.calls.remove(position)) {
             Some((_, None)) if addresses.iter().all(|address| address % VECTOR_BYTES == 0) => {
-                Some(self.capture(addresses)?.1)
+                Some(self.bind(addresses)?.1)
             }
             known => known.and_then(|(_, graph)| graph),
         };

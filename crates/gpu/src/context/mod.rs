@@ -85,7 +85,7 @@ pub struct Context {
 }
 
 impl Context {
-    /// Takes the memory, and captures the graph.
+    /// Takes the memory, and builds the graph.
     pub fn new(executable: Arc<Executable>) -> Result<Self> {
         let (gpu, ports) = (&executable.device.gpu, Ports::of(&executable.plan));
         let mut context = Self {
@@ -225,15 +225,14 @@ impl Context {
 
     fn add_slot(&mut self) -> Result<()> {
         let block = DeviceBuffer::new(&self.executable.device.gpu, self.ports.bytes)?;
-        let (kernels, graph) = self.capture(&self.ports.addresses(&block))?;
+        let (kernels, graph) = self.bind(&self.ports.addresses(&block))?;
         self.slots.push(Slot { block, kernels, graph });
         Ok(())
     }
 
-    fn capture(&self, addresses: &[Address]) -> Result<(Vec<Bound>, Graph)> {
-        let (gpu, kernels) = (&self.executable.device.gpu, self.executable.bind(&self.workspace, addresses)?);
-        // SAFETY: capturing runs nothing; whoever replays the graph vouches for the memory.
-        let graph = unsafe { self.executable.branches.capture(gpu, &Stream::new(gpu)?, &kernels) }?;
+    fn bind(&self, addresses: &[Address]) -> Result<(Vec<Bound>, Graph)> {
+        let kernels = self.executable.bind(&self.workspace, addresses)?;
+        let graph = self.executable.branches.graph(&self.executable.device.gpu, &kernels)?;
         Ok((kernels, graph))
     }
 }
