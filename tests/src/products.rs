@@ -28,10 +28,13 @@ const MATMULS: [(&str, &[usize], &[usize], bool); 12] = [
 /// A name, the shapes of the image and the filter, the stride, the dilation and the padding.
 type Convolution = (&'static str, &'static [usize], &'static [usize], usize, usize, [usize; 2]);
 
-const CONVOLUTIONS: [Convolution; 18] = [
+const CONVOLUTIONS: [Convolution; 21] = [
     ("pointwise", &[2, 32, 9, 11], &[255, 32, 1, 1], 1, 1, [0, 0]),
     ("pointwise_strided", &[2, 64, 13, 14], &[64, 64, 1, 1], 2, 1, [0, 0]),
     ("three_by_three", &[2, 64, 9, 9], &[36, 64, 3, 3], 1, 1, [1, 1]),
+    ("odd_image", &[3, 48, 9, 15], &[176, 48, 3, 3], 1, 1, [1, 1]),
+    ("uneven_padding", &[1, 32, 6, 83], &[32, 32, 3, 3], 1, 1, [0, 3]),
+    ("wide_groups", &[2, 64, 7, 8], &[64, 32, 3, 3], 1, 1, [2, 0]),
     ("strided", &[3, 32, 15, 12], &[48, 32, 3, 3], 2, 1, [1, 1]),
     ("dilated", &[1, 16, 12, 13], &[24, 16, 3, 3], 1, 3, [3, 2]),
     ("ragged_channels", &[1, 21, 8, 7], &[2, 21, 3, 2], 1, 1, [0, 1]),

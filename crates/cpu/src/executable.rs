@@ -2,7 +2,7 @@
 
 use crate::kernel::Runnable;
 use crate::memory::{Block, Memory, Span};
-use crate::product::{Packing, Panels};
+use crate::panels::{Packing, Panels};
 use crate::{WeightKey, Weights};
 use anyhow::{Context as _, Result, ensure};
 use bytes::Bytes;

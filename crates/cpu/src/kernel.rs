@@ -2,7 +2,7 @@
 
 use crate::interpreter::{Routine, Sweep};
 use crate::memory::Memory;
-use crate::product::{Packing, Panels};
+use crate::panels::{Packing, Panels};
 use crate::{attention, product, rows};
 use anyhow::{Context, Result};
 use std::sync::Arc;

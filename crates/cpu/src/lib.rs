@@ -7,6 +7,7 @@
 //! |---|---|
 //! | `interpreter` | fused kernels and epilogues, on blocks of about a thousand points |
 //! | `product`, `attention` | the heavy kernels, a tile at a time, on the product in `gemm` |
+//! | `winograd` | 3x3 convolutions in FP32, with fewer multiplications |
 //! | `rows` | scans, sorts and scatters |
 
 mod attention;
@@ -18,9 +19,11 @@ mod kernel;
 mod math;
 mod memory;
 mod operand;
+mod panels;
 mod product;
 mod rows;
 mod weights;
+mod winograd;
 
 pub use convert::cast;
 pub use executable::{Context, Executable, Shared};

@@ -101,6 +101,10 @@ impl<'a> Span<'a> {
         Self { start: self.start.wrapping_add(offset), length, ..self }
     }
 
+    pub fn is_aligned_for<T>(self) -> bool {
+        self.start.cast::<T>().is_aligned()
+    }
+
     /// The bytes, none of which the running kernel may store to.
     #[inline(always)]
     pub fn bytes(self) -> &'a [u8] {
