@@ -18,7 +18,7 @@ const SPARE_BYTES: usize = 1024 + 256;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Flash {
     rows: usize,
-    keys: usize,
+    pub(crate) keys: usize,
     on_groups: bool,
 }
 

@@ -27,6 +27,15 @@ impl Tactic {
     pub fn uses_tensor_cores(self) -> bool {
         matches!(self, Self::Warps(_) | Self::Groups(_) | Self::Flash(_))
     }
+
+    /// Whether so much is unrolled that NVRTC takes most of a second.
+    pub fn is_slow_to_compile(self) -> bool {
+        match self {
+            Self::Groups(tile) => tile.sums() > 64,
+            Self::Flash(flash) => flash.keys > 64,
+            _ => false,
+        }
+    }
 }
 
 impl fmt::Display for Tactic {

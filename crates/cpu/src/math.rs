@@ -5,13 +5,14 @@
 /// Adding this leaves a small float's nearest integer, ties to even, in the low bits of the sum.
 pub const ROUNDER: f32 = 12_582_912.0;
 
+/// Sums the even and the odd powers apart, which halves the chain of instructions that wait for each other.
 #[inline(always)]
 fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
-    let mut sum = coefficients[N - 1];
-    for k in (0..N - 1).rev() {
-        sum = sum * x + coefficients[k];
+    let mut sums = [0.0; 2];
+    for k in (1..N).rev() {
+        sums[k % 2] = if k + 2 < N { sums[k % 2] * (x * x) + coefficients[k] } else { coefficients[k] };
     }
-    sum
+    coefficients[0] + (sums[1] * x + sums[0] * (x * x))
 }
 
 #[inline(always)]

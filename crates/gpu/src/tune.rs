@@ -72,7 +72,7 @@ impl<'a> Tuner<'a> {
         self.problems.iter().any(|problem| problem.choice.is_none())
     }
 
-    /// Settles every problem without timing, on a tactic that is compiled already if a good one is.
+    /// Settles every problem without timing, on a good tactic that is compiled already, or else soon will be.
     pub fn guess(&mut self) {
         let (generator, library, plan) = (self.generator(), self.library, self.plan);
         let guess = |problem: &mut Problem| {
@@ -81,7 +81,8 @@ impl<'a> Tuner<'a> {
             let compiled =
                 |&tactic: &Tactic| Some((tactic, library.find(&generator.launch(work, tactic).source)?));
             let (tactic, module) = candidates.iter().find_map(compiled).unzip();
-            problem.choice = problem.choice.or(tactic).or(candidates.first().copied());
+            let quickest = candidates.into_iter().min_by_key(|tactic| tactic.is_slow_to_compile());
+            problem.choice = problem.choice.or(tactic).or(quickest);
             module
         };
         self.modules = self.problems.par_iter_mut().filter_map(guess).collect();

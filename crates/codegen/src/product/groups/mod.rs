@@ -50,7 +50,7 @@ impl GroupTile {
     }
 
     /// The accumulators of one thread.
-    fn sums(self) -> usize {
+    pub(crate) fn sums(self) -> usize {
         self.slabs * self.columns / 2
     }
 
