@@ -9,8 +9,9 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-/// The packages whose tests do more when there is a GPU.
-const PACKAGES: [&str; 1] = ["truexec-tests"];
+/// The programs of the bundle. Selecting the whole workspace for them builds no crate twice.
+const BUILD: &str = "build --release --workspace --bin truexec --example on_stream \
+                     --test backends --test conformance --test generated --test library";
 
 /// Writes `target/gpu-tests.tar.gz`, and leaves its content in `target/gpu-tests`.
 pub fn build(with_minilm: bool, with_package: bool) -> Result<()> {
@@ -20,11 +21,14 @@ pub fn build(with_minilm: bool, with_package: bool) -> Result<()> {
     }
     fs::create_dir_all(folder.join("suites"))?;
 
-    fs::copy(cargo::truexec(&["build", "--release"])?, folder.join("truexec"))?;
-    let mut build_suites = vec!["test", "--release", "--no-run", "--test", "*"];
-    build_suites.extend(PACKAGES.iter().flat_map(|package| ["--package", package]));
-    for suite in cargo::executables(&build_suites)? {
-        fs::copy(suite.path, folder.join("suites").join(suite.name))?;
+    for program in cargo::executables(&BUILD.split(' ').collect::<Vec<_>>())? {
+        let place = match program.name.as_str() {
+            _ if program.source.starts_with(root().join("tests")) => folder.join("suites"),
+            "truexec" => folder.clone(),
+            "on_stream" if with_package => folder.clone(),
+            _ => continue,
+        };
+        fs::copy(program.path, place.join(program.name))?;
     }
     fs::copy(root().join("xtask/bundle/run"), folder.join("run"))?;
     fs::copy(root().join("pyproject.toml"), folder.join("pyproject.toml"))?;
@@ -46,7 +50,7 @@ pub fn build(with_minilm: bool, with_package: bool) -> Result<()> {
     Ok(())
 }
 
-/// Adds the installed wheel, its tests, and the examples that `benchmarks/deployed.py` times.
+/// Adds the installed wheel, its tests, and the example that `benchmarks/deployed.py` times.
 fn add_package(folder: &Path) -> Result<()> {
     let wheel = crate::dist::wheel("release", folder)?;
     let install = ["-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--no-compile", "--target"];
@@ -54,10 +58,6 @@ fn add_package(folder: &Path) -> Result<()> {
     fs::remove_file(wheel)?;
     for part in ["examples", "tests"] {
         copy_python(&root().join("crates/python").join(part), &folder.join("crates/python").join(part))?;
-    }
-    // With the whole workspace selected, the features are the wheel's, and nothing is built twice.
-    for example in cargo::executables(&["build", "--release", "--workspace", "--example", "on_stream"])? {
-        fs::copy(example.path, folder.join(example.name))?;
     }
     Ok(())
 }

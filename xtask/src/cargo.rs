@@ -10,6 +10,8 @@ use std::process::Command;
 pub struct Executable {
     /// The name of its target.
     pub name: String,
+    /// The root of its source.
+    pub source: PathBuf,
     pub path: PathBuf,
 }
 
@@ -37,7 +39,11 @@ pub fn executables(arguments: &[&str]) -> Result<Vec<Executable>> {
     let executable = |line| {
         let message: Value = serde_json::from_str(line).ok()?;
         let (name, path) = (message["target"]["name"].as_str()?, message["executable"].as_str()?);
-        Some(Executable { name: name.into(), path: path.into() })
+        Some(Executable {
+            name: name.into(),
+            source: message["target"]["src_path"].as_str()?.into(),
+            path: path.into(),
+        })
     };
     Ok(messages.lines().filter_map(executable).collect())
 }

@@ -147,8 +147,9 @@ fn likely_folders() -> Vec<PathBuf> {
     let named =
         |names: &[&str]| names.iter().filter_map(std::env::var_os).map(PathBuf::from).collect::<Vec<_>>();
     let mut prefixes = named(&["VIRTUAL_ENV", "CONDA_PREFIX"]);
-    prefixes
-        .extend(std::env::current_exe().ok().and_then(|program| Some(program.parent()?.parent()?.into())));
+    // A virtual environment's Python is a link, which only the name that it was started by does not follow.
+    let programs = [std::env::args_os().next().map(PathBuf::from), std::env::current_exe().ok()];
+    prefixes.extend(programs.iter().flatten().filter_map(|program| Some(program.parent()?.parent()?.into())));
     let path = std::env::var_os("PATH").unwrap_or_default();
     prefixes.extend(std::env::split_paths(&path).filter_map(|folder| Some(folder.parent()?.into())));
     prefixes.extend(std::env::home_dir().map(|home| home.join(".local")));
