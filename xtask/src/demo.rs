@@ -18,7 +18,8 @@ pub fn run() -> Result<()> {
             (write_stand_in()?, "batch=256")
         }
     };
-    let binary = cargo::truexec(&["build", "--release"])?;
+    // With the whole workspace selected, `dist` can use the same build.
+    let binary = cargo::truexec(&["build", "--release", "--workspace"])?;
     let (environment, has_gpu) = find_gpu(&binary)?;
     let precision = if has_gpu { "fp16" } else { "fp32" };
     let truexec = |job: &str| {

@@ -12,14 +12,20 @@ use std::process::Command;
 /// Writes the archive and the wheel to `target/dist`.
 pub fn build() -> Result<()> {
     let (folder, name) = (emptied("dist")?, format!("truexec-{}-{ARCH}-{OS}", env!("CARGO_PKG_VERSION")));
-    let (content, binary) = (folder.join(&name), cargo::truexec(&["build", "--release", "--workspace"])?);
+    let (content, binary) =
+        (folder.join(&name), cargo::truexec(&["build", "--release", "--locked", "--workspace"])?);
     let place = |path: &str| {
         let path = content.join(path);
         fs::create_dir_all(path.parent().unwrap_or(&content)).map(|()| path)
     };
     fs::copy(&binary, place("bin/truexec")?)?;
-    for file in ["README.md", "LICENSE-APACHE", "LICENSE-MIT"] {
-        fs::copy(root().join(file), place(&format!("share/doc/truexec/{file}"))?)
+    let mut documents =
+        ["README.md", "CONTRIBUTING.md", "LICENSE-APACHE", "LICENSE-MIT"].map(String::from).to_vec();
+    for page in fs::read_dir(root().join("docs"))? {
+        documents.push(format!("docs/{}", page?.file_name().display()));
+    }
+    for file in documents {
+        fs::copy(root().join(&file), place(&format!("share/doc/truexec/{file}"))?)
             .with_context(|| format!("cannot copy {file}"))?;
     }
     for (shell, path) in [
@@ -41,16 +47,8 @@ pub fn build() -> Result<()> {
 pub fn wheel(profile: &str, folder: &Path) -> Result<PathBuf> {
     let mut maturin = Environment::for_tests()?.python()?;
     cargo::forget_xtask(&mut maturin);
-    maturin.args([
-        "-m",
-        "maturin",
-        "build",
-        "--manifest-path",
-        "crates/python/Cargo.toml",
-        "--profile",
-        profile,
-    ]);
-    maturin.arg("--out").arg(folder).run()?;
+    maturin.args(["-m", "maturin", "build", "--manifest-path", "crates/python/Cargo.toml"]);
+    maturin.args(["--profile", profile, "--out"]).arg(folder).run()?;
     let mut files = fs::read_dir(folder)?.flatten().map(|entry| entry.path());
     files
         .find(|path| path.extension().is_some_and(|extension| extension == "whl"))

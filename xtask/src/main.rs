@@ -26,7 +26,7 @@ enum Task {
         #[arg(last = true)]
         pytest: Vec<String>,
     },
-    /// Check formatting, lints and Python's types
+    /// Check formatting, lints, the API's documentation and Python's types
     Lint,
     /// Build the binary's archive and the Python wheel under target/dist
     Dist,
@@ -95,7 +95,8 @@ fn lint() -> Result<()> {
     for tool in [&["ruff", "check"][..], &["ruff", "format", "--check"], &["mypy"]] {
         environment.python()?.arg("-m").args(tool).run()?;
     }
-    cargo::command(["clippy", "--workspace", "--all-targets", "--", "--deny", "warnings"]).run()
+    cargo::command(["clippy", "--workspace", "--all-targets", "--", "--deny", "warnings"]).run()?;
+    cargo::command(["doc", "--workspace", "--no-deps", "--lib"]).env("RUSTDOCFLAGS", "--deny warnings").run()
 }
 
 fn benchmark(python: Option<PathBuf>, arguments: &[String]) -> Result<()> {
