@@ -66,7 +66,7 @@ impl<'a> Series<'a> {
         self.quantile(0.5)
     }
 
-    /// The quantile at `fraction`, interpolated as NumPy does, however few the samples.
+    /// The quantile at `fraction`, from 0 to 1, interpolated as NumPy does, however few the samples.
     pub fn quantile(&self, fraction: f64) -> f64 {
         quantile_of_sorted(&self.sorted, fraction)
     }
@@ -125,8 +125,11 @@ impl<'a> Series<'a> {
 }
 
 /// How many samples it takes to be 95% sure that one lies beyond the quantile: 299 for p99.
+///
+/// No number is enough unless `fraction` lies strictly between 0 and 1.
 pub fn samples_needed(fraction: f64) -> usize {
-    (0.05f64.ln() / fraction.max(1.0 - fraction).ln()).ceil() as usize
+    let inside = fraction.max(1.0 - fraction);
+    if inside < 1.0 { (0.05f64.ln() / inside.ln()).ceil() as usize } else { usize::MAX }
 }
 
 /// The median of any values; `None` if there are none, or one is not finite.
@@ -162,6 +165,8 @@ mod tests {
         let values = vec![1.0; 299];
         assert_eq!(Series::new(&values).unwrap().percentile(0.99), Some(1.0));
         assert_eq!(Series::new(&values[1..]).unwrap().percentile(0.99), None);
+        let series = Series::new(&values).unwrap();
+        assert_eq!([0.0, 1.0, 99.0, f64::NAN].map(|fraction| series.percentile(fraction)), [None; 4]);
     }
 
     #[test]
