@@ -166,6 +166,30 @@ def test_destinations_are_checked_before_the_work(truexec):
     assert path.read_bytes() == saved
 
 
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [
+        ("run model.onnx --inputs x.npy --outputs ./x.npy", 2),
+        ("run model.onnx --inputs x:x.npy --outputs x.npy", 2),
+        ("build model.onnx --precision int8 --calib x.npy -o x.npy", 2),
+        ("bench model.onnx --inputs x:x.npy --csv x.npy", 2),
+        ("sweep model.onnx --precision int8 --calib x.npy --json x.npy", 2),
+        ("compare model.onnx model.onnx --inputs x.npy --html x.npy", 2),
+        ("compare x.npy#1 x.npy#2 --json x.npy", 2),
+        ("--onnx=model.onnx --loadInputs=x:x.npy --exportOutput=x.npy", 1),
+    ],
+)
+def test_no_result_replaces_a_file_that_is_read(truexec, command, status):
+    truexec.save(perceptron())
+    np.save(truexec.folder / "x.npy", floats(4, 256))
+    truexec.fails(*command.split(), saying=["x.npy is being read"], status=status)
+    assert np.load(truexec.folder / "x.npy").shape == (4, 256)
+
+
+def test_a_binary_result_is_not_written_to_a_file_named_dash(truexec):
+    truexec.fails("build", truexec.save(perceptron()), "-o", "-", saying=["name a file"], status=2)
+
+
 def test_a_saved_report_explains_as_it_did(truexec):
     shown = truexec("bench", truexec.save(perceptron()), *QUICK, "--json", "r.json").stdout
     assert truexec("explain", "r.json").stdout == shown

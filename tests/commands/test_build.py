@@ -87,7 +87,7 @@ def test_a_failed_build_leaves_every_file_as_it_was(truexec):
     truexec.fails("build", path, "-o", "e", "--dim", f"batch={2**62}", saying=["2^40 elements"])
     truexec.fails("build", path, "-o", "no/e", saying=["does not exist"])
     truexec.fails("build", "none.onnx", "-o", "e", saying=["none.onnx"])
-    truexec.fails("build", path, "-o", path.name, saying=["replace its own model"], status=2)
+    truexec.fails("build", path, "-o", path.name, saying=["is being read"], status=2)
     truexec.fails("build", path, "-o", "e", "--device", "cuda:99", saying=["cannot use cuda:99"])
     assert {file: file.read_bytes() for file in truexec.folder.iterdir()} == before
 

@@ -207,6 +207,7 @@ def test_no_flag_is_dropped_in_silence(trtexec):
         ("--onnx=m.onnx --plugins=a.so", "plugins"),
         ("--onnx=m.onnx --useCUDAgraph", "is it --useCudaGraph?"),
         ("--onnx m.onnx", "with no space"),
+        ("--device cpu bench m.onnx", "truexec bench ..."),
         ("--onnx=m.onnx --fp16=false", "takes no value"),
         ("--onnx=m.onnx --iterations=10abc", "whole number"),
         ("--onnx=m.onnx --avgRuns=1 --avgRuns=2", "given twice"),
@@ -239,6 +240,7 @@ def test_a_run_is_chosen_from_a_log_of_several(trtexec, truexec):
     truexec.fails("compare", "all.log", "all.log", saying=["run 1 has no times", "among 2, 3"], status=2)
     result = truexec.json("compare", "all.log#2", "all.log#3", status=4)
     assert result["warnings"][0] == "The batch sizes differ: 1 against 2."
+    assert (result["base"]["name"], result["new"]["name"]) == ("all.log, run 2", "all.log, run 3")
     assert len(truexec.json("explain", ".")["sweep"]["points"]) == 2
 
 

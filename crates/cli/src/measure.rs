@@ -57,6 +57,19 @@ pub struct LoadArgs {
     seed: u64,
 }
 
+/// How `bench` and `compare` run one model.
+#[derive(Args, Clone, Debug, Default, PartialEq)]
+pub struct RunArgs {
+    /// The inputs [default: generated, and valid for the model]
+    #[arg(long, value_name = "DATA")]
+    pub inputs: Option<String>,
+    #[command(flatten)]
+    load: LoadArgs,
+    /// Run this many execution contexts side by side [default: 1]
+    #[arg(long, value_name = "N", value_parser = at_least_one())]
+    streams: Option<usize>,
+}
+
 pub fn at_least_one() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=u64::from(u32::MAX))
 }
@@ -74,7 +87,7 @@ fn seconds(text: &str) -> Result<Duration> {
 }
 
 impl LoadArgs {
-    pub fn options(&self, streams: usize) -> Options {
+    pub fn options(&self) -> Options {
         let mut options = Options::default();
         (options.warm_up, options.profile, options.seed) = (self.warm_up, self.profile, self.seed);
         options.length = match (self.iterations, self.duration) {
@@ -94,20 +107,28 @@ impl LoadArgs {
             (false, true) => Transfers::Pageable,
             (false, false) => Transfers::Pinned,
         };
-        (load.streams, load.cuda_graph, load.cold_cache) = (streams, !self.no_cuda_graph, self.cold_cache);
+        (load.cuda_graph, load.cold_cache) = (!self.no_cuda_graph, self.cold_cache);
         load.idle_ms = 1e3 * self.idle.unwrap_or_default().as_secs_f64();
+        options
+    }
+}
+
+impl RunArgs {
+    pub fn options(&self) -> Options {
+        let mut options = self.load.options();
+        options.load.streams = self.streams.unwrap_or(1);
         options
     }
 
     /// Builds or loads the engine at `path`, and runs its first inference.
-    pub fn open(&self, path: &Path, build: &ModelArgs, data: Option<&str>) -> Result<Bench> {
+    pub fn open(&self, path: &Path, build: &ModelArgs) -> Result<Bench> {
         let (sizes, mut inputs) = (build.sizes.options(), Inputs::default());
-        let opened = build.open(path, data)?;
+        let opened = build.open(path, self.inputs.as_deref())?;
         // A model was just built for its sizes. An engine has a range, in which they pick a point.
         if opened.load_ms.is_some() {
             (inputs.shapes, inputs.dims) = (sizes.shapes, sizes.dims);
         }
-        inputs.seed = self.seed;
+        inputs.seed = self.load.seed;
         prepare(path, opened, inputs)
     }
 }

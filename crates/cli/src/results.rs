@@ -26,7 +26,7 @@ pub struct ResultArgs {
 /// A file that may be wanted, and the way to its text.
 pub type Document<'a> = (&'a Option<PathBuf>, &'a dyn Fn() -> Result<String>);
 
-fn is_standard_output(path: &Path) -> bool {
+pub fn is_standard_output(path: &Path) -> bool {
     path == "-"
 }
 
@@ -54,13 +54,37 @@ impl ResultArgs {
     }
 }
 
+/// `files`, and those of the `data` options that were given: all that no result may replace.
+pub fn sources<'a>(files: &[&'a Path], data: &[&'a Option<String>]) -> Vec<&'a Path> {
+    files.iter().copied().chain(data.iter().copied().flatten().map(Path::new)).collect()
+}
+
+/// The files that an argument may stand for: itself, the log of `LOG#2`, or each file of `name:FILE,...`.
+fn files_of(argument: &Path) -> Vec<&Path> {
+    let Some(text) = argument.to_str().filter(|_| !argument.exists()) else { return vec![argument] };
+    let named =
+        text.split(',').flat_map(|entry| entry.match_indices(':').map(|(at, _)| entry[at + 1..].trim()));
+    named.chain(text.rsplit_once('#').map(|(log, _)| log)).map(Path::new).chain([argument]).collect()
+}
+
+/// Like [`check_targets`], for a binary file.
+pub fn check_output(target: &Path, sources: &[&Path]) -> Result<()> {
+    ensure!(
+        !is_standard_output(target),
+        WrongUsage("this result is binary, so it cannot go to standard output; name a file".into())
+    );
+    check_targets([target], sources)
+}
+
+/// Fails unless each target can be written, and is neither another nor among the arguments `sources`.
 pub fn check_targets<'a>(targets: impl IntoIterator<Item = &'a Path>, sources: &[&Path]) -> Result<()> {
     let identity =
         |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).unwrap_or(path.into());
+    let read: Vec<_> = sources.iter().flat_map(|source| files_of(source)).map(identity).collect();
     let mut taken = Vec::new();
     for target in targets {
         let (name, same) = (target.display(), identity(target));
-        let is_source = !is_standard_output(target) && sources.iter().any(|source| identity(source) == same);
+        let is_source = !is_standard_output(target) && read.contains(&same);
         ensure!(!is_source, WrongUsage(format!("{name} is being read; write the result to another file")));
         ensure!(
             !taken.contains(&same),

@@ -8,9 +8,9 @@ use truexec_stats::{Interval, Ratio, Verdict};
 use crate::findings::{Code, Finding};
 use crate::json::Schema;
 use crate::plan_difference::{self, KernelChange};
-use crate::render::words::{self, percent};
 use crate::report::{PrecisionSummary, Report};
 use crate::samples::{Summary, ends};
+use crate::words::{self, percent};
 
 /// The figures of one of the two runs.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -129,7 +129,7 @@ fn side(report: &Report, label: &str) -> Result<Side> {
     let compute_ms = report.compute_ms.clone().filter(|compute| compute.median > 0.0);
     Ok(Side {
         model: report.model.clone(),
-        name: report.name().into(),
+        name: report.name(),
         batch: report.batch,
         compute_ms: compute_ms.with_context(|| format!("the {label} run has no compute time to compare"))?,
         batches_per_second: report.batches_per_second,

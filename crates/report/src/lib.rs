@@ -33,6 +33,7 @@ mod sweep;
 mod telemetry;
 mod text;
 mod trtexec;
+mod words;
 
 pub use compare::{Comparison, Side};
 pub use explain::Explanation;
@@ -43,10 +44,12 @@ pub use mix::MixedShape;
 pub use plan::{DeviceKind, DeviceSummary, KernelKind, KernelSummary, PlanSummary, Precision, TensorSummary};
 pub use plan_difference::KernelChange;
 pub use profile::{Bound, KernelTime, Profile, Roofline};
-pub use render::{Render, printable};
+pub use render::Render;
 pub use report::{Check, ColdStart, InputOrigin, PrecisionSummary, Report, Stop};
 pub use samples::{Sample, Samples, Summary};
 pub use saved::Saved;
 pub use sweep::{Curve, Point, Setting, Sweep};
 pub use telemetry::{Process, Reading, Telemetry};
 pub use truexec_stats::Verdict;
+#[doc(hidden)]
+pub use words::{printable, some_of};

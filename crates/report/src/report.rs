@@ -29,6 +29,9 @@ pub struct Report {
     /// The file that it was read back from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
+    /// Its place in that file, counted from 1, if that is a log of several runs. Those that failed count too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source_run: Option<usize>,
     /// Where it ran.
     pub device: DeviceSummary,
     /// Samples in one inference.
@@ -261,9 +264,15 @@ impl Report {
         }
     }
 
-    /// What to call it among other runs: the file that it was read from, or else its model.
-    pub(crate) fn name(&self) -> &str {
-        self.source.as_deref().unwrap_or(&self.model)
+    /// Where it was read back from, in words.
+    pub(crate) fn origin(&self) -> Option<String> {
+        let source = self.source.as_ref()?;
+        Some(self.source_run.map_or(source.clone(), |number| format!("{source}, run {number}")))
+    }
+
+    /// What to call it among other runs: where it was read from, or else its model.
+    pub(crate) fn name(&self) -> String {
+        self.origin().unwrap_or(self.model.clone())
     }
 
     /// The median compute time.

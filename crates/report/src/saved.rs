@@ -96,11 +96,10 @@ impl Saved {
             }
         }
         let has_several = outcomes.len() > 1;
-        for (position, outcome) in outcomes.into_iter().enumerate() {
-            let source = if has_several { format!("{name}, run {}", position + 1) } else { name.to_owned() };
+        for (number, outcome) in (1..).zip(outcomes) {
             match outcome {
-                Ok(run) => self.push(source, run),
-                Err(reason) => self.skipped.push(format!("{source} has no times: {reason}")),
+                Ok(run) => self.push(name, has_several.then_some(number), run),
+                Err(reason) => self.skipped.push(format!("{name}, run {number} has no times: {reason}")),
             }
         }
         Ok(())
@@ -116,7 +115,7 @@ impl Saved {
             let is_ours = |run: &Report| run.plan.as_ref().is_some_and(|plan| plan.is_complete());
             match self.runs.last_mut().filter(|run| !is_ours(run) && export.completes(run)) {
                 Some(run) => export.add_to(run),
-                None => self.push(name.into(), export.into_run()),
+                None => self.push(name, None, export.into_run()),
             }
             return Ok(());
         }
@@ -136,13 +135,13 @@ impl Saved {
             let mut run: Report = serde_json::from_str(text)?;
             validate(&run)?;
             run.analyze();
-            self.push(name.into(), run);
+            self.push(name, None, run);
         }
         Ok(())
     }
 
-    fn push(&mut self, source: String, mut run: Report) {
-        run.source = Some(source);
+    fn push(&mut self, source: &str, number: Option<usize>, mut run: Report) {
+        (run.source, run.source_run) = (Some(source.into()), number);
         self.runs.push(run);
     }
 }

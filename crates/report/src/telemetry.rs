@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::render::words;
+use crate::words;
 
 /// The GPU's state at one moment. `None` is a figure that this board does not give.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

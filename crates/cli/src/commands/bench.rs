@@ -2,12 +2,12 @@
 
 use crate::Status;
 use crate::console::note;
-use crate::measure::{LoadArgs, at_least_one, catch_ctrl_c};
+use crate::measure::{RunArgs, catch_ctrl_c};
 use crate::open::ModelArgs;
-use crate::results::ResultArgs;
+use crate::results::{ResultArgs, sources};
 use anyhow::{Result, ensure};
 use clap::Args;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use truexec_engine::{EngineFile, Shapes};
 use truexec_report::Stop;
 
@@ -17,9 +17,6 @@ pub struct Arguments {
     model: PathBuf,
     #[command(flatten)]
     build: ModelArgs,
-    /// The inputs [default: generated, and valid for the model]
-    #[arg(long, value_name = "DATA")]
-    inputs: Option<String>,
     /// Let requests take these shapes of an engine's range in rotation. Give it once for each
     #[arg(long, value_name = "SHAPES", conflicts_with_all = ["inputs", "shapes", "dims", "rate", "idle", "streams", "profile"])]
     mix: Vec<Shapes>,
@@ -27,10 +24,7 @@ pub struct Arguments {
     #[arg(long)]
     allow_non_finite: bool,
     #[command(flatten)]
-    load: LoadArgs,
-    /// Run this many execution contexts side by side
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = at_least_one())]
-    streams: usize,
+    run: RunArgs,
     #[command(flatten)]
     results: ResultArgs,
     /// Write a trace that opens in Perfetto
@@ -43,14 +37,16 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<Status> {
     let Arguments { model, results, trace, profile_csv, .. } = arguments;
-    let data = arguments.inputs.as_deref();
-    results.check(&[trace, profile_csv], &[model, Path::new(data.unwrap_or_default())])?;
+    results.check(
+        &[trace, profile_csv],
+        &sources(&[model], &[&arguments.run.inputs, &arguments.build.scales.calib]),
+    )?;
     ensure!(
         arguments.mix.is_empty() || EngineFile::is_engine(model),
         "--mix needs an engine for a range of shapes; make one with `truexec build --min-shapes ... --max-shapes ...`"
     );
-    let mut bench = arguments.load.open(model, &arguments.build, data)?;
-    let options = arguments.load.options(arguments.streams);
+    let mut bench = arguments.run.open(model, &arguments.build)?;
+    let options = arguments.run.options();
 
     let may_run = arguments.allow_non_finite || bench.facts().checks.iter().all(|check| check.passed);
     let report = if may_run {

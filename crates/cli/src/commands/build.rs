@@ -1,8 +1,9 @@
 //! `truexec build`: an ONNX file becomes an engine's file.
 
 use crate::Status;
-use crate::console::{WrongUsage, note, print};
+use crate::console::{note, print};
 use crate::open::{ModelArgs, open};
+use crate::results::{check_output, sources};
 use anyhow::{Result, ensure};
 use clap::Args;
 use indicatif::DecimalBytes;
@@ -43,10 +44,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<Status> {
     let (Arguments { model, output, .. }, started) = (arguments, Instant::now());
     ensure!(!EngineFile::is_engine(model), "{} is an engine already; give its ONNX file", model.display());
-    let is_same_file =
-        model.canonicalize().is_ok_and(|model| output.canonicalize().is_ok_and(|output| output == model));
-    ensure!(!is_same_file, WrongUsage("the engine would replace its own model; give -o another name".into()));
-    truexec_tensor::check_writable(output)?;
+    check_output(output, &sources(&[model], &[&arguments.inputs, &arguments.build.scales.calib]))?;
 
     let mut options = arguments.build.options();
     options.min_shapes = arguments.min_shapes.clone().unwrap_or_default();

@@ -3,10 +3,10 @@
 use super::explain;
 use crate::Status;
 use crate::console::{WrongUsage, note};
-use crate::measure::{LoadArgs, at_least_one, catch_ctrl_c};
+use crate::measure::{RunArgs, catch_ctrl_c};
 use crate::open::ModelArgs;
 use crate::precision::Asked;
-use crate::results::ResultArgs;
+use crate::results::{ResultArgs, sources};
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use itertools::Itertools;
@@ -30,14 +30,8 @@ pub struct Arguments {
     /// Build NEW in this precision, and BASE in that of --precision
     #[arg(long, value_name = "PRECISION")]
     new_precision: Option<Asked>,
-    /// The inputs of both models [default: generated]
-    #[arg(long, value_name = "DATA")]
-    inputs: Option<String>,
     #[command(flatten)]
-    load: LoadArgs,
-    /// Run this many execution contexts side by side
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = at_least_one())]
-    streams: usize,
+    run: RunArgs,
     #[command(flatten)]
     results: ResultArgs,
 }
@@ -53,12 +47,13 @@ enum Side {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Status> {
-    arguments.results.check(&[], &[&arguments.base, &arguments.new])?;
+    let data = [&arguments.run.inputs, &arguments.build.scales.calib];
+    arguments.results.check(&[], &sources(&[&arguments.base, &arguments.new], &data))?;
     let mut new_build = arguments.build.clone();
     new_build.precision = arguments.new_precision.or(new_build.precision);
-    let base = open(&arguments.base, &arguments.build, arguments)?;
-    let new = open(&arguments.new, &new_build, arguments)?;
-    let (options, threshold) = (arguments.load.options(arguments.streams), arguments.threshold);
+    let base = open(&arguments.base, &arguments.build, &arguments.run)?;
+    let new = open(&arguments.new, &new_build, &arguments.run)?;
+    let (options, threshold) = (arguments.run.options(), arguments.threshold);
 
     for (path, side) in [(&arguments.base, &base), (&arguments.new, &new)] {
         if let Side::Model(bench) = side
@@ -80,10 +75,7 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
             Comparison::of_runs(&base.run(&options)?, &new, threshold)?
         }
         (Side::Saved(base), Side::Saved(new)) => {
-            if arguments.load != LoadArgs::default()
-                || new_build.precision.is_some()
-                || arguments.inputs.is_some()
-            {
+            if arguments.run != RunArgs::default() || new_build.precision.is_some() {
                 note("both runs are saved, so the options for building and measuring have no effect");
             }
             Comparison::of_runs(&base, &new, threshold)?
@@ -97,9 +89,9 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     })
 }
 
-fn open(path: &Path, build: &ModelArgs, arguments: &Arguments) -> Result<Side> {
+fn open(path: &Path, build: &ModelArgs, run: &RunArgs) -> Result<Side> {
     Ok(match is_model(path) {
-        true => Side::Model(arguments.load.open(path, build, arguments.inputs.as_deref())?.into()),
+        true => Side::Model(run.open(path, build)?.into()),
         false => Side::Saved(saved_run(path)?.into()),
     })
 }
@@ -117,6 +109,7 @@ fn saved_run(path: &Path) -> Result<Report> {
     let (file, name) = (numbered.map_or(path, |(file, _)| file), path.display());
     ensure!(!file.is_dir(), "{name} is a folder; name one file, or give the folder to `truexec explain`");
     let mut runs = explain::read(&[file])?.runs;
+    let run_number = |run: &Report| run.source_run.unwrap_or(1);
     let numbers = || runs.iter().map(run_number).join(", ");
     let position = match (runs.len(), numbered) {
         (0, _) => bail!("{name} is a sweep; compare two reports of `truexec bench`"),
@@ -129,10 +122,4 @@ fn saved_run(path: &Path) -> Result<Report> {
             .with_context(|| format!("there is no {name}; the runs with times are {}", numbers()))?,
     };
     Ok(runs.swap_remove(position))
-}
-
-/// A run's place in its log, as `explain` shows it. Runs that failed count too.
-fn run_number(run: &Report) -> usize {
-    let number = run.source.as_deref().and_then(|source| source.rsplit_once(", run ")?.1.parse().ok());
-    number.unwrap_or(1)
 }

@@ -2,6 +2,7 @@
 
 use crate::Status;
 use crate::console::print;
+use crate::results::{is_standard_output, write};
 use anyhow::{Context, Result};
 use clap::Args;
 use indicatif::BinaryBytes;
@@ -9,6 +10,7 @@ use serde_json::json;
 use std::path::PathBuf;
 use truexec_cuda::{Monitor, Nvrtc, Properties, driver_version, gpus};
 use truexec_engine::{Device, DeviceChoice, cache_folder};
+use truexec_report::to_json;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -39,10 +41,10 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
         };
         let parts: Vec<_> = parts.iter().map(part).collect();
         let document = json!({"schema": 1, "device": device.summary(), "why_no_gpu": device.why_no_gpu(), "parts": parts});
-        if path.as_os_str() == "-" {
-            return print(format!("{document:#}")).map(|()| Status::Done);
+        write(path, &to_json(&document)?)?;
+        if is_standard_output(path) {
+            return Ok(Status::Done);
         }
-        truexec_tensor::write_atomically(path, |file| Ok(serde_json::to_writer_pretty(file, &document)?))?;
     }
     for (name, outcome) in parts {
         print(format!("{name:<9}{}", outcome.unwrap_or_else(|error| format!("missing: {error:#}"))))?;

@@ -3,6 +3,7 @@
 use crate::Status;
 use crate::console::{WrongUsage, print};
 use crate::open::{ModelArgs, Opened};
+use crate::results::{check_output, sources};
 use anyhow::{Result, ensure};
 use clap::Args;
 use std::path::PathBuf;
@@ -24,14 +25,10 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<Status> {
     if let Some(path) = &arguments.outputs {
-        let is_model = path
-            .canonicalize()
-            .is_ok_and(|path| arguments.model.canonicalize().is_ok_and(|model| model == path));
-        ensure!(
-            !is_model,
-            WrongUsage("the outputs would replace the model; give --outputs another name".into())
-        );
-        truexec_tensor::check_writable(path)?;
+        check_output(
+            path,
+            &sources(&[&arguments.model], &[&arguments.inputs, &arguments.build.scales.calib]),
+        )?;
     }
     let Opened { engine, inputs, .. } =
         arguments.build.open(&arguments.model, arguments.inputs.as_deref())?;

@@ -5,7 +5,7 @@ use crate::console::{WrongUsage, note};
 use crate::measure::{LoadArgs, above_zero, at_least_one, catch_ctrl_c, file_name};
 use crate::open::{DeviceArgs, byte_count};
 use crate::precision;
-use crate::results::ResultArgs;
+use crate::results::{ResultArgs, sources};
 use crate::scales::ScaleArgs;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -53,8 +53,8 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<Status> {
     let path = &arguments.model;
     ensure!(!EngineFile::is_engine(path), "a sweep builds an engine for each point; give the ONNX file");
-    arguments.results.check(&[], &[path])?;
-    let (mut grid, options) = (grid(arguments)?, arguments.load.options(1));
+    arguments.results.check(&[], &sources(&[path], &[&arguments.scales.calib]))?;
+    let (mut grid, options) = (grid(arguments)?, arguments.load.options());
     let (model, device) = (Model::load(path)?, arguments.device.open()?);
 
     if let Some(sample) = arguments.scales.first_sample(&model)?.filter(|_| arguments.shapes.is_none()) {

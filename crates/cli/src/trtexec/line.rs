@@ -3,6 +3,7 @@
 use super::flags::{self, Effect, Flags, GROUPS, ONLY_IN_11};
 use super::values::Grammar;
 use anyhow::{Context, Result, bail, ensure};
+use clap::Subcommand;
 use itertools::Itertools;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -126,6 +127,9 @@ fn hint(spelled: &str) -> String {
     let typed = spelled.trim_start_matches(['-', '–', '—']).to_lowercase();
     let distance = |known: &&str| strsim::damerau_levenshtein(&typed, &known.to_lowercase());
     match flags::all().flat_map(|(_, flags)| flags.names()).min_by_key(distance) {
+        _ if crate::Command::has_subcommand(spelled) => {
+            format!(" (truexec's own options follow their command: truexec {spelled} ...)")
+        }
         Some(nearest) if distance(&nearest) <= typed.len() / 4 => format!(" (is it --{nearest}?)"),
         _ if !spelled.starts_with('-') => " (a value follows its flag after `=`, with no space)".into(),
         _ => " (--help lists the flags)".into(),

@@ -55,7 +55,9 @@ fn run(line: &Line) -> Result<()> {
         targets.iter().all(|target| target != "-"),
         "standard output holds the log, so `-` cannot be written to; name a file"
     );
-    results::check_targets(targets.iter().map(PathBuf::as_path), &[&path])?;
+    let sources = ["onnx", "loadEngine", "calib", "loadInputs", "loadRefOutputs"].map(|flag| line.path(flag));
+    let sources = sources.iter().flatten().map(PathBuf::as_path).collect_vec();
+    results::check_targets(targets.iter().map(PathBuf::as_path), &sources)?;
     accuracy::check_flags(line)?;
     announce(line, &path)?;
 

@@ -3,9 +3,11 @@
 
 use truexec_stats::median;
 
-use crate::render::words::milliseconds;
 use crate::report::Report;
 use crate::telemetry::Telemetry;
+use crate::words::milliseconds;
+
+const HOST_ADVICE: &str = "Look for other work on the CPU, and give the process a core of its own.";
 
 /// The reason behind a set of slow iterations.
 pub(super) struct Cause {
@@ -31,7 +33,7 @@ pub(super) fn attribute(report: &Report, slow: (&[usize], f64), usual: (&[usize]
         return Cause {
             name: "the cause is the host",
             evidence: format!("Submitting them took {}.", against(times)),
-            advice: "Look for other work on the CPU, and give the process a core of its own.",
+            advice: HOST_ADVICE,
         };
     }
     let copies = contrast(&|at| Some(samples.copy_in_ms.get(at)? + samples.copy_out_ms.get(at)?));
@@ -53,7 +55,7 @@ pub(super) fn attribute(report: &Report, slow: (&[usize], f64), usual: (&[usize]
         return Cause {
             name: "the cause is the host",
             evidence: format!("They spent {} outside the device.", against(times)),
-            advice: "Look for other work on the CPU, and give the process a core of its own.",
+            advice: HOST_ADVICE,
         };
     }
     let clocks = contrast(&|at| report.telemetry.as_ref()?.clock_at(*samples.start_ms.get(at)?));

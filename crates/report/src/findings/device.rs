@@ -3,8 +3,8 @@
 use itertools::Itertools;
 
 use super::{Code, Finding};
-use crate::render::words::percent;
 use crate::report::Report;
+use crate::words::percent;
 
 pub(super) fn throttled(report: &Report) -> Option<Finding> {
     let telemetry = report.telemetry.as_ref()?;

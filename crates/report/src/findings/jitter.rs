@@ -4,8 +4,8 @@ use truexec_stats::{Series, median, period, samples_needed};
 
 use super::cause::{Cause, attribute};
 use super::{Code, Finding};
-use crate::render::words::{self, count, milliseconds, percent};
 use crate::report::Report;
+use crate::words::{self, count, milliseconds, percent};
 
 /// Device events tick in microseconds, and no user notices less than this.
 const NOTICEABLE_MS: f64 = 0.01;

@@ -2,9 +2,9 @@
 
 use super::{Code, Finding};
 use crate::load::{Arrivals, Transfers};
-use crate::render::words::{figure, milliseconds};
 use crate::report::Report;
 use crate::samples::Summary;
+use crate::words::{figure, milliseconds};
 
 fn median(summary: &Option<Summary>) -> Option<f64> {
     summary.as_ref().map(|summary| summary.median)

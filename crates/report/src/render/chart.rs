@@ -4,7 +4,7 @@
 use itertools::Itertools;
 
 use super::html::escape;
-use super::words::grouped;
+use crate::words::grouped;
 
 const WIDTH: f64 = 1000.0;
 const HEIGHT: f64 = 230.0;

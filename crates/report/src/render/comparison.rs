@@ -6,13 +6,13 @@ use truexec_stats::Verdict;
 use super::csv::{self, Sheet};
 use super::document::Column::{Number, Text};
 use super::document::{Block, Document, Layout, Table, cell, line};
-use super::words::{self, count, digits, figure, percent};
 use super::{run, sweep};
 use crate::compare::{Comparison, Side};
 use crate::explain::Explanation;
 use crate::findings::Finding;
 use crate::plan_difference::KernelChange;
 use crate::report::Report;
+use crate::words::{self, count, digits, figure, percent};
 
 const CHANGES_SHOWN: usize = 8;
 
@@ -153,7 +153,7 @@ fn runs(runs: &[Report]) -> Block {
             cell(report.samples_per_second, figure),
             cell(report.batches_per_second, figure),
             run::title(report),
-            cell(report.source.clone(), |source| source),
+            report.origin().unwrap_or_default(),
         ]
     };
     let columns = [

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use itertools::Itertools;
 
-use super::words::printable;
+use crate::words::printable;
 
 /// A cell, ready to be written.
 pub(super) struct Cell(String);

@@ -4,8 +4,8 @@
 use itertools::Itertools;
 
 use super::document::{Block, Column, Document, Table};
-use super::words::printable;
 use crate::findings::Finding;
+use crate::words::printable;
 
 pub(super) fn render(document: &Document) -> String {
     let (title, style) = (escape(&document.title), include_str!("page.css"));

@@ -14,13 +14,11 @@ mod run_charts;
 mod sweep;
 mod terminal;
 mod trace;
-pub(crate) mod words;
 
 use serde::Serialize;
 
 use crate::{Comparison, Explanation, Report, Sweep};
 use document::Layout;
-pub use words::printable;
 
 /// A result that can be shown. It is implemented here only; [`to_json`](crate::to_json) writes any of them.
 #[allow(private_bounds, reason = "the private supertrait seals the trait")]

@@ -5,11 +5,11 @@ use itertools::Itertools;
 use super::csv::{self, Sheet};
 use super::document::Column::{Number, Text};
 use super::document::{Block, Document, Layout, Table, cell, line};
-use super::words::{self, count, digits, duration, figure, scaled};
 use super::{kernels, run_charts};
 use crate::mix::MixedShape;
 use crate::report::{Report, Stop};
 use crate::samples::Summary;
+use crate::words::{self, count, digits, duration, figure, scaled};
 
 impl Layout for Report {
     fn document(&self) -> Document {
@@ -26,9 +26,13 @@ impl Layout for Report {
     }
 
     fn sheet(&self) -> Sheet {
-        let columns = self.samples.columns().collect_vec();
-        let row = |position: usize| columns.iter().map(move |(_, column)| csv::number(column.get(position)));
-        Sheet::new(&columns.iter().map(|(name, _)| name).join(","), (0..self.samples.len()).map(row))
+        let (samples, columns) = (&self.samples, self.samples.columns().collect_vec());
+        let row = |position: usize| {
+            let times = columns.iter().map(move |(_, column)| csv::number(column.get(position)));
+            times.chain([csv::number(samples.stream.get(position))])
+        };
+        let header = columns.iter().map(|(name, _)| *name).chain(["stream"]).join(",");
+        Sheet::new(&header, (0..samples.len()).map(row))
     }
 }
 
@@ -36,7 +40,7 @@ pub(super) fn title(report: &Report) -> String {
     let place = line([Some(report.model.clone()), Some(report.device.name.clone())], " on ");
     let precision = report.precision.requested.map(|precision| precision.to_string());
     line([place, precision, report.batch.map(|batch| format!("batch {batch}"))], ", ")
-        .unwrap_or(report.name().into())
+        .unwrap_or(report.name())
 }
 
 fn answer(report: &Report) -> Block {

@@ -5,8 +5,8 @@ use truexec_stats::Series;
 
 use super::chart::{Axis, Chart, Mark, Plot};
 use super::document::Block;
-use super::words::{digits, grouped};
 use crate::report::Report;
+use crate::words::{digits, grouped};
 
 /// Every compute time in order, under the GPU's clock.
 pub(super) fn timeline(report: &Report) -> Option<Block> {

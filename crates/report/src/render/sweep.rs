@@ -4,8 +4,8 @@ use super::chart::{Axis, Chart, Mark, Plot};
 use super::csv::{self, Sheet};
 use super::document::Column::{Number, Text};
 use super::document::{Block, Document, Layout, Table, cell, line};
-use super::words::{figure, milliseconds};
 use crate::sweep::{Curve, Point, Sweep};
+use crate::words::{figure, milliseconds};
 
 impl Layout for Sweep {
     fn document(&self) -> Document {

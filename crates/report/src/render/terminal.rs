@@ -3,8 +3,8 @@
 use itertools::Itertools;
 
 use super::document::{Block, Column, Document, Table};
-use super::words::printable;
 use crate::findings::Finding;
+use crate::words::printable;
 
 const WIDTH: usize = 100;
 

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
+use crate::json::SCHEMA;
 use crate::report::Report;
 
 /// Named tracks, whose spans never overlap: a viewer would drop those that did.
@@ -76,6 +77,7 @@ impl Report {
             .map(|(name, (id, _))| json!({"ph": "M", "pid": 1, "tid": id, "name": "thread_name", "args": {"name": name}}));
         let process = json!({"ph": "M", "pid": 1, "name": "process_name", "args": {"name": self.model}});
         let events: Vec<Value> = [process].into_iter().chain(names).chain(trace.events).collect();
-        json!({"schema": 1, "displayTimeUnit": "ms", "traceEvents": events}).to_string() + "\n"
+        // The events come first, since some releases of Perfetto stop reading at a key that they do not know.
+        format!("{{\"traceEvents\":{},\"schema\":{SCHEMA}}}\n", Value::Array(events))
     }
 }

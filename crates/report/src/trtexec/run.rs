@@ -44,9 +44,13 @@ fn push_bounded<T>(items: &mut Vec<T>, item: Option<T>, most: usize) {
 }
 
 impl Run {
+    fn has_summary(&self) -> bool {
+        self.throughput.is_some() || self.figures.iter().any(|text| !text.is_empty())
+    }
+
     /// Whether the message must belong to a later run.
     pub(super) fn is_over_before(&self, message: &Message) -> bool {
-        let has_summary = self.throughput.is_some() || self.figures.iter().any(|text| !text.is_empty());
+        let has_summary = self.has_summary();
         match message.topic {
             Topic::Started | Topic::Typed => self.has_banner || has_summary || !self.averages.is_empty(),
             Topic::Figures(stage) | Topic::Heading(stage) => !self.figures[stage as usize].is_empty(),
@@ -255,9 +259,8 @@ impl Run {
     }
 
     fn why_no_times(&self) -> Option<String> {
-        let has_summary = self.throughput.is_some() || self.figures.iter().any(|text| !text.is_empty());
         let reason = match &self.first_error {
-            _ if has_summary => {
+            _ if self.has_summary() => {
                 "its `GPU Compute Time` line is missing or cut short; copy the whole summary".into()
             }
             _ if !self.is_certain => return None,

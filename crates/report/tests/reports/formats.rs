@@ -97,8 +97,10 @@ fn names_stay_text() {
 
 #[test]
 fn csv_holds_every_sample_exactly() {
-    let report = steady(1.0);
+    let report = run(100, 1.0, |position, sample| sample.stream = position % 2);
     let csv = report.csv();
+    let streams: Vec<_> = csv.lines().take(4).filter_map(|row| row.rsplit(',').next()).collect();
+    assert_eq!(streams, ["stream", "0", "1", "0"]);
     let column = csv.lines().next().unwrap().split(',').position(|name| name == "compute_ms").unwrap();
     let times: Vec<f64> =
         csv.lines().skip(1).map(|row| row.split(',').nth(column).unwrap().parse().unwrap()).collect();
@@ -114,10 +116,14 @@ fn a_page_does_not_grow_with_the_run() {
 
 #[test]
 fn a_trace_has_every_request_and_kernel_and_no_spans_that_overlap() {
-    let trace: Value = serde_json::from_str(&profiled().trace()).unwrap();
+    let text = profiled().trace();
+    let trace: Value = serde_json::from_str(&text).unwrap();
+    assert!(text.starts_with(r#"{"traceEvents":["#) && trace["schema"] == 1);
     let spans: Vec<_> =
         trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X").collect();
     assert_eq!(spans.len(), 4 * 1000 + 3);
+    let first = spans.iter().find(|span| span["name"] == "copy in").unwrap();
+    assert_eq!(first["dur"], 20.0, "the format counts in microseconds");
     let mut ends = std::collections::HashMap::new();
     for span in spans {
         let [start, length] = ["ts", "dur"].map(|key| span[key].as_f64().unwrap());

@@ -90,6 +90,6 @@ pub fn told(findings: &[Finding]) -> String {
 pub fn read(content: impl AsRef<[u8]>) -> Result<Vec<Report>, String> {
     let mut saved = Saved::default();
     saved.add("file", content.as_ref()).map_err(|error| format!("{error:#}"))?;
-    saved.runs.iter_mut().for_each(|run| run.source = None);
+    saved.runs.iter_mut().for_each(|run| (run.source, run.source_run) = (None, None));
     Ok(saved.runs)
 }

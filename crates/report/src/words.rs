@@ -60,7 +60,7 @@ pub(crate) fn count(amount: usize, noun: &str) -> String {
 }
 
 /// The first `limit` items, and how many more there are.
-pub(crate) fn some_of(items: impl IntoIterator<Item = impl Display>, limit: usize) -> String {
+pub fn some_of(items: impl IntoIterator<Item = impl Display>, limit: usize) -> String {
     let mut items = items.into_iter();
     let first = items.by_ref().take(limit).join(", ");
     match items.count() {

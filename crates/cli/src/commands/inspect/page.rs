@@ -1,91 +1,18 @@
-//! `truexec inspect`: what a model or an engine is, without a GPU and without reading weights.
+//! An inspection laid out for a terminal.
 
-use crate::Status;
-use crate::console::{note, print};
-use crate::open::ShapeArgs;
-use crate::results::{check_targets, write};
 use anyhow::Result;
-use clap::Args;
 use indicatif::{DecimalBytes, HumanCount};
 use itertools::Itertools;
-use serde_json::json;
 use std::fmt::Display;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use truexec_engine::{EngineFile, PlanSummary};
-use truexec_model::{InputShapes, Inspection, Port, inspect, inspect_narrowed};
-use truexec_onnx::Model;
-use truexec_report::{printable, to_json};
+use truexec_model::{Inspection, Port};
+use truexec_report::printable;
 use truexec_tensor::Dims;
 
 /// How many names a line gives before it only counts them, and how much of a metadata value.
 const MOST_NAMED: usize = 3;
 const MOST_CHARACTERS: usize = 80;
-
-#[derive(Args)]
-pub struct Arguments {
-    /// An ONNX file or an engine
-    model: PathBuf,
-    #[command(flatten)]
-    sizes: ShapeArgs,
-    /// Also list every node with the tensors that it gives, or every kernel of an engine
-    #[arg(long)]
-    nodes: bool,
-    /// Write it all as JSON; - is standard output
-    #[arg(long, value_name = "FILE")]
-    json: Option<PathBuf>,
-}
-
-pub fn run(arguments: &Arguments) -> Result<Status> {
-    let path = &arguments.model;
-    check_targets(arguments.json.as_deref(), &[path])?;
-    let engine = EngineFile::is_engine(path).then(|| EngineFile::open(path)).transpose()?;
-    let inspection = match &engine {
-        Some(engine) => {
-            inspect_narrowed(&engine.model()?, &engine.options()?.shapes.0, engine.narrowed_weights()?)?
-        }
-        None => inspect_file(path, &arguments.sizes)?,
-    };
-    if let Some(target) = &arguments.json {
-        let mut document = json!({"schema": 1, "file": path.to_string_lossy(), "model": inspection});
-        if let Some(engine) = &engine {
-            let (origin, options) = (engine.origin(), engine.options()?);
-            document["engine"] = json!({
-                "release": origin.release,
-                "source": origin.source.as_deref().map(Path::to_string_lossy),
-                "source_hash": origin.source_hash,
-                "min_shapes": options.min_shapes.0,
-                "max_shapes": options.max_shapes.0,
-                "pins": options.pins,
-                "plan": engine.summary(),
-            });
-        }
-        write(target, &to_json(&document)?)?;
-    }
-    if arguments.json.as_deref() != Some(Path::new("-")) {
-        let mut page = Page::default();
-        match &engine {
-            Some(engine) => page.engine(path, engine, &inspection, arguments.nodes)?,
-            None => page.model(path, &inspection, arguments.nodes),
-        }
-        print(page.0.iter().map(|line| printable(line.trim_end())).join("\n"))?;
-    }
-    inspection.notes.iter().for_each(note);
-    Ok(Status::Done)
-}
-
-fn inspect_file(path: &Path, sizes: &ShapeArgs) -> Result<Inspection> {
-    let model = Model::load(path)?;
-    let (shapes, notes) = match sizes.settle_if_possible(&model)? {
-        Ok((shapes, notes)) => (shapes.0, notes),
-        Err(open) => (
-            InputShapes::new(),
-            vec![format!("FLOPs, hazards and faulty nodes are not known, because {open}")],
-        ),
-    };
-    let mut inspection = inspect(&model, &shapes)?;
-    inspection.notes.extend(notes);
-    Ok(inspection)
-}
 
 /// Its type and its declared sizes, with what they come to if they are not all numbers.
 pub fn describe_port(port: &Port) -> String {
@@ -102,8 +29,7 @@ pub fn describe_port(port: &Port) -> String {
 }
 
 fn some_of(names: &[String]) -> String {
-    let shown = names.iter().take(MOST_NAMED).join(", ");
-    if names.len() > MOST_NAMED { format!("{shown} and {} more", names.len() - MOST_NAMED) } else { shown }
+    truexec_report::some_of(names, MOST_NAMED)
 }
 
 fn flops(count: u64) -> String {
@@ -115,9 +41,13 @@ fn flops(count: u64) -> String {
 }
 
 #[derive(Default)]
-struct Page(Vec<String>);
+pub struct Page(Vec<String>);
 
 impl Page {
+    pub fn text(&self) -> String {
+        self.0.iter().map(|line| printable(line.trim_end())).join("\n")
+    }
+
     /// Lines beside a heading. With no lines there is no heading.
     fn section(&mut self, heading: &str, lines: impl IntoIterator<Item = impl Display>) {
         let headings = [heading].into_iter().chain(std::iter::repeat(""));
@@ -151,7 +81,7 @@ impl Page {
         );
     }
 
-    fn model(&mut self, path: &Path, inspection: &Inspection, lists_nodes: bool) {
+    pub fn model(&mut self, path: &Path, inspection: &Inspection, lists_nodes: bool) {
         let Inspection { producer, ir_version, operators, quantization, blockers, .. } = inspection;
         let opsets =
             inspection.opsets.iter().map(|(domain, version)| format!("{domain} {version}")).join(", ");
@@ -232,7 +162,7 @@ impl Page {
         );
     }
 
-    fn engine(
+    pub fn engine(
         &mut self,
         path: &Path,
         engine: &EngineFile,
