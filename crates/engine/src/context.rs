@@ -3,18 +3,20 @@
 //! Names, types, shapes and byte counts are checked here, so a back end is never given wrong ones.
 
 use crate::backend::Session;
+use crate::device_tensor::addresses;
 use crate::engine::CACHED_SHAPES;
 use crate::padding::resized;
 use crate::specialization::{Specialization, Values};
-use crate::{Engine, KernelCheck, Magnitude, Request, Shapes, Timing, shapes};
+use crate::{DeviceTensor, Engine, KernelCheck, Magnitude, OutputLayout, Request, Shapes, Timing, shapes};
 use anyhow::{Context as _, Result, ensure};
 use itertools::Itertools;
 use std::collections::VecDeque;
+use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 use truexec_plan::Port;
 use truexec_report::PlanSummary;
-use truexec_tensor::{DType, Dims, Tensor};
+use truexec_tensor::{DType, Tensor};
 
 /// One request may be copied in while the one before it computes.
 const MOST_IN_FLIGHT: usize = 2;
@@ -31,46 +33,6 @@ pub struct Context {
     tail_outputs: Vec<Tensor>,
     /// What the outputs are cut back to, if the inputs were padded.
     output_shapes: Option<Vec<Vec<usize>>>,
-}
-
-/// A dense, row-major tensor in the caller's memory on the engine's GPU.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct DeviceTensor<'a> {
-    /// The model's name for it.
-    pub name: &'a str,
-    /// The type of its elements.
-    pub dtype: DType,
-    /// The size of each axis.
-    pub shape: &'a [usize],
-    /// Its device address.
-    pub address: u64,
-}
-
-impl<'a> DeviceTensor<'a> {
-    /// Describes the tensor at `address`.
-    pub fn new(name: &'a str, dtype: DType, shape: &'a [usize], address: u64) -> Self {
-        Self { name, dtype, shape, address }
-    }
-}
-
-/// An output that [`Context::enqueue`] needs memory for.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct OutputLayout {
-    /// The model's name for it.
-    pub name: String,
-    /// The type of its elements.
-    pub dtype: DType,
-    /// The size of each axis.
-    pub shape: Vec<usize>,
-}
-
-impl OutputLayout {
-    /// The memory that it takes.
-    pub fn bytes(&self) -> usize {
-        self.shape.iter().product::<usize>() * self.dtype.size()
-    }
 }
 
 impl Context {
@@ -172,6 +134,7 @@ impl Context {
     }
 
     /// Runs the kernels one by one, and returns the greatest value of each 16-bit buffer that they write.
+    #[doc(hidden)]
     pub fn magnitudes(&self) -> Result<Vec<Magnitude>> {
         crate::magnitudes::magnitudes(&self.sessions[0].0.compiled, self.present_inputs()?)
     }
@@ -300,23 +263,8 @@ impl Context {
     }
 }
 
-/// The address of each of `ports` among `tensors`, which must be just those.
-fn addresses(ports: &[Port], tensors: &[DeviceTensor], role: &str) -> Result<Vec<u64>> {
-    if let Some(stray) = tensors.iter().find(|tensor| ports.iter().all(|port| port.name != tensor.name)) {
-        anyhow::bail!("the model has no {role} `{}`", stray.name);
+impl fmt::Debug for Context {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Context for {} on {}", self.sessions[0].0.shapes, self.engine.device())
     }
-    let address = |Port { name, dtype, shape }: &Port| {
-        let tensor = tensors.iter().find(|tensor| tensor.name == name);
-        let tensor = tensor.with_context(|| format!("no memory was given for the {role} `{name}`"))?;
-        ensure!(
-            (tensor.dtype, tensor.shape) == (*dtype, shape),
-            "the {role} `{name}` must be {dtype} {}, but it is {} {}",
-            Dims(shape),
-            tensor.dtype,
-            Dims(tensor.shape)
-        );
-        ensure!(tensor.address != 0 || shape.contains(&0), "the {role} `{name}` has a null address");
-        Ok(tensor.address)
-    };
-    ports.iter().map(address).collect()
 }

@@ -4,10 +4,10 @@
 //! each thread runs it in a [`Context`] of its own.
 //!
 //! ```
-//! use truexec_engine::{BuildOptions, Device, DeviceChoice, Engine, Tensor};
-//! use truexec_onnx::{Graph, Model, Node, ValueInfo};
-//! use truexec_tensor::DType;
+//! use truexec_engine::{BuildOptions, DType, Device, DeviceChoice, Engine, Model, Tensor, ValueInfo};
+//! use truexec_onnx::{Graph, Node};
 //!
+//! // `Model::load` reads a file instead.
 //! let graph = Graph::default()
 //!     .with_input(ValueInfo::new("x", DType::F32, ["length"]))
 //!     .with_node(Node::new("Relu", ["x"], ["y"]))
@@ -26,6 +26,7 @@ mod check;
 mod compiled;
 mod context;
 mod device;
+mod device_tensor;
 mod engine;
 mod file;
 mod generate;
@@ -41,15 +42,17 @@ mod summary;
 pub use check::KernelCheck;
 #[doc(hidden)]
 pub use compiled::Compiled;
-pub use context::{Context, DeviceTensor, OutputLayout};
+pub use context::Context;
 pub use device::{Device, DeviceChoice, Progress, cache_folder};
+pub use device_tensor::{DeviceTensor, OutputLayout};
 pub use engine::Engine;
 pub use file::{EngineFile, Origin};
 pub use generate::GeneratedInput;
+#[doc(hidden)]
 pub use magnitudes::Magnitude;
 pub use options::BuildOptions;
 pub use request::{Request, Timing};
 pub use shapes::Shapes;
-pub use truexec_onnx::Model;
-pub use truexec_report::{PlanSummary, Precision, Transfers};
+pub use truexec_onnx::{Dim, Model, ValueInfo};
+pub use truexec_report::{DeviceKind, DeviceSummary, PlanSummary, Precision, Transfers};
 pub use truexec_tensor::{DType, Tensor};

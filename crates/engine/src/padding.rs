@@ -13,8 +13,9 @@ use truexec_tensor::{DType, Tensor};
 
 /// Bounds the table of output shapes, whose entries take a few dozen bytes.
 const MOST_REMEMBERED: usize = 1 << 12;
-/// Two plans of one model differ by their roundings, which stay well below this even in 8 bits.
-const ALLOWED_CHANGE: [f64; 2] = [0.02, 0.2];
+/// Two plans of one model differ by their roundings, which stay well below these.
+const ALLOWED_CHANGE: f64 = 0.02;
+const ALLOWED_CHANGE_IN_8_BITS: f64 = 0.2;
 
 /// How one set of shapes is served by a larger one.
 pub struct Padding {
@@ -102,11 +103,12 @@ impl Engine {
             .map(|(input, port)| resized(input, &port.shape));
         let padded = greatest.compiled.run(&padded.collect::<Result<Vec<_>>>()?)?;
         let is_quantized = self.summary().kernels.iter().any(|kernel| kernel.precision.is_quantized());
+        let allowed = if is_quantized { ALLOWED_CHANGE_IN_8_BITS } else { ALLOWED_CHANGE };
         for ((padded, exact), output) in padded.iter().zip(&exact).zip(self.outputs()) {
             let change = relative_change(&resized(padded, exact.shape())?, exact)
                 .context("cannot compare the outputs")?;
             ensure!(
-                change <= ALLOWED_CHANGE[usize::from(is_quantized)],
+                change <= allowed,
                 "padding {shapes} to {} changes the output `{}` by {:.0}%",
                 greatest.shapes,
                 output.name,
