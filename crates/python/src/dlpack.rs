@@ -35,7 +35,6 @@ pub struct Borrowed {
     shape: Vec<usize>,
     address: usize,
     /// The ordinal of its GPU, or `None` on the host.
-    #[pyo3(get)]
     gpu: Option<usize>,
     capsule: Arc<Py<PyCapsule>>,
 }

@@ -7,8 +7,9 @@ use anyhow::{Context as _, Result, ensure};
 use pyo3::prelude::*;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
-use truexec_bench::{Bench, Inputs, Length, Options};
+use truexec_bench::{Bench, Inputs, Interrupt, Length, Options};
 use truexec_engine::{BuildOptions, Device, Model, Shapes, Tensor, Transfers};
 use truexec_report::{Arrivals, to_json};
 
@@ -78,7 +79,14 @@ pub fn build(py: Python, path: PathBuf, device: &str, request: BuildRequest) -> 
         }
         (options.pad_to_prepared, options.architecture) = (request.pad, request.architecture);
         (options.inputs, options.source) = (on_host(&request.inputs)?, Some(std::path::absolute(&path)?));
-        truexec_engine::Engine::build(Model::load(&path)?, &Device::open(device.parse()?)?, &options)
+        let model = Model::load(&path)?;
+        if let Some(precision) = options.precision.filter(|precision| precision.is_quantized()) {
+            ensure!(
+                truexec_quant::is_quantized(&model),
+                "{precision} needs scales, and the model has no Q/DQ nodes; build what truexec.quantize() writes"
+            );
+        }
+        truexec_engine::Engine::build(model, &Device::open(device.parse()?)?, &options)
     };
     py.detach(build).map(Engine).or_raise()
 }
@@ -103,6 +111,14 @@ impl Engine {
         to_json(self.0.summary()).or_raise()
     }
 
+    fn why_no_gpu(&self) -> Option<&str> {
+        self.0.device().why_no_gpu()
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<truexec.{:?}>", self.0)
+    }
+
     fn metadata(&self) -> BTreeMap<String, String> {
         self.0.metadata().clone()
     }
@@ -119,7 +135,7 @@ impl Engine {
 
     /// The report, as JSON.
     fn bench(&self, py: Python, request: BenchRequest) -> PyResult<String> {
-        let bench = || {
+        let bench = |interrupt| {
             let (mut inputs, mut options) = (Inputs::default(), Options::default());
             (inputs.given, inputs.shapes) = (on_host(&request.inputs)?, request.shapes.read()?);
             ensure!(
@@ -130,13 +146,31 @@ impl Engine {
                 request.duration.map(Duration::try_from_secs_f64).transpose().context("in the duration")?;
             let timed = duration.map(|duration| Length::AtLeast(duration, 1));
             options.length = request.iterations.map(Length::Iterations).or(timed).unwrap_or_default();
-            options.profile = request.profile;
+            (options.profile, options.interrupt) = (request.profile, interrupt);
             let load = &mut options.load;
             (load.streams, load.cuda_graph) = (request.streams, request.cuda_graph);
             load.arrivals = if request.serial { Arrivals::Serial } else { Arrivals::Pipelined };
             load.transfers = if request.transfers { Transfers::Pinned } else { Transfers::None };
             to_json(&Bench::new(&self.0, &inputs)?.run(&options)?)
         };
-        py.detach(bench).or_raise()
+        py.detach(|| until_signal(bench)).or_raise()
     }
+}
+
+/// Runs `job` beside this thread, which meanwhile lets Python handle signals, so that Ctrl-C stops it.
+fn until_signal<T: Send>(job: impl FnOnce(Interrupt) -> Result<T> + Send) -> Result<T> {
+    const PATIENCE: Duration = Duration::from_millis(100);
+    let (interrupt, (sender, outcome)) = (Interrupt::default(), mpsc::channel());
+    std::thread::scope(|scope| {
+        let for_job = interrupt.clone();
+        scope.spawn(move || sender.send(job(for_job)).is_ok());
+        loop {
+            match outcome.recv_timeout(PATIENCE) {
+                Err(RecvTimeoutError::Timeout) => {
+                    Python::attach(|py| py.check_signals()).inspect_err(|_| interrupt.raise())?;
+                }
+                received => return received?,
+            }
+        }
+    })
 }

@@ -6,7 +6,7 @@ use crate::engine::on_host;
 use anyhow::{Result, bail, ensure};
 use pyo3::prelude::*;
 use pyo3::types::PyIterator;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use truexec_bench::Untuned;
 use truexec_engine::{Device, Model, Precision};
 use truexec_quant::{Calibration, Feed, Format, Options, Samples};
@@ -51,9 +51,13 @@ pub fn quantize(py: Python, source: PathBuf, target: PathBuf, request: Request) 
         options.calibrator = request.calibrator.as_deref().map(str::parse).transpose()?;
         (options.include, options.exclude) = (request.include, request.exclude);
         let (model, runner) = (Model::load(&source)?, Untuned::new(&Device::open(request.device.parse()?)?));
+        let is_target = |read: &Path| {
+            read.canonicalize().is_ok_and(|read| target.canonicalize().is_ok_and(|path| path == read))
+        };
+        ensure!(!is_target(&source), "the output would replace the float model");
         ensure!(
-            source.canonicalize().ok() != target.canonicalize().ok(),
-            "the output would replace the float model"
+            !matches!(&request.data, Data::Files(files) if is_target(files.as_ref())),
+            "the output would replace the samples"
         );
         truexec_tensor::check_writable(&target)?;
         let (calibration, notes) = match &request.data {

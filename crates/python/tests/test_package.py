@@ -1,6 +1,9 @@
 """`import truexec`, and the command that comes with it."""
 
+import importlib.metadata
 import json
+import os
+import signal
 import subprocess
 import sys
 import threading
@@ -71,6 +74,22 @@ def test_faults_are_exceptions(engine, fixtures):
         truexec.load(fixtures / "model.onnx")
     with pytest.raises(truexec.Error, match="unknown precision"):
         truexec.build(fixtures / "model.onnx", precision="fp7")
+    with pytest.raises(truexec.Error, match="int8 needs scales"):
+        truexec.build(fixtures / "model.onnx", precision="int8")
+
+
+def test_auto_says_when_it_takes_the_cpu(fixtures):
+    code = f"import truexec; print(truexec.build({str(fixtures / 'model.onnx')!r}))"
+    no_gpu = {**os.environ, "CUDA_VISIBLE_DEVICES": "-1"}
+    done = subprocess.run([sys.executable, "-c", code], env=no_gpu, capture_output=True, text=True)
+    assert "<string>:1: RuntimeWarning: truexec is using the CPU, because" in done.stderr
+    assert done.stdout.startswith("<truexec.Engine for x:1x32 on cpu")
+
+
+@pytest.mark.parametrize("prepare", ["x:8x32", {"x": (8, 32)}, ["x:8x32"]])
+def test_one_shape_to_prepare_needs_no_list(fixtures, device, prepare):
+    with pytest.raises(truexec.Error, match="cannot prepare x:8x32"):
+        truexec.build(fixtures / "model.onnx", device=device, max_shapes="x:4x32", prepare=prepare)
 
 
 def test_each_thread_gets_its_own_answer(engine):
@@ -97,6 +116,18 @@ def test_other_threads_run_during_a_bench(engine):
     assert reports[0]["batch"] == 4 and reports[0]["compute_ms"]["median"] > 0
 
 
+def test_ctrl_c_stops_a_bench(engine):
+    """If it did not, this would last for an hour."""
+    threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            engine.bench(duration=3600)
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    assert engine.bench(iterations=5)["iterations"] == 5
+
+
 def test_bench_takes_inputs_and_counts(engine):
     report = engine.bench(engine.generate_inputs({"x": (2, 32)}), iterations=30)
     assert (report["schema"], report["iterations"], report["batch"]) == (1, 30, 2)
@@ -116,6 +147,8 @@ def test_quantize_takes_files_or_any_iterable(fixtures, device, tmp_path):
         assert np.abs(engine.run({"x": X})["y"] - expected(X)).max() < 2
     with pytest.raises(KeyError, match="from the loader"):
         truexec.quantize(*paths, broken(), device=device)
+    with pytest.raises(truexec.Error, match="would replace the samples"):
+        truexec.quantize(paths[0], tmp_path / "x.npy", tmp_path / "x.npy", device=device)
 
 
 def test_the_command_comes_with_the_package(fixtures, device, tmp_path):
@@ -129,7 +162,8 @@ def test_the_command_comes_with_the_package(fixtures, device, tmp_path):
     assert version.split() == ["truexec", truexec.__version__]
 
 
-def test_the_types_are_shipped():
+def test_the_types_and_licences_are_shipped():
+    assert {"LICENSE-APACHE", "LICENSE-MIT"} <= {file.name for file in importlib.metadata.files("truexec")}
     assert {"py.typed", "_native.pyi"} <= {file.name for file in Path(truexec.__file__).parent.iterdir()}
 
 

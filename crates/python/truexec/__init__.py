@@ -5,10 +5,12 @@
 
 Tensors are given by name: NumPy arrays, or those of any library with DLPack, which are not copied.
 Long calls release the GIL. What is refused raises `Error`, and a missing file `FileNotFoundError`.
+If the device "auto" has to take the CPU, a `RuntimeWarning` says why.
 """
 
 import json
 import threading
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike, fspath
 from typing import Any
@@ -86,6 +88,12 @@ class Engine:
 
     def __init__(self, native: _native.Engine):
         self._native, self._local = native, threading.local()
+        if reason := native.why_no_gpu():
+            message = f'truexec is using the CPU, because {reason}. With device="cpu" it does not warn'
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+
+    def __repr__(self) -> str:
+        return repr(self._native)
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -129,7 +137,10 @@ class Engine:
         cuda_graph: bool = True,
         profile: bool = False,
     ) -> dict[str, Any]:
-        """Checks and measures the engine, and returns the report of `truexec bench --json`."""
+        """Checks and measures the engine, and returns the report of `truexec bench --json`.
+
+        Outputs that are not finite are timed too, and fail one of the report's `checks`.
+        """
         request = {
             "inputs": _tensors.borrow(inputs),
             "shapes": _shapes(shapes),
@@ -154,12 +165,15 @@ def build(
     inputs: Tensors | None = None,
     min_shapes: Shapes | None = None,
     max_shapes: Shapes | None = None,
-    prepare: Sequence[Shapes] = (),
+    prepare: Shapes | Sequence[Shapes] = (),
     pad: bool = False,
     pins: Mapping[str, str] | None = None,
     architecture: int | None = None,
 ) -> Engine:
-    """Compiles an ONNX file. The options are those of `truexec build`."""
+    """Compiles an ONNX file. Each option means what it does for `truexec build`.
+
+    The precisions "int8" and "fp8" need a model with Q/DQ nodes, such as `quantize` writes.
+    """
     request = {
         "precision": precision,
         "shapes": _shapes(shapes),
@@ -167,7 +181,7 @@ def build(
         "inputs": _tensors.borrow(inputs),
         "min_shapes": _shapes(min_shapes),
         "max_shapes": _shapes(max_shapes),
-        "prepare": [_shapes(one) for one in prepare],
+        "prepare": [_shapes(one) for one in ([prepare] if isinstance(prepare, str | Mapping) else prepare)],
         "pad": pad,
         "pins": dict(pins or {}),
         "architecture": architecture,
@@ -202,8 +216,8 @@ def quantize(
         "precision": precision,
         "device": device,
         "calibrator": calibrator,
-        "include": include,
-        "exclude": exclude,
+        "include": [include] if isinstance(include, str) else include,
+        "exclude": [exclude] if isinstance(exclude, str) else exclude,
     }
     layers, notes = _native.quantize(model, output, request)
     quantized = [name for name, reason in layers if reason is None]
