@@ -20,7 +20,7 @@ fn plan(shape: &[usize], draw: impl FnOnce(&mut Sketch, Value) -> Result<Value>)
     let mut sketch = Sketch::new(Precision::Fp16, 0);
     let x = sketch.floats(shape);
     let y = draw(&mut sketch, x)?;
-    let options = Options { precision: Some(truexec_plan::Precision::Fp16), ..Options::default() };
+    let options = Options { precision: Some(Precision::Fp16), ..Options::default() };
     truexec_plan::compile(&sketch.finish(&[y]).0, &options)
 }
 

@@ -19,9 +19,9 @@ pub fn warpgroup_multiply(name: &str, precision: Precision, columns: usize, oper
     let (types, is_half) = match precision {
         Precision::Fp16 => ("k16.f32.f16.f16", true),
         Precision::Bf16 => ("k16.f32.bf16.bf16", true),
-        Precision::Tf32 | Precision::Fp32 => ("k8.f32.tf32.tf32", false),
         Precision::Int8 => ("k32.s32.s8.s8", false),
         Precision::Fp8 => ("k32.f32.e4m3.e4m3", false),
+        _ => ("k8.f32.tf32.tf32", false),
     };
     let (sum, class, signs) =
         if precision == Precision::Int8 { ("int", 'r', "") } else { ("float", 'f', ", 1, 1") };

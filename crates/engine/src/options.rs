@@ -1,7 +1,6 @@
 //! What an engine is asked to be.
 
 use crate::Shapes;
-use crate::summary::planned;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use std::collections::BTreeMap;
@@ -60,11 +59,11 @@ impl BuildOptions {
                 .get(origin)
                 .or_else(|| names.find_map(|name| self.pins.get(name)))
                 .or_else(matching);
-            Some((origin.to_owned(), planned(*pinned?)))
+            Some((origin.to_owned(), *pinned?))
         };
         let origins = graph.nodes.iter().flat_map(|node| &node.origins).filter(|_| !self.pins.is_empty());
         truexec_plan::Options {
-            precision: self.precision.map(planned),
+            precision: self.precision,
             pins: origins.filter_map(|origin| pin(origin)).collect(),
         }
     }

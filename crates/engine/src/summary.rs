@@ -2,26 +2,8 @@
 
 use crate::compiled::Compiled;
 use truexec_ir::ScalarOp;
-use truexec_plan::Precision as Planned;
 use truexec_plan::{Action, Kernel, Port, Work};
 use truexec_report::{KernelKind, KernelSummary, Precision, TensorSummary};
-
-const PRECISIONS: [(Precision, Planned); 6] = [
-    (Precision::Fp32, Planned::Fp32),
-    (Precision::Tf32, Planned::Tf32),
-    (Precision::Fp16, Planned::Fp16),
-    (Precision::Bf16, Planned::Bf16),
-    (Precision::Int8, Planned::Int8),
-    (Precision::Fp8, Planned::Fp8),
-];
-
-pub fn planned(precision: Precision) -> Planned {
-    PRECISIONS.iter().find(|pair| pair.0 == precision).map_or(Planned::Fp32, |pair| pair.1)
-}
-
-fn reported(precision: Option<Planned>) -> Precision {
-    PRECISIONS.iter().find(|pair| Some(pair.1) == precision).map_or(Precision::Fp32, |pair| pair.0)
-}
 
 pub fn tensors(ports: &[Port]) -> Vec<TensorSummary> {
     ports.iter().map(|port| TensorSummary::new(&port.name, port.dtype, &port.shape[..])).collect()
@@ -30,7 +12,7 @@ pub fn tensors(ports: &[Port]) -> Vec<TensorSummary> {
 pub fn kernels(compiled: &Compiled) -> Vec<KernelSummary> {
     let describe = |(position, kernel): (usize, &Kernel)| {
         let name = format!("{position}: {}", kernel.work);
-        let mut summary = KernelSummary::new(name, kind(kernel), reported(kernel.precision));
+        let mut summary = KernelSummary::new(name, kind(kernel), kernel.precision.unwrap_or_default());
         summary.nodes = kernel.origins.iter().map(|origin| origin.to_string()).collect();
         summary.wider_because = kernel.fallback.clone();
         (summary.flops, summary.bytes) = (kernel.flops, kernel.bytes);

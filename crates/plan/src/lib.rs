@@ -31,6 +31,7 @@ pub use compile::compile;
 pub use kernel::{
     Attention, COLUMN_GROUP, Fused, Heads, Kernel, Matrix, Product, Rows, Scatter, Window, Work,
 };
-pub use options::{Options, Precision};
+pub use options::Options;
 pub use plan::{ALIGNMENT, Buffer, BufferId, Place, Plan, Port};
 pub use program::{Action, BATCH, COLUMN, Instruction, Program, ROW, Register, register_type};
+pub use truexec_tensor::Precision;

@@ -1,45 +1,7 @@
 //! What a plan is asked to be.
 
 use truexec_ir::Node;
-use truexec_tensor::DType;
-
-/// The type that enters the multipliers of a matmul, a convolution or attention.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[allow(missing_docs, reason = "the names are the documentation")]
-pub enum Precision {
-    Fp32,
-    Tf32,
-    Fp16,
-    Bf16,
-    Int8,
-    /// E4M3.
-    Fp8,
-}
-
-impl Precision {
-    /// The type in which operands are stored.
-    pub fn operand_type(self) -> DType {
-        match self {
-            Self::Fp32 | Self::Tf32 => DType::F32,
-            Self::Fp16 => DType::F16,
-            Self::Bf16 => DType::Bf16,
-            Self::Int8 => DType::I8,
-            Self::Fp8 => DType::F8E4M3,
-        }
-    }
-
-    /// The name that the command line uses.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Fp32 => "fp32",
-            Self::Tf32 => "tf32",
-            Self::Fp16 => "fp16",
-            Self::Bf16 => "bf16",
-            Self::Int8 => "int8",
-            Self::Fp8 => "fp8",
-        }
-    }
-}
+use truexec_tensor::{DType, Precision};
 
 /// The choices that shape a plan.
 #[derive(Clone, Debug, Default)]

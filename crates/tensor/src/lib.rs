@@ -12,6 +12,7 @@ mod atomic;
 mod data;
 mod dtype;
 mod numpy;
+mod precision;
 mod scalar;
 mod tensor;
 
@@ -19,5 +20,6 @@ pub use atomic::{check_writable, write_atomically};
 pub use data::{Data, DataReader, Wanted};
 pub use dtype::{DType, Element};
 pub use numpy::{read_file, read_npy, read_npz, write_npy, write_npz};
+pub use precision::Precision;
 pub use scalar::Scalar;
 pub use tensor::{Dims, Tensor};

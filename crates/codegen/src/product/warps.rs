@@ -40,10 +40,10 @@ impl fmt::Display for WarpTile {
 
 pub fn tiles(machine: Machine, product: &Product) -> Vec<WarpTile> {
     let oldest = match product.precision {
-        Precision::Fp32 => return Vec::new(),
         Precision::Fp16 | Precision::Int8 => 75,
         Precision::Tf32 | Precision::Bf16 => 80,
         Precision::Fp8 => 89,
+        _ => return Vec::new(),
     };
     if machine.architecture < oldest || !groups_are_aligned(product) {
         return Vec::new();

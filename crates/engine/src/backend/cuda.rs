@@ -1,7 +1,6 @@
 //! An NVIDIA GPU as a back end.
 
 use super::{Backend, Executable, Job, Session};
-use crate::summary::planned;
 use crate::{Progress, Request, Timing};
 use anyhow::Result;
 use std::path::Path;
@@ -33,9 +32,7 @@ impl Backend for Cuda {
         let mut roofline = Roofline::default();
         roofline.bytes_per_second = truexec_gpu::bandwidth(&self.0)?;
         for &precision in precisions {
-            roofline
-                .flops_per_second
-                .insert(precision, truexec_gpu::product_rate(&self.0, planned(precision))?);
+            roofline.flops_per_second.insert(precision, truexec_gpu::product_rate(&self.0, precision)?);
         }
         Ok(Some(roofline))
     }
