@@ -6,6 +6,7 @@ use crate::precision::{self, Asked};
 use crate::scales::ScaleArgs;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
+use std::collections::HashSet;
 use std::path::Path;
 use std::time::Instant;
 use truexec_engine::{BuildOptions, Device, DeviceChoice, Engine, EngineFile, Precision, Shapes};
@@ -53,6 +54,9 @@ pub struct ModelArgs {
     pub memory_limit: Option<u64>,
     #[command(flatten)]
     pub scales: ScaleArgs,
+    /// Whether the command invents no inputs, so that a missing one is refused before the build.
+    #[arg(skip)]
+    pub needs_all_inputs: bool,
 }
 
 /// An engine, with what it took to get it.
@@ -166,6 +170,9 @@ pub fn open(
         let model = Model::load(path)?;
         let settled = options.input_shapes(&model).ok().filter(|(_, assumed)| assumed.is_empty());
         options.inputs = read_inputs(inputs, &model.graph.inputs, &settled.unwrap_or_default().0)?;
+        if arguments.needs_all_inputs {
+            check_all_are_given(&model.graph.inputs, &options.inputs)?;
+        }
         for (name, tensor) in &options.inputs {
             let (shape, found) = (options.shapes.0.get(name), truexec_tensor::Dims(tensor.shape()));
             let may_differ = !options.max_shapes.0.is_empty() || !options.min_shapes.0.is_empty();
@@ -182,6 +189,17 @@ pub fn open(
     console::clear_progress();
     opened.engine.summary().notes.iter().for_each(note);
     Ok(opened)
+}
+
+fn check_all_are_given(inputs: &[ValueInfo], given: &[(String, Tensor)]) -> Result<()> {
+    let given: HashSet<_> = given.iter().map(|(name, _)| name.as_str()).collect();
+    let missing: Vec<_> = inputs.iter().map(|input| &input.name[..]).filter(|&name| !given.contains(name)).collect();
+    let names = format!("the input{} `{}`", if missing.len() > 1 { "s" } else { "" }, missing.join("`, `"));
+    match (missing.len(), given.len()) {
+        (0, _) => Ok(()),
+        (_, 0) => bail!(WrongUsage(format!("give {names} with --inputs; `truexec bench` can invent inputs"))),
+        _ => bail!("no data was given for {names}; add it to what --inputs names"),
+    }
 }
 
 /// An engine's precision was settled when it was built, so asking for another must not pass unnoticed.

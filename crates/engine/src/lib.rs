@@ -30,6 +30,7 @@ mod device_tensor;
 mod engine;
 mod file;
 mod generate;
+mod host_memory;
 mod magnitudes;
 mod options;
 mod padding;

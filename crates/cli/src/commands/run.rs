@@ -30,8 +30,8 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
             &sources(&[&arguments.model], &[&arguments.inputs, &arguments.build.scales.calib]),
         )?;
     }
-    let Opened { engine, inputs, .. } =
-        arguments.build.open(&arguments.model, arguments.inputs.as_deref())?;
+    let build = ModelArgs { needs_all_inputs: true, ..arguments.build.clone() };
+    let Opened { engine, inputs, .. } = build.open(&arguments.model, arguments.inputs.as_deref())?;
     let lacks_inputs = arguments.inputs.is_none() && !engine.inputs().is_empty();
     ensure!(
         !lacks_inputs,

@@ -46,8 +46,7 @@ impl Backend for Cpu {
     }
 
     fn free_bytes(&self) -> Option<u64> {
-        let kibibytes = |key| system_fact("/proc/meminfo", key)?.strip_suffix(" kB")?.parse::<u64>().ok();
-        Some((kibibytes("MemAvailable")? + kibibytes("SwapFree").unwrap_or(0)) * 1024)
+        crate::host_memory::free_bytes()
     }
 
     fn build(&self, job: Job) -> Result<Arc<dyn Executable>> {

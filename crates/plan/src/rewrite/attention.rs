@@ -10,7 +10,7 @@ use truexec_ir::{Graph, Index, Op, ReduceOp, ScalarOp, Value};
 /// Wider heads do not fit the kernels' registers, and run as two matmuls.
 const MOST_HEAD_CHANNELS: usize = 256;
 /// How many nodes may lie between the first matmul and the softmax.
-const MOST_SCORE_NODES: usize = 24;
+pub const MOST_SCORE_NODES: usize = 24;
 
 pub fn fuse(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<Value>> {
     let (old, node) = (pass.old, &pass.old[value]);

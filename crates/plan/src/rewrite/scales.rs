@@ -4,10 +4,19 @@
 //! queries and keys becomes part of its score.
 
 use super::Pass;
+use super::attention::MOST_SCORE_NODES;
+use crate::precision::product_precision;
 use crate::{Options, Precision};
 use anyhow::Result;
-use truexec_ir::{Index, Op, ScalarOp, Value};
+use std::ops::RangeInclusive;
+use truexec_ir::{Index, Op, ReduceOp, ScalarOp, Value};
 use truexec_tensor::DType;
+
+/// One over the root of a head's 1 to 256 channels, with room for rounding. The queries and keys are then
+/// stored as they are in a model that scales its scores.
+const ATTENTION_SCALES: RangeInclusive<f64> = 0.06..=1.0;
+/// What an operand with the exponent of an `F32` never needs in order to stay in range.
+const MODERATE_SCALES: RangeInclusive<f64> = 1e-3..=1e3;
 
 pub fn hoist(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<Value>> {
     let node = &pass.old[value];
@@ -21,7 +30,22 @@ pub fn hoist(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<
         return Ok(Some(product));
     }
     let has_weights = operands.iter().any(|&operand| pass.builder.graph()[operand].is_constant);
-    if node.op == Op::MatMul && !has_weights { without_uniform_scales(pass, &operands) } else { Ok(None) }
+    let movable = match product_precision(pass.old, value, options) {
+        _ if node.op != Op::MatMul || has_weights => return Ok(None),
+        // Any other scale may be what keeps an operand within FP16's range.
+        Some(Precision::Fp16) if leads_to_softmax(pass, value) => ATTENTION_SCALES,
+        Some(Precision::Fp16) => return Ok(None),
+        _ => MODERATE_SCALES,
+    };
+    without_uniform_scales(pass, &operands, &movable)
+}
+
+/// Whether elementwise steps lead from `product` to the maximum with which a softmax starts.
+fn leads_to_softmax(pass: &Pass, product: Value) -> bool {
+    let users = |value: Value| pass.users[value.0].iter().copied();
+    let next = |&value: &Value| users(value).find(|&user| matches!(pass.old[user].op, Op::Map(_) | Op::View { .. }));
+    let mut readers = std::iter::successors(Some(product), next).take(MOST_SCORE_NODES).flat_map(users);
+    readers.any(|user| pass.old[user].op == Op::Reduce(ReduceOp::Max))
 }
 
 fn eight_bit(pass: &mut Pass, value: Value, operands: &[Value], options: &Options) -> Result<Option<Value>> {
@@ -74,19 +98,19 @@ fn dequantized(pass: &mut Pass, value: Value) -> Result<Option<(Value, Value)>> 
     Ok(operands_of(pass, widened, ScalarOp::Cast)?.map(|data| (data[0], scale)))
 }
 
-fn without_uniform_scales(pass: &mut Pass, operands: &[Value]) -> Result<Option<Value>> {
+fn without_uniform_scales(pass: &mut Pass, operands: &[Value], movable: &RangeInclusive<f64>) -> Result<Option<Value>> {
     let (mut plain, mut scale) = (operands.to_vec(), 1.0);
     for operand in &mut plain {
         if let Some(factors) = operands_of(pass, *operand, ScalarOp::Mul)?
             && let Some(factor) = pass.builder.graph().uniform_value(factors[1])
+            && movable.contains(&factor.to_f64().abs())
             // A dequantized operand would be left as integers, too large for a narrow product.
             && operands_of(pass, factors[0], ScalarOp::Cast)?.is_none()
         {
             (*operand, scale) = (factors[0], scale * factor.to_f64());
         }
     }
-    // A small scale may be what keeps an operand in range.
-    if plain == operands || !(1e-3..=1e3).contains(&scale.abs()) {
+    if plain == operands || !movable.contains(&scale.abs()) {
         return Ok(None);
     }
     let product = pass.builder.matmul_transposed(plain[0], plain[1])?;
