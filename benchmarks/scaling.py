@@ -71,10 +71,9 @@ def elementwise_chain(g, nodes):
 
 
 def view_chain(g, nodes):
-    x, wide, tall = g.input(4, 64), g.constant([4, 64]), g.constant([64, 4])
-    x = g.Transpose(x)
+    x, second, end = g.input(nodes + 8), g.constant([1]), g.constant([2**31])
     for _ in g.until(nodes):
-        x = g.Reshape(g.Reshape(x, wide), tall)
+        x = g.Slice(x, second, end)
     return [x]
 
 

@@ -193,7 +193,8 @@ pub fn open(
 
 fn check_all_are_given(inputs: &[ValueInfo], given: &[(String, Tensor)]) -> Result<()> {
     let given: HashSet<_> = given.iter().map(|(name, _)| name.as_str()).collect();
-    let missing: Vec<_> = inputs.iter().map(|input| &input.name[..]).filter(|&name| !given.contains(name)).collect();
+    let missing: Vec<_> =
+        inputs.iter().map(|input| &input.name[..]).filter(|&name| !given.contains(name)).collect();
     let names = format!("the input{} `{}`", if missing.len() > 1 { "s" } else { "" }, missing.join("`, `"));
     match (missing.len(), given.len()) {
         (0, _) => Ok(()),

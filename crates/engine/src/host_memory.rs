@@ -14,7 +14,12 @@ struct Controller {
 }
 
 const CONTROLLERS: [Controller; 2] = [
-    Controller { name: "", limit: "memory.max", usage: "memory.current", cached: ["active_file", "inactive_file"] },
+    Controller {
+        name: "",
+        limit: "memory.max",
+        usage: "memory.current",
+        cached: ["active_file", "inactive_file"],
+    },
     Controller {
         name: "memory",
         limit: "memory.limit_in_bytes",
@@ -48,7 +53,10 @@ impl Controller {
         let mut groups = memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
         let (_, own) = groups.find(|(names, _)| names.split(',').any(|name| name == self.name))?;
         let mount = root.join("sys/fs/cgroup").join(self.name);
-        Path::new(own.trim_start_matches('/')).ancestors().filter_map(|group| self.free(&mount.join(group))).min()
+        Path::new(own.trim_start_matches('/'))
+            .ancestors()
+            .filter_map(|group| self.free(&mount.join(group)))
+            .min()
     }
 
     fn free(&self, group: &Path) -> Option<u64> {

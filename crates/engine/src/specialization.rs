@@ -58,7 +58,8 @@ fn summarize(source: &Source, device: &Device, imported: &Imported, compiled: &C
     summary.synthetic_scales = source.model.metadata.contains_key(truexec_onnx::Model::SYNTHETIC_SCALES);
     summary.inputs = summary::tensors(&plan.inputs);
     summary.outputs = summary::tensors(&plan.outputs);
-    summary.outputs.retain(|output| source.model.graph.outputs.iter().any(|named| named.name == output.name));
+    let declared: HashSet<_> = source.model.graph.outputs.iter().map(|output| &output.name).collect();
+    summary.outputs.retain(|output| declared.contains(&output.name));
     let widest = plan.inputs.iter().rev().max_by_key(|input| input.shape.len().min(2));
     summary.batch = widest.filter(|input| input.shape.len() > 1).map_or(1, |input| input.shape[0]);
     (summary.weight_bytes, summary.arena_bytes) = (weight_bytes(plan), context_bytes(plan));

@@ -115,7 +115,11 @@ impl Session<'_> {
 impl Knowledge {
     /// Gives the inputs among `missing` their values, if all of them may be bound and have one.
     fn bind_inputs(&mut self, graph: &Graph, missing: &BTreeSet<Value>, wanted: &[Value]) -> Result<()> {
-        let inputs = graph.inputs.iter().filter(|(_, value)| missing.contains(value)).collect_vec();
+        let as_input = |&value: &Value| match graph[value].op {
+            Op::Input(position) => Some(&graph.inputs[position]),
+            _ => None,
+        };
+        let inputs = missing.iter().filter_map(as_input).collect_vec();
         // A float that only takes part in a decision is data, and would be another with each run.
         let is_setting = |value: Value| {
             let node = &graph[value];

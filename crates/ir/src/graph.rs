@@ -183,9 +183,10 @@ impl Graph {
 
     /// The one value that all elements have, if that can be seen without evaluating anything.
     pub fn uniform_value(&self, value: Value) -> Option<Scalar> {
-        match &self[value].op {
+        // Views of one element always compose, so there is at most one.
+        let is_view = matches!(self[value].op, Op::View { fill: None, .. });
+        match &self[if is_view { self[value].inputs[0] } else { value }].op {
             Op::Const(Constant { tensor, .. }) if tensor.len() == 1 => Some(tensor.get(0)),
-            Op::View { fill: None, .. } => self.uniform_value(self[value].inputs[0]),
             _ => None,
         }
     }

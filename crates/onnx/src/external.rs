@@ -5,31 +5,18 @@ use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use onnx_protobuf::StringStringEntryProto;
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::Read;
 use std::path::{Component, Path, PathBuf};
+use truexec_tensor::map_file;
 
-/// Maps a file into memory, or reads it if it cannot be mapped, as a pipe cannot.
-pub fn map(path: &Path) -> Result<Bytes> {
-    let mut file = File::open(path)?;
-    let metadata = file.metadata()?;
-    ensure!(!metadata.is_dir(), "it is a folder; name the file inside it");
-    // SAFETY: the map is read-only, and this project replaces files by renaming, never by writing into
-    // them. Like every user of maps, it relies on other programs not to rewrite a file that is in use.
-    if let (true, Ok(map)) = (metadata.len() > 0, unsafe { memmap2::Mmap::map(&file) }) {
-        return Ok(Bytes::from_owner(map));
-    }
-    let mut bytes = Vec::new();
-    // Protobuf ends at 2 GiB, and a device such as /dev/zero does not end.
-    file.by_ref().take(1 << 31).read_to_end(&mut bytes)?;
-    Ok(bytes.into())
-}
+/// A smaller file is read, since a process may have only some 65,000 mappings.
+pub const MAPPED_FROM: u64 = 1 << 16;
 
 /// The files that one model refers to, each mapped once.
 #[derive(Default)]
 pub struct Sidecars {
     model_path: Option<PathBuf>,
-    files: HashMap<PathBuf, Bytes>,
+    /// The path and the contents, by location.
+    files: HashMap<String, (PathBuf, Bytes)>,
 }
 
 impl Sidecars {
@@ -45,12 +32,15 @@ impl Sidecars {
                 |text: &str| text.parse().with_context(|| format!("its {key} `{text}` is not a size"));
             entry(key).filter(|text| !text.is_empty()).map(parse).transpose()
         };
-        let path = self.locate(entry("location").context("its external data has no location")?)?;
-        let shown = path.display();
-        if !self.files.contains_key(&path) {
-            self.files.insert(path.clone(), map(&path).with_context(|| format!("cannot read {shown}"))?);
+        let location = entry("location").context("its external data has no location")?;
+        if !self.files.contains_key(location) {
+            let path = self.locate(location)?;
+            let bytes =
+                map_file(&path, MAPPED_FROM).with_context(|| format!("cannot read {}", path.display()))?;
+            self.files.insert(location.into(), (path, bytes));
         }
-        let file = &self.files[&path];
+        let (path, file) = &self.files[location];
+        let shown = path.display();
         ensure!(
             !is_lfs_pointer(file),
             "{shown} is a Git LFS pointer, not the data itself; run `git lfs pull`"

@@ -1,7 +1,7 @@
 //! Loading and saving. A save that fails or is killed leaves the files that were there.
 
 use crate::encode::Encoder;
-use crate::external::{Sidecars, map};
+use crate::external::{MAPPED_FROM, Sidecars};
 use crate::tensors::Storage;
 use crate::wire::{Kind, Payloads, Pieces, Truncated};
 use crate::{Model, decode, identify};
@@ -11,19 +11,20 @@ use onnx_protobuf::{ModelProto, TensorProto};
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::Path;
-use truexec_tensor::{Tensor, write_atomically};
+use truexec_tensor::{Tensor, map_file, write_atomically};
 
 /// Other readers of protobuf refuse a longer message.
 const MAX_MESSAGE_BYTES: usize = i32::MAX as usize;
 
 impl Model {
     /// A `Constant` node this large counts as a weight.
+    #[doc(hidden)]
     pub const LEAST_WEIGHT_BYTES: usize = 1024;
 
     /// Loads a model and its external data. Weights are mapped, and read only when they are used.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let model = map(path).and_then(|bytes| parse(&bytes, Sidecars::beside(path)));
+        let model = map_file(path, MAPPED_FROM).and_then(|bytes| parse(&bytes, Sidecars::beside(path)));
         model.with_context(|| format!("cannot load {}", path.display()))
     }
 
@@ -66,6 +67,7 @@ impl Model {
 
     /// Encodes the model without its weights, and returns those apart: the main graph's initializers and
     /// its large `Constant` nodes. [`Model::from_parts`] joins them again.
+    #[doc(hidden)]
     pub fn to_parts(&self) -> Result<(Vec<u8>, BTreeMap<String, Tensor>)> {
         let mut model = self.clone();
         model.graph.hoist_constants(Self::LEAST_WEIGHT_BYTES);
@@ -74,6 +76,7 @@ impl Model {
     }
 
     /// The model that [`Model::to_parts`] took apart.
+    #[doc(hidden)]
     pub fn from_parts(
         bytes: impl Into<Bytes>,
         weights: impl IntoIterator<Item = (String, Tensor)>,

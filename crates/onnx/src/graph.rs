@@ -110,7 +110,7 @@ impl Graph {
     }
 
     /// Turns the `Constant` nodes of at least `least_bytes` into initializers.
-    pub fn hoist_constants(&mut self, least_bytes: usize) {
+    pub(crate) fn hoist_constants(&mut self, least_bytes: usize) {
         self.nodes.retain(|node| match (node.constant_value(), &node.outputs[..]) {
             (Some(value), [name]) if value.bytes().len() >= least_bytes => {
                 self.initializers.insert(name.clone(), value);

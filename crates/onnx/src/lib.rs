@@ -32,8 +32,10 @@ mod wire;
 
 pub use file::{tensor_from_bytes, tensor_to_bytes};
 pub use graph::{Dim, Graph, ValueInfo};
+#[doc(hidden)]
 pub use identify::is_tensorrt_plan;
 pub use model::{Function, Model};
 pub use node::{Attribute, Node};
 pub use tensors::{ForeignTensor, dtype_from_code, dtype_to_code, type_code_name};
+pub use truexec_tensor::{Bytes, DType, Tensor};
 pub use wire::Opaque;

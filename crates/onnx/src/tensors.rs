@@ -74,6 +74,7 @@ pub struct ForeignTensor {
 
 impl ForeignTensor {
     /// The elements of a 2-bit or 4-bit integer type as 8-bit ones, with the range of the narrow type.
+    #[doc(hidden)]
     pub fn unpack(&self) -> Option<(Tensor, [i64; 2])> {
         let (bits, dtype, range) = match self.type_code {
             21 => (4, DType::U8, [0, 15]),

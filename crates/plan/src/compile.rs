@@ -7,11 +7,9 @@ use crate::precision::{feeds_a_product, storage_types};
 use crate::rewrite::{Rewritten, rewrite};
 use crate::schedule::schedule;
 use crate::sites::Sites;
-use crate::{
-    Action, Attention, BufferId, Fused, Kernel, Options, Place, Plan, Port, Product, Program, Register, Work,
-    arena,
-};
+use crate::{Action, BufferId, Kernel, Options, Place, Plan, Port, Program, Register, arena};
 use anyhow::Result;
+use itertools::{Either, Itertools};
 use std::collections::{HashMap, HashSet};
 use truexec_ir::{Constant, Graph, Op, ScalarOp, Value};
 use truexec_tensor::DType;
@@ -33,13 +31,9 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<Plan> {
     let mut kernels: Vec<_> =
         schedule.kernels.iter().map(|(&id, roots)| (id.is_runtime, lowering.kernel(id, roots))).collect();
     drop_unread(&mut kernels, &layout);
-    let of_phase = |runtime| {
-        kernels
-            .iter()
-            .filter(|(is_runtime, _)| *is_runtime == runtime)
-            .map(|(_, kernel)| kernel.clone())
-            .collect()
-    };
+    let (kernels, setup) = kernels.into_iter().partition_map(|(is_runtime, kernel)| {
+        if is_runtime { Either::Left(kernel) } else { Either::Right(kernel) }
+    });
     let ports = |named: &[(String, Value)]| {
         let port = |(name, value): &(String, Value)| Port {
             name: name.clone(),
@@ -52,8 +46,8 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<Plan> {
         inputs: ports(&graph.inputs),
         outputs: ports(&graph.outputs),
         buffers: layout.buffers.clone(),
-        setup: of_phase(false),
-        kernels: of_phase(true),
+        setup,
+        kernels,
         arena_bytes: 0,
         narrowed: Vec::new(),
         is_approximate: options.is_narrow(),
@@ -85,10 +79,7 @@ fn drop_unread(kernels: &mut Vec<(bool, Kernel)>, layout: &Layout) {
         let is_needed = |buffer: &BufferId| {
             read.contains(buffer) || matches!(layout.buffers[buffer.0].place, Place::Output(_))
         };
-        if let Work::Fused(Fused { program, .. })
-        | Work::Product(Product { epilogue: program, .. })
-        | Work::Attention(Attention { epilogue: program, .. }) = &mut kernel.work
-        {
+        if let Some(program) = kernel.work.storing_program_mut() {
             program.retain(|_, instruction| matches!(&instruction.action, Action::Store(buffer, ..) if is_needed(buffer)));
         }
         if !kernel.writes().is_empty() {

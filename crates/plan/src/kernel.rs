@@ -200,6 +200,15 @@ impl Work {
         }
     }
 
+    pub(crate) fn storing_program_mut(&mut self) -> Option<&mut Program> {
+        match self {
+            Self::Fused(Fused { program, .. })
+            | Self::Product(Product { epilogue: program, .. })
+            | Self::Attention(Attention { epilogue: program, .. }) => Some(program),
+            Self::Scan(..) | Self::Sort(..) | Self::Scatter(_) => None,
+        }
+    }
+
     /// Every program.
     pub fn programs(&self) -> impl Iterator<Item = &Program> {
         let score = if let Self::Attention(attention) = self { Some(&attention.score) } else { None };

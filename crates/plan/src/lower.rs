@@ -44,10 +44,7 @@ impl Lowering<'_> {
             };
             root.locations.iter().for_each(|location| emitter.store(register, location, &root.site));
         }
-        if let Work::Fused(Fused { program, .. })
-        | Work::Product(Product { epilogue: program, .. })
-        | Work::Attention(Attention { epilogue: program, .. }) = &mut work
-        {
+        if let Some(program) = work.storing_program_mut() {
             *program = emitter.take_program(None);
         }
 

@@ -38,7 +38,8 @@ impl Operands<'_, '_> {
     pub fn pose(&mut self, anchor: Value) -> Work {
         let graph = self.layout.graph;
         let node = &graph[anchor];
-        match (&node.op, product_or_none(self, anchor)) {
+        let is_heavy = matches!(node.op, Op::MatMul | Op::Conv { .. } | Op::Attention { .. });
+        match (&node.op, is_heavy.then(|| product_precision(graph, anchor, self.options)).flatten()) {
             (Op::MatMul, Some(precision)) => Work::Product(self.matmul(anchor, precision)),
             (Op::Conv { window, .. }, Some(precision)) => Work::Product(self.conv(anchor, precision, window)),
             (&Op::Attention { zero_if_masked }, Some(precision)) => {
@@ -249,12 +250,6 @@ impl Operands<'_, '_> {
             _ => (need.value, need.coordinates.clone()),
         }
     }
-}
-
-fn product_or_none(operands: &Operands, anchor: Value) -> Option<Precision> {
-    let graph = operands.layout.graph;
-    let is_heavy = matches!(graph[anchor].op, Op::MatMul | Op::Conv { .. } | Op::Attention { .. });
-    is_heavy.then(|| product_precision(graph, anchor, operands.options)).flatten()
 }
 
 /// Describes `location` as matrices, if at `coordinates` it has contiguous, aligned rows.

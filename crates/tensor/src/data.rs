@@ -3,10 +3,12 @@
 //! A file is told apart by its content. No array is bound by its position in a file, reinterpreted
 //! or converted without a note.
 
-use crate::numpy::{Npz, cannot_read, decode_npy, is_npy, is_zip, read_file};
-use crate::{DType, Dims, Tensor};
+use crate::files::cannot_read;
+use crate::numpy::{Npz, decode_npy, is_npy, is_zip};
+use crate::{DType, Dims, Tensor, read_file};
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -57,6 +59,7 @@ pub struct Data {
 #[derive(Clone, Debug)]
 pub struct DataReader {
     wanted: Vec<Wanted>,
+    positions: HashMap<String, usize>,
     decode_proto: Option<fn(Bytes) -> Result<Tensor>>,
     convert: bool,
 }
@@ -64,7 +67,10 @@ pub struct DataReader {
 impl DataReader {
     /// A reader of data for these tensors.
     pub fn new(wanted: impl IntoIterator<Item = Wanted>) -> Self {
-        Self { wanted: wanted.into_iter().collect(), decode_proto: None, convert: true }
+        let wanted: Vec<_> = wanted.into_iter().collect();
+        let positions =
+            wanted.iter().enumerate().map(|(position, one)| (one.name.clone(), position)).collect();
+        Self { wanted, positions, decode_proto: None, convert: true }
     }
 
     /// Also reads ONNX `TensorProto` files, whose format this crate does not know.
@@ -87,7 +93,7 @@ impl DataReader {
         } else {
             self.read_files(self.parse_bindings(source)?)?
         };
-        data.tensors.sort_by_key(|(name, _)| self.wanted.iter().position(|wanted| wanted.name == *name));
+        data.tensors.sort_by_key(|(name, _)| self.positions.get(name));
         for (name, tensor) in &mut data.tensors {
             let wanted = self.find(name).map(|wanted| wanted.dtype);
             if let Some(dtype) = wanted.filter(|&dtype| self.convert && dtype != tensor.dtype()) {
@@ -129,7 +135,7 @@ impl DataReader {
     }
 
     fn find(&self, name: &str) -> Option<&Wanted> {
-        self.wanted.iter().find(|wanted| wanted.name == name)
+        self.positions.get(name).map(|&position| &self.wanted[position])
     }
 
     fn names(&self) -> String {
@@ -199,7 +205,7 @@ impl DataReader {
     fn read_files(&self, files: Vec<(&Wanted, PathBuf)>) -> Result<Data> {
         let mut data = Data::default();
         for (wanted, path) in files {
-            let alone = Self { wanted: vec![wanted.clone()], ..*self };
+            let alone = Self { decode_proto: self.decode_proto, ..Self::new([wanted.clone()]) };
             let found = alone.read_lone_file(&path, read_file(&path)?);
             data.tensors.extend(found.with_context(|| cannot_read(&path))?.tensors);
         }
@@ -243,8 +249,9 @@ impl DataReader {
         let unknown: Vec<_> = names.iter().filter(|name| self.find(name).is_none()).collect();
         if !unknown.is_empty() {
             // With a tensor still missing, an unknown name is most likely that tensor's, mistyped.
+            let given: HashSet<_> = names.iter().collect();
             ensure!(
-                self.wanted.iter().all(|wanted| names.contains(&wanted.name)),
+                self.wanted.iter().all(|wanted| given.contains(&wanted.name)),
                 "the model has nothing named {}; name the arrays {}",
                 quoted(unknown),
                 self.names()

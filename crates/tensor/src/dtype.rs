@@ -86,15 +86,21 @@ impl fmt::Display for DType {
     }
 }
 
-/// A Rust type that a tensor's bytes can be seen as.
-pub trait Element: bytemuck::Pod + Send + Sync {
+/// A Rust type that a tensor's bytes can be seen as. Only this crate implements it.
+pub trait Element: sealed::Plain + Copy + Send + Sync + 'static {
     /// The element type that this Rust type stands for.
     const DTYPE: DType;
 }
 
+mod sealed {
+    pub trait Plain: bytemuck::Pod {}
+}
+
 macro_rules! elements {
     ($($rust:ty => $dtype:ident),*) => {
-        $(impl Element for $rust {
+        $(impl sealed::Plain for $rust {}
+
+        impl Element for $rust {
             const DTYPE: DType = DType::$dtype;
         })*
     };

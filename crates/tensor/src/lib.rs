@@ -8,18 +8,21 @@
 //! # anyhow::Ok(())
 //! ```
 
-mod atomic;
 mod data;
 mod dtype;
+mod files;
 mod numpy;
 mod precision;
 mod scalar;
 mod tensor;
 
-pub use atomic::{check_writable, write_atomically};
+pub use bytes::Bytes;
 pub use data::{Data, DataReader, Wanted};
 pub use dtype::{DType, Element};
-pub use numpy::{read_file, read_npy, read_npz, write_npy, write_npz};
+#[doc(hidden)]
+pub use files::{check_writable, map_file, read_file, write_atomically};
+pub use half::{bf16, f16};
+pub use numpy::{read_npy, read_npz, write_npy, write_npz};
 pub use precision::Precision;
 pub use scalar::Scalar;
 pub use tensor::{Dims, Tensor};

@@ -2,17 +2,17 @@
 //!
 //! Large arrays that are stored plainly are mapped and not copied, so a data set may exceed memory.
 
-use crate::{DType, Tensor, write_atomically};
-use anyhow::{Context, Result, bail, ensure};
+use crate::files::cannot_read;
+use crate::{DType, Tensor, read_file, write_atomically};
+use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use npyz::{Endianness, NpyHeader, Order, TypeChar};
-use std::fs::{self, File};
 use std::io::{self, Cursor, Read, Write};
 use std::path::Path;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 const NPY_MAGIC: &[u8] = b"\x93NUMPY";
+const QUOTES: [char; 2] = ['\'', '"'];
 
 /// Reads an `.npy` file.
 pub fn read_npy(path: impl AsRef<Path>) -> Result<Tensor> {
@@ -52,26 +52,6 @@ pub fn write_npz<'a>(
         archive.finish()?;
         Ok(())
     })
-}
-
-/// A file's bytes: mapped if it is large, and read otherwise, which also serves pipes.
-pub fn read_file(path: impl AsRef<Path>) -> Result<Bytes> {
-    const MAPPED_FROM: u64 = 1 << 20;
-    let path = path.as_ref();
-    let read = || -> io::Result<Bytes> {
-        if fs::metadata(path)?.len() < MAPPED_FROM {
-            return fs::read(path).map(Bytes::from);
-        }
-        // SAFETY: the mapping is read-only, and this project replaces files by renaming, which leaves
-        // mapped pages as they were. Like every reader of mapped files, it trusts other programs not
-        // to rewrite an input in place while it is being read.
-        Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&File::open(path)?)? }))
-    };
-    read().with_context(|| cannot_read(path))
-}
-
-pub(crate) fn cannot_read(path: &Path) -> String {
-    format!("cannot read {}", path.display())
 }
 
 pub(crate) fn is_npy(bytes: &[u8]) -> bool {
@@ -137,44 +117,68 @@ impl Npz {
 
 pub(crate) fn decode_npy(bytes: Bytes) -> Result<Tensor> {
     ensure!(is_npy(&bytes), "it is not an .npy file; save it with numpy.save");
-    let mut rest = &bytes[..];
-    let header = NpyHeader::from_reader(&mut rest).context("its .npy header is damaged; save it again")?;
-    let (dtype, big_endian) = element_type(&header.dtype())?;
-    let shape: Vec<usize> = header.shape().iter().map(|&size| size as usize).collect();
-    let mut data = bytes.slice(bytes.len() - rest.len()..);
-    if big_endian {
+    let (header, start) = Header::parse(&bytes).context("its .npy header is damaged; save it again")?;
+    let (dtype, is_big_endian) = element_type(header.descr)
+        .context("its elements are not plain numbers; convert them with .astype() before saving")?;
+    let mut data = bytes.slice(start..);
+    if is_big_endian {
         data = data.chunks(dtype.size()).flat_map(|element| element.iter().rev().copied()).collect();
     }
-    let tensor = Tensor::from_bytes(dtype, shape, data).context("its data does not match its header")?;
-    match header.order() {
-        Order::C => Ok(tensor),
-        Order::Fortran => from_column_major(&tensor),
+    let tensor =
+        Tensor::from_bytes(dtype, header.shape, data).context("its data does not match its header")?;
+    if header.is_column_major { from_column_major(&tensor) } else { Ok(tensor) }
+}
+
+/// The Python dictionary that starts a file. The crates that parse it do so by recursion, which a
+/// damaged header can drive past the end of the stack.
+struct Header<'a> {
+    /// The text from the element type on.
+    descr: &'a str,
+    is_column_major: bool,
+    shape: Vec<usize>,
+}
+
+impl<'a> Header<'a> {
+    /// The header, and where the data starts.
+    fn parse(bytes: &'a [u8]) -> Option<(Self, usize)> {
+        let (length, rest) = match bytes.strip_prefix(NPY_MAGIC)? {
+            [1, _, a, b, rest @ ..] => (u32::from_le_bytes([*a, *b, 0, 0]), rest),
+            [2 | 3, _, a, b, c, d, rest @ ..] => (u32::from_le_bytes([*a, *b, *c, *d]), rest),
+            _ => return None,
+        };
+        let (text, data) = rest.split_at_checked(length as usize)?;
+        let text = str::from_utf8(text).ok()?;
+        let value = |key: &str| {
+            let (_, after) = text.rsplit_once(key)?;
+            Some(after.strip_prefix(QUOTES)?.trim_start().strip_prefix(':')?.trim_start())
+        };
+        let order =
+            value("fortran_order").filter(|order| order.starts_with("True") || order.starts_with("False"))?;
+        let (sizes, _) = value("shape")?.strip_prefix('(')?.split_once(')')?;
+        // Python 2 wrote an L after each size.
+        let sizes =
+            sizes.trim().split_terminator(',').map(|size| size.trim().trim_end_matches('L').parse().ok());
+        let header = Self {
+            descr: value("descr")?,
+            is_column_major: order.starts_with('T'),
+            shape: sizes.collect::<Option<_>>()?,
+        };
+        Some((header, bytes.len() - data.len()))
     }
 }
 
 /// The element type, and whether its bytes are in big-endian order.
-fn element_type(described: &npyz::DType) -> Result<(DType, bool)> {
-    let refusal = || {
-        let described = described.descr();
-        format!("its elements, {described}, are not plain numbers; convert them with .astype() before saving")
-    };
-    let npyz::DType::Plain(plain) = described else { bail!(refusal()) };
-    let dtype = match (plain.type_char(), plain.size_field()) {
-        (TypeChar::Bool, 1) => DType::Bool,
-        (TypeChar::Uint, 1) => DType::U8,
-        (TypeChar::Uint, 2) => DType::U16,
-        (TypeChar::Uint, 4) => DType::U32,
-        (TypeChar::Uint, 8) => DType::U64,
-        (TypeChar::Int, 1) => DType::I8,
-        (TypeChar::Int, 2) => DType::I16,
-        (TypeChar::Int, 4) => DType::I32,
-        (TypeChar::Int, 8) => DType::I64,
-        (TypeChar::Float, 2) => DType::F16,
-        (TypeChar::Float, 4) => DType::F32,
-        (TypeChar::Float, 8) => DType::F64,
-        _ => bail!(refusal()),
-    };
-    Ok((dtype, plain.endianness() == Endianness::Big))
+fn element_type(descr: &str) -> Option<(DType, bool)> {
+    use DType::*;
+    let (code, _) = descr.strip_prefix(QUOTES)?.split_once(QUOTES)?;
+    let plain = code.strip_prefix(['<', '>', '|', '=']).unwrap_or(code);
+    let mut types = [Bool, U8, I8, U16, I16, U32, I32, U64, I64, F16, F32, F64].into_iter();
+    Some((types.find(|&dtype| type_code(dtype) == plain)?, code.starts_with('>')))
+}
+
+/// NumPy's code for one of its own types, such as `f4`.
+fn type_code(dtype: DType) -> String {
+    format!("{}{}", &dtype.name()[..1], dtype.size())
 }
 
 /// Reorders a tensor whose bytes run along its first axis fastest.
@@ -192,15 +196,12 @@ fn from_column_major(stored: &Tensor) -> Result<Tensor> {
 }
 
 fn encode_npy(tensor: &Tensor, file: &mut impl Write) -> Result<()> {
-    let kind = match tensor.dtype() {
-        DType::Bf16 | DType::F8E4M3 | DType::F8E5M2 => return encode_npy(&tensor.cast(DType::F32), file),
-        DType::Bool => 'b',
-        dtype => dtype.name().chars().next().unwrap_or_default(),
-    };
-    let size = tensor.dtype().size();
-    let order = if size == 1 { '|' } else { '<' };
+    if matches!(tensor.dtype(), DType::Bf16 | DType::F8E4M3 | DType::F8E5M2) {
+        return encode_npy(&tensor.cast(DType::F32), file);
+    }
+    let (order, code) = (if tensor.dtype().size() == 1 { '|' } else { '<' }, type_code(tensor.dtype()));
     let shape: String = tensor.shape().iter().map(|extent| format!("{extent},")).collect();
-    let header = format!("{{'descr': '{order}{kind}{size}', 'fortran_order': False, 'shape': ({shape}), }}");
+    let header = format!("{{'descr': '{order}{code}', 'fortran_order': False, 'shape': ({shape}), }}");
     // The format pads its header so that the data starts at a multiple of 64 bytes.
     let preamble = NPY_MAGIC.len() + 4;
     let length = (preamble + header.len() + 1).next_multiple_of(64) - preamble;
@@ -241,7 +242,7 @@ mod tests {
 
     #[test]
     fn byte_order_and_axis_order_are_undone() -> Result<()> {
-        let big_endian = npy(">i2", "False", "(2,)", &[0, 1, 1, 0]);
+        let big_endian = npy(">i2", "False", "(2L, )", &[0, 1, 1, 0]);
         assert_eq!(decode_npy(big_endian)?, Tensor::new([2], vec![1i16, 256])?);
         let fortran = npy("|u1", "True", "(2, 3, 2)", &[0, 6, 2, 8, 4, 10, 1, 7, 3, 9, 5, 11]);
         assert_eq!(decode_npy(fortran)?, Tensor::new([2, 3, 2], (0..12u8).collect())?);
@@ -270,6 +271,9 @@ mod tests {
             (npy("|O", "False", "(1,)", &[]), "not plain numbers"),
             (npy("<U3", "False", "(1,)", &[0; 12]), "not plain numbers"),
             (npy("<f4", "False", "(4,)", &[]).slice(..20), "header is damaged"),
+            (npy("<f4", "False", "(4294967296, 4294967296)", &[]), "too large"),
+            ([NPY_MAGIC, &[2, 0, 0, 0, 16, 0], &[b'['; 1 << 20]].concat().into(), "header is damaged"),
+            ([NPY_MAGIC, &[2, 0, 255, 255, 255, 255]].concat().into(), "header is damaged"),
         ];
         for (bytes, cause) in cases {
             let message = format!("{:#}", decode_npy(bytes).unwrap_err());

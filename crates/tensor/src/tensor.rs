@@ -31,9 +31,9 @@ impl Tensor {
     /// Wraps `bytes` without a copy. They need no alignment.
     pub fn from_bytes(dtype: DType, shape: impl Into<Vec<usize>>, bytes: impl Into<Bytes>) -> Result<Self> {
         let (shape, bytes) = (shape.into(), bytes.into());
-        let needed = shape.iter().try_fold(dtype.size(), |size, &dim| size.checked_mul(dim));
+        let needed = shape.iter().try_fold(dtype.size(), |size, &dim| size.checked_mul(dim.max(1)));
         let needed = needed.with_context(|| format!("the shape {} is too large to address", Dims(&shape)))?;
-        let found = bytes.len();
+        let (needed, found) = (if shape.contains(&0) { 0 } else { needed }, bytes.len());
         ensure!(needed == found, "{dtype} {} takes {needed} bytes, but {found} were given", Dims(&shape));
         Ok(Self { dtype, shape, bytes })
     }

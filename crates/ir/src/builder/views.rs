@@ -6,6 +6,9 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 use truexec_tensor::{Dims, Scalar};
 
+/// Keeps a long chain of views linear. A report lists the nodes before these as folded away.
+const MOST_INHERITED_ORIGINS: usize = 32;
+
 impl Builder {
     /// A tensor of `shape` that reads `x` at `coordinates`, which are written in [`Index::axes`] of `shape`.
     pub fn view(&mut self, x: Value, shape: &[usize], coordinates: Vec<Index>) -> Result<Value> {
@@ -104,7 +107,8 @@ impl Builder {
                     source.inputs[0],
                     *inner_fill,
                 );
-                let both = source.origins.iter().chain(&self.origins).unique().cloned().collect();
+                let latest = &source.origins[source.origins.len().saturating_sub(MOST_INHERITED_ORIGINS)..];
+                let both = latest.iter().chain(&self.origins).unique().cloned().collect();
                 let own = std::mem::replace(&mut self.origins, both);
                 let view = self.view_or(base, shape, composed, fill);
                 self.origins = own;

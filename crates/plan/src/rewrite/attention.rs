@@ -17,7 +17,7 @@ pub fn fuse(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<V
     if node.op != Op::MatMul || node.is_constant {
         return Ok(None);
     }
-    let mut pattern = Pattern { graph: old, inside: BTreeSet::new() };
+    let mut pattern = Pattern { graph: old, inside: BTreeSet::new(), searched: BTreeSet::new() };
     let Some((scores, zero_if_masked)) = pattern.softmax_input(node.inputs[0]) else { return Ok(None) };
     let Some(product) = pattern.product(scores, MOST_SCORE_NODES) else { return Ok(None) };
 
@@ -48,6 +48,8 @@ struct Pattern<'a> {
     graph: &'a Graph,
     /// The nodes that the attention kernel would never store.
     inside: BTreeSet<Value>,
+    /// The nodes from which the first matmul has been looked for.
+    searched: BTreeSet<Value>,
 }
 
 impl<'a> Pattern<'a> {
@@ -72,7 +74,7 @@ impl<'a> Pattern<'a> {
     fn product(&mut self, value: Value, depth: usize) -> Option<Value> {
         let node = &self.graph[value];
         let found = match node.op {
-            _ if node.is_constant || depth == 0 => None,
+            _ if node.is_constant || depth == 0 || !self.searched.insert(value) => None,
             Op::MatMul => Some(value),
             Op::Map(_) => {
                 let mut fed = node.inputs.iter().filter(|&&input| self.graph[input].shape == node.shape);

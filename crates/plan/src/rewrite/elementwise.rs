@@ -6,6 +6,9 @@ use anyhow::Result;
 use truexec_ir::{Node, Op, ScalarOp, Value};
 use truexec_tensor::DType;
 
+/// Bounds the descent through concatenations of concatenations, and with it the stack.
+const DEEPEST_PART: usize = 12;
+
 /// Replaces a division by a constant, which takes ten instructions, where an ulp does not matter.
 pub fn multiply_by_reciprocal(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<Value>> {
     let (old, node) = (pass.old, &pass.old[value]);
@@ -64,23 +67,23 @@ pub fn map_before_concat(pass: &mut Pass, value: Value) -> Result<Option<Value>>
     let joined = pass.copy(node.inputs[0])?;
     let widens = node.dtype.size() > old[node.inputs[0]].dtype.size();
     let is_concat = matches!(pass.parts(joined).0, Op::Concat(_));
-    if is_concat && !widens { map_parts(pass, value, joined).map(Some) } else { Ok(None) }
+    if is_concat && !widens { map_parts(pass, value, joined, DEEPEST_PART).map(Some) } else { Ok(None) }
 }
 
-fn map_parts(pass: &mut Pass, map: Value, part: Value) -> Result<Value> {
+fn map_parts(pass: &mut Pass, map: Value, part: Value, depth: usize) -> Result<Value> {
     let old = pass.old;
     let shape = pass.builder.shape(part).to_vec();
     match pass.parts(part) {
-        (Op::Concat(axis), parts) => {
+        (Op::Concat(axis), parts) if depth > 0 => {
             let parts: Vec<_> =
-                parts.iter().map(|&part| map_parts(pass, map, part)).collect::<Result<_>>()?;
+                parts.iter().map(|&part| map_parts(pass, map, part, depth - 1)).collect::<Result<_>>()?;
             pass.builder.concat(&parts, axis)
         }
         // Before an upsampling there is less to do.
         (Op::View { coordinates, fill: None }, source)
-            if pass.builder.graph()[source[0]].elements() <= shape.iter().product() =>
+            if depth > 0 && pass.builder.graph()[source[0]].elements() <= shape.iter().product() =>
         {
-            let mapped = map_parts(pass, map, source[0])?;
+            let mapped = map_parts(pass, map, source[0], depth - 1)?;
             pass.builder.view(mapped, &shape, coordinates)
         }
         _ => {

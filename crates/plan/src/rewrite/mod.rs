@@ -81,14 +81,22 @@ fn apply(graph: &Graph, mut rule: impl FnMut(&mut Pass, Value) -> Result<Option<
 impl Pass<'_> {
     /// What stands for `value` in the new graph. A node that the walk has not reached is copied now.
     fn copy(&mut self, value: Value) -> Result<Value> {
-        if let Some(copy) = self.copies[value.0] {
-            return Ok(copy);
+        let mut pending = vec![value];
+        while let Some(&next) = pending.last() {
+            if self.copies[next.0].is_none() {
+                let inputs = &self.old[next].inputs;
+                let Some(copies) =
+                    inputs.iter().map(|input| self.copies[input.0]).collect::<Option<Vec<_>>>()
+                else {
+                    pending.extend(inputs.iter().rev());
+                    continue;
+                };
+                self.stand_for(&[next]);
+                self.copies[next.0] = Some(self.builder.copy(&self.old[next], &copies)?);
+            }
+            pending.pop();
         }
-        let inputs = self.inputs(value)?;
-        self.stand_for(&[value]);
-        let copy = self.builder.copy(&self.old[value], &inputs)?;
-        self.copies[value.0] = Some(copy);
-        Ok(copy)
+        Ok(self.copies[value.0].expect("it was copied last"))
     }
 
     fn inputs(&mut self, value: Value) -> Result<Vec<Value>> {

@@ -43,7 +43,8 @@ pub fn hoist(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<
 /// Whether elementwise steps lead from `product` to the maximum with which a softmax starts.
 fn leads_to_softmax(pass: &Pass, product: Value) -> bool {
     let users = |value: Value| pass.users[value.0].iter().copied();
-    let next = |&value: &Value| users(value).find(|&user| matches!(pass.old[user].op, Op::Map(_) | Op::View { .. }));
+    let next =
+        |&value: &Value| users(value).find(|&user| matches!(pass.old[user].op, Op::Map(_) | Op::View { .. }));
     let mut readers = std::iter::successors(Some(product), next).take(MOST_SCORE_NODES).flat_map(users);
     readers.any(|user| pass.old[user].op == Op::Reduce(ReduceOp::Max))
 }
@@ -98,7 +99,11 @@ fn dequantized(pass: &mut Pass, value: Value) -> Result<Option<(Value, Value)>> 
     Ok(operands_of(pass, widened, ScalarOp::Cast)?.map(|data| (data[0], scale)))
 }
 
-fn without_uniform_scales(pass: &mut Pass, operands: &[Value], movable: &RangeInclusive<f64>) -> Result<Option<Value>> {
+fn without_uniform_scales(
+    pass: &mut Pass,
+    operands: &[Value],
+    movable: &RangeInclusive<f64>,
+) -> Result<Option<Value>> {
     let (mut plain, mut scale) = (operands.to_vec(), 1.0);
     for operand in &mut plain {
         if let Some(factors) = operands_of(pass, *operand, ScalarOp::Mul)?
@@ -119,14 +124,11 @@ fn without_uniform_scales(pass: &mut Pass, operands: &[Value], movable: &RangeIn
 
 /// The operands of `op`, in the shape of `value`, if that is `op`'s result or a view of it.
 fn operands_of(pass: &mut Pass, value: Value, op: ScalarOp) -> Result<Option<Vec<Value>>> {
-    match pass.parts(value) {
-        (Op::Map(found), inputs) if found == op => Ok(Some(inputs)),
-        (Op::View { coordinates, fill: None }, inputs) => {
-            let shape = pass.builder.shape(value).to_vec();
-            let operands = operands_of(pass, inputs[0], op)?;
-            let view = |operand| pass.builder.view(operand, &shape, coordinates.clone());
-            operands.map(|operands| operands.into_iter().map(view).collect()).transpose()
-        }
-        _ => Ok(None),
-    }
+    let (outer, inputs) = pass.parts(value);
+    let Op::View { coordinates, fill: None } = outer else {
+        return Ok((outer == Op::Map(op)).then_some(inputs));
+    };
+    let ((inner, operands), shape) = (pass.parts(inputs[0]), pass.builder.shape(value).to_vec());
+    let view = |operand| pass.builder.view(operand, &shape, coordinates.clone());
+    (inner == Op::Map(op)).then(|| operands.into_iter().map(view).collect()).transpose()
 }
