@@ -186,7 +186,9 @@ def build(options, model, precision):
     """The processor's seconds and the peak bytes of one build."""
     words = ["build", model, "-o", model.with_suffix(".engine"), "--precision", precision]
     with tempfile.TemporaryFile("w+") as log:
-        child = subprocess.Popen([options.truexec, *words, "--device", options.device], stdout=log, stderr=log)
+        child = subprocess.Popen(
+            [options.truexec, *words, "--device", options.device], stdout=log, stderr=log
+        )
         _, child.returncode, usage = os.wait4(child.pid, 0)
         log.seek(0)
         if child.returncode:
@@ -212,7 +214,9 @@ def check_memory(options, kind, folder):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("truexec")
     parser.add_argument("kinds", nargs="*", metavar="KIND")
     parser.add_argument("--device", default="cpu")

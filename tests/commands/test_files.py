@@ -64,6 +64,15 @@ def narrow_typed_data(own):
         own.graph.node.append(helper.make_node(*node, **({"to": 1} if node[0] == "Cast" else {})))
 
 
+def other_narrow_types(own):
+    del own.graph.initializer[:]
+    parts = {"BFLOAT16": [7.0, 1.0], "INT8": [-128, -128], "UINT8": [130, 147], "BOOL": [True, False]}
+    for kind, values in parts.items():
+        own.graph.initializer.append(helper.make_tensor(kind, getattr(TensorProto, kind), [2], values))
+        own.graph.node.append(helper.make_node("Cast", [kind], [kind.lower()], to=1))
+    own.graph.node.append(helper.make_node("Sum", [kind.lower() for kind in parts], ["w"]))
+
+
 def constant_node(own):
     del own.graph.initializer[:]
     own.graph.node.append(helper.make_node("Constant", [], ["w"], value_floats=[10.0, 20.0]))
@@ -113,6 +122,7 @@ FORMS = [
     unsorted,
     typed_data,
     narrow_typed_data,
+    other_narrow_types,
     constant_node,
     sparse,
     unused_parts,
@@ -137,6 +147,28 @@ def test_a_newer_file_is_taken_with_a_warning(truexec):
     from_the_future(own := adder())
     notes = truexec("inspect", truexec.save(own)).stderr
     assert "IR version 99" in notes and "opset 99" in notes
+
+
+def test_weights_listed_as_inputs_take_one_note_and_are_not_asked_for(truexec):
+    weights_as_inputs(own := adder())
+    assert truexec("inspect", truexec.save(own)).stderr.count("have initializers") == 1
+    assert [port["name"] for port in truexec.json("inspect", "model.onnx")["model"]["inputs"]] == ["x"]
+    truexec("rebatch", "model.onnx", "-o", "new.onnx", "--batch", 2)
+    onnx.checker.check_model(truexec.folder / "new.onnx")
+
+
+def test_repeated_fields_are_read_packed_or_not(truexec):
+    def field(number, content):
+        return bytes([number << 3 | 2, len(content)]) + content
+
+    # Python writes sizes one by one and floats packed. This is the other way round.
+    numbers = b"".join(b"\x25" + number.tobytes() for number in W[0])
+    weight = field(1, b"\x01\x02") + b"\x10\x01" + numbers + field(8, b"w")
+    del (own := adder()).graph.initializer[:]
+    content, own_graph = own.SerializeToString(), own.graph.SerializeToString()
+    content = content.replace(field(7, own_graph), field(7, own_graph + field(5, weight)))
+    (truexec.folder / "model.onnx").write_bytes(content)
+    assert truexec.run("model.onnx", X)["y"].tolist() == [[11, 22]]
 
 
 def test_unknown_fields_survive_a_rewrite(truexec):
@@ -174,6 +206,18 @@ def test_external_data_is_found_beside_the_model(truexec, offset):
         data.seek(offset or 0)
         data.write(W.tobytes())
     assert truexec.run(path, X)["y"].tolist() == [[11, 22]]
+
+
+def test_each_tensor_may_have_its_own_file_also_in_an_attribute(truexec):
+    own = graph("s = Add(x, w) y = Mul(s, c)", X, w=W)
+    own.graph.node.append(helper.make_node("Constant", [], ["c"], value=numpy_helper.from_array(W, "c")))
+    apart = {"all_tensors_to_one_file": False, "size_threshold": 0, "convert_attribute": True}
+    onnx.save(own, truexec.folder / "m.onnx", save_as_external_data=True, **apart)
+    truexec("extract", "m.onnx", "-o", "part.onnx", "--to", "y")
+    assert truexec.run("m.onnx", X)["y"].tolist() == [[110, 440]]
+    for name in "wc":
+        (truexec.folder / name).unlink()
+    assert truexec.run("part.onnx", X)["y"].tolist() == [[110, 440]]
 
 
 def test_hugging_faces_links_are_followed(truexec):

@@ -106,6 +106,28 @@ KNOWN = {
         [0.84134, -0.15866, 1.9545],
     ),
     "stray double": (17, "d = Cast<to = 11>(x) m = Mul(d, c) y = Cast<to = 1>(m)", reals(2), {"c": 1.5}, [3]),
+    "squeeze all": (11, "s = Squeeze(x) y = Shape(s)", RAMP, {}, [2]),
+    "shapes through floats": (
+        17,
+        "s = Shape(x) f = Cast<to = 1>(s) y = Cast<to = 7>(f)",
+        np.zeros(70001, "f"),
+        {},
+        [70001],
+    ),
+    "listed constants": (
+        17,
+        "i = Constant<value_ints = [-1]>() c = Constant<value_float = 2.0>() g = Gather(x, i) y = Mul(g, c)",
+        reals(1, 3),
+        {},
+        [6],
+    ),
+    "uint8 pixels": (
+        17,
+        "t = Transpose<perm = [0, 3, 1, 2]>(x) y = Cast<to = 1>(t)",
+        np.uint8([[[[1, 200], [3, 255]]]]),
+        {},
+        [1, 3, 200, 255],
+    ),
     "unused outputs": (17, "d, m = Dropout(x) y, i = MaxPool<kernel_shape = [4]>(d)", LINE, {}, [4]),
 }
 
@@ -185,6 +207,55 @@ def test_sampling_far_outside_the_image(truexec):
         f'GridSample<mode = "{m}", padding_mode = "{p}", align_corners = {a}>(x, g)' for m, p, a in choices
     ]
     side_by_side(truexec, nodes, {"x": floats(2, 3, 4, 5, 3), "g": 2 * floats(2, 3, 2, 4, 3)}, opset=20)
+
+
+def test_regions_are_pooled(truexec):
+    regions = reals([0, 0, 0, 15, 13], [1, 3, 5, 6, 6], [1, -9, 9, 40, 30], [0, 50, 50, 60, 60])
+    node = "MaxRoiPool<pooled_shape = [3, 2], spatial_scale = 0.5>(x, r)"
+    side_by_side(truexec, [node], {"x": floats(2, 3, 7, 8), "r": regions})
+
+
+def test_withdrawn_operators(truexec):
+    nodes = [f"{name}<alpha = 0.5, beta = 3.0>(x)" for name in ("Affine", "ParametricSoftplus", "ScaledTanh")]
+    nodes += ["Crop<border = [1, 2, 3, 0]>(x)", "Crop<border = [1, 2, 0, 0], scale = [3, 4]>(x)"]
+    nodes += ["Scale<scale = 3.0>(x)", "DynamicSlice(x, first, last, first)"]
+    side_by_side(truexec, nodes, {"x": floats(2, 3, 7, 8)}, opset=9, first=ints(2), last=ints(-1))
+
+
+def test_long_chains_do_not_overflow_the_stack(truexec):
+    joins = " ".join(f"j{k + 1} = Concat<axis = 0>(j{k}, x)" for k in range(8000))
+    assert (
+        run(truexec, f"j0 = Neg(x) {joins} y = Relu(j8000)", {"x": reals(1)})["y"].tolist()
+        == [0] + [1] * 8000
+    )
+    # The second product's weights are needed, to merge the two, long before their nodes are reached.
+    flips = " ".join(f"w{k + 1} = Neg(w{k})" for k in range(20000))
+    body = f"a = MatMul(x, w0) {flips} b = MatMul(x, w20000) t = Transpose(a) y = MatMul(b, t)"
+    assert (
+        run(truexec, body, {"x": np.ones((2, 8), "f")}, w0=np.eye(8, dtype="f"))["y"].tolist() == [[8, 8]] * 2
+    )
+
+
+def test_a_scale_that_keeps_an_operand_within_fp16_is_applied_first(truexec):
+    inputs = {"a": np.full((16, 16), 2e5, "f"), "b": np.eye(16, dtype="f")}
+    for body, scale, wanted in [
+        ("y = MatMul(s, b)", 0.125, 25000),
+        ("p = MatMul(s, b) y = Softmax(p)", 0.01, 1 / 16),
+    ]:
+        path = truexec.save(graph(f"s = Mul(a, scale) {body}", inputs, scale=np.float32(scale)))
+        np.testing.assert_allclose(truexec.run(path, inputs, "--precision", "fp16")["y"], wanted, rtol=1e-3)
+
+
+@pytest.mark.parametrize("source", ["Identity(x)", "Compress(x, all)"])
+def test_a_4_bit_zero_point_saturates_wherever_it_is_written_or_used(truexec, source):
+    inputs = {"x": reals(5, 99, -99), "all": np.ones(3, bool)}
+    zero = onnx.helper.make_tensor("z", onnx.TensorProto.INT4, [], [0])
+    body = f"v = {source} q = QuantizeLinear(v, s, z) y = DequantizeLinear(q, s, z)"
+    stored, computed = (graph(body, inputs, opset=21, s=np.float32(2)) for _ in range(2))
+    stored.graph.initializer.append(zero)
+    computed.graph.node.append(onnx.helper.make_node("Constant", [], ["z"], value=zero))
+    for model in (stored, computed):
+        assert truexec.run(truexec.save(model), inputs)["y"].tolist() == [4, 14, -16]
 
 
 @pytest.mark.parametrize("between", ["Identity", "Neg"])
@@ -296,6 +367,17 @@ def test_control_flow_folds_where_shapes_decide_it(truexec):
         found = run(truexec, body, {"x": floats(*shape)}, one=ints(1), two=2)
         assert np.array_equal(found["y"], wanted(floats(*shape)))
         assert truexec.json("inspect", "model.onnx")["model"]["cpu_segment"] == []
+
+
+def test_a_merged_decoder_takes_the_branch_that_its_flag_names(truexec):
+    body = """y = If<then_branch = a () => (t) { t = Concat<axis = 0>(past, x) },
+        else_branch = b () => (e) { e = Neg(x) }>(use_cache)"""
+    first, later = ({"x": reals(1), "past": reals(7, 8), "use_cache": np.array([on])} for on in (False, True))
+    path = truexec.save(graph(body, first))
+    assert (
+        "CPU segment" not in truexec("build", path, "-o", "e", "--inputs", truexec.save_arrays(later)).stderr
+    )
+    assert [truexec.run("e", inputs)["y"].tolist() for inputs in (first, later)] == [[-1], [7, 8, 1]]
 
 
 def test_an_open_loop_runs_in_the_cpu_segment(truexec):

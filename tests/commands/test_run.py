@@ -79,6 +79,14 @@ def test_wrong_inputs_name_the_input_and_the_remedy(truexec):
     assert not (truexec.folder / "y.npz").exists()
 
 
+def test_a_missing_input_is_refused_before_the_build(truexec):
+    path = truexec.save(model(SUBTRACT.replace("Sub", "Unheard")))
+    (truexec.folder / "data").mkdir()
+    np.save(truexec.folder / "data/a.npy", A)
+    truexec.fails("run", path, "--inputs", "data", saying=["no data was given for the input `b`"])
+    truexec.fails("run", path, saying=["the inputs `a`, `b` with --inputs"], status=2)
+
+
 def test_raw_bytes_of_the_wrong_type_are_noticed(truexec):
     path = truexec.save(model("(int64[4] ids) => (int64[4] y) { y = Neg(ids) }"))
     np.int32([1, 2, 3, 4]).tofile(truexec.folder / "ids.bin")

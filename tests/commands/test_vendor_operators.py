@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 from engine_models import floats
-from graphs import assert_like_onnx_runtime, graph, ints, reals
+from graphs import assert_like_onnx_runtime, graph, ints, reals, run
+from onnx import TensorProto, helper
+
+from driver import error, reference
 
 
 def codes(*shape, dtype=np.uint8):
@@ -35,6 +38,10 @@ INPUTS = {
     "q": codes(2, 4, 6, 6),
     "tokens": codes(2, 5, 32),
     "rows": codes(5, 32),
+    "is_on": floats(2, 4, 6, 6) > 0,
+    "grid": floats(2, 3, 3, 2),
+    "place": ints([11]),
+    "slopes": floats(1, 2, 1, 7),
     "positions": ints([0, 1, 2, 3, 4], [9, 3, 2, 7, 7]),
 }
 # Without VNNI, ONNX Runtime's sums saturate on weights of more than 7 bits.
@@ -60,6 +67,9 @@ WEIGHTS = {
     "w4": codes(6, 2, 8),
     "s4": floats(12),
     "z4": codes(6),
+    "table4": codes(16, 16),
+    "blocks": floats(16, 2),
+    "middles": codes(16, 1),
     "fours": int32(4, 4),
     "five": np.int32(5),
     "six": int32(6),
@@ -88,6 +98,11 @@ FLOAT_NODES = [
     'y, k, v = MultiHeadAttention<num_heads = 2, unidirectional = 1>(x, x2, x, "", "", "", past, past)',
     f'y, keys, values = {GROUPED}, do_rotary = 1>(x, narrow, narrow2, "", "", fours, five, cos, sin)',
     f'y, keys, values = {GROUPED}, local_window_size = 3>(token, "", "", cache, cache, six, seven)',
+    f'y, k, v = {GROUPED}, do_rotary = 1>(token, "", "", cache, cache, six, seven, cos, sin, place, slopes)',
+    "y = TransposeMatMul<transB = 1>(x, x2)",
+    "y = GridSample(image, grid)",
+    "y = GatherBlockQuantized<block_size = 16>(table4, positions, blocks)",
+    "y = GatherBlockQuantized<block_size = 16>(table4, positions, blocks, middles)",
     "y = RotaryEmbedding(x, positions, cos, sin)",
     "y = RotaryEmbedding<interleaved = 1>(x, positions, cos, sin)",
     'y = DynamicQuantizeMatMul(x, w8, columns, "", b)',
@@ -100,6 +115,7 @@ FLOAT_NODES = [
 QUANTIZED_NODES = [
     "y = QLinearAdd(q, s, z, q, t, z, t, z)",
     "y = QLinearMul(q, s, z, q, s, z, t, z)",
+    "y = QLinearWhere(is_on, q, s, z, q, t, z, t, z)",
     "y = QLinearSigmoid(q, s, z, unit, z0)",
     "y = QLinearLeakyRelu<alpha = 0.1>(q, s, z, s, z)",
     "y = QLinearSoftmax<axis = 1, opset = 13>(q, s, z, unit, z0)",
@@ -118,3 +134,58 @@ def test_an_operator_matches_onnx_runtime(truexec, node):
     model = graph(f"{outputs} = com.microsoft.{call}", inputs, outputs.replace('"", ', ""), **weights)
     # A tie between two codes may round either way.
     assert_like_onnx_runtime(truexec, model, inputs, atol=1 if node in QUANTIZED_NODES else 1e-4)
+
+
+@pytest.mark.parametrize("kind", [TensorProto.INT4, TensorProto.UINT4])
+def test_a_table_of_4_bit_numbers_matches_onnx_runtime(truexec, kind):
+    inputs, call = {"ids": INPUTS["positions"]}, "GatherBlockQuantized<block_size = 16>(table, ids, scales)"
+    model = graph(f"y = com.microsoft.{call}", inputs, scales=floats(16, 2))
+    model.graph.initializer.append(helper.make_tensor("table", kind, [16, 32], codes(256).tobytes(), True))
+    assert_like_onnx_runtime(truexec, model, inputs)
+
+
+def test_a_quantized_lstm_is_within_onnx_runtimes_rounding(truexec):
+    call = 'DynamicQuantizeLSTM<hidden_size = 3, direction = "bidirectional">(x, w, r, b, "", "", "", "", s, z, t, u)'
+    weights = {"w": codes(2, 32, 12, dtype=np.int8) // 2, "r": codes(2, 3, 12, dtype=np.int8) // 2}
+    scales = {"s": reals(0.004, 0.005), "t": np.abs(floats(2, 12)) / 100}
+    zeros = {"z": np.zeros(2, np.int8), "u": np.zeros((2, 12), np.int8)}
+    inputs = {"x": INPUTS["x"]}
+    model = graph(f"y = com.microsoft.{call}", inputs, b=floats(2, 24), **weights, **scales, **zeros)
+    assert error(truexec.run(truexec.save(model), inputs), reference(model, inputs)) < 0.02
+
+
+FIRST, LAST = "Transpose<perm = [0, 3, 1, 2]>", "Transpose<perm = [0, 2, 3, 1]>"
+GROUP_NORM = "GroupNormalization<num_groups = 2>"
+SPREAD = "p{0} = Gather<axis = 3>(packed, {0}) {1} = Reshape(p{0}, flat)"
+# ONNX Runtime has these only for GPUs, so each is compared with what it stands for.
+SPELLED_OUT = {
+    "BiasAdd(x, v1, x2)": "y = Sum(x, v1, x2)",
+    "BiasSplitGelu(x, v1)": "s = Add(x, v1) a, g = Split<axis = 2, num_outputs = 2>(s) h = Gelu(g) y = Mul(a, h)",
+    "GemmFastGelu(x, w, b)": "p = MatMul(x, w) y = com.microsoft.FastGelu(p, b)",
+    "NhwcConv<strides = [1, 2]>(pixels, taps, c1)": f"""i = {FIRST}(pixels) f = {FIRST}(taps)
+        o = Conv<strides = [1, 2]>(i, f, c1) y = {LAST}(o)""",
+    "GroupNorm<groups = 2, activation = 0, channels_last = 0>(image, c1, c2)": f"y = {GROUP_NORM}(image, c1, c2)",
+    "SkipGroupNorm<groups = 2, activation = 1>(pixels, c1, c2, skip, c2)": f"""k = Unsqueeze(skip, inner)
+        s = Sum(pixels, k, c2) i = {FIRST}(s) n = {GROUP_NORM}(i, c1, c2) g = Sigmoid(n) o = Mul(n, g)
+        y = {LAST}(o)""",
+    "MultiHeadAttention<num_heads = 2>(packed)": f"""{SPREAD.format("zero", "q")} {SPREAD.format("one", "k")}
+        {SPREAD.format("two", "v")} y = com.microsoft.MultiHeadAttention<num_heads = 2>(q, k, v)""",
+    "MultiHeadAttention<num_heads = 2>(x, pair)": f"""{SPREAD.format("zero", "k")} {SPREAD.format("one", "v")}
+        y = com.microsoft.MultiHeadAttention<num_heads = 2>(x, k, v)""".replace("packed", "pair"),
+}
+
+
+@pytest.mark.parametrize("call", SPELLED_OUT)
+def test_an_operator_for_gpus_matches_its_definition(truexec, call):
+    inputs = {name: INPUTS[name] for name in ("x", "x2", "image")} | {"pixels": floats(2, 5, 6, 4)}
+    inputs |= {"packed": floats(2, 5, 2, 3, 16), "pair": floats(2, 7, 2, 2, 16), "skip": floats(2, 4)}
+    weights = {name: WEIGHTS[name] for name in ("v1", "w", "b")} | {"zero": 0, "one": 1, "two": 2}
+    weights |= {"c1": floats(4), "c2": floats(4, seed=1), "taps": floats(4, 2, 3, 4)}
+    weights |= {"inner": ints(1, 2), "flat": ints(0, 0, -1)}
+    wanted = reference(graph(SPELLED_OUT[call], inputs, opset=21, **weights), inputs)
+    assert error(run(truexec, f"y = com.microsoft.{call}", inputs, opset=21, **weights), wanted) < 1e-5
+
+
+def test_a_model_laid_out_for_one_processor_says_how_to_save_it(truexec):
+    path = truexec.save(graph("y = com.microsoft.nchwc.ReorderInput(x)", {"x": INPUTS["image"]}))
+    truexec.fails("build", path, "-o", "e", saying=["nchwc.ReorderInput", "ORT_ENABLE_EXTENDED"])

@@ -54,7 +54,7 @@ const CONVOLUTIONS: [Convolution; 21] = [
 
 pub fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
-    for precision in Precision::ALL {
+    for &precision in Precision::ALL {
         // Tensor cores add 8-bit floats with fewer bits than FP32 has.
         let tolerance = if precision == Precision::Fp8 { 4e-3 } else { 5e-5 };
         for (name, left, right, is_weight) in MATMULS {

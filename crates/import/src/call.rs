@@ -77,6 +77,11 @@ impl<'a> Call<'a> {
         (0..self.inputs.len().max(1)).map(|position| self.input(position)).collect()
     }
 
+    /// The least and the greatest value of an input of 2 or 4 bits, which is held in 8.
+    pub fn narrow_range(self, position: usize) -> Option<[i64; 2]> {
+        self.session.narrow_ranges.borrow().get(self.node.input(position)?).copied()
+    }
+
     /// Whether the node names its output at `position`.
     pub fn wants(self, position: usize) -> bool {
         self.node.outputs.get(position).is_some_and(|name| !name.is_empty())

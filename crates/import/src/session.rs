@@ -11,7 +11,8 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use truexec_ir::{Builder, Value};
-use truexec_onnx::{Attribute, Function, Graph, Node};
+use truexec_onnx::{Attribute, ForeignTensor, Function, Graph, Node};
+use truexec_tensor::Tensor;
 
 /// What a name in the model stands for. Sequences and optionals exist only here.
 #[derive(Clone, Debug)]
@@ -81,7 +82,7 @@ pub struct Session<'a> {
     pub evaluator: Evaluator<'a>,
     pub steps: RefCell<Vec<Step>>,
     pub notes: RefCell<Vec<String>>,
-    /// The ranges of the 2-bit and 4-bit initializers, which are held as 8-bit ones.
+    /// The ranges of the 2-bit and 4-bit constants, which are held as 8-bit ones.
     pub narrow_ranges: RefCell<HashMap<String, [i64; 2]>>,
     pub functions: Functions,
     failure: RefCell<Option<anyhow::Error>>,
@@ -159,12 +160,17 @@ impl<'a> Session<'a> {
 
     pub fn bind_foreign_initializers(&self, graph: &Graph, scope: &mut Scope) {
         for (name, tensor) in &graph.foreign_initializers {
-            let item = tensor.unpack().map_or(Item::Foreign(tensor.type_code), |(unpacked, range)| {
-                self.narrow_ranges.borrow_mut().insert(name.clone(), range);
-                Item::Tensor(self.builder.borrow_mut().constant(unpacked))
-            });
+            let constant = |unpacked| Item::Tensor(self.builder.borrow_mut().constant(unpacked));
+            let item = self.unpack(name, tensor).map_or(Item::Foreign(tensor.type_code), constant);
             scope.items.insert(name.clone(), item);
         }
+    }
+
+    /// The elements of the 2-bit or 4-bit tensor `name` as 8-bit ones. Its range is kept.
+    pub fn unpack(&self, name: &str, packed: &ForeignTensor) -> Option<Tensor> {
+        let (unpacked, range) = packed.unpack()?;
+        self.narrow_ranges.borrow_mut().insert(name.into(), range);
+        Some(unpacked)
     }
 
     fn run_body(&self, nodes: &[Node], owner: &Arc<str>, scope: &mut Scope) -> Result<()> {

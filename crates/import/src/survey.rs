@@ -53,8 +53,7 @@ fn finish(walk: &Walk, graph: &Graph) -> Result<Imported> {
     let outputs: Vec<_> = graph.outputs.iter().map(named).try_collect()?;
     let (head_outputs, tail): (Vec<_>, _) =
         if outputs.iter().any(|(_, item)| matches!(item, Item::Later { .. })) {
-            let (tail, taken) =
-                Tail::new(builder.graph(), session.steps.take(), outputs, session.functions.clone())?;
+            let (tail, taken) = Tail::new(builder.graph(), session, outputs)?;
             let named = scope.items.iter().filter_map(|(name, item)| match item {
                 Item::Tensor(value) => Some((*value, name)),
                 _ => None,
@@ -124,7 +123,9 @@ fn describe(graph: &Graph, imported: &Imported, blockers: &[Blocker]) -> String 
         lines.push(format!("the operator {operator} is not supported (node `{}`{others})", group[0].node));
     }
     let frontier = imported.frontier(graph);
-    if !unsupported.is_empty() {
+    if unsupported.iter().any(|blocker| blocker.operator.starts_with("com.microsoft.nchwc.")) {
+        lines.push("ONNX Runtime laid this model out for one processor; use the original, or save it with ORT_ENABLE_EXTENDED".into());
+    } else if !unsupported.is_empty() {
         lines.push(match frontier.len() {
             1..=MOST_NAMED => format!(
                 "export the model without them, or keep the part before them: truexec extract MODEL -o part.onnx --to '{}'",

@@ -20,16 +20,18 @@ pub struct Tail {
     steps: Vec<Step>,
     outputs: Vec<(String, Item)>,
     functions: Functions,
+    narrow_ranges: HashMap<String, [i64; 2]>,
 }
 
 impl Tail {
-    /// The tail of `steps`, and the values of `head` that it takes.
+    /// The tail of the steps that `session` put off, and the values of `head` that it takes.
     pub(crate) fn new(
         head: &Graph,
-        steps: Vec<Step>,
+        session: &Session,
         outputs: Vec<(String, Item)>,
-        functions: Functions,
     ) -> Result<(Self, Vec<Value>)> {
+        let (steps, functions, narrow_ranges) =
+            (session.steps.take(), session.functions.clone(), session.narrow_ranges.take());
         let read = steps.iter().flat_map(|step| &step.reads).chain(&outputs);
         let sources = read.flat_map(|(_, item)| match item {
             Item::Tensor(value) => std::slice::from_ref(value),
@@ -38,7 +40,7 @@ impl Tail {
         });
         let sources = sources.copied().unique().collect_vec();
         let (bridge, taken) = cut(head, &sources, |value| !head[value].is_constant)?;
-        Ok((Self { bridge, sources, steps, outputs, functions }, taken))
+        Ok((Self { bridge, sources, steps, outputs, functions, narrow_ranges }, taken))
     }
 
     /// The label and the operator of each of its nodes. The first is one that needs run-time values.
@@ -61,6 +63,7 @@ impl Tail {
     /// Computes all of the model's outputs.
     pub fn run(&self, head_outputs: &[Tensor], evaluator: Evaluator) -> Result<Vec<Tensor>> {
         let session = Session::new(self.functions.clone(), evaluator);
+        session.narrow_ranges.replace(self.narrow_ranges.clone());
         let renamed = self.start(&session, head_outputs)?;
         let resolve = |item: &Item, results: &[Vec<Item>]| match item {
             Item::Tensor(value) => Item::Tensor(renamed[value]),

@@ -28,7 +28,7 @@ pub enum Precision {
 
 impl Precision {
     /// Every precision, from widest to narrowest.
-    pub const ALL: [Self; 6] = [Self::Fp32, Self::Tf32, Self::Fp16, Self::Bf16, Self::Int8, Self::Fp8];
+    pub const ALL: &[Self] = &[Self::Fp32, Self::Tf32, Self::Fp16, Self::Bf16, Self::Int8, Self::Fp8];
 
     /// The name used on the command line and in JSON.
     pub fn name(self) -> &'static str {
@@ -79,9 +79,8 @@ impl FromStr for Precision {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let known = Self::ALL.into_iter().find(|precision| precision.name().eq_ignore_ascii_case(text));
-        known.with_context(|| {
-            format!("unknown precision `{text}`; choose from {}", Self::ALL.map(Self::name).join(", "))
-        })
+        let known = Self::ALL.iter().copied().find(|precision| precision.name().eq_ignore_ascii_case(text));
+        let names = || Self::ALL.iter().map(|precision| precision.name()).collect::<Vec<_>>().join(", ");
+        known.with_context(|| format!("unknown precision `{text}`; choose from {}", names()))
     }
 }

@@ -25,15 +25,18 @@ pub const OPERATORS: &[Operator] = &[
     one("com.microsoft.FusedGemm", fused_gemm),
     one("com.microsoft.FusedMatMul", fused_matmul),
     wide("com.microsoft.Gelu", |op| Ok(gelu(op.input(0)?))),
-    many("com.microsoft.GroupQueryAttention", grouped_query_attention),
-    many("com.microsoft.MultiHeadAttention", multi_head_attention)
-        .note("with separate queries, keys and values"),
+    one("com.microsoft.GemmFastGelu", matmul_gelu),
+    many("com.microsoft.GroupQueryAttention", grouped_query_attention).note("with a cache of floats"),
+    many("com.microsoft.MultiHeadAttention", multi_head_attention),
     wide("com.microsoft.QuickGelu", |op| {
         Ok(op.input(0)? * (op.input(0)? * op.float("alpha").unwrap_or(1.702)).sigmoid())
     }),
     wide("com.microsoft.RotaryEmbedding", rotary_embedding),
     many("com.microsoft.SkipLayerNormalization", skip_layer_norm),
     many("com.microsoft.SkipSimplifiedLayerNormalization", skip_rms_norm),
+    one("com.microsoft.TransposeMatMul", fused_matmul),
+    one("MemcpyFromHost", |op| op.input(0)),
+    one("MemcpyToHost", |op| op.input(0)),
 ];
 
 /// Accepts attributes only while they have the value that turns their feature off.
@@ -78,6 +81,11 @@ fn fused_matmul(op: Call) -> Result<Expr> {
     };
     let product = operand(0, "transBatchA", "transA")?.matmul(operand(1, "transBatchB", "transB")?)?;
     Ok(scaled(product, op.float("alpha").unwrap_or(1.0)))
+}
+
+fn matmul_gelu(op: Call) -> Result<Expr> {
+    let sum = op.input(0)?.matmul(op.input(1)?)?.plus(op.optional(2)?);
+    Ok(tanh_gelu(sum.widened()).cast(sum.dtype()))
 }
 
 fn epsilon(op: Call) -> f64 {
@@ -183,8 +191,16 @@ pub fn packed_attention<'a>(
 }
 
 fn multi_head_attention(op: Call) -> Result<Vec<Expr>> {
-    let (heads, width) = (op.count("num_heads", None)?, op.input(0)?.dims::<3>()?[2]);
-    let part = |position: usize| match op.input(position)? {
+    let (heads, first) = (op.count("num_heads", None)?, op.input(0)?);
+    // An input of `[batch, length, heads, parts, width]` also holds the parts that follow it.
+    let packed =
+        [Some(first), op.optional(1)?].into_iter().flatten().enumerate().find(|(_, x)| x.rank() == 5);
+    let given = |position: usize| match packed {
+        Some((start, all)) if position >= start => merge_heads(all.at(3, position - start)?.move_axis(2, 1)?),
+        _ => op.input(position),
+    };
+    let width = given(0)?.dims::<3>()?[2];
+    let part = |position: usize| match given(position)? {
         x if x.rank() == 4 => Ok(x),
         x => {
             let bias =
@@ -198,7 +214,11 @@ fn multi_head_attention(op: Call) -> Result<Vec<Expr>> {
 
 /// Each sample's new keys and values go into the cache where its own earlier ones end.
 fn grouped_query_attention<'a>(op: Call<'a>) -> Result<Vec<Expr<'a>>> {
-    require_off(op, &["smooth_softmax", "qk_output"])?;
+    require_off(op, &["smooth_softmax", "qk_output", "sliding_window_cache", "kv_cache_bit_width"])?;
+    op.choice("k_quant_type", &["NONE"]).and(op.choice("v_quant_type", &["NONE"]))?;
+    ensure!(op.flag("causal", true), "the attribute `causal` must be 1");
+    // They concern only inputs that are not supported.
+    op.ignore(&["q_norm_epsilon", "k_norm_epsilon", "qk_norm_epsilon"]);
     let (heads, key_heads) = (op.count("num_heads", None)?, op.count("kv_num_heads", None)?);
     let parts = match op.optional(1)? {
         Some(keys) => vec![
@@ -213,10 +233,14 @@ fn grouped_query_attention<'a>(op: Call<'a>) -> Result<Vec<Expr<'a>>> {
     let starts = if length == total { ends.number(0) } else { ends - length as f64 };
     let (is_rotary, interleaved) = (op.flag("do_rotary", false), op.flag("rotary_interleaved", false));
     let tables = op.optional(7)?.zip(op.optional(8)?).filter(|_| is_rotary);
+    let counted = (op.iota(length)? + starts).broadcast(&[batch, 1, 1, length])?.reshape(&[batch, length])?;
+    let positions = match op.optional(9)? {
+        // A first prompt counts on from its first position.
+        Some(given) if length == total => counted + given.flattened()?.at(0, 0)?,
+        given => given.unwrap_or(counted),
+    };
     let turned = |x: Expr<'a>| {
         let Some((cosines, sines)) = tables else { return Ok(x) };
-        let positions =
-            (op.iota(length)? + starts).broadcast(&[batch, 1, 1, length])?.reshape(&[batch, length])?;
         rotate(op, x, cosines.take(0, positions)?, sines.take(0, positions)?, interleaved)
     };
     let cached = |past: Option<Expr<'a>>, new: Expr<'a>| {
@@ -233,7 +257,9 @@ fn grouped_query_attention<'a>(op: Call<'a>) -> Result<Vec<Expr<'a>>> {
     };
     let (keys, values) = (cached(op.optional(3)?, turned(parts[1])?)?, cached(op.optional(4)?, parts[2])?);
     let behind = op.int("local_window_size").filter(|&size| size > 0).map(|size| size - 1);
-    let scores = scores(op, turned(parts[0])?, keys)?.capped().windowed(starts, behind, Some(0))?;
+    let bias = op.optional(10)?.map(|bias| bias.remap(3, keys.shape()[2], 0, |key| key)).transpose()?;
+    let scores =
+        scores(op, turned(parts[0])?, keys)?.capped().biased(bias)?.windowed(starts, behind, Some(0))?;
     Ok(vec![merge_heads(weighted(scores.weights(false)?, values)?)?, keys, values])
 }
 

@@ -6,14 +6,18 @@ use super::microsoft::{embed_layer_norm, packed_attention};
 use super::packing::Digits;
 use super::pooling::{average, spatial_axes};
 use super::quantization::{Signed, integer_matmul, quantize_dynamically, round_to, signed};
+use super::recurrent::lstm;
 use super::{Operator, many, one};
-use crate::call::Call;
+use crate::call::{Call, axis};
 use crate::expr::Expr;
 use anyhow::{Result, ensure};
 use truexec_tensor::DType;
 
 pub const OPERATORS: &[Operator] = &[
+    many("com.microsoft.DynamicQuantizeLSTM", dynamic_lstm).note("only its weights are quantized"),
     one("com.microsoft.DynamicQuantizeMatMul", dynamic_matmul),
+    one("com.microsoft.GatherBlockQuantized", low_bit_gather)
+        .note("the table is widened when the engine is built"),
     one("com.microsoft.MatMulIntegerToFloat", matmul_to_float),
     one("com.microsoft.MatMulNBits", low_bit_matmul).note("the weights are widened when the engine is built"),
     many("com.microsoft.QAttention", attention),
@@ -29,6 +33,7 @@ pub const OPERATORS: &[Operator] = &[
     one("com.microsoft.QLinearSoftmax", |op| {
         stored(op, real(op, 0)?.softmax(&softmax_axes_at(op, op.int("opset").unwrap_or(13))?)?, 3)
     }),
+    one("com.microsoft.QLinearWhere", |op| stored(op, real(op, 1)?.when(op.input(0)?, real(op, 4)?), 7)),
 ];
 
 /// What the data at `position` stands for. Its scale and zero point follow it.
@@ -65,6 +70,21 @@ fn dynamic_matmul(op: Call) -> Result<Expr> {
     Ok((sums.as_float() * (scale * op.input(2)?)).plus(op.optional(4)?))
 }
 
+/// Its matrices are transposed, with a scale and a zero point for each direction or for each column.
+fn dynamic_lstm(op: Call) -> Result<Vec<Expr>> {
+    op.note("DynamicQuantizeLSTM runs in floats on its dequantized weights, so it rounds less than in ONNX Runtime");
+    let matrices = |position, scale: usize| {
+        let data = op.input(position)?;
+        let [directions, _, _] = data.dims()?;
+        let parameter = |position| {
+            let given = op.input(position)?.as_float();
+            given.reshape(&[directions, 1, given.elements() / directions.max(1)])
+        };
+        ((data.as_float() - parameter(scale + 1)?) * parameter(scale)?).move_axis(1, 2)
+    };
+    lstm(op, [op.input(0)?, matrices(1, 8)?, matrices(2, 10)?])
+}
+
 fn matmul_to_float(op: Call) -> Result<Expr> {
     let (sums, scale) = (integer_matmul(signed(op, 0, 4)?, signed(op, 1, 5)?)?, op.input(2)?);
     Ok((sums.as_float() * (scale.widened() * op.input(3)?.widened()))
@@ -96,6 +116,10 @@ fn gemm(op: Call) -> Result<Expr> {
 /// The weights are `[columns, blocks, bytes]`, with a scale and a zero point for each block.
 fn low_bit_matmul<'a>(op: Call<'a>) -> Result<Expr<'a>> {
     op.ignore(&["accuracy_level"]);
+    ensure!(
+        !op.flag("weight_prepacked", false),
+        "its weights are laid out for one device; quantize it without prepacking"
+    );
     let [x, packed, scales] = op.inputs()?;
     let (depth, columns) = (op.count("K", None)?, op.count("N", None)?);
     let (bits, block) = (op.count("bits", Some(4))?, op.count("block_size", None)?);
@@ -115,4 +139,27 @@ fn low_bit_matmul<'a>(op: Call<'a>) -> Result<Expr<'a>> {
         .map_or(Ok(op.scalar(DType::F32, 1 << (bits - 1))), |zeros| spread(unpacked(zeros)?))?;
     let weights = (unpacked(packed)?.slice(1, 0, depth)? - zeros) * spread(by_column(scales)?.as_float())?;
     Ok(x.matmul(weights.cast(x.dtype()).move_axis(0, 1)?)?.plus(op.optional(5)?))
+}
+
+/// The table has a scale and a zero point for each block of one axis. Its bytes may each hold several numbers.
+fn low_bit_gather<'a>(op: Call<'a>) -> Result<Expr<'a>> {
+    let [table, indices, scales] = op.inputs()?;
+    let (bits, block) = (op.count("bits", Some(4))?, op.count("block_size", Some(128))?);
+    let is_packed = op.narrow_range(0).is_none();
+    ensure!(!is_packed || table.dtype() == DType::U8, "a table of {} is not supported", table.dtype());
+    ensure!(matches!(bits, 2 | 4 | 8), "a table of {bits} bits is not supported");
+    let named = |name, default| axis(op.int(name).unwrap_or(default), table.rank());
+    let (picked, blocked) = (named("gather_axis", 0)?, named("quantize_axis", 1)?);
+    let unpacked = |x: Expr<'a>| match is_packed {
+        true => Digits { radix: 1 << bits, count: 8 / bits }.spell(op, x).map(Expr::as_float),
+        false => Ok(x.as_float()),
+    };
+    let steps = unpacked(table)?;
+    let length = steps.shape()[blocked];
+    let spread = |x: Expr<'a>| {
+        x.slice(blocked, 0, length.div_ceil(block))?.remap(blocked, length, 0, |place| place.floor_div(block))
+    };
+    let middle = steps.number(if is_packed { 1 << (bits - 1) } else { 0 });
+    let zeros = op.optional(3)?.map_or(Ok(middle), |zeros| spread(unpacked(zeros)?))?;
+    ((steps - zeros) * spread(scales.as_float())?).cast(scales.dtype()).take(picked, indices)
 }

@@ -3,12 +3,14 @@
 mod activation;
 mod arithmetic;
 mod attention;
+mod classical;
 mod control;
 mod convolution;
 mod detection;
 mod indexing;
 mod matrix;
 mod microsoft;
+mod microsoft_diffusion;
 mod microsoft_quantized;
 mod normalization;
 mod packing;
@@ -23,7 +25,9 @@ mod selection;
 mod sequence;
 mod shape;
 mod signal;
+mod trees;
 mod window;
+mod withdrawn;
 
 use crate::call::Call;
 use crate::expr::Expr;
@@ -59,7 +63,10 @@ const FAMILIES: &[(&str, &[Operator])] = &[
     ("Selection, in the CPU segment", selection::OPERATORS),
     ("Detection, in the CPU segment", detection::OPERATORS),
     ("Random numbers, in the CPU segment", random::OPERATORS),
+    ("Withdrawn from ONNX", withdrawn::OPERATORS),
+    ("Classical machine learning", classical::OPERATORS),
     ("ONNX Runtime's fused operators", microsoft::OPERATORS),
+    ("ONNX Runtime's operators for diffusion models", microsoft_diffusion::OPERATORS),
     ("ONNX Runtime's quantized operators", microsoft_quantized::OPERATORS),
 ];
 

@@ -12,7 +12,6 @@ use truexec_tensor::DType;
 pub const OPERATORS: &[Operator] = &[
     many("BatchNormalization", batch_norm),
     wide("GroupNormalization", group_norm),
-    wide("ImageScaler", image_scaler).note("withdrawn from ONNX, and still in old detectors"),
     wide("InstanceNormalization", instance_norm),
     wide("LRN", local_response_norm),
     many("LayerNormalization", layer_norm),
@@ -97,15 +96,6 @@ fn group_norm(op: Call) -> Result<Expr> {
         true => channel_affine(grouped, scale, bias)?.reshape(&x.shape()),
         false => channel_affine(grouped.reshape(&x.shape())?, scale, bias),
     }
-}
-
-fn image_scaler(op: Call) -> Result<Expr> {
-    let (x, biases) = (op.input(0)?, op.floats("bias").unwrap_or(vec![0.0]));
-    channel_affine(
-        x,
-        x.number(op.float("scale").unwrap_or(1.0)),
-        op.table(x.dtype(), &[biases.len()], |k| biases[k])?,
-    )
 }
 
 fn instance_norm(op: Call) -> Result<Expr> {

@@ -70,8 +70,8 @@ fn quantize_linear(op: Call) -> Result<Expr> {
     check_saturates(op, dtype)?;
     let steps = x.as_float() / spread(op, scale.cast(x.as_float().dtype()), x)?;
     let quantized = round_to(dtype, steps, zero_point(op, 2)?.map(|zero| spread(op, zero, x)).transpose()?);
-    let range = op.node.input(2).and_then(|name| op.session.narrow_ranges.borrow().get(name).copied());
-    Ok(range
+    Ok(op
+        .narrow_range(2)
         .or(stated_range)
         .map_or(quantized, |[least, greatest]| quantized.clamp(least as f64, greatest as f64)))
 }

@@ -11,9 +11,9 @@ use itertools::{Itertools, izip};
 use truexec_tensor::{DType, Dims};
 
 pub const OPERATORS: &[Operator] = &[
-    many("GRU", |op| recur(op, 3, &["Sigmoid", "Tanh"], 1, gru_step)),
-    many("LSTM", |op| recur(op, 4, &["Sigmoid", "Tanh", "Tanh"], 2, lstm_step)),
-    many("RNN", |op| recur(op, 1, &["Tanh"], 1, rnn_step)),
+    many("GRU", |op| recur(op, op.inputs()?, 3, &["Sigmoid", "Tanh"], 1, gru_step)),
+    many("LSTM", |op| lstm(op, op.inputs()?)),
+    many("RNN", |op| recur(op, op.inputs()?, 1, &["Tanh"], 1, rnn_step)),
 ];
 
 type Activation = Box<dyn Fn(Expr) -> Expr>;
@@ -39,6 +39,10 @@ impl<'a> Cell<'a, '_> {
     fn gate(&self, activation: usize, x: Expr<'a>) -> Expr<'a> {
         self.activations[activation](self.op.float("clip").map_or(x, |limit| x.clamp(-limit, limit)))
     }
+}
+
+pub fn lstm<'a>(op: Call<'a>, operands: [Expr<'a>; 3]) -> Result<Vec<Expr<'a>>> {
+    recur(op, operands, 4, &["Sigmoid", "Tanh", "Tanh"], 2, lstm_step)
 }
 
 fn rnn_step<'a>(cell: &Cell<'a, '_>, x: Expr<'a>, states: &[Expr<'a>]) -> Result<Vec<Expr<'a>>> {
@@ -106,13 +110,14 @@ fn activations(op: Call, defaults: &[&str], directions: usize) -> Result<Vec<Act
 
 fn recur<'a>(
     op: Call<'a>,
+    [x, weights, recurrences]: [Expr<'a>; 3],
     gates: usize,
     defaults: &[&str],
     state_count: usize,
     step: Step,
 ) -> Result<Vec<Expr<'a>>> {
     op.ignore(&["output_sequence"]);
-    let ([x, weights, recurrences], is_batch_first) = (op.inputs()?, op.flag("layout", false));
+    let is_batch_first = op.flag("layout", false);
     let batch_second = |x: Expr<'a>| if is_batch_first { x.move_axis(0, 1) } else { Ok(x) };
     let (x, order) = (batch_second(x)?, op.choice("direction", &["forward", "reverse", "bidirectional"])?);
     let ([length, batch, _], directions) = (x.dims()?, if order == "bidirectional" { 2 } else { 1 });

@@ -1,12 +1,12 @@
 //! Operators that read an image at places that another tensor gives.
 
-use super::arithmetic::floored_remainder;
+use super::arithmetic::{floored_remainder, sign};
 use super::convolution::{kernel_shape, with_bias};
 use super::window::{self, Placements};
 use super::{Operator, wide};
 use crate::call::{Call, size, sizes};
 use crate::expr::Expr;
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use itertools::{Itertools, izip};
 use truexec_ir::{Index, ReduceOp};
 use truexec_tensor::{DType, Dims};
@@ -15,7 +15,9 @@ pub const OPERATORS: &[Operator] = &[
     wide("AffineGrid", affine_grid),
     wide("DeformConv", deformable_conv),
     wide("GridSample", grid_sample),
+    wide("MaxRoiPool", max_roi_pool),
     wide("RoiAlign", roi_align).note("with `sampling_ratio` 0, in the CPU segment"),
+    wide("com.microsoft.GridSample", grid_sample),
 ];
 
 /// Sampling reads this many neighbours to the power of the spatial axes.
@@ -188,6 +190,32 @@ fn deformable_conv<'a>(op: Call<'a>) -> Result<Expr<'a>> {
         &dense,
     )?;
     with_bias(sums, op.optional(3)?)
+}
+
+/// Takes the maximum over each bin's rows, and then over its columns.
+fn max_roi_pool(op: Call) -> Result<Expr> {
+    let ([image, regions], scale) = (op.inputs()?, op.float("spatial_scale").unwrap_or(1.0));
+    let [rows, columns] = sizes(&op.ints("pooled_shape").unwrap_or_default())?[..] else {
+        bail!("`pooled_shape` must have 2 values")
+    };
+    let ([_, _, height, width], [_, 5]) = (image.dims()?, regions.dims()?) else {
+        bail!("a region must have 5 numbers")
+    };
+    let corners = sign(regions) * ((regions * scale).abs() + 0.5).floor();
+    let mut pooled = image.take(0, regions.at(1, 0)?.cast(DType::I64))?;
+    for (axis, bins, extent) in [(2, rows, height), (3, columns, width)] {
+        let corner = |column| corners.at(1, column)?.along(0, 5);
+        let counter = |count, axis| op.iota(count)?.cast(image.dtype()).along(axis, 5);
+        let (start, end) = (corner(4 - axis)?, corner(6 - axis)?);
+        let (length, bin) = ((end - start + 1.0).max(1.0) / bins as f64, counter(bins, axis)?);
+        let place = counter(extent, axis + 1)? - start;
+        let is_inside = place.ge((bin * length).floor()) & place.lt(((bin + 1.0) * length).ceil());
+        pooled = pooled
+            .unsqueeze(axis)?
+            .when(is_inside, f64::NEG_INFINITY)
+            .reduce_away(ReduceOp::Max, &[axis + 1])?;
+    }
+    Ok(pooled.unless(pooled.equals(f64::NEG_INFINITY), 0.0))
 }
 
 /// Takes samples as `[region, channel, row, column, row within bin, column within bin]`.

@@ -73,7 +73,7 @@ fn concat(op: Call) -> Result<Expr> {
 fn constant(op: Call) -> Result<Expr> {
     op.ignore(&["value", "sparse_value", "value_int", "value_ints", "value_float", "value_floats"]);
     let unpacked = || match op.attribute("value")? {
-        Attribute::ForeignTensor(packed) => Some(packed.unpack()?.0),
+        Attribute::ForeignTensor(packed) => op.session.unpack(op.node.outputs.first()?, packed),
         _ => None,
     };
     Ok(op.constant(
@@ -245,7 +245,7 @@ fn shape(op: Call) -> Result<Expr> {
     op.table(DType::I64, &[end.saturating_sub(start)], |k| shape[start + k] as i64)
 }
 
-fn slice(op: Call) -> Result<Expr> {
+pub fn slice(op: Call) -> Result<Expr> {
     let mut x = op.input(0)?;
     let starts = op.ints_or_input("starts", 1)?.with_context(|| missing("starts"))?;
     let ends = op.ints_or_input("ends", 2)?.with_context(|| missing("ends"))?;

@@ -96,7 +96,7 @@ impl Run {
                 let share = |precision: Precision| {
                     Some((precision, number_between(rest, &format!("{precision} ="), "%")? / 1e2))
                 };
-                self.precision.flops_share = Precision::ALL.into_iter().filter_map(share).collect();
+                self.precision.flops_share = Precision::ALL.iter().copied().filter_map(share).collect();
             }
             Topic::Queries => {
                 (self.queries, self.wall_seconds) = (number("queries"), number_between(rest, "over", "s"));
