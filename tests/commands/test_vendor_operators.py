@@ -145,7 +145,8 @@ def test_a_table_of_4_bit_numbers_matches_onnx_runtime(truexec, kind):
 
 
 def test_a_quantized_lstm_is_within_onnx_runtimes_rounding(truexec):
-    call = 'DynamicQuantizeLSTM<hidden_size = 3, direction = "bidirectional">(x, w, r, b, "", "", "", "", s, z, t, u)'
+    call = """DynamicQuantizeLSTM<hidden_size = 3, direction = "bidirectional">
+        (x, w, r, b, "", "", "", "", s, z, t, u)"""
     weights = {"w": codes(2, 32, 12, dtype=np.int8) // 2, "r": codes(2, 3, 12, dtype=np.int8) // 2}
     scales = {"s": reals(0.004, 0.005), "t": np.abs(floats(2, 12)) / 100}
     zeros = {"z": np.zeros(2, np.int8), "u": np.zeros((2, 12), np.int8)}
@@ -160,11 +161,13 @@ SPREAD = "p{0} = Gather<axis = 3>(packed, {0}) {1} = Reshape(p{0}, flat)"
 # ONNX Runtime has these only for GPUs, so each is compared with what it stands for.
 SPELLED_OUT = {
     "BiasAdd(x, v1, x2)": "y = Sum(x, v1, x2)",
-    "BiasSplitGelu(x, v1)": "s = Add(x, v1) a, g = Split<axis = 2, num_outputs = 2>(s) h = Gelu(g) y = Mul(a, h)",
+    "BiasSplitGelu(x, v1)": """s = Add(x, v1) a, g = Split<axis = 2, num_outputs = 2>(s)
+        h = Gelu(g) y = Mul(a, h)""",
     "GemmFastGelu(x, w, b)": "p = MatMul(x, w) y = com.microsoft.FastGelu(p, b)",
     "NhwcConv<strides = [1, 2]>(pixels, taps, c1)": f"""i = {FIRST}(pixels) f = {FIRST}(taps)
         o = Conv<strides = [1, 2]>(i, f, c1) y = {LAST}(o)""",
-    "GroupNorm<groups = 2, activation = 0, channels_last = 0>(image, c1, c2)": f"y = {GROUP_NORM}(image, c1, c2)",
+    "GroupNorm<groups = 2, activation = 0, channels_last = 0>(image, c1, c2)": f"""
+        y = {GROUP_NORM}(image, c1, c2)""",
     "SkipGroupNorm<groups = 2, activation = 1>(pixels, c1, c2, skip, c2)": f"""k = Unsqueeze(skip, inner)
         s = Sum(pixels, k, c2) i = {FIRST}(s) n = {GROUP_NORM}(i, c1, c2) g = Sigmoid(n) o = Mul(n, g)
         y = {LAST}(o)""",

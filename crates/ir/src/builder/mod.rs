@@ -11,9 +11,11 @@ mod views;
 pub use elementwise::broadcast_shapes;
 
 use crate::{Constant, Graph, Node, Op, ScalarOp, Value, evaluate_node};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
+use hashbrown::{DefaultHashBuilder, HashTable};
 use itertools::Itertools;
 use std::collections::{BTreeSet, HashMap};
+use std::hash::BuildHasher;
 use std::sync::Arc;
 use truexec_tensor::{DType, Dims, Scalar, Tensor};
 
@@ -26,7 +28,9 @@ const MOST_ELEMENTS: usize = 1 << 40;
 #[derive(Debug, Default)]
 pub struct Builder {
     graph: Graph,
-    known: HashMap<(Op, Vec<Value>, DType, Vec<usize>), Value>,
+    /// Every node with its hash. Copies of the nodes as keys would scatter a large graph all over the heap.
+    known: HashTable<(u64, Value)>,
+    hasher: DefaultHashBuilder,
     evaluated: HashMap<Value, Tensor>,
     origins: Vec<Arc<str>>,
 }
@@ -34,7 +38,11 @@ pub struct Builder {
 impl Builder {
     /// Names the model's nodes that the nodes made from now on stand for.
     pub fn set_origins(&mut self, origins: impl IntoIterator<Item = Arc<str>>) {
-        self.origins = origins.into_iter().unique().collect();
+        self.origins.clear();
+        self.origins.extend(origins);
+        if self.origins.len() > 1 {
+            self.origins = self.origins.drain(..).unique().collect();
+        }
     }
 
     /// The nodes made so far, used or not.
@@ -131,8 +139,8 @@ impl Builder {
             Some(Value(std::mem::replace(count, *count + usize::from(live))))
         };
         let renamed = is_live.iter().scan(0, live_before).collect_vec();
-        graph.nodes =
-            graph.nodes.into_iter().zip(is_live).filter_map(|(node, live)| live.then_some(node)).collect();
+        let mut is_live = is_live.into_iter();
+        graph.nodes.retain(|_| is_live.next() == Some(true));
         let reads = graph.nodes.iter_mut().flat_map(|node| &mut node.inputs);
         let named = graph.inputs.iter_mut().chain(&mut graph.outputs).map(|(_, value)| value);
         reads.chain(named).for_each(|value| *value = renamed[value.0]);
@@ -175,21 +183,28 @@ impl Builder {
     }
 
     fn intern(&mut self, op: Op, inputs: &[Value], dtype: DType, shape: &[usize]) -> Value {
-        let next = Value(self.graph.nodes.len());
-        let value = *self.known.entry((op.clone(), inputs.to_vec(), dtype, shape.to_vec())).or_insert(next);
-        if value == next {
-            let is_constant =
-                !matches!(op, Op::Input(_)) && inputs.iter().all(|&input| self.graph[input].is_constant);
-            let origins = if inputs.is_empty() { Vec::new() } else { self.origins.clone() };
-            self.graph.nodes.push(Node {
-                op,
-                inputs: inputs.to_vec(),
-                dtype,
-                shape: shape.to_vec(),
-                is_constant,
-                origins,
-            });
+        let hash = self.hasher.hash_one((&op, inputs, dtype, shape));
+        let is_equal = |&(other, value): &(u64, Value)| {
+            let node = &self.graph[value];
+            other == hash
+                && (&node.op, &node.inputs[..], node.dtype, &node.shape[..]) == (&op, inputs, dtype, shape)
+        };
+        if let Some(&(_, value)) = self.known.find(hash, is_equal) {
+            return value;
         }
+        let value = Value(self.graph.nodes.len());
+        let is_constant =
+            !matches!(op, Op::Input(_)) && inputs.iter().all(|&input| self.graph[input].is_constant);
+        let origins = if inputs.is_empty() { Vec::new() } else { self.origins.clone() };
+        self.graph.nodes.push(Node {
+            op,
+            inputs: inputs.to_vec(),
+            dtype,
+            shape: shape.to_vec(),
+            is_constant,
+            origins,
+        });
+        self.known.insert_unique(hash, (hash, value), |&(hash, _)| hash);
         value
     }
 
@@ -200,13 +215,12 @@ impl Builder {
     }
 
     fn common_dtype(&self, values: &[Value]) -> Result<DType> {
-        let dtypes = values.iter().map(|&value| self.dtype(value)).unique().collect_vec();
-        ensure!(
-            dtypes.len() == 1,
-            "the operands must have one type, but they are {}",
-            dtypes.iter().join(" and ")
-        );
-        Ok(dtypes[0])
+        let dtypes = || values.iter().map(|&value| self.dtype(value));
+        let listed = || dtypes().unique().join(" and ");
+        dtypes()
+            .all_equal_value()
+            .ok()
+            .with_context(|| format!("the operands must have one type, but they are {}", listed()))
     }
 }
 

@@ -58,6 +58,9 @@ impl Builder {
     /// Repeats `x` along new leading axes and along its axes of size one.
     pub fn broadcast(&mut self, x: Value, shape: &[usize]) -> Result<Value> {
         let from = self.shape(x);
+        if from == shape {
+            return Ok(x);
+        }
         let sizes_fit =
             from.iter().rev().zip(shape.iter().rev()).all(|(&size, &wanted)| size == 1 || size == wanted);
         ensure!(from.len() <= shape.len() && sizes_fit, "cannot broadcast {} to {}", Dims(from), Dims(shape));

@@ -23,21 +23,22 @@ pub struct Rewritten {
 
 pub fn rewrite(graph: &Graph, options: &Options) -> Result<Rewritten> {
     let mut model_flops = HashMap::new();
-    let graph = apply(graph, requantize::cancel)?;
-    let graph = apply(&graph, |pass, value| scales::hoist(pass, value, options))?;
-    let graph = apply(&graph, |pass, value| elementwise::multiply_by_reciprocal(pass, value, options))?;
-    let graph = apply(&graph, |pass, value| elementwise::merge_factors(pass, value, options))?;
-    let graph = apply(&graph, |pass, value| siblings::merge(pass, value, options))?;
-    let graph = apply(&graph, elementwise::map_before_concat)?;
-    let graph = apply(&graph, |pass, value| {
+    // Assigned and not shadowed, so that each graph is freed as soon as the next is made.
+    let mut graph = apply(graph, requantize::cancel)?;
+    graph = apply(&graph, |pass, value| scales::hoist(pass, value, options))?;
+    graph = apply(&graph, |pass, value| elementwise::multiply_by_reciprocal(pass, value, options))?;
+    graph = apply(&graph, |pass, value| elementwise::merge_factors(pass, value, options))?;
+    graph = apply(&graph, |pass, value| siblings::merge(pass, value, options))?;
+    graph = apply(&graph, elementwise::map_before_concat)?;
+    graph = apply(&graph, |pass, value| {
         let unfolded = unfold::product(pass, value, options)?;
         if let (Some(_), Some(origin)) = (unfolded, pass.old[value].origins.first()) {
             *model_flops.entry(origin.clone()).or_default() += pass.old.flops(value);
         }
         Ok(unfolded)
     })?;
-    let graph = apply(&graph, |pass, value| attention::fuse(pass, value, options))?;
-    let graph = apply(&graph, unfold::long_reduction)?;
+    graph = apply(&graph, |pass, value| attention::fuse(pass, value, options))?;
+    graph = apply(&graph, unfold::long_reduction)?;
     Ok(Rewritten { graph, model_flops })
 }
 
