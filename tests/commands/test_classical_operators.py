@@ -38,7 +38,7 @@ NODES = {
     **{norm: f'Normalizer<norm = "{norm}">(x)' for norm in ("MAX", "L1", "L2")},
     "line": f"LinearRegressor<{LINES}, targets = 2>(x)",
     "logistic classes": f"LinearClassifier<{LINES}, classlabels_ints = [7, 3], {LOGISTIC}>(x)",
-    "forest": forest("Regressor", [0, 1, 0, 1, 0, 0], MARGINS, "n_targets = 2, base_values = [1.0, 2.0]"),
+    "forest": forest("Regressor", [0, 1, 0, 1, 1, 0], MARGINS, "n_targets = 2, base_values = [1.0, 2.0]"),
     "forest's mean": forest("Regressor", [0] * 6, MARGINS, 'n_targets = 1, aggregate_function = "AVERAGE"'),
     "forest of classes": forest(
         "Classifier",

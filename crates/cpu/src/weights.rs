@@ -115,6 +115,7 @@ impl<'a> Weights<'a> {
             drop(memory);
             blocks.extend(lent);
         }
+        ready.values().for_each(|bytes| truexec_tensor::release_pages(bytes));
         for (buffer, block) in &blocks {
             let Constant { writers, is_read_by_setup, kept, .. } = &self.constants[buffer.0];
             if *is_read_by_setup && writers.len() == 1 && block.as_ref().len() <= KEPT_BYTES {

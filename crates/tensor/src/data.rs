@@ -3,7 +3,7 @@
 //! A file is told apart by its content. No array is bound by its position in a file, reinterpreted
 //! or converted without a note.
 
-use crate::files::cannot_read;
+use crate::mapping::cannot_read;
 use crate::numpy::{Npz, decode_npy, is_npy, is_zip};
 use crate::{DType, Dims, Tensor, read_file};
 use anyhow::{Context, Result, bail, ensure};

@@ -8,9 +8,10 @@
 //! # anyhow::Ok(())
 //! ```
 
+mod atomic;
 mod data;
 mod dtype;
-mod files;
+mod mapping;
 mod numpy;
 mod precision;
 mod scalar;
@@ -19,10 +20,13 @@ mod tensor;
 pub use bytes::Bytes;
 pub use data::{Data, DataReader, Wanted};
 pub use dtype::{DType, Element};
-#[doc(hidden)]
-pub use files::{check_writable, map_file, read_file, write_atomically};
 pub use half::{bf16, f16};
 pub use numpy::{read_npy, read_npz, write_npy, write_npz};
 pub use precision::Precision;
 pub use scalar::Scalar;
 pub use tensor::{Dims, Tensor};
+#[doc(hidden)]
+pub use {
+    atomic::{check_writable, write_atomically},
+    mapping::{map_file, read_file, release_pages},
+};

@@ -2,7 +2,7 @@
 //!
 //! Large arrays that are stored plainly are mapped and not copied, so a data set may exceed memory.
 
-use crate::files::cannot_read;
+use crate::mapping::cannot_read;
 use crate::{DType, Tensor, read_file, write_atomically};
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;

@@ -24,9 +24,10 @@ const PREFIX_BYTES: usize = 48;
 const PAGE: usize = 4096;
 
 fn hash(bytes: &[u8]) -> blake3::Hash {
+    update(&mut blake3::Hasher::new(), bytes).finalize()
+}
+
+fn update<'a>(hasher: &'a mut blake3::Hasher, bytes: &[u8]) -> &'a mut blake3::Hasher {
     const PARALLEL_FROM: usize = 1 << 20;
-    match bytes.len() {
-        ..PARALLEL_FROM => blake3::hash(bytes),
-        _ => blake3::Hasher::new().update_rayon(bytes).finalize(),
-    }
+    if bytes.len() < PARALLEL_FROM { hasher.update(bytes) } else { hasher.update_rayon(bytes) }
 }

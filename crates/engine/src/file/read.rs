@@ -44,7 +44,7 @@ impl Origin {
     /// Whether `model` is the one that the engine was built from.
     pub fn is_of(&self, model: &Model) -> Result<bool> {
         let (graph, weights) = model.to_parts()?;
-        Ok(model_hash(&graph, &weights) == self.source_hash)
+        Ok(model_hash(&graph, &weights)? == self.source_hash)
     }
 }
 

@@ -1,18 +1,17 @@
 //! Writes an engine's file atomically.
 
 use super::header::{Blob, Header, Prepared, Shape, StoredTensor};
-use super::{FORMAT, MAGIC, PAGE, PREFIX_BYTES, hash};
+use super::{FORMAT, MAGIC, PAGE, PREFIX_BYTES, hash, update};
 use crate::engine::Shared;
 use crate::specialization::{Specialization, Values};
 use crate::{Origin, Shapes};
 use anyhow::{Context, Result};
-use bytes::Bytes;
 use prost::Message;
 use std::collections::{BTreeMap, HashMap};
 use std::io::Write;
 use std::path::Path;
 use truexec_onnx::dtype_to_code;
-use truexec_tensor::{DType, Tensor, write_atomically};
+use truexec_tensor::{DType, Tensor, release_pages, write_atomically};
 
 const BLOB_ALIGNMENT: usize = 64;
 /// A smaller weight saves nothing worth having, and may be folded into a kernel as it is.
@@ -25,21 +24,37 @@ struct Payload {
     length: usize,
 }
 
-/// Narrowed weights are made twice, to be hashed and to be written, so that they are never all in memory.
-fn stored_bytes(tensor: &Tensor, dtype: DType) -> Result<Bytes> {
-    Ok(if dtype == tensor.dtype() {
-        tensor.bytes().clone()
-    } else {
-        truexec_cpu::cast(tensor, dtype)?.bytes().clone()
-    })
+/// Gives `take` the bytes of `tensor` in `dtype`, a piece at a time, so that no weight is in memory twice.
+fn stream(tensor: &Tensor, dtype: DType, mut take: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    const PIECE_BYTES: usize = 1 << 24;
+    let (all, own) = (tensor.bytes(), tensor.dtype());
+    for piece in all.chunks(PIECE_BYTES) {
+        if dtype == own {
+            take(piece)?;
+        } else {
+            let part = Tensor::from_bytes(own, [piece.len() / own.size()], all.slice_ref(piece))?;
+            take(truexec_cpu::cast(&part, dtype)?.bytes())?;
+        }
+        release_pages(piece);
+    }
+    Ok(())
+}
+
+fn hash_as(tensor: &Tensor, dtype: DType) -> Result<blake3::Hash> {
+    let mut hasher = blake3::Hasher::new();
+    stream(tensor, dtype, |piece| {
+        update(&mut hasher, piece);
+        Ok(())
+    })?;
+    Ok(hasher.finalize())
 }
 
 impl Payload {
     fn add(&mut self, tensor: &Tensor, dtype: DType) -> Result<Blob> {
-        let (bytes, offset) = (stored_bytes(tensor, dtype)?, self.length as u64);
+        let (offset, length) = (self.length as u64, tensor.len() * dtype.size());
         self.pieces.push((tensor.clone(), dtype));
-        self.length += bytes.len().next_multiple_of(BLOB_ALIGNMENT);
-        Ok(Blob { offset, length: bytes.len() as u64, blake3: hash(&bytes).as_bytes().to_vec() })
+        self.length += length.next_multiple_of(BLOB_ALIGNMENT);
+        Ok(Blob { offset, length: length as u64, blake3: hash_as(tensor, dtype)?.as_bytes().to_vec() })
     }
 
     fn add_bytes(&mut self, bytes: Vec<u8>) -> Result<Blob> {
@@ -93,11 +108,13 @@ fn narrowed(engine: &Shared) -> HashMap<&str, DType> {
 }
 
 /// Names a model by its content, wherever its weights were stored.
-pub fn model_hash(graph: &[u8], weights: &Values) -> String {
+pub fn model_hash(graph: &[u8], weights: &Values) -> Result<String> {
     let mut hasher = blake3::Hasher::new();
     hasher.update(graph);
-    weights.values().for_each(|tensor| _ = hasher.update(hash(tensor.bytes()).as_bytes()));
-    hasher.finalize().to_hex().to_string()
+    for tensor in weights.values() {
+        hasher.update(hash_as(tensor, tensor.dtype())?.as_bytes());
+    }
+    Ok(hasher.finalize().to_hex().to_string())
 }
 
 pub fn save(engine: &Shared, path: &Path) -> Result<()> {
@@ -105,7 +122,7 @@ pub fn save(engine: &Shared, path: &Path) -> Result<()> {
     let ((graph, weights), mut payload) = (source.model.to_parts()?, Payload::default());
     let (origin, source_hash) = match &source.origin {
         Some(Origin { source, source_hash, .. }) => (source.clone(), source_hash.clone()),
-        None => (options.source.clone(), model_hash(&graph, &weights)),
+        None => (options.source.clone(), model_hash(&graph, &weights)?),
     };
     let graph = payload.add_bytes(graph)?;
     let stored = weights.iter().map(|(name, tensor)| {
@@ -143,10 +160,10 @@ pub fn save(engine: &Shared, path: &Path) -> Result<()> {
         file.write_all(&start)?;
         let mut padding = 0;
         for (tensor, dtype) in &payload.pieces {
-            let bytes = stored_bytes(tensor, *dtype)?;
             file.write_all(&[0; BLOB_ALIGNMENT][..padding])?;
-            file.write_all(&bytes)?;
-            padding = bytes.len().next_multiple_of(BLOB_ALIGNMENT) - bytes.len();
+            stream(tensor, *dtype, |piece| Ok(file.write_all(piece)?))?;
+            let length = tensor.len() * dtype.size();
+            padding = length.next_multiple_of(BLOB_ALIGNMENT) - length;
         }
         Ok(())
     })

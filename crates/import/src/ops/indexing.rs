@@ -4,6 +4,7 @@ use super::arithmetic::floored_remainder;
 use super::{Operator, many, one};
 use crate::call::{Call, axis, missing, size};
 use crate::expr::Expr;
+use crate::session::{Item, Step};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use truexec_ir::{ReduceOp, row_major_strides};
@@ -164,8 +165,30 @@ fn scatter_along<'a>(
 }
 
 fn scatter_nd(op: Call) -> Result<Expr> {
+    if let Some(filled) = masked_fill(op) {
+        return Ok(filled);
+    }
     let coordinates = coordinates(op.input(1)?, op.input(0)?.rank())?;
     with_reduction(op, |data, updates, combine| scatter(op, data, &coordinates, updates, combine))
+}
+
+/// PyTorch spells `x[mask] = number` with `NonZero`, which would put all that follows in the CPU segment.
+fn masked_fill(op: Call) -> Option<Expr> {
+    let steps = op.session.steps.borrow();
+    let maker = |item: &Item, operators: &[&str]| {
+        let Item::Later { step, .. } = item else { return None };
+        let Step { node, reads, .. } = steps.get(*step)?;
+        let is_plain = node.ints("perm").is_none_or(|order| order == [1, 0]);
+        (is_plain && operators.iter().any(|name| node.is(name))).then_some(reads.first()?.1.clone())
+    };
+    let mask = op.tensor_of(&maker(&maker(&op.item(1), &["Transpose"])?, &["NonZero"])?).ok()?;
+    let sources =
+        std::iter::successors(Some(op.item(2)), |item| maker(item, &["Expand", "Reshape", "Slice"]));
+    let (data, number) = (op.input(0).ok()?, op.tensor_of(&sources.last()?).ok()?.only().ok()?);
+    let replaces = op.text("reduction").is_none_or(|reduction| reduction == "none");
+    (replaces && data.shape().starts_with(&mask.shape())).then_some(())?;
+    let spread = [mask.shape(), vec![1; data.rank() - mask.rank()]].concat();
+    Some(data.unless(mask.cast(DType::Bool).reshape(&spread).ok()?, number))
 }
 
 fn tensor_scatter(op: Call) -> Result<Expr> {

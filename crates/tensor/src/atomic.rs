@@ -1,44 +1,10 @@
-//! Files of any format. Large ones are read by mapping them, and all are written by replacing them, so that
-//! a reader sees the old content or the new, and a failure leaves the old.
+//! Writing files so that a reader sees the old content or the new, and a failure leaves the old.
 
 use anyhow::{Context, Result, ensure};
-use bytes::Bytes;
 use std::fs::{self, File};
-use std::io::{BufWriter, Read, Write};
+use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
-
-/// A file's bytes: mapped if it is large, and read otherwise, which also serves pipes.
-pub fn read_file(path: impl AsRef<Path>) -> Result<Bytes> {
-    const MAPPED_FROM: u64 = 1 << 20;
-    let path = path.as_ref();
-    map_file(path, MAPPED_FROM).with_context(|| cannot_read(path))
-}
-
-/// Maps a file of at least `least_bytes`, and reads one that is smaller or cannot be mapped.
-pub fn map_file(path: &Path, least_bytes: u64) -> Result<Bytes> {
-    // A device such as /dev/zero does not end.
-    const MOST_STREAMED: u64 = 1 << 31;
-    let file = File::open(path)?;
-    let metadata = file.metadata()?;
-    ensure!(!metadata.is_dir(), "it is a folder; name the file inside it");
-    if metadata.len() >= least_bytes.max(1) {
-        // SAFETY: the mapping is read-only, and this project replaces files by renaming, which leaves
-        // mapped pages as they were. Like every reader of mapped files, it trusts other programs not
-        // to rewrite a file in place while it is in use.
-        if let Ok(map) = unsafe { memmap2::Mmap::map(&file) } {
-            return Ok(Bytes::from_owner(map));
-        }
-    }
-    let (mut bytes, most) = (Vec::new(), metadata.len().max(MOST_STREAMED));
-    file.take(most + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= most, "it is a stream of over 2 GiB; save it as a file");
-    Ok(bytes.into())
-}
-
-pub(crate) fn cannot_read(path: &Path) -> String {
-    format!("cannot read {}", path.display())
-}
 
 /// Replaces the file at `path` with what `write` writes, or leaves it as it was.
 ///
