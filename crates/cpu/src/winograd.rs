@@ -217,7 +217,6 @@ impl SimdOp for Backward<'_> {
     type Output = ();
 
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "with plain indices the values stay in registers")]
     fn eval<I: Isa>(self, isa: I) {
         let (ops, Self { sums, lines, skipped, columns }) = (isa.f32(), self);
         let (line_pitch, point_pitch) = (lines.len() / 2, sums.len() / POINTS);
