@@ -122,16 +122,63 @@ def test_smoothing_is_kept_only_where_it_helps(truexec):
     assert "layers smoothed: 0;" in quantize(truexec, encoder(), samples(12, 64))[1].stdout
 
 
-@pytest.mark.parametrize("body", ["y = Gemm(x, w)", "h = MatMul(x, w) y = Add(h, b)"])
-def test_a_corrected_bias_takes_out_the_mean_error(truexec, body):
-    source = model(
-        f"(float[batch, 64] x) => (float[batch, 32] y) {{ {body} }}", w=floats(64, 32), b=floats(32)
-    )
-    data = {"x": floats(256, 64) + 4}
+def test_smoothing_that_only_looks_good_in_the_statistics_is_not_kept(truexec):
+    """Pixels and weights that 8 bits hold exactly have no rounding noise, until they are rescaled."""
+    random = np.random.default_rng(0)
+    pixels, weights = random.integers(-3, 4, (256, 64)), random.integers(-127, 128, (64, 32))
+    pixels[:, 0] = random.choice([-127, 127], 256)
+    weights[0], weights[1] = random.integers(-2, 3, 32), 127
+    text = "(float[batch, 64] x) => (float[batch, 32] y) { y = MatMul(x, w) }"
+    source, data = model(text, w=np.float32(weights)), {"x": np.float32(pixels)}
+    quantized, done = quantize(truexec, source, data, "--calibrator", "max")
+    assert "layers smoothed: 0;" in done.stdout and loss(quantized, source, data) < 1e-6
+    jittered = {"x": data["x"] + floats(256, 64) / 3}
+    assert "layers smoothed: 1;" in quantize(truexec, source, jittered, "--calibrator", "max")[1].stdout
+
+
+@pytest.mark.parametrize(("fraction", "corrected"), [(0.6, 0), (0.4, 1)])
+def test_a_bias_is_corrected_only_where_that_lowers_the_error(truexec, fraction, corrected):
+    """The inputs are rounded down. Weights that are rounded up make up for that already."""
+    weights, data = np.full((64, 32), 100 + fraction, np.float32), {"x": 100.4 + floats(256, 64) / 50}
+    weights[0], data["x"][:, 0] = 127, 127
+    source = model("(float[batch, 64] x) => (float[batch, 32] y) { y = Gemm(x, w) }", w=weights)
+    words = ["--calibrator", "max", "--smoothing", "off"]
+    quantized, done = quantize(truexec, source, data, *words)
+    plain, _ = quantize(truexec, source, data, *words, "--no-bias-correction")
+    assert f"biases corrected: {corrected}" in done.stdout
+    if corrected:
+        assert loss(quantized, source, data) < 0.6 * loss(plain, source, data)
+    else:
+        assert quantized == plain
+
+
+@pytest.mark.parametrize(
+    ("body", "shape", "weights"),
+    [
+        ("y = Gemm(x, w)", (64,), floats(64, 48)),
+        ("h = MatMul(x, w) y = Add(h, b)", (64,), floats(64, 48)),
+        # Most taps lie in the padding, or between the inputs.
+        (f"y = Conv<{PADDED}>(x, w, b)", (32, 1, 2), filters(48, 32)),
+        ('y = Conv<auto_pad = "SAME_UPPER", group = 2>(x, w)', (32, 2, 1), filters(48, 16)),
+        ("y = ConvTranspose<strides = [2, 2]>(x, w)", (32, 3, 3), filters(32, 48, 2)),
+        # The convolution reads other means than those of the tensor whose scale it shares.
+        ("p = MaxPool<kernel_shape = [6, 6]>(x) y = Conv(p, w)", (32, 6, 6), filters(48, 32, 1)),
+        (
+            "n = Neg(x) l, r = Split<axis = 1>(x) c = Concat<axis = 1>(r, n) y = Conv(c, w)",
+            (32, 2, 2),
+            filters(48, 48, 1),
+        ),
+    ],
+)
+def test_a_corrected_bias_takes_out_the_mean_error(truexec, body, shape, weights):
+    sizes, result = ", ".join(map(str, shape)), ", ".join("?" * (len(shape) + 1))
+    source = model(f"(float[batch, {sizes}] x) => (float[{result}] y) {{ {body} }}", w=weights, b=floats(48))
+    data = {"x": floats(256, *shape) + 4}
 
     def mean_error(*words):
         quantized, _ = quantize(truexec, source, data, "--calibrator", "max", "--smoothing", "off", *words)
-        return np.linalg.norm((reference(quantized, data)["y"] - reference(source, data)["y"]).mean(0))
+        errors = reference(quantized, data)["y"] - reference(source, data)["y"]
+        return np.linalg.norm(errors.swapaxes(0, 1).reshape(48, -1).mean(1))
 
     assert mean_error() < 0.2 * mean_error("--no-bias-correction")
 

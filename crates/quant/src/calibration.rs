@@ -1,10 +1,12 @@
 //! A model with the ranges of its activations, and the quantized models that follow from them.
 
 use crate::emit::Emitter;
+use crate::measurements::Measurements;
 use crate::network::{Network, Product};
 use crate::placement::{Group, place};
 use crate::scales::{Scales, choose};
-use crate::statistics::{Channel, Histogram, observe};
+use crate::statistics::{Channel, Histogram};
+use crate::trial::Trials;
 use crate::weights::{Rounded, greater};
 use crate::{Cache, Feed, Format, Options, Runner};
 use anyhow::{Context, Result, bail, ensure};
@@ -13,7 +15,7 @@ use rayon::prelude::*;
 use std::collections::BTreeMap;
 use truexec_import::{Bindings, matches_pattern};
 use truexec_model::InputShapes;
-use truexec_onnx::{Model, ValueInfo};
+use truexec_onnx::Model;
 use truexec_tensor::DType;
 
 /// A made-up range. Most activations fill it well, so a GPU draws the power that it does on real data.
@@ -28,8 +30,7 @@ pub struct Calibration {
 }
 
 enum Ranges {
-    /// By tensor, and by whether its channels are those of an image.
-    Measured(BTreeMap<(String, bool), Vec<Channel>>),
+    Measured(Measurements),
     Cached(Cache),
     Synthetic,
 }
@@ -58,12 +59,12 @@ pub struct Layer {
     pub float_because: Option<&'static str>,
     /// The strength with which its input was smoothed, if it was.
     pub smoothing: Option<f32>,
-    /// Whether its bias makes up for the rounding of its weights.
+    /// Whether its bias makes up for the mean error of rounding.
     pub corrected_bias: bool,
 }
 
-/// A group's scales, and the weights of each of its products.
-pub(crate) type Solution = (Scales, Vec<Rounded>);
+/// A group's scales, and for each of its products the weights and what is taken from the bias.
+pub(crate) type Solution = (Scales, Vec<(Rounded, Option<Vec<f32>>)>);
 
 impl Calibration {
     /// Runs `model` once on each of `feeds`, which [`crate::Samples`] reads from files.
@@ -78,29 +79,8 @@ impl Calibration {
             model,
             &Bindings { values: first.iter().cloned().collect(), ..Bindings::default() },
         )?;
-        let mut observed = Vec::new();
-        for group in place(&network, &network.products.iter().collect_vec()) {
-            observed
-                .extend(group.sources().map(|source| ((source.name.to_owned(), group.is_image), Vec::new())));
-        }
-        observed.sort_by_key(|((name, _), _)| network.maker(name));
-        let mut probe = model.clone();
-        let outputs = model.graph.outputs.iter().map(|output| &output.name);
-        let names = outputs.chain(observed.iter().map(|((name, _), _)| name)).unique().cloned().collect_vec();
-        probe.graph.outputs = names.iter().map(ValueInfo::untyped).collect();
-
-        let mut session = runner.load(probe)?;
-        for (number, feed) in std::iter::once(Ok(first)).chain(feeds).enumerate() {
-            let feed = feed?;
-            let results: BTreeMap<_, _> = names.iter().zip(session(&feed)?).collect();
-            ensure!(results.len() == names.len(), "the runner did not return all of the model's outputs");
-            let count = |((name, is_image), channels): &mut ((String, bool), _)| {
-                observe(channels, &results[name], *is_image)
-                    .with_context(|| format!("cannot calibrate `{name}` in inference {number}"))
-            };
-            observed.par_iter_mut().map(count).collect::<Vec<_>>().into_iter().collect::<Result<()>>()?;
-        }
-        Ok(Self { network, ranges: Ranges::Measured(observed.into_iter().collect()) })
+        let measurements = Measurements::take(&network, std::iter::once(Ok(first)).chain(feeds), runner)?;
+        Ok(Self { network, ranges: Ranges::Measured(measurements) })
     }
 
     /// Takes the ranges from TensorRT's calibration cache. `shapes` settle the model's free sizes.
@@ -124,9 +104,13 @@ impl Calibration {
     }
 
     /// The names of the layers that could be quantized and that match any of `patterns`.
-    pub fn layers_matching<'a>(&self, patterns: impl Iterator<Item = &'a String> + Clone) -> Vec<String> {
+    pub fn layers_matching(&self, patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<String> {
+        let patterns = patterns.into_iter().collect_vec();
         let names = self.network.products.iter().map(|product| &self.network.labels[product.node]);
-        names.filter(|name| patterns.clone().any(|pattern| matches_pattern(pattern, name))).cloned().collect()
+        names
+            .filter(|name| patterns.iter().any(|pattern| matches_pattern(pattern.as_ref(), name)))
+            .cloned()
+            .collect()
     }
 
     /// The ranges as TensorRT's calibration cache. It has no place for smoothing or corrected biases.
@@ -162,8 +146,10 @@ impl Calibration {
         for (group, (scales, weights)) in groups.iter().zip(self.solve(&groups, options)?) {
             notes.extend(self.doubt(group, &scales));
             emitter.activations(group, &scales)?;
-            for ((product, _), rounded) in group.products().zip(weights) {
-                let corrected_bias = emitter.weights(product, rounded, scales.strength.is_some())?;
+            for ((product, _), (rounded, shift)) in group.products().zip(weights) {
+                emitter.weights(product, rounded, scales.strength.is_some())?;
+                shift.iter().try_for_each(|shift| emitter.correct_bias(product, shift))?;
+                let corrected_bias = shift.is_some();
                 let layer = Layer { smoothing: scales.strength, corrected_bias, ..self.layer(product.node) };
                 layers.insert(product.node, layer);
             }
@@ -237,34 +223,36 @@ impl Calibration {
     }
 
     pub(crate) fn solve(&self, groups: &[Group], options: &Options) -> Result<Vec<Solution>> {
-        let solve = |group: &Group| {
-            let scales = match self.channels(group) {
-                Some(channels) => choose(&self.network, group, &channels, options)?,
-                None => Scales::plain(self.unmeasured_range(group).unwrap_or_default(), group.channels),
-            };
-            let mut weights = Vec::new();
-            for (product, member) in group.products() {
-                let matrix = product.weights.matrix()?;
-                ensure!(
-                    matrix.is_finite(),
-                    "the weights of `{}` hold NaN or an infinity",
-                    self.network.labels[product.node]
-                );
-                let means = scales.means.as_ref().map(|means| member.select(means));
-                weights.push(matrix.round(
-                    &member.select(&scales.factors),
-                    means.as_deref(),
-                    options.format,
-                )?);
-            }
-            Ok((scales, weights))
+        groups.par_iter().map(|group| self.solve_group(group, options)).collect()
+    }
+
+    fn solve_group(&self, group: &Group, options: &Options) -> Result<Solution> {
+        let network = &self.network;
+        let (scales, corrections) = if let Ranges::Measured(measurements) = &self.ranges {
+            let trials = Trials::new(network, measurements, group, options)?;
+            let (scales, outcome) = choose(network, group, &measurements.channels(group), &trials, options)?;
+            let kept = trials.products.into_iter().zip(outcome.corrections);
+            (scales, kept.map(|(trial, is_kept)| is_kept.then_some(trial)).collect())
+        } else {
+            (Scales::plain(self.unmeasured_range(group).unwrap_or_default(), group.channels), Vec::new())
         };
-        groups.par_iter().map(solve).collect()
+        let mut weights = Vec::new();
+        for (position, (product, member)) in group.products().enumerate() {
+            let (matrix, name) = (product.weights.matrix()?, &network.labels[product.node]);
+            ensure!(matrix.is_finite(), "the weights of `{name}` hold NaN or an infinity");
+            let rounded = matrix.round(&member.select(&scales.factors), options.format)?;
+            let shift = match corrections.get(position) {
+                Some(Some(trial)) => trial.shift(&matrix, &rounded, &scales)?,
+                _ => None,
+            };
+            weights.push((rounded, shift));
+        }
+        Ok((scales, weights))
     }
 
     fn channels(&self, group: &Group) -> Option<Vec<&Channel>> {
-        let Ranges::Measured(tensors) = &self.ranges else { return None };
-        Some(group.sources().flat_map(|source| &tensors[&(source.name.to_owned(), group.is_image)]).collect())
+        let Ranges::Measured(measurements) = &self.ranges else { return None };
+        Some(measurements.channels(group))
     }
 
     pub(crate) fn has_range(&self, group: &Group) -> bool {

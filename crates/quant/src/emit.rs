@@ -1,7 +1,7 @@
 //! Writes Q/DQ nodes into a model. Every name that it had keeps its node or its tensor.
 
 use crate::Format;
-use crate::network::{Network, Product};
+use crate::network::{Bias, Network, Product};
 use crate::placement::{Group, Member};
 use crate::scales::Scales;
 use crate::weights::{Rounded, scale_for};
@@ -99,25 +99,25 @@ impl<'a> Emitter<'a> {
         }
     }
 
-    /// Gives a product its 8-bit weights. Returns whether a bias now makes up for their shift.
-    pub fn weights(&mut self, product: &Product, mut rounded: Rounded, is_smoothed: bool) -> Result<bool> {
-        let shift = rounded.shift.take();
+    /// Gives a product its 8-bit weights.
+    pub fn weights(&mut self, product: &Product, rounded: Rounded, is_smoothed: bool) -> Result<()> {
         self.model.graph.nodes[product.node].inputs[1] = self.dequantized(product, rounded, is_smoothed)?;
-        shift.map_or(Ok(false), |shift| self.correct_bias(product, &shift))
+        Ok(())
     }
 
     /// The tensor that holds a product's rounded weights.
     pub fn dequantized(&mut self, product: &Product, rounded: Rounded, is_smoothed: bool) -> Result<String> {
         let (name, dtype) = (&self.network.node(product.node).inputs[1], product.weights.tensor.dtype());
-        let key = (name.clone(), rounded.axis);
+        let axis = product.weights.output_axis();
+        let key = (name.clone(), axis);
         let dequantized = match self.shared_weights.get(&key).filter(|_| !is_smoothed) {
             Some(shared) => shared.clone(),
             None => {
-                let data = self.initializer(&format!("{name}_quantized"), rounded.data);
+                let data = self.initializer(&format!("{name}_quantized"), product.weights.as_read(&rounded)?);
                 let [scale, zero] = self.parameters(name, &[rounded.scales.len()], rounded.scales, dtype)?;
                 let node =
                     Node::new("DequantizeLinear", [data, scale, zero], [format!("{name}_dequantized")]);
-                self.add(node.with("axis", rounded.axis as i64))
+                self.add(node.with("axis", axis as i64))
             }
         };
         if !is_smoothed {
@@ -126,27 +126,18 @@ impl<'a> Emitter<'a> {
         Ok(dequantized)
     }
 
-    fn correct_bias(&mut self, product: &Product, shift: &[f32]) -> Result<bool> {
-        let Some((node, position)) = bias_slot(self.network, product) else { return Ok(false) };
-        let dtype = product.weights.tensor.dtype();
-        let (name, bias) = match self.network.node(node).input(position) {
-            Some(name) => (name.to_owned(), self.network.constant(name)),
-            None => (
-                format!("{}_bias", self.network.labels[node]),
-                Tensor::new([shift.len()], vec![0f32; shift.len()]).ok(),
-            ),
-        };
-        let is_per_output =
-            |bias: &Tensor| bias.len() == shift.len() && bias.shape().last() == Some(&shift.len());
-        let Some(bias) = bias.filter(is_per_output).map(|bias| bias.cast(DType::F32)) else {
-            return Ok(false);
-        };
+    /// Takes `shift` from a product's bias.
+    pub fn correct_bias(&mut self, product: &Product, shift: &[f32]) -> Result<()> {
+        let Bias { node, position, values } = self.network.bias(product).context("the layer has no bias")?;
+        let given = self.network.node(node).input(position).map(String::from);
+        let name = given.unwrap_or_else(|| format!("{}_bias", self.network.labels[node]));
+        let (bias, dtype) = (values.cast(DType::F32), product.weights.tensor.dtype());
         let corrected = bias.values::<f32>()?.iter().zip(shift).map(|(bias, shift)| bias - shift).collect();
         let corrected = self.floats(&format!("{name}_corrected"), bias.shape(), corrected, dtype)?;
         let inputs = &mut self.model.graph.nodes[node].inputs;
         inputs.resize(inputs.len().max(position + 1), String::new());
         inputs[position] = corrected;
-        Ok(true)
+        Ok(())
     }
 
     /// The finished model, at an opset that has its Q/DQ nodes.
@@ -200,18 +191,5 @@ impl<'a> Emitter<'a> {
             name = format!("{wanted}_{number}");
         }
         name
-    }
-}
-
-/// The node that adds a product's bias, and the position of the input that is or could be that bias.
-fn bias_slot(network: &Network, product: &Product) -> Option<(usize, usize)> {
-    let node = network.node(product.node);
-    let is_one = |factor| node.float(factor).is_none_or(|factor| factor == 1.0);
-    match (node.op_type.as_str(), network.readers(&node.outputs[0])) {
-        ("Conv" | "Gemm", _) if is_one("alpha") && is_one("beta") => Some((product.node, 2)),
-        ("MatMul", &[sum]) if network.node(sum).is("Add") && !network.is_exposed(&node.outputs[0]) => {
-            Some((sum, usize::from(network.node(sum).inputs[0] == node.outputs[0])))
-        }
-        _ => None,
     }
 }

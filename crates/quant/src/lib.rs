@@ -24,6 +24,8 @@ mod cache;
 mod calibration;
 mod calibrator;
 mod emit;
+mod excerpt;
+mod measurements;
 mod network;
 mod options;
 mod placement;
@@ -31,6 +33,7 @@ mod samples;
 mod scales;
 mod sensitivity;
 mod statistics;
+mod trial;
 mod weights;
 
 pub use cache::Cache;

@@ -35,6 +35,15 @@ pub struct Product {
     pub too_small: Option<&'static str>,
 }
 
+/// The constant that is added to each of a product's outputs.
+pub struct Bias {
+    /// The node that adds it.
+    pub node: usize,
+    /// The input of that node that is the bias, or that could be one.
+    pub position: usize,
+    pub values: Tensor,
+}
+
 /// Whether a model has Q/DQ nodes or other quantized operators.
 pub fn is_quantized(model: &Model) -> bool {
     fn any_of(nodes: &[Node]) -> bool {
@@ -120,10 +129,23 @@ impl Network {
             || self.readers(name).iter().any(|&reader| self.node(reader).subgraphs().next().is_some())
     }
 
-    /// The value of a tensor that is the same at all shapes of the inputs.
-    pub fn constant(&self, name: &str) -> Option<Tensor> {
-        let (tensor, is_transposed) = self.stored(name)?;
-        (!is_transposed).then_some(tensor)
+    /// A product's bias, if it has one that can be changed. A node that could take one has zeros.
+    pub fn bias(&self, product: &Product) -> Option<Bias> {
+        let (own, outputs) = (self.node(product.node), product.weights.outputs());
+        let is_one = |factor| own.float(factor).is_none_or(|factor| factor == 1.0);
+        let (node, position) = match (own.op_type.as_str(), self.readers(&own.outputs[0])) {
+            ("Conv" | "ConvTranspose" | "Gemm", _) if is_one("alpha") && is_one("beta") => (product.node, 2),
+            ("MatMul", &[sum]) if self.node(sum).is("Add") && !self.is_exposed(&own.outputs[0]) => {
+                (sum, usize::from(self.node(sum).inputs[0] == own.outputs[0]))
+            }
+            _ => return None,
+        };
+        let values = match self.node(node).input(position) {
+            Some(name) => self.stored(name).filter(|(_, is_transposed)| !is_transposed)?.0,
+            None => Tensor::new([outputs], vec![0f32; outputs]).ok()?,
+        };
+        let is_per_output = values.len() == outputs && values.shape().last() == Some(&outputs);
+        is_per_output.then_some(Bias { node, position, values })
     }
 
     /// The stored tensor that `name` is, and whether it is the transpose of that matrix.

@@ -1,6 +1,7 @@
 //! What a quantized model is asked to be.
 
 use crate::Calibrator;
+use crate::weights::greater;
 use anyhow::{Context, Result};
 use std::fmt;
 use std::str::FromStr;
@@ -16,7 +17,7 @@ pub struct Options {
     pub calibrator: Option<Calibrator>,
     /// Whether the channels of an activation are evened out, at the expense of the weights that read it.
     pub smoothing: Smoothing,
-    /// Whether biases make up for the mean error of rounded weights.
+    /// Whether biases make up for the mean error of rounding, in the layers where that lowers the error.
     pub corrects_bias: bool,
     /// If not empty, only these nodes are quantized, however small. In a name, `*` stands for any text.
     pub include: Vec<String>,
@@ -63,6 +64,17 @@ impl Format {
         if self == Self::Int8 { 127.0 } else { 448.0 }
     }
 
+    /// The number of this type that is nearest to `value`. Ties go to the even one.
+    #[inline(always)]
+    pub(crate) fn round(self, value: f32) -> f32 {
+        let value = value.clamp(-self.greatest(), self.greatest());
+        let octave = f32::from_bits(value.to_bits() & f32::INFINITY.to_bits());
+        let step = if self == Self::Int8 { 1.0 } else { greater(octave, 1.0 / 64.0) / 8.0 };
+        // Beside this, `f32` has no digits below a step. Unlike `round_ties_even`, the sum is vectorized.
+        let rounder = 12_582_912.0 * step;
+        value + rounder - rounder
+    }
+
     /// The mean square of the error in rounding numbers near `value`, within a range of `range`.
     pub(crate) fn noise(self, value: f32, range: f32) -> f64 {
         let unit = f64::from(range / self.greatest());
@@ -83,7 +95,7 @@ impl fmt::Display for Format {
 pub enum Smoothing {
     /// None of it.
     Off,
-    /// For each activation the strength with the least error, or none if that gains little.
+    /// For each activation the strength with the least error, or none unless a trial shows a gain.
     Search,
     /// This strength, between 0 and 1, everywhere.
     Strength(f32),
@@ -98,6 +110,20 @@ impl FromStr for Smoothing {
             "off" => Ok(Self::Off),
             "search" => Ok(Self::Search),
             _ => strength.map(Self::Strength).context("choose search, off, or a strength between 0 and 1"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::weights::representable;
+
+    #[test]
+    fn rounding_is_that_of_the_types() {
+        for value in (-20_000..20_000).flat_map(|step| [step as f32 / 32.0, step as f32 / 4096.0]) {
+            assert_eq!(Format::Int8.round(value), value.round_ties_even().clamp(-127.0, 127.0));
+            assert_eq!(Format::Fp8.round(value), representable(value.clamp(-448.0, 448.0), DType::F8E4M3));
         }
     }
 }

@@ -26,6 +26,8 @@ pub struct Member<'a> {
     pub is_source: bool,
     /// The group's number for each of its channels.
     pub channels: Vec<usize>,
+    /// For each channel, the tensor and the channel that hold its values before any concatenation or split.
+    pub origins: Vec<(&'a str, usize)>,
     /// The quantized products that read it.
     pub products: Vec<&'a Product>,
     /// The nodes that move its values into other members.
@@ -61,9 +63,16 @@ pub fn place<'a>(network: &'a Network, chosen: &[&'a Product]) -> Vec<Group<'a>>
     for name in matmuls.iter().map(input).unique() {
         let products = matmuls.iter().copied().filter(|product| input(product) == name).collect_vec();
         let channels = products[0].weights.inputs();
-        let (movers, others) = Default::default();
-        let member =
-            Member { name, is_source: true, channels: (0..channels).collect(), products, movers, others };
+        let (origins, (movers, others)) = (own_channels(name, channels), Default::default());
+        let member = Member {
+            name,
+            is_source: true,
+            channels: (0..channels).collect(),
+            origins,
+            products,
+            movers,
+            others,
+        };
         groups.push(Group { is_image: false, members: vec![member], channels });
     }
     groups
@@ -106,7 +115,15 @@ fn image_groups<'a>(
                 && !(is_source && prefers_float)
                 && products.iter().all(|product| product.node != reader)
         });
-        Member { name, is_source, channels: Vec::new(), products, movers: moving, others }
+        Member {
+            name,
+            is_source,
+            channels: Vec::new(),
+            origins: Vec::new(),
+            products,
+            movers: moving,
+            others,
+        }
     };
     let group = |names: Vec<&'a str>| {
         let members = names.into_iter().sorted_by_key(|name| network.maker(name)).map(member).collect();
@@ -132,27 +149,32 @@ fn connected<'a>(
     sets
 }
 
+fn own_channels(name: &str, width: usize) -> Vec<(&str, usize)> {
+    (0..width).map(|channel| (name, channel)).collect()
+}
+
 fn number_channels<'a>(network: &Network, mut members: Vec<Member<'a>>) -> Group<'a> {
     let width = |name: &str| network.facts(name).map_or(0, |facts| facts.shape[1]);
-    let (mut count, mut numbered) = (0, BTreeMap::<&str, Vec<usize>>::new());
+    let (mut count, mut numbered) = (0, BTreeMap::<&str, &Member>::new());
     for member in &mut members {
-        member.channels = match network.maker(member.name).filter(|_| !member.is_source) {
-            None => {
-                count += width(member.name);
-                (count - width(member.name)..count).collect()
+        let (name, own) = (member.name, width(member.name));
+        member.origins = own_channels(name, own);
+        if let Some(mover) = network.maker(name).filter(|_| !member.is_source).map(|at| network.node(at)) {
+            let before =
+                mover.outputs.iter().take_while(|output| *output != name).map(|output| width(output));
+            let moved = moved_inputs(network, mover).iter().map(|input| numbered[input.as_str()]);
+            let channels =
+                moved.flat_map(|input| input.channels.iter().copied().zip(input.origins.iter().copied()));
+            let origins;
+            (member.channels, origins) = channels.skip(before.sum()).take(own).unzip();
+            if ["Concat", "Split", "Identity"].contains(&mover.op_type.as_str()) {
+                member.origins = origins;
             }
-            Some(mover) => {
-                let mover = network.node(mover);
-                let before = mover
-                    .outputs
-                    .iter()
-                    .take_while(|output| *output != member.name)
-                    .map(|output| width(output));
-                let moved = moved_inputs(network, mover).iter().flat_map(|input| &numbered[input.as_str()]);
-                moved.copied().skip(before.sum()).take(width(member.name)).collect()
-            }
-        };
-        numbered.insert(member.name, member.channels.clone());
+        } else {
+            member.channels = (count..count + own).collect();
+            count += own;
+        }
+        numbered.insert(name, member);
     }
     Group { is_image: true, members, channels: count }
 }

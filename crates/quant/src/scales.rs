@@ -1,12 +1,13 @@
 //! Chooses a group's range and smoothing, by the error that they cause in the outputs of its readers.
 //!
-//! The error is worked out from the statistics, with rounding taken as independent noise, so a choice
-//! costs no inference.
+//! The error is first worked out from the statistics of all samples, with rounding taken as independent
+//! noise. Smoothing that looks worthwhile by that is kept only if a trial on real inputs bears it out.
 
 use crate::calibrator::squared_error;
 use crate::network::Network;
 use crate::placement::{Group, Member};
 use crate::statistics::{Channel, Histogram};
+use crate::trial::{Outcome, Trials};
 use crate::weights::{Matrix, greater, representable};
 use crate::{Calibrator, Format, Options, Smoothing};
 use anyhow::Result;
@@ -29,13 +30,11 @@ pub struct Scales {
     pub factors: Vec<f32>,
     /// The strength of the smoothing, unless all factors are one.
     pub strength: Option<f32>,
-    /// The mean of each channel, if biases are to be corrected.
-    pub means: Option<Vec<f32>>,
 }
 
 impl Scales {
     pub fn plain(range: f32, channels: usize) -> Self {
-        Self { range, factors: vec![1.0; channels], strength: None, means: None }
+        Self { range, factors: vec![1.0; channels], strength: None }
     }
 }
 
@@ -58,30 +57,42 @@ struct Chooser<'a> {
     importance: Vec<f64>,
 }
 
-pub fn choose(network: &Network, group: &Group, channels: &[&Channel], options: &Options) -> Result<Scales> {
+/// The scales to use, and how they did in the trials.
+pub fn choose(
+    network: &Network,
+    group: &Group,
+    channels: &[&Channel],
+    trials: &Trials,
+    options: &Options,
+) -> Result<(Scales, Outcome)> {
     let chooser = Chooser::new(group, channels, options)?;
+    let dtype = network.facts(group.members[0].name).map_or(DType::F32, |facts| facts.dtype);
+    let smoothed = |maxima: &_, strength| chooser.judge(factors(maxima, strength, dtype), Some(strength));
+    let tried = |scales| trials.run(&scales).map(|outcome| (scales, outcome));
+    if let Smoothing::Strength(strength) = options.smoothing {
+        return tried(smoothed(&chooser.maxima(group), strength).0);
+    }
+    let (plain, estimate) = chooser.judge(vec![1.0; group.channels], None);
+    let plain = tried(plain)?;
     // Weights that several nodes share would have to be stored again for each.
     let shares_weights =
         group.products().any(|(product, _)| network.readers(&network.node(product.node).inputs[1]).len() > 1);
-    let strengths = match options.smoothing {
-        Smoothing::Strength(strength) => vec![strength],
-        Smoothing::Search if options.format == Format::Int8 && !shares_weights => STRENGTHS.into(),
-        _ => Vec::new(),
-    };
-    let dtype = network.facts(group.members[0].name).map_or(DType::F32, |facts| facts.dtype);
-    let maxima = if strengths.is_empty() { Default::default() } else { chooser.maxima(group) };
-    let smoothed =
-        strengths.iter().map(|&strength| chooser.judge(factors(&maxima, strength, dtype), Some(strength)));
-    let best = smoothed.min_by(|a, b| a.1.total_cmp(&b.1));
-    let plain = chooser.judge(vec![1.0; group.channels], None);
-    let is_kept = |(_, error): &(Scales, f64)| {
-        options.smoothing != Smoothing::Search
-            || *error
-                < (WORTHWHILE * plain.1).min(plain.1 - LEAST_SAVING * chooser.readers.len().max(1) as f64)
-    };
-    let scales = best.filter(is_kept).unwrap_or(plain).0;
-    let means = options.corrects_bias.then(|| channels.iter().map(|channel| channel.mean() as f32).collect());
-    Ok(Scales { means, ..scales })
+    if options.smoothing == Smoothing::Off || options.format != Format::Int8 || shares_weights {
+        return Ok(plain);
+    }
+    let maxima = chooser.maxima(group);
+    let worthwhile =
+        (WORTHWHILE * estimate).min(estimate - LEAST_SAVING * chooser.readers.len().max(1) as f64);
+    let candidates = STRENGTHS.into_iter().map(|strength| smoothed(&maxima, strength));
+    for (scales, _) in
+        candidates.filter(|(_, error)| *error < worthwhile).sorted_by(|a, b| a.1.total_cmp(&b.1))
+    {
+        let candidate = tried(scales)?;
+        if candidate.1.error < plain.1.error {
+            return Ok(candidate);
+        }
+    }
+    Ok(plain)
 }
 
 /// SmoothQuant's factors, from each channel's greatest activation and greatest weight, with a median of one.
@@ -171,6 +182,6 @@ impl<'a> Chooser<'a> {
         };
         let error =
             squared_error(&weighted, range, format) + self.readers.iter().map(of_weights).sum::<f64>();
-        (Scales { range, factors, strength, means: None }, error)
+        (Scales { range, factors, strength }, error)
     }
 }

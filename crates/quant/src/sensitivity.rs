@@ -54,7 +54,7 @@ impl Calibration {
         let (mut emitter, mut layers) = (Emitter::new(network, options.format), Vec::new());
         let switches = emitter.fresh("switches");
         for (group, (scales, weights)) in groups.iter().zip(self.solve(&groups, options)?) {
-            for ((product, member), rounded) in group.products().zip(weights) {
+            for ((product, member), (rounded, _)) in group.products().zip(weights) {
                 let mut twin = network.node(product.node).clone();
                 twin.inputs[0] = emitter.round_trip(group, member, &scales, true)?;
                 twin.inputs[1] = emitter.dequantized(product, rounded, scales.strength.is_some())?;

@@ -6,7 +6,7 @@
 use crate::weights::greater;
 use anyhow::{Result, ensure};
 use rayon::prelude::*;
-use truexec_tensor::{DType, Tensor};
+use truexec_tensor::Tensor;
 
 /// A magnitude's bin is its exponent and the first four bits of its mantissa.
 const DROPPED_BITS: u32 = 19;
@@ -68,7 +68,7 @@ impl Channel {
     }
 }
 
-/// Counts the values of `tensor`, whose channels are on axis 1 if it is an image, and otherwise on the last.
+/// Counts the values of an `f32` tensor. Its channels are on axis 1 if it is an image, and otherwise on the last.
 pub fn observe(channels: &mut Vec<Channel>, tensor: &Tensor, is_image: bool) -> Result<()> {
     let shape = tensor.shape();
     let axis = if is_image { 1 } else { shape.len() - 1 };
@@ -80,9 +80,7 @@ pub fn observe(channels: &mut Vec<Channel>, tensor: &Tensor, is_image: bool) -> 
     if tensor.is_empty() {
         return Ok(());
     }
-    let widened =
-        if tensor.dtype() == DType::F32 { tensor.clone() } else { truexec_cpu::cast(tensor, DType::F32)? };
-    let values = widened.values::<f32>()?;
+    let values = tensor.values::<f32>()?;
     let rows = || values.chunks_exact(width * run);
     if run > 1 {
         channels.par_iter_mut().enumerate().for_each(|(position, channel)| {

@@ -17,14 +17,11 @@ pub struct Weights {
     groups: usize,
 }
 
-/// Weights in 8 bits, as their node reads them.
+/// Weights in 8 bits, laid out as the float ones are stored.
 pub struct Rounded {
-    pub data: Tensor,
-    /// The axis of `data` that counts outputs.
-    pub axis: usize,
+    data: Tensor,
+    /// One for each output.
     pub scales: Vec<f32>,
-    /// What rounding adds to each output, on average.
-    pub shift: Option<Vec<f32>>,
 }
 
 /// The elements of [`Weights`] as `f32`.
@@ -49,6 +46,30 @@ impl Weights {
     /// The weights between one input and one output.
     pub fn taps(&self) -> usize {
         self.tensor.shape()[2..].iter().product()
+    }
+
+    /// The axis that counts outputs, in the tensor that the node reads.
+    pub fn output_axis(&self) -> usize {
+        usize::from(self.outputs_first == self.is_transposed)
+    }
+
+    /// The 8-bit tensor that the node reads.
+    pub fn as_read(&self, rounded: &Rounded) -> Result<Tensor> {
+        if self.is_transposed { transposed(&rounded.data) } else { Ok(rounded.data.clone()) }
+    }
+
+    /// The weights of about `count` evenly spread outputs, and of equally many from each group.
+    pub fn thinned(&self, count: usize) -> Result<Self> {
+        let (inputs, outputs) = (self.inputs() / self.groups, self.outputs());
+        let count = count.next_multiple_of(self.groups).min(outputs);
+        let (run, mut bytes) = (self.taps() * self.tensor.dtype().size(), Vec::new());
+        for (kept, input) in itertools::iproduct!(0..count, 0..inputs) {
+            let output = kept * outputs / count;
+            let at = if self.outputs_first { output * inputs + input } else { input * outputs + output };
+            bytes.extend_from_slice(&self.tensor.bytes()[at * run..][..run]);
+        }
+        let tensor = Tensor::from_bytes(self.tensor.dtype(), [count, inputs, self.taps()], bytes)?;
+        Ok(Self::new(tensor, true, false, self.groups))
     }
 
     pub fn matrix(&self) -> Result<Matrix<'_>> {
@@ -97,9 +118,9 @@ impl Matrix<'_> {
         self.fold(true, factors, |weight, factor| weight.abs() * factor, greater)
     }
 
-    /// Multiplies each input's weights by its factor, and rounds them. `means` are those of the inputs.
-    pub fn round(&self, factors: &[f32], means: Option<&[f32]>, format: Format) -> Result<Rounded> {
-        let (weights, greatest) = (self.weights, format.greatest());
+    /// Multiplies each input's weights by its factor, and rounds them.
+    pub fn round(&self, factors: &[f32], format: Format) -> Result<Rounded> {
+        let weights = self.weights;
         let ranges = self.output_maxima(factors).into_iter();
         let scales: Vec<_> = ranges.map(|range| scale_for(range, format, weights.tensor.dtype())).collect();
         let steps_per_unit: Vec<_> = scales.iter().map(|scale| 1.0 / scale).collect();
@@ -108,8 +129,6 @@ impl Matrix<'_> {
         } else {
             (factors, &steps_per_unit[..])
         };
-        // Adding and subtracting this rounds to the nearest even integer, and is vectorized.
-        let rounder = if format == Format::Int8 { 12_582_912.0 } else { 0.0 };
         let mut steps = Vec::with_capacity(self.values.len());
         for ((group, of_rows), of_columns) in
             self.groups().zip(self.split(of_rows)).zip(self.split(of_columns))
@@ -118,25 +137,44 @@ impl Matrix<'_> {
             for (row, of_row) in group.chunks_exact(of_columns.len()).zip(of_rows) {
                 let scaled =
                     row.iter().zip(&of_columns).map(|(weight, of_column)| weight * of_column * of_row);
-                steps.extend(scaled.map(|step| step.clamp(-greatest, greatest) + rounder - rounder));
+                steps.extend(scaled.map(|step| format.round(step)));
             }
         }
-        let mut data = truexec_cpu::cast(&Tensor::new(weights.tensor.shape(), steps)?, format.dtype())?;
-        let shift = means.map(|means| self.shift(&data, &scales, factors, means)).transpose()?;
-        if weights.is_transposed {
-            data = transposed(&data)?;
-        }
-        Ok(Rounded { data, axis: usize::from(weights.outputs_first == weights.is_transposed), scales, shift })
+        let data = truexec_cpu::cast(&Tensor::new(weights.tensor.shape(), steps)?, format.dtype())?;
+        Ok(Rounded { data, scales })
     }
 
-    fn shift(&self, data: &Tensor, scales: &[f32], factors: &[f32], means: &[f32]) -> Result<Vec<f32>> {
-        let steps = truexec_cpu::cast(data, DType::F32)?;
-        let rounded = Matrix { weights: self.weights, values: steps.values()? };
-        let smoothed: Vec<_> = means.iter().zip(factors).map(|(mean, factor)| mean / factor).collect();
-        let response =
-            |matrix: &Matrix, to| matrix.fold(true, to, |weight, mean| weight * mean, |a, b| a + b);
-        let pairs = itertools::izip!(response(&rounded, &smoothed), scales, response(self, means));
-        Ok(pairs.map(|(steps, scale, exact)| steps * scale - exact).collect())
+    /// The outputs for each of `patches`, which hold a value for each input and tap.
+    pub fn apply(&self, patches: &[f32]) -> Vec<f32> {
+        let (weights, taps, mut results) = (self.weights, self.weights.taps(), Vec::new());
+        for patch in patches.chunks_exact(weights.inputs() * taps) {
+            if weights.outputs_first {
+                for (group, patch) in self.groups().zip(self.split(patch)) {
+                    let rows = group.chunks_exact(patch.len());
+                    results.extend(rows.map(|row| fold_row(row, patch, |a, b| a * b, |a, b| a + b)));
+                }
+                continue;
+            }
+            let mut columns = vec![0.0; weights.outputs() * taps];
+            for (row, values) in self.values.chunks_exact(columns.len()).zip(patch.chunks_exact(taps)) {
+                let terms = columns.iter_mut().zip(row);
+                match values {
+                    [value] => terms.for_each(|(total, weight)| *total += weight * value),
+                    _ => terms
+                        .zip(values.iter().cycle())
+                        .for_each(|((total, weight), value)| *total += weight * value),
+                }
+            }
+            results.extend(columns.chunks_exact(taps).map(|taps| taps.iter().sum::<f32>()));
+        }
+        results
+    }
+
+    /// Like [`Self::apply`], with the weights that [`Self::round`] made of these.
+    pub fn apply_rounded(&self, rounded: &Rounded, patches: &[f32]) -> Result<Vec<f32>> {
+        let steps = truexec_cpu::cast(&rounded.data, DType::F32)?;
+        let sums = Matrix { weights: self.weights, values: steps.values()? }.apply(patches);
+        Ok(sums.iter().zip(rounded.scales.iter().cycle()).map(|(sum, scale)| sum * scale).collect())
     }
 
     fn groups(&self) -> impl Iterator<Item = &[f32]> {
@@ -157,29 +195,17 @@ impl Matrix<'_> {
         &self,
         by_output: bool,
         others: &[f32],
-        term: impl Fn(f32, f32) -> f32,
+        term: impl Fn(f32, f32) -> f32 + Copy,
         combine: impl Fn(f32, f32) -> f32 + Copy,
     ) -> Vec<f32> {
         let row_length = self.values.len() / self.weights.tensor.shape()[0];
-        let accumulate = |totals: &mut [f32], row: &[f32], others: &[f32]| {
-            for ((total, &weight), &other) in totals.iter_mut().zip(row).zip(others) {
-                *total = combine(*total, term(weight, other));
-            }
-        };
         let total = |parts: &[f32]| parts.iter().copied().fold(0.0, combine);
         let mut results = Vec::new();
         for (group, others) in self.groups().zip(self.split(others)) {
             let rows = group.chunks_exact(row_length);
             if by_output == self.weights.outputs_first {
                 let others = self.per_tap(others);
-                results.extend(rows.map(|row| {
-                    let mut lanes = [0.0; LANES];
-                    let ((runs, rest), (other_runs, other_rest)) =
-                        (row.as_chunks::<LANES>(), others.as_chunks::<LANES>());
-                    runs.iter().zip(other_runs).for_each(|(run, others)| accumulate(&mut lanes, run, others));
-                    accumulate(&mut lanes, rest, other_rest);
-                    total(&lanes)
-                }));
+                results.extend(rows.map(|row| fold_row(row, &others, term, combine)));
             } else {
                 let mut columns = vec![0.0; row_length];
                 for (row, &other) in rows.zip(others) {
@@ -193,6 +219,24 @@ impl Matrix<'_> {
         }
         results
     }
+}
+
+/// Combines a term for each pair of elements.
+fn fold_row(
+    row: &[f32],
+    others: &[f32],
+    term: impl Fn(f32, f32) -> f32,
+    combine: impl Fn(f32, f32) -> f32,
+) -> f32 {
+    let mut lanes = [0.0; LANES];
+    let ((runs, rest), (other_runs, other_rest)) = (row.as_chunks::<LANES>(), others.as_chunks::<LANES>());
+    for (run, others) in runs.iter().zip(other_runs) {
+        for lane in 0..LANES {
+            lanes[lane] = combine(lanes[lane], term(run[lane], others[lane]));
+        }
+    }
+    let rest = rest.iter().zip(other_rest).map(|(&weight, &other)| term(weight, other)).fold(0.0, &combine);
+    lanes.iter().copied().fold(rest, &combine)
 }
 
 /// The transpose of a matrix of bytes.
