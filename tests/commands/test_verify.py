@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from engine_models import floats, perceptron
 from graphs import graph, reals
+from onnx import numpy_helper
 from quantized_models import quantize, residual_net
 
 from driver import reference
@@ -93,3 +94,23 @@ def test_infinities_zeros_shapes_and_integers(truexec, body, expected, fault):
         "faults"
     ]
     assert [fault in found for found in faults] == [True] * bool(fault)
+
+
+@pytest.mark.parametrize(("factor", "fault"), [(0.05, "too small"), (50, "too large")])
+def test_a_spoiled_scale_is_traced_to_its_kernel_and_node(truexec, factor, fault):
+    body = "[first] a = MatMul(x, w) [second] b = MatMul(a, w) [third] y = MatMul(b, w)"
+    inputs = {"x": floats(16, 32)}
+    source = graph(body, inputs, w=floats(32, 32) / 6)
+    source.graph.output[0].type.CopyFrom(source.graph.input[0].type)
+    quantized, _ = quantize(truexec, source, inputs)
+    words = ["--precision", "int8", "--inputs", "calib.npz", "--reference", "model.onnx"]
+    assert truexec.json("verify", "q.onnx", *words)["culprit"] is None
+
+    (scale,) = [tensor for tensor in quantized.graph.initializer if tensor.name == "b_scale"]
+    scale.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(scale) * np.float32(factor), scale.name))
+    path = truexec.save(quantized, "spoiled.onnx")
+    culprit = truexec.json("verify", path, *words, status=3)["culprit"]
+    assert {"second", "b_quantized"} <= set(culprit["nodes"]) and fault in culprit["fault"]
+    assert not {"first", "third"} & set(culprit["nodes"])
+    text = truexec("verify", path, *words, status=3).stdout
+    assert f"The first kernel to go wrong is {culprit['kernel']}" in text and "`second`" in text

@@ -32,6 +32,10 @@ pub struct KernelCheck {
     pub differing: usize,
     /// Those that are infinite or NaN on the device.
     pub not_finite: usize,
+    /// Those that are the greatest number of an 8-bit type on the device, as clipped values are.
+    pub saturated: usize,
+    /// The greatest magnitude in the whole buffer on the device.
+    pub greatest: f64,
 }
 
 pub fn check_kernels(compiled: &Compiled, inputs: &[Tensor]) -> Result<Vec<KernelCheck>> {
@@ -74,12 +78,21 @@ fn compare(before: &[u8], got: &Tensor, wanted: &Tensor) -> Result<KernelCheck> 
         elements: 0,
         differing: 0,
         not_finite: 0,
+        saturated: 0,
+        greatest: 0.0,
     };
     let [earlier, ours, theirs] =
         [before, got.bytes(), wanted.bytes()].map(|bytes| bytes.chunks_exact(dtype.size()));
     let changed = itertools::izip!(earlier, ours, theirs).map(|(before, a, b)| a != before || b != before);
     let (got, wanted) = (cast(got, DType::F64)?, cast(wanted, DType::F64)?);
     let (got, wanted) = (got.values::<f64>()?, wanted.values::<f64>()?);
+    check.greatest = got.iter().map(|value| value.abs()).fold(0.0, f64::max);
+    // The least number tells nothing: with a zero point it stands for zero.
+    let end = match dtype {
+        DType::I8 => Some(127.0),
+        DType::F8E4M3 => Some(448.0),
+        _ => None,
+    };
     let (mut squared_error, mut squared_norm) = (0.0, 0.0);
     for (_, &got, &wanted) in itertools::izip!(changed, &*got, &*wanted).filter(|(changed, ..)| *changed) {
         let difference = match (got - wanted).abs() {
@@ -90,6 +103,7 @@ fn compare(before: &[u8], got: &Tensor, wanted: &Tensor) -> Result<KernelCheck> 
         check.elements += 1;
         check.differing += usize::from(difference > 0.0);
         check.not_finite += usize::from(!got.is_finite());
+        check.saturated += usize::from(Some(got) == end);
         check.largest_difference = check.largest_difference.max(difference);
         squared_error += difference * difference;
         squared_norm += if wanted.is_finite() { wanted * wanted } else { 0.0 };
@@ -101,6 +115,42 @@ fn compare(before: &[u8], got: &Tensor, wanted: &Tensor) -> Result<KernelCheck> 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{BuildOptions, Device, Engine};
+    use truexec_onnx::{Graph, Model, Node, ValueInfo};
+
+    /// Three matmuls in a row, of which the second has its weights multiplied by `gain`.
+    fn chain(gain: f64) -> Result<Engine> {
+        let mut graph = Graph::default().with_input(ValueInfo::new("t0", DType::F32, [4, 16]));
+        for (layer, (name, gain)) in
+            [("first", 1.0), ("second", gain), ("third", 1.0)].into_iter().enumerate()
+        {
+            let weights =
+                Tensor::from_fn(DType::F32, [16, 16], |at| (gain * ((at * at + layer) as f64).sin()).into());
+            let node = Node::new("MatMul", [format!("t{layer}"), name.into()], [format!("t{}", layer + 1)]);
+            graph = graph.with_initializer(name, weights).with_node(node.named(name));
+        }
+        let model = Model::new(graph.with_output(ValueInfo::untyped("t3")), 17);
+        Engine::build(model, &Device::cpu(), &BuildOptions::default())
+    }
+
+    #[test]
+    fn a_wrong_kernel_stands_out_from_those_that_read_its_results() -> Result<()> {
+        let (sound, other) = (chain(1.0)?, chain(1.25)?);
+        let inputs = [sound.generate_inputs(0).remove(0).tensor];
+        // A device whose second kernel does not do what the plan says.
+        let faulty = Compiled {
+            plan: sound.0.prepared[0].compiled.plan.clone(),
+            executable: other.0.prepared[0].compiled.executable.clone(),
+            index_limits: Vec::new(),
+        };
+        assert_ne!(faulty.run(&inputs)?, sound.0.prepared[0].compiled.run(&inputs)?);
+        let found = faulty
+            .check_kernels(&inputs)?
+            .into_iter()
+            .map(|check| format!("{} {}: {:.4}", check.kernel, check.nodes.join(" "), check.relative_error));
+        assert_eq!(found.collect_vec(), ["0 first: 0.0000", "1 second: 0.2500", "2 third: 0.0000"]);
+        Ok(())
+    }
 
     #[test]
     fn only_what_a_kernel_wrote_is_compared() -> Result<()> {
