@@ -18,7 +18,7 @@ const HELD_OUT_EVERY: usize = 4;
 const MOST_HELD_OUT: usize = 32;
 /// The inferences on which each layer's sensitivity is measured.
 const RANKING_FEEDS: usize = 4;
-const TIMING: Length = Length::AtLeast(Duration::from_millis(300), 5);
+const TIMING: Length = Length::AtLeast(Duration::from_millis(300), 2);
 
 /// What the search may accept.
 #[derive(Clone, Debug)]
@@ -78,6 +78,7 @@ struct Search<'a> {
     tests: Vec<(Feed, Vec<Tensor>)>,
     candidates: Vec<Candidate>,
     best: Option<(usize, Engine)>,
+    notes: Vec<String>,
     progress: &'a dyn Fn(&str),
 }
 
@@ -102,14 +103,15 @@ pub fn choose_precision(
         tests: Vec::new(),
         candidates: Vec::new(),
         best: None,
+        notes: Vec::new(),
         progress,
     };
     search.hold_out()?;
-    let mut notes = Vec::new();
+    progress("Looking for values beyond FP16");
     let overflows = find_overflows(model, device, options, Samples::open(model, &budget.samples)?)?;
     for overflow in overflows {
         overflow.pin(&mut search.options);
-        notes.push(format!("{overflow}, so it is kept wide"));
+        search.notes.push(format!("{overflow}, so it is kept wide"));
     }
     search.consider(model.clone(), Precision::Fp16, &[])?;
 
@@ -120,7 +122,7 @@ pub fn choose_precision(
         if let Err(error) =
             calibration.and_then(|calibration| search.quantized(calibration, format, precision))
         {
-            notes.push(format!("{precision} is left out: {error:#}"));
+            search.notes.push(format!("{precision} is left out: {error:#}"));
         }
     }
     // On a GPU, FP32 has no tensor cores, and is never the faster.
@@ -131,7 +133,13 @@ pub fn choose_precision(
     let (chosen, engine) = search.best.context(
         "not even FP32 is within the budget: the model's outputs are not finite, or its pins are too narrow",
     )?;
-    Ok(Choice { candidates: search.candidates, chosen, engine, held_out: search.tests.len(), notes })
+    Ok(Choice {
+        candidates: search.candidates,
+        chosen,
+        engine,
+        held_out: search.tests.len(),
+        notes: search.notes,
+    })
 }
 
 impl Search<'_> {
@@ -170,6 +178,16 @@ impl Search<'_> {
         if self.consider(calibration.quantize(&options)?.model, precision, &[])? {
             return Ok(());
         }
+        // Where INT8 has been searched, a second search is worth its time only if it could win.
+        let is_slower = |(best, _): &(usize, Engine)| {
+            self.candidates.last().is_some_and(|own| own.median_ms >= self.candidates[*best].median_ms)
+        };
+        if format != Format::Int8 && self.best.as_ref().is_some_and(is_slower) {
+            self.notes.push(format!(
+                "{precision} is not the fastest even in all layers, so none were tried in float"
+            ));
+            return Ok(());
+        }
         (self.progress)(&format!("Ranking the layers in {precision}"));
         let feeds: Vec<_> = self.feeds(false)?.take(RANKING_FEEDS).try_collect()?;
         let ranked = calibration.sensitivities(&options, &feeds, &Untuned::new(self.device))?;
@@ -189,7 +207,11 @@ impl Search<'_> {
                 failing = count;
             }
         }
-        found.map_or(Ok(()), |model| self.consider(model, precision, &layers[..passing]).map(drop))
+        let Some(model) = found else {
+            self.notes.push(format!("{precision} misses the budget even in its least sensitive layer alone"));
+            return Ok(());
+        };
+        self.consider(model, precision, &layers[..passing]).map(drop)
     }
 
     fn options(&self, precision: Precision) -> BuildOptions {
@@ -220,6 +242,8 @@ impl Search<'_> {
         let inputs = Inputs { given: self.options.inputs.clone(), ..Inputs::default() };
         let mut timing = Options { length: TIMING, ..Options::default() };
         timing.load.transfers = truexec_report::Transfers::None;
+        // The CPU has no clocks to raise, and has just run the first inference.
+        timing.warm_up = (self.device.summary().kind == DeviceKind::Cpu).then_some(Duration::ZERO);
         let median_ms =
             Bench::new(&engine, &inputs)?.run(&timing)?.median_ms().context("nothing was timed")?;
         let is_within = error <= self.budget.max_error;

@@ -4,7 +4,8 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
-use truexec_engine::{Context, Shapes, Tensor};
+use truexec_engine::{Context, Shapes};
+use truexec_quant::Feed;
 use truexec_report::{Arrivals, MixedShape, Report, Sample, Stop};
 
 use crate::bench::{Bench, check_finite, wall_seconds};
@@ -18,8 +19,6 @@ use crate::telemetry::Sensors;
 /// The median of a mixture never settles, so the default lengths are fixed.
 const LENGTH: Duration = Duration::from_secs(3);
 const WARM_UP: Duration = Duration::from_millis(300);
-
-type Feed = Vec<(String, Tensor)>;
 
 impl Bench {
     /// Measures one request at a time, each in the next of `shapes`, on generated inputs.
