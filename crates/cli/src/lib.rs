@@ -6,6 +6,7 @@ mod measure;
 mod open;
 mod precision;
 mod results;
+mod rewriting;
 mod scales;
 mod trtexec;
 

@@ -122,7 +122,7 @@ impl ScaleArgs {
     }
 }
 
-pub fn describe(samples: &Samples) -> String {
+fn describe(samples: &Samples) -> String {
     let ranges = samples
         .ranges()
         .iter()

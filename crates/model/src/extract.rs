@@ -1,6 +1,6 @@
 //! Cuts a model at named tensors. The part keeps the model's metadata and free dimensions.
 
-use crate::{InputShapes, settled_shapes, survey};
+use crate::shapes::{InputShapes, settled_shapes, survey, with_doubled};
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use std::collections::{BTreeMap, HashSet};
@@ -126,17 +126,4 @@ impl<'a> Cuts<'a> {
             _ => Dim::Unknown,
         }
     }
-}
-
-/// `shapes` with the free dimension `dim` twice as large, and its size then.
-pub fn with_doubled(graph: &Graph, shapes: &InputShapes, dim: &Dim) -> (InputShapes, usize) {
-    let (mut shapes, mut doubled) = (shapes.clone(), 0);
-    for input in &graph.inputs {
-        let sizes = shapes.get_mut(&input.name).into_iter().flatten();
-        for (size, _) in sizes.zip(input.shape.iter().flatten()).filter(|(_, own)| *own == dim) {
-            doubled = size.saturating_mul(2).max(1);
-            *size = doubled;
-        }
-    }
-    (shapes, doubled)
 }

@@ -1,11 +1,8 @@
-//! Finds what would go wrong if a model were simply converted to FP16, and a batch axis that is free in name only.
+//! Finds what would go wrong if a model were simply converted to FP16.
 
-use crate::extract::with_doubled;
 use itertools::Itertools;
 use serde::Serialize;
-use truexec_import::{Bindings, survey};
 use truexec_ir::{Graph, Op, ReduceOp, ScalarOp, Value};
-use truexec_onnx::Model;
 use truexec_tensor::DType;
 
 const GREATEST_FP16: f64 = 65504.0;
@@ -80,19 +77,4 @@ fn sums_squares(graph: &Graph, value: Value) -> bool {
             && terms.inputs[0] == terms.inputs[1]
             && terms.origins != node.origins
     }
-}
-
-/// A note if the model declares a free batch, but fails at a batch other than that of `bindings`.
-pub fn false_batch(model: &Model, bindings: Bindings) -> Option<String> {
-    let batch = model
-        .graph
-        .inputs
-        .iter()
-        .find_map(|input| input.shape.as_ref()?.first().filter(|dim| dim.size().is_none()))?;
-    let (shapes, size) = with_doubled(&model.graph, &bindings.shapes, batch);
-    let blocker =
-        survey(model, &Bindings { shapes, ..bindings }, &truexec_cpu::evaluate).ok()?.1.into_iter().next()?;
-    Some(format!(
-        "the first axis is declared free, but at {size} the model fails in {blocker}; `truexec rebatch --batch dynamic` may mend it"
-    ))
 }

@@ -1,7 +1,7 @@
 //! Describes a model without reading its weights. A model that cannot be built is still described.
 
-use crate::hazards::{false_batch, fp16_hazards};
-use crate::{Hazard, InputShapes, settled_shapes};
+use crate::hazards::{Hazard, fp16_hazards};
+use crate::shapes::{InputShapes, settled_shapes, with_doubled};
 use anyhow::Result;
 use itertools::Itertools;
 use serde::Serialize;
@@ -29,8 +29,8 @@ pub struct Inspection {
     pub outputs: Vec<Port>,
     /// The main graph's operators, the costliest and then the commonest first.
     pub operators: Vec<OperatorUse>,
-    /// The main graph's nodes, by label, with the tensors that each gives.
-    pub nodes: Vec<(String, Vec<Port>)>,
+    /// The main graph's nodes, in order.
+    pub nodes: Vec<NodeSummary>,
     /// The elements of all initializers and large constants.
     pub parameters: u64,
     /// Their bytes, by element type.
@@ -64,6 +64,18 @@ pub struct Port {
     pub declared: Option<Vec<String>>,
     /// Its sizes at the shapes that the model was inspected for.
     pub shape: Option<Vec<usize>>,
+}
+
+/// One node of the main graph.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct NodeSummary {
+    /// Its label.
+    pub name: String,
+    /// Its operator.
+    pub operator: String,
+    /// The tensors that it gives.
+    pub outputs: Vec<Port>,
 }
 
 /// The nodes of one operator.
@@ -110,6 +122,7 @@ pub fn inspect(model: &Model, shapes: &InputShapes) -> Result<Inspection> {
 }
 
 /// Like [`inspect`], for the model of an engine, which stores the weights of `weight_types` in narrower types than those.
+#[doc(hidden)]
 pub fn inspect_narrowed(
     model: &Model,
     shapes: &InputShapes,
@@ -147,12 +160,10 @@ pub fn inspect_narrowed(
     }));
 
     let port = |info: &ValueInfo| port(info, imported.as_ref());
-    let results = |node: &Node| {
-        node.outputs
-            .iter()
-            .filter(|name| !name.is_empty())
-            .map(|name| port(&ValueInfo::untyped(name)))
-            .collect()
+    let summarize = |(node, name): (&Node, String)| {
+        let outputs = node.outputs.iter().filter(|name| !name.is_empty());
+        let outputs = outputs.map(|name| port(&ValueInfo::untyped(name))).collect();
+        NodeSummary { name, operator: qualified_name(node), outputs }
     };
     let products = whole.map_or_else(Vec::new, |imported| products(&imported.graph));
     let (parameters, weight_bytes) = weights(model);
@@ -172,7 +183,7 @@ pub fn inspect_narrowed(
         inputs: graph.inputs.iter().map(port).collect(),
         outputs: graph.outputs.iter().map(port).collect(),
         operators: operators(&graph.nodes, &products),
-        nodes: labels(&graph.nodes).into_iter().zip(graph.nodes.iter().map(results)).collect(),
+        nodes: graph.nodes.iter().zip(labels(&graph.nodes)).map(summarize).collect(),
         parameters,
         weight_bytes,
         flops: whole.map(|_| total(&products)),
@@ -186,6 +197,21 @@ pub fn inspect_narrowed(
         blockers,
         notes,
     })
+}
+
+/// A note if the model declares a free batch, but fails at a batch other than that of `bindings`.
+fn false_batch(model: &Model, bindings: Bindings) -> Option<String> {
+    let batch = model
+        .graph
+        .inputs
+        .iter()
+        .find_map(|input| input.shape.as_ref()?.first().filter(|dim| dim.size().is_none()))?;
+    let (shapes, size) = with_doubled(&model.graph, &bindings.shapes, batch);
+    let blocker =
+        survey(model, &Bindings { shapes, ..bindings }, &truexec_cpu::evaluate).ok()?.1.into_iter().next()?;
+    Some(format!(
+        "the first axis is declared free, but at {size} the model fails in {blocker}; `truexec rebatch --batch dynamic` may mend it"
+    ))
 }
 
 fn port(info: &ValueInfo, imported: Option<&Imported>) -> Port {

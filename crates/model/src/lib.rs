@@ -30,31 +30,13 @@ mod hazards;
 mod inspect;
 mod opset;
 mod rebatch;
+mod shapes;
 
 pub use extract::extract;
 pub use hazards::{Hazard, HazardKind};
-pub use inspect::{Blocker, Inspection, OperatorUse, Port, Quantization, inspect, inspect_narrowed};
+pub use inspect::{
+    Blocker, Inspection, NodeSummary, OperatorUse, Port, Quantization, inspect, inspect_narrowed,
+};
 pub use opset::raise_opset;
 pub use rebatch::{Batch, Edit, Proof, RebatchOptions, Rebatched, rebatch};
-
-use anyhow::Result;
-use std::collections::BTreeMap;
-use truexec_import::{Bindings, Imported};
-use truexec_onnx::Model;
-
-/// The shapes of inputs, by name. An input whose shape the model fixes may be left out.
-pub type InputShapes = BTreeMap<String, Vec<usize>>;
-
-/// As much of `model` as can be imported at `shapes`, and what stands in the way of the rest.
-fn survey(model: &Model, shapes: &InputShapes) -> Result<(Imported, Vec<truexec_import::Blocker>)> {
-    let bindings = Bindings { shapes: shapes.clone(), ..Bindings::default() };
-    truexec_import::survey(model, &bindings, &truexec_cpu::evaluate)
-}
-
-/// The shape of each input, if `given` and the model settle them all.
-fn settled_shapes(model: &Model, given: &InputShapes) -> Option<InputShapes> {
-    let inputs = model.graph.inputs.iter();
-    inputs
-        .map(|input| Some((input.name.clone(), given.get(&input.name).cloned().or(input.fixed_shape())?)))
-        .collect()
-}
+pub use shapes::InputShapes;

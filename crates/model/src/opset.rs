@@ -1,7 +1,7 @@
 //! Respells a model for a newer operator set, keeping its meaning and every name in it.
 
 use crate::edit::{Editor, node, set_input};
-use crate::{InputShapes, survey};
+use crate::shapes::{InputShapes, survey};
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use std::collections::BTreeMap;

@@ -1,13 +1,12 @@
 //! `truexec extract`: the part of a model between named tensors.
 
 use super::inspect::describe_port;
-use super::rebatch::load_for_rewriting;
 use crate::Status;
 use crate::console::{note, print};
 use crate::open::ShapeArgs;
+use crate::rewriting::RewriteArgs;
 use anyhow::Result;
 use clap::{ArgGroup, Args};
-use std::path::PathBuf;
 use truexec_model::{InputShapes, extract, inspect};
 use truexec_onnx::Graph;
 use truexec_report::printable;
@@ -15,12 +14,8 @@ use truexec_report::printable;
 #[derive(Args)]
 #[command(group(ArgGroup::new("cuts").args(["from", "to"]).required(true).multiple(true)))]
 pub struct Arguments {
-    /// The ONNX file
-    #[arg(value_name = "ONNX")]
-    model: PathBuf,
-    /// Where the part is written
-    #[arg(short, long, value_name = "OUT")]
-    output: PathBuf,
+    #[command(flatten)]
+    files: RewriteArgs,
     /// The tensors that become inputs. The model's own inputs stay where they are still needed
     #[arg(long, value_name = "A,B")]
     from: Vec<String>,
@@ -41,7 +36,7 @@ fn names(graph: &Graph, lists: &[String]) -> Vec<String> {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Status> {
-    let model = load_for_rewriting(&arguments.model, &arguments.output)?;
+    let model = arguments.files.load()?;
     let shapes = arguments.sizes.settle_if_possible(&model)?;
     let (from, to) = (names(&model.graph, &arguments.from), names(&model.graph, &arguments.to));
     let part =
@@ -49,10 +44,10 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     if let (Err(open), true) = (&shapes, part.graph.outputs.iter().any(|output| output.dtype.is_none())) {
         note(format!("the part does not declare the types of its outputs, because {open}"));
     }
-    part.save(&arguments.output)?;
+    part.save(&arguments.files.output)?;
 
     let (kept, all) = (part.graph.nodes.len(), model.graph.nodes.len());
-    let mut lines = vec![format!("Wrote {}, with {kept} of {all} nodes", arguments.output.display())];
+    let mut lines = vec![format!("Wrote {}, with {kept} of {all} nodes", arguments.files.output.display())];
     let inspection = inspect(&part, &InputShapes::new())?;
     for (side, ports) in [("input ", &inspection.inputs), ("output", &inspection.outputs)] {
         lines.extend(

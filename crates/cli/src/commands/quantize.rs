@@ -1,15 +1,15 @@
 //! `truexec quantize`: a float model becomes a standard Q/DQ model.
 
-use super::rebatch::load_for_rewriting;
 use crate::Status;
 use crate::console::{WrongUsage, note, print};
 use crate::open::{DeviceArgs, ShapeArgs};
-use crate::results::check_targets;
+use crate::results::{check_output, check_targets, sources};
+use crate::rewriting::RewriteArgs;
 use crate::scales::{ScaleArgs, coverage, format_of};
 use anyhow::{Context, Result};
 use clap::Args;
 use itertools::Itertools;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use truexec_engine::Precision;
 use truexec_quant::Layer;
 use truexec_report::printable;
@@ -19,12 +19,8 @@ const MOST_NAMED: usize = 3;
 
 #[derive(Args)]
 pub struct Arguments {
-    /// The ONNX file
-    #[arg(value_name = "ONNX")]
-    model: PathBuf,
-    /// Where the quantized model is written
-    #[arg(short, long, value_name = "OUT")]
-    output: PathBuf,
+    #[command(flatten)]
+    files: RewriteArgs,
     /// int8 or fp8
     #[arg(long, default_value = "int8")]
     precision: Precision,
@@ -46,21 +42,28 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
             arguments.precision
         ))
     })?;
-    let model = load_for_rewriting(&arguments.model, &arguments.output)?;
-    let data = Path::new(arguments.scales.calib.as_deref().unwrap_or_default());
-    let targets = [&arguments.output].into_iter().chain(&arguments.save_cache);
-    check_targets(targets.map(PathBuf::as_path), &[&arguments.model, data])?;
+    let model = arguments.files.load()?;
+    let targets = [&arguments.files.output].into_iter().chain(&arguments.save_cache);
+    check_targets(
+        targets.map(PathBuf::as_path),
+        &sources(&[&arguments.files.model], &[&arguments.scales.calib]),
+    )?;
+    arguments.save_cache.iter().try_for_each(|path| check_output(path, &[]))?;
     let (device, options) = (arguments.device.open()?, arguments.scales.options(format));
     let (calibration, origin) = arguments.scales.calibrate(&model, &device, &arguments.sizes.options())?;
     let quantized = calibration.quantize(&options)?;
     quantized.notes.iter().for_each(note);
-    quantized.model.save(&arguments.output)?;
+    quantized.model.save(&arguments.files.output)?;
     if let Some(path) = &arguments.save_cache {
         calibration.cache(&options)?.save(path)?;
     }
 
     let mut lines = vec![
-        format!("Wrote {} in {format}, at opset {}", arguments.output.display(), quantized.model.opset()),
+        format!(
+            "Wrote {} in {format}, at opset {}",
+            arguments.files.output.display(),
+            quantized.model.opset()
+        ),
         format!("  scales     from {origin}"),
         format!("  quantized  {}", coverage(&quantized)),
     ];

@@ -5,11 +5,11 @@ use crate::console::{WrongUsage, note, print};
 use crate::measure::prepare;
 use crate::open::{ModelArgs, data_reader};
 use crate::precision::Asked;
-use crate::results::{check_targets, write};
+use crate::results::{check_targets, sources, write};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use itertools::Itertools;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use truexec_bench::{Deviation, Inputs, Verification, usual_error, verify};
 use truexec_engine::{BuildOptions, Device, Engine, EngineFile, Model, Precision, Tensor};
 use truexec_report::{printable, to_json};
@@ -38,8 +38,8 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<Status> {
     let Arguments { model: path, inputs, expected, reference, json, build } = arguments;
-    let data = [inputs, expected].map(|source| Path::new(source.as_deref().unwrap_or_default()));
-    check_targets(json.as_deref(), &[path, reference.as_ref().unwrap_or(path), data[0], data[1]])?;
+    let models = [path.as_path(), reference.as_ref().unwrap_or(path)];
+    check_targets(json.as_deref(), &sources(&models, &[inputs, expected, &build.scales.calib]))?;
     let budget = build.max_error.filter(|_| build.precision == Some(Asked::Best));
     let opened = ModelArgs { max_error: budget, ..build.clone() }.open(path, inputs.as_deref())?;
     let (engine, given) = (opened.engine.clone(), opened.inputs.len());

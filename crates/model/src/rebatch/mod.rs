@@ -4,8 +4,7 @@ mod follow;
 mod proof;
 mod repair;
 
-use crate::extract::with_doubled;
-use crate::{InputShapes, settled_shapes};
+use crate::shapes::{InputShapes, settled_shapes, with_doubled};
 use anyhow::{Context, Result, bail, ensure};
 use follow::{Follower, Rewritten};
 use itertools::Itertools;
@@ -17,6 +16,7 @@ use truexec_onnx::{Dim, Model, ValueInfo};
 
 /// The batch size that a model is given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Batch {
     /// This many samples.
     Fixed(usize),

@@ -2,7 +2,7 @@
 
 use super::follow::Rewritten;
 use super::{Original, Place, Proof};
-use crate::{InputShapes, survey};
+use crate::shapes::{InputShapes, survey};
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use std::collections::HashMap;
@@ -151,10 +151,9 @@ impl Trial<'_> {
                 let part = |(name, tensor): (&String, &Tensor)| match self.new.places.get(name) {
                     Some(place) if place.is_new && !is_new => Ok(tensor.clone()),
                     Some(&place) => part_of(tensor, place, batch, sample),
-                    None if imported.tensors.contains_key(name) && self.batch != self.original.batch => {
+                    None if imported.tensors.contains_key(name) || self.batch == self.original.batch => {
                         Ok(tensor.clone())
                     }
-                    None if self.batch == self.original.batch => Ok(tensor.clone()),
                     None => {
                         ensure!(
                             tensor.shape().first() == Some(&batch),

@@ -158,7 +158,7 @@ impl Page {
                 .nodes
                 .iter()
                 .filter(|_| lists_nodes)
-                .map(|(label, ports)| [label.clone(), results(ports)]),
+                .map(|node| [node.name.clone(), results(&node.outputs)]),
         );
     }
 
