@@ -108,6 +108,8 @@ def test_made_up_scales_mark_the_model_the_engine_and_the_report(truexec):
     assert "timing only" in built.stderr and "timing only" in truexec("inspect", "e").stdout
     report = bench(truexec, "e")
     assert report["precision"]["synthetic_scales"] and "int8-without-qdq" in codes(report)
+    words = ["--precision", "int8", "--batch", 1, "--iterations", 1, "--warm-up", 0]
+    assert "timing only" in truexec("sweep", "q.onnx", *words).stdout
 
 
 @pytest.mark.parametrize("command", [["build", "-o", "e"], ["bench"], ["run"], ["sweep"], ["verify"]])

@@ -192,3 +192,5 @@ def test_the_search_needs_a_budget_and_samples_to_hold_out(truexec):
     truexec.fails(*words, saying=["--calib DATA --max-error"], status=2)
     words += ["--max-error", 0.1, "--calib", truexec.save_arrays({"x": floats(1, 4, 64)})]
     truexec.fails(*words, saying=["only one inference"])
+    truexec.save_arrays({"x": floats(4, 4, 64)})
+    truexec.fails(*words, "--exclude", "sideways", saying=["is named `sideways`"])

@@ -117,12 +117,15 @@ pub fn choose_precision(
 
     progress("Calibrating");
     let calibration = Calibration::measure(model, search.feeds(false)?, &Untuned::new(device));
-    for (format, precision) in [(Format::Int8, Precision::Int8), (Format::Fp8, Precision::Fp8)] {
-        let calibration = calibration.as_ref().map_err(|error| anyhow::anyhow!("{error:#}"));
-        if let Err(error) =
-            calibration.and_then(|calibration| search.quantized(calibration, format, precision))
-        {
-            search.notes.push(format!("{precision} is left out: {error:#}"));
+    match &calibration {
+        Err(error) => search.notes.push(format!("8 bits are left out: {error:#}")),
+        Ok(calibration) => {
+            calibration.check_patterns(&budget.quantization)?;
+            for (format, precision) in [(Format::Int8, Precision::Int8), (Format::Fp8, Precision::Fp8)] {
+                if let Err(error) = search.quantized(calibration, format, precision) {
+                    search.notes.push(format!("{precision} is left out: {error:#}"));
+                }
+            }
         }
     }
     // On a GPU, FP32 has no tensor cores, and is never the faster.

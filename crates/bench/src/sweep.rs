@@ -155,6 +155,9 @@ pub fn sweep_adapted(
         bail!("no point could be measured: {reason}");
     }
     let mut sweep = Sweep::new("", points, grid.latency_limit_ms);
+    if variants.iter().any(|(_, model, _)| model.metadata.contains_key(Model::SYNTHETIC_SCALES)) {
+        sweep.notes.push("The 8-bit scales are made up, so those points are good for timing only.".into());
+    }
     sweep.notes.extend(rebatched.map(|Rebatched { original_batch, edits, proof, .. }| {
         let changed = if edits.is_empty() { "no node".into() } else { edits.iter().map(|edit| &edit.node).join(", ") };
         format!(

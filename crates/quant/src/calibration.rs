@@ -161,8 +161,8 @@ impl Calibration {
         Ok(Quantized { model, layers: layers.into_values().collect(), notes })
     }
 
-    /// The products that are to be quantized.
-    pub(crate) fn chosen(&self, options: &Options) -> Result<Vec<&Product>> {
+    /// Fails if `options` include or exclude a pattern that matches no layer.
+    pub fn check_patterns(&self, options: &Options) -> Result<()> {
         let Network { products, labels, unfit, .. } = &self.network;
         for pattern in options.include.iter().chain(&options.exclude) {
             let mut names =
@@ -173,6 +173,13 @@ impl Calibration {
                 labels[products[0].node]
             );
         }
+        Ok(())
+    }
+
+    /// The products that are to be quantized.
+    pub(crate) fn chosen(&self, options: &Options) -> Result<Vec<&Product>> {
+        self.check_patterns(options)?;
+        let Network { products, labels, .. } = &self.network;
         let chosen =
             products.iter().filter(|product| self.float_because(product, options).is_none()).collect_vec();
         if chosen.is_empty() {
