@@ -112,10 +112,11 @@ def test_made_up_scales_mark_the_model_the_engine_and_the_report(truexec):
     assert "timing only" in truexec("sweep", "q.onnx", *words).stdout
 
 
-@pytest.mark.parametrize("command", [["build", "-o", "e"], ["bench"], ["run"], ["sweep"], ["verify"]])
+@pytest.mark.parametrize("command", ["build -o e", "bench", "run --inputs inputs.npz", "sweep", "verify"])
 def test_8_bits_without_scales_is_an_error_that_shows_the_command(truexec, command):
     saying = ["no Q/DQ nodes", "truexec quantize MODEL", "--precision int8 --calib DATA"]
-    truexec.fails(command[0], truexec.save(perceptron()), *command[1:], "--precision", "int8", saying=saying)
+    truexec.save_arrays({"x": floats(1, 256)})
+    truexec.fails(*command.split(), truexec.save(perceptron()), "--precision", "int8", saying=saying)
 
 
 def test_commands_quantize_on_the_way_and_take_free_sizes_from_the_samples(truexec):
