@@ -203,6 +203,8 @@ def test_no_flag_is_dropped_in_silence(trtexec):
         ("--onnx=m.onnx --shapes=x:1x256 --batch=1000", "--batch=1000 cannot be run"),
         ("--onnx=m.onnx --shapes=input:1x256", "its inputs are `x`"),
         ("--onnx=a.onnx", "give them with --shapes=ids:1xN,mask:1xN"),
+        ("--onnx=m.onnx --optShapes=x:2x256 --shapes=x:3x256", "with --minShapes and --maxShapes"),
+        ("--onnx=m.onnx --optShapes=x:4x256 --maxShapes=x:3x256", "--optShapes must lie between --minShapes"),
         ("--onnx=m.onnx --useDLACore=0", "DLA"),
         ("--onnx=m.onnx --plugins=a.so", "plugins"),
         ("--onnx=m.onnx --useCUDAgraph", "is it --useCudaGraph?"),

@@ -71,6 +71,24 @@ mod tests {
     }
 
     #[test]
+    fn each_crate_is_ready_to_be_published() -> Result<()> {
+        let promised = std::fs::read_to_string(root().join("docs/compatibility.md"))?;
+        for name in LAYERS.split(' ') {
+            let folder = root().join("crates").join(name);
+            let read = |file: &str| std::fs::read_to_string(folder.join(file)).unwrap_or_default();
+            for licence in ["LICENSE-APACHE", "LICENSE-MIT"] {
+                assert!(!read(licence).is_empty(), "link {licence} into crates/{name}");
+            }
+            let is_public = promised.contains(&format!("| `truexec-{name}` |"));
+            let is_internal = read("Cargo.toml").contains(r#"description = "Internal"#);
+            assert!(is_public != is_internal || ["cli", "python"].contains(&name), "is {name} public?");
+            let is_shown = read("src/lib.rs").contains("//! ```") && folder.join("examples").is_dir();
+            assert!(is_shown || !is_public, "{name} needs a doctest on its front page, and an example");
+        }
+        Ok(())
+    }
+
+    #[test]
     fn dependencies_point_one_way() -> Result<()> {
         let metadata: Value =
             serde_json::from_str(&command(["metadata", "--no-deps", "--format-version=1"]).read()?)?;

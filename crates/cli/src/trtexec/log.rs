@@ -33,7 +33,14 @@ fn complain(severity: char, text: impl Display) {
 
 /// The engine's remedies name truexec's own options. This gives the ones that work here.
 fn in_dialect(message: &str) -> String {
-    let message = message.replace("--dim batch=N sets it", "--shapes sets it");
+    const SPELLINGS: [(&str, &str); 4] = [
+        ("--dim batch=N sets it", "--shapes sets it"),
+        ("--shapes must lie", "--optShapes must lie"),
+        ("--min-shapes", "--minShapes"),
+        ("--max-shapes", "--maxShapes"),
+    ];
+    let message =
+        SPELLINGS.iter().fold(message.to_owned(), |text, (ours, theirs)| text.replace(ours, theirs));
     match message
         .split_once("give them with ")
         .and_then(|(start, rest)| Some((start, rest.split_once("--shapes ")?.1)))

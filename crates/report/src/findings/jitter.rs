@@ -153,7 +153,7 @@ fn others(positions: &[usize], count: usize) -> Vec<usize> {
 /// When the slow iterations came: their period if they have one, and otherwise their positions.
 fn rhythm(report: &Report, slow: &[usize]) -> String {
     let stride = report.samples.averaged_over.unwrap_or(1);
-    let positions: Vec<f64> = bursts(slow).map(|position| (position * stride) as f64).collect();
+    let positions: Vec<f64> = bursts(slow).map(|position| position as f64 * stride as f64).collect();
     let moments: Vec<f64> = bursts(slow).filter_map(|at| report.samples.start_ms.get(at).copied()).collect();
     match (period(&moments), period(&positions)) {
         (Some(period_ms), Some(iterations)) => {
