@@ -76,6 +76,9 @@ def test_an_engine_keeps_the_precision_that_it_was_built_in(truexec):
     inputs = truexec.save_arrays({"x": floats(1, 256)})
     truexec("run", "e", "--inputs", inputs, "--precision", "fp16")
     truexec.fails("run", "e", "--inputs", inputs, "--precision", "fp32", saying=["not built with"], status=2)
+    truexec.fails("run", "e", "--inputs", inputs, "--max-error", 0.1, saying=["were settled"], status=2)
+    truexec.fails("run", "e", "--inputs", inputs, "--memory-limit", "1K", saying=["the limit is 1024"])
+    truexec("run", "e", "--inputs", inputs, "--memory-limit", "1M")
 
 
 def test_a_failed_build_leaves_every_file_as_it_was(truexec):

@@ -389,6 +389,12 @@ def test_one_number_written_through_a_mask_needs_no_cpu_segment(truexec, fill, i
     assert ("CPU segment" in truexec("build", "model.onnx", "-o", "e").stderr) != is_uniform
 
 
+def test_a_floored_quotient_is_exact_in_fp16(truexec):
+    inputs = {"x": 41 * np.arange(64, dtype="f")}
+    path = truexec.save(graph("q = Div(x, width) y = Floor(q)", inputs, width=np.float32(41)))
+    assert truexec.run(path, inputs, "--precision", "fp16")["y"].tolist() == list(range(64))
+
+
 def test_an_open_loop_runs_in_the_cpu_segment(truexec):
     path = truexec.save(
         graph(DOUBLING % ("Less(m, limit)", '"", yes'), {"x": reals(1, 2)}, limit=np.float32(100), yes=True)

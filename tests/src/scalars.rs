@@ -30,7 +30,16 @@ pub fn cases() -> Vec<Case> {
             computes.then(|| Case::new(&format!("scalar/{dtype}"), Precision::Fp32, tolerance, draw)),
         ]
     };
-    TYPES.into_iter().flat_map(case).flatten().collect()
+    let whole = Case::new("scalar/whole_quotients", Precision::Fp16, 0.0, whole_quotients);
+    TYPES.into_iter().flat_map(case).flatten().chain([whole]).collect()
+}
+
+/// Exact multiples of a divisor whose reciprocal is rounded down, known in the build and only in the run.
+fn whole_quotients(sketch: &mut Sketch) -> Result<Vec<Value>> {
+    let x = sketch.given(Tensor::from_fn(F32, [64], |k| (41.0 * k as f64).into()));
+    let divisor = sketch.given(Tensor::from_fn(F32, [1], |_| 41.0.into()));
+    let quotients = [sketch.map_scalar(Div, x, 41.0)?, sketch.map(Div, &[x, divisor])?];
+    Ok(vec![sketch.map(Floor, &[quotients[0]])?, sketch.cast(quotients[1], I64)?])
 }
 
 fn edges(dtype: DType) -> Vec<Scalar> {

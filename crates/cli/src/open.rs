@@ -149,10 +149,19 @@ pub fn open(
     let device = &arguments.device;
     let milliseconds = |started: Instant| Some(started.elapsed().as_secs_f64() * 1e3);
     let opened = if EngineFile::is_engine(path) {
-        let built_with = EngineFile::open(path)?.options()?;
+        let file = EngineFile::open(path)?;
+        let built_with = file.options()?;
         check_agreement(&options, &built_with)?;
+        let needed = file.summary().weight_bytes.saturating_add(file.summary().arena_bytes);
+        if let Some(limit) = options.memory_limit.filter(|&limit| limit < needed) {
+            bail!(
+                "the engine needs {needed} bytes, and the limit is {limit}; raise it, or build a smaller engine"
+            );
+        }
         ensure!(
-            !arguments.scales.is_given() && arguments.precision != Some(Asked::Best),
+            !arguments.scales.is_given()
+                && arguments.max_error.is_none()
+                && arguments.precision != Some(Asked::Best),
             WrongUsage(
                 "an engine's precision and scales were settled when it was built; give its ONNX file".into()
             )

@@ -227,7 +227,8 @@ impl<'a, 'source> Body<'a, 'source> {
     }
 
     fn apply(&mut self, frame: &mut Frame, op: ScalarOp, operands: &[Register], dtype: DType) -> Vec<String> {
-        let (program, is_approximate) = (self.program, self.source.generator.is_approximate);
+        let is_exact = op == ScalarOp::Div && self.source.generator.divides_exactly;
+        let (program, is_approximate) = (self.program, self.source.generator.is_approximate && !is_exact);
         let gates =
             |gate: Register, x: Register| program[gate].action == Action::Apply(ScalarOp::Sigmoid, vec![x]);
         if let (ScalarOp::Mul, &[a, b], DType::F32, true) = (op, operands, dtype, is_approximate)

@@ -63,13 +63,19 @@ impl Machine {
 pub struct Generator<'a> {
     buffers: &'a [Buffer],
     is_approximate: bool,
+    divides_exactly: bool,
     machine: Machine,
 }
 
 impl<'a> Generator<'a> {
     /// A generator for the kernels of `plan`.
     pub fn new(plan: &'a Plan, machine: Machine) -> Self {
-        Self { buffers: &plan.buffers, is_approximate: plan.is_approximate, machine }
+        Self {
+            buffers: &plan.buffers,
+            is_approximate: plan.is_approximate,
+            divides_exactly: plan.divides_exactly,
+            machine,
+        }
     }
 
     /// The tactics that can run `work`, the most promising first. There is at least one.

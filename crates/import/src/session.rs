@@ -111,11 +111,7 @@ impl<'a> Session<'a> {
 
     /// The outputs of `node`, which are [`Item::Later`] if it needs a value that only a run gives.
     pub fn run_node(&self, node: &Node, label: &Arc<str>, scope: &Scope) -> Result<Vec<Item>> {
-        self.node_count.set(self.node_count.get() + 1);
-        ensure!(
-            self.node_count.get() <= MOST_NODES,
-            "the model has over {MOST_NODES} nodes once its functions and loops are written out"
-        );
+        self.count_node()?;
         let step = self.steps.borrow().len();
         match self.call(node, label, scope) {
             Err(error) if error.is::<Deferred>() => {
@@ -134,6 +130,18 @@ impl<'a> Session<'a> {
             }
             outputs => outputs,
         }
+    }
+
+    fn count_node(&self) -> Result<()> {
+        // One node of a model becomes a few of the graph, but a recurrent layer becomes thousands.
+        const USUAL_EXPANSION: usize = 4;
+        self.node_count.set(self.node_count.get() + 1);
+        let count = self.node_count.get().max(self.builder.borrow().graph().nodes.len() / USUAL_EXPANSION);
+        ensure!(
+            count <= MOST_NODES,
+            "the model has over {MOST_NODES} nodes once its functions and loops are written out"
+        );
+        Ok(())
     }
 
     /// The outputs of a branch or a loop's body, which sees the names of `outer`.
@@ -177,6 +185,8 @@ impl<'a> Session<'a> {
         if let Some(failure) = self.failure.take() {
             return Err(failure);
         }
+        // A body without nodes takes time too.
+        self.count_node()?;
         for (node, own_label) in nodes.iter().zip(labels(nodes)) {
             let outputs = self.run_node(node, &format!("{owner}/{own_label}").into(), scope);
             scope.bind(&node.outputs, outputs.with_context(|| format!("in its node `{own_label}`"))?);
@@ -192,6 +202,7 @@ impl<'a> Session<'a> {
             return self.inline(function, node, inputs, label, scope);
         };
         self.builder.borrow_mut().set_origins([label.clone()]);
+        inputs.iter().try_for_each(|input| self.check_rank(input, "its input"))?;
         let usage = Usage::default();
         let call = Call { session: self, node, label, scope, inputs: &inputs, usage: &usage, widens: false };
         let outputs = operator.import(call);
@@ -200,12 +211,14 @@ impl<'a> Session<'a> {
         if let Some(extra) = node.outputs.iter().skip(outputs.len()).find(|name| !name.is_empty()) {
             return Err(anyhow!("its output `{extra}` is not supported"));
         }
-        for output in &outputs {
-            let rank =
-                if let Item::Tensor(value) = output { self.builder.borrow().shape(*value).len() } else { 0 };
-            ensure!(rank <= MOST_AXES, "its result has {rank} axes, and the limit is {MOST_AXES}");
-        }
+        outputs.iter().try_for_each(|output| self.check_rank(output, "its result"))?;
         Ok(outputs)
+    }
+
+    fn check_rank(&self, item: &Item, role: &str) -> Result<()> {
+        let rank = if let Item::Tensor(value) = item { self.builder.borrow().shape(*value).len() } else { 0 };
+        ensure!(rank <= MOST_AXES, "{role} has {rank} axes, and the limit is {MOST_AXES}");
+        Ok(())
     }
 
     fn inline(

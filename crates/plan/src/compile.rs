@@ -3,12 +3,12 @@
 use crate::layout::{Arrangement, Layout};
 use crate::lower::Lowering;
 use crate::operands::Operands;
-use crate::precision::{feeds_a_product, storage_types};
+use crate::precision::{feeds_a_product, needs_exact_division, storage_types};
 use crate::rewrite::{Rewritten, rewrite};
 use crate::schedule::schedule;
 use crate::sites::Sites;
 use crate::{Action, BufferId, Kernel, Options, Place, Plan, Port, Program, Register, arena};
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use itertools::{Either, Itertools};
 use std::collections::{HashMap, HashSet};
 use truexec_ir::{Constant, Graph, Op, ScalarOp, Value};
@@ -16,7 +16,9 @@ use truexec_tensor::DType;
 
 /// Turns a graph into kernels and buffers.
 pub fn compile(graph: &Graph, options: &Options) -> Result<Plan> {
-    let Rewritten { graph, model_flops } = &rewrite(graph, options)?;
+    check_concatenations(graph)?;
+    let divides_exactly = needs_exact_division(graph);
+    let Rewritten { graph, model_flops } = &rewrite(graph, options, divides_exactly)?;
     let storage = &storage_types(graph, options);
     let sites = &Sites::find(graph);
 
@@ -51,10 +53,28 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<Plan> {
         arena_bytes: 0,
         narrowed: Vec::new(),
         is_approximate: options.is_narrow(),
+        divides_exactly,
     };
     plan.narrowed = narrowed_weights(&plan, &layout);
     arena::pack(&mut plan);
     Ok(plan)
+}
+
+/// Each part is written to each of its places, and a few nodes that double a tensor make any number of those.
+fn check_concatenations(graph: &Graph) -> Result<()> {
+    const MOST_PARTS: usize = 1 << 17;
+    let mut parts = Vec::with_capacity(graph.nodes.len());
+    for node in &graph.nodes {
+        let count =
+            if let Op::Concat(_) = node.op { node.inputs.iter().map(|part| parts[part.0]).sum() } else { 1 };
+        ensure!(
+            count <= MOST_PARTS,
+            "node `{}` joins {count} parts, and the limit is {MOST_PARTS}; repeat a tensor with Tile",
+            node.origins.join(", ")
+        );
+        parts.push(count);
+    }
+    Ok(())
 }
 
 /// Concatenations are placed before anything else, so that their parts are only ever written in place.

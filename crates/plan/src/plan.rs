@@ -23,6 +23,8 @@ pub struct Plan {
     pub narrowed: Vec<(String, DType)>,
     /// Whether functions like `Exp` may be off by as much as the rounding to a 16-bit float.
     pub is_approximate: bool,
+    /// Whether `Div` must be correctly rounded even so, because a quotient is cut to a whole number.
+    pub divides_exactly: bool,
 }
 
 /// An input or an output.

@@ -113,3 +113,24 @@ pub fn feeds_a_product(graph: &Graph) -> Vec<bool> {
     }
     feeds
 }
+
+/// Whether a quotient is cut to a whole number or tested for equality. There an ulp matters: 41 times the
+/// reciprocal of 41 is just under one.
+pub fn needs_exact_division(graph: &Graph) -> bool {
+    use ScalarOp::*;
+    let mut is_quotient = vec![false; graph.nodes.len()];
+    for (value, node) in graph.values().zip(&graph.nodes).filter(|(_, node)| !node.is_constant) {
+        let reads_one = node.inputs.iter().any(|input| is_quotient[input.0]);
+        is_quotient[value.0] = match node.op {
+            Op::Map(Floor | Ceil | Rem | Equal) if reads_one => return true,
+            Op::Map(Cast) if reads_one && node.dtype.is_integer() => return true,
+            Op::Map(Quantize) => false,
+            Op::Map(Div) => node.dtype.is_float(),
+            Op::Map(_) | Op::View { .. } | Op::Concat(_) | Op::Gather { .. } => {
+                reads_one && node.dtype.is_float()
+            }
+            _ => false,
+        };
+    }
+    false
+}

@@ -73,6 +73,7 @@ impl EngineFile {
     }
 
     /// Like [`EngineFile::open`], for a file's contents.
+    #[doc(hidden)]
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
         let bytes = bytes.into();
         let reach = |needed: u64| {
@@ -148,6 +149,7 @@ impl EngineFile {
     }
 
     /// The model's own type of each weight that is stored in a narrower one.
+    #[doc(hidden)]
     pub fn narrowed_weights(&self) -> Result<BTreeMap<String, DType>> {
         let narrowed =
             self.header.weights.iter().filter_map(|weight| Some((&weight.name, weight.model_dtype?)));

@@ -21,12 +21,14 @@ pub struct Rewritten {
     pub model_flops: HashMap<Arc<str>, u64>,
 }
 
-pub fn rewrite(graph: &Graph, options: &Options) -> Result<Rewritten> {
+pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Result<Rewritten> {
     let mut model_flops = HashMap::new();
     // Assigned and not shadowed, so that each graph is freed as soon as the next is made.
     let mut graph = apply(graph, requantize::cancel)?;
     graph = apply(&graph, |pass, value| scales::hoist(pass, value, options))?;
-    graph = apply(&graph, |pass, value| elementwise::multiply_by_reciprocal(pass, value, options))?;
+    if !divides_exactly {
+        graph = apply(&graph, |pass, value| elementwise::multiply_by_reciprocal(pass, value, options))?;
+    }
     graph = apply(&graph, |pass, value| elementwise::merge_factors(pass, value, options))?;
     graph = apply(&graph, |pass, value| siblings::merge(pass, value, options))?;
     graph = apply(&graph, elementwise::map_before_concat)?;
