@@ -1,11 +1,13 @@
 """Checks that the time of a build grows linearly with the nodes, and its memory with the weights.
 
-    python scaling.py TRUEXEC [--device cpu|cuda] [--nodes 10000] [--megabytes 1000] [--repeats 3] [KIND ...]
+    python scaling.py TRUEXEC [--device cpu|cuda] [--nodes 10000] [--megabytes 1000] [--repeats 3]
+                      [--instructions] [KIND ...]
 
 Each kind of graph is built with a tenth of `--nodes` and with all of them. The figure is the least processor
-time of `--repeats` builds, which other programs disturb less than they do the clock. Each kind of weights is
-built in FP32 and in FP16, and the figure is the peak resident memory, the mapped file included.
-The status is 1 if a figure is beyond its limit.
+time of `--repeats` builds, which other programs disturb less than they do the clock. `--instructions` counts
+instructions with Valgrind instead, which nothing disturbs. Each kind of weights is built in FP32 and in FP16,
+and the figure is the peak resident memory, the mapped file included. The status is 1 if a figure is beyond
+its limit.
 """
 
 from __future__ import annotations
@@ -182,12 +184,12 @@ def write(kind, size, path):
     return path
 
 
-def build(options, model, precision):
+def build(options, model, precision, prefix=()):
     """The processor's seconds and the peak bytes of one build."""
     words = ["build", model, "-o", model.with_suffix(".engine"), "--precision", precision]
     with tempfile.TemporaryFile("w+") as log:
         child = subprocess.Popen(
-            [options.truexec, *words, "--device", options.device], stdout=log, stderr=log
+            [*prefix, options.truexec, *words, "--device", options.device], stdout=log, stderr=log
         )
         _, child.returncode, usage = os.wait4(child.pid, 0)
         log.seek(0)
@@ -196,11 +198,21 @@ def build(options, model, precision):
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
 
 
+def instructions(options, model):
+    counts = model.with_suffix(".counts")
+    counter = ["valgrind", "--tool=cachegrind", "--cache-sim=no", f"--cachegrind-out-file={counts}"]
+    build(options, model, "fp16", counter)
+    return int(counts.read_text().rsplit("summary:", 1)[1])
+
+
 def check_time(options, kind, folder):
     models = [write(kind, size, folder / f"{size}.onnx") for size in (options.nodes // 10, options.nodes)]
-    rounds = [[build(options, model, "fp16")[0] for model in models] for _ in range(options.repeats)]
-    small, large = np.min(rounds, axis=0)
-    print(f"{kind.__name__:24}{small:8.3f} s{large:8.3f} s{large / small:7.1f} times", flush=True)
+    if options.instructions:
+        unit, (small, large) = "G", (instructions(options, model) / 1e9 for model in models)
+    else:
+        rounds = [[build(options, model, "fp16")[0] for model in models] for _ in range(options.repeats)]
+        unit, (small, large) = "s", np.min(rounds, axis=0)
+    print(f"{kind.__name__:24}{small:8.3f} {unit}{large:8.3f} {unit}{large / small:7.1f} times", flush=True)
     return large <= MOST_GROWTH * small
 
 
@@ -223,6 +235,7 @@ def main():
     parser.add_argument("--nodes", type=int, default=10_000)
     parser.add_argument("--megabytes", type=int, default=1000)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--instructions", action="store_true")
     options = parser.parse_intermixed_args()
     kinds = {kind.__name__: kind for kind in GRAPHS + WEIGHTS}
     if unknown := set(options.kinds) - set(kinds):

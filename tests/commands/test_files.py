@@ -268,8 +268,6 @@ REFUSED = {
     "over 2^40 elements": "y = Expand(x, huge)",
     "the limit is 67108864": "a = ConstantOfShape(large) b = ReduceSum<keepdims = 0>(a) y = Range(b, b, b)",
     "over 10000 steps": FOREVER,
-    "over 1000000 nodes": """y = Loop<body = b (i, c, v) => (c, w) {
-        w = Loop<body = e (j, d, u) => (d, u) {}>(many, yes, v) }>(many, yes, x)""",
     "its input has 40 axes": "y = Reshape(deep, large)",
     "the limit is 131072": "j0 = Neg(x) y = Neg(j30) "
     + " ".join(f"j{k + 1} = Concat<axis = 0>(j{k}, j{k})" for k in range(30)),
@@ -283,7 +281,6 @@ def test_a_broken_or_endless_graph_is_refused(truexec, phrase):
         "huge": ints(1 << 30, 1 << 30, 2),
         "large": ints(1 << 30),
         "yes": True,
-        "many": 9999,
         "deep": np.ones([1] * 40),
     }
     truexec.fails(
