@@ -10,6 +10,9 @@ use std::sync::OnceLock;
 /// Names a folder to look in before all others.
 const FOLDER_VARIABLE: &str = "TRUEXEC_NVRTC";
 
+/// The release of JetPack 6.0. That of CUDA 12.0 lacks an instruction, and aborts on some kernels.
+const OLDEST: Version = Version(12, 2);
+
 /// The loaded compiler.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -62,7 +65,8 @@ impl Nvrtc {
             None => likely_folders().into_iter().find(|folder| preload(folder, newest)),
         };
         let wheel = if newest >= 13 { "nvidia-cuda-nvrtc" } else { "nvidia-cuda-nvrtc-cu12" };
-        let remedy = format!("run `pip install {wheel}`, or set CUDA_HOME to a CUDA {newest} toolkit");
+        let remedy =
+            format!("run `pip install --upgrade {wheel}`, or set CUDA_HOME to a CUDA {newest} toolkit");
         ensure!(is_present(), "NVRTC, which compiles the kernels, was not found; {remedy}");
         let (mut major, mut minor) = (0, 0);
         // SAFETY: the library is present, and writes two integers.
@@ -70,8 +74,8 @@ impl Nvrtc {
         let version = Version(major as u32, minor as u32);
         let fits_driver = driver_version().ok().is_none_or(|driver| version.0 <= driver.0);
         ensure!(
-            version.0 >= 12 && fits_driver,
-            "NVRTC {version} was found, but this driver needs one of CUDA 12 to {newest}; {remedy}, and \
+            version >= OLDEST && fits_driver,
+            "NVRTC {version} was found, but one from {OLDEST} to {newest}.x is needed; {remedy}, and \
              name its folder in {FOLDER_VARIABLE}"
         );
         Ok(Self { version, folder })
