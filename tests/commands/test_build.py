@@ -27,6 +27,15 @@ def test_an_engine_stands_alone_with_weights_as_narrow_as_they_run(truexec, prec
     assert error(outputs, direct) < allowed / 2
 
 
+def test_embeddings_that_are_also_weights_are_held_once(truexec):
+    text = """(int64[5] ids) => (float[5, 1001] y) {
+        e = Gather(table, ids) t = Transpose(table) y = MatMul(e, t) }"""
+    tied, inputs = model(text, table=floats(1001, 100)), {"ids": np.array([0, 1000, 7, -1, 500])}
+    limit = int(1.25 * 2 * 1001 * 100)
+    truexec("build", truexec.save(tied), "-o", "e", "--precision", "fp16", "--memory-limit", limit)
+    assert error(truexec.run("e", inputs), reference(tied, inputs)) < 2e-3
+
+
 def test_changed_weights_are_never_mistaken_for_the_old_ones(truexec):
     inputs = {"x": floats(4, 64)}
     for seed in (1, 2):

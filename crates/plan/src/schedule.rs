@@ -217,8 +217,12 @@ impl Scheduler<'_, '_> {
         let node = &self.graph[value];
         if self.is_table[value.0] && node.dtype == DType::F32 && node.elements() >= LEAST_TABLE_ELEMENTS {
             let dtype = self.options.float_precision(node, node.dtype).operand_type();
+            // A table that is also a product's weights has such a copy already.
+            let tied =
+                self.layout.locations(value).find(|&at| self.layout.buffer(at).dtype == dtype).cloned();
+            let arrangement = Arrangement::row_major(&node.shape);
             return (dtype != node.dtype)
-                .then(|| self.layout.allocate(value, dtype, Arrangement::row_major(&node.shape)));
+                .then(|| tied.unwrap_or_else(|| self.layout.allocate(value, dtype, arrangement)));
         }
         let is_filter = |demand: &Demand| {
             let at = &demand.site.coordinates;
