@@ -1,6 +1,6 @@
 //! A plan with its weights, and the memory in which it runs.
 
-use crate::kernel::Runnable;
+use crate::kernel::{Runnable, buffers};
 use crate::memory::{Block, Memory, Span};
 use crate::panels::{Packing, Panels};
 use crate::{WeightKey, Weights};
@@ -13,7 +13,7 @@ use std::hash::Hash;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
-use truexec_plan::{BufferId, Kernel, Place, Plan, Work};
+use truexec_plan::{BufferId, Kernel, Place, Plan, Product, Work};
 use truexec_tensor::Tensor;
 
 /// The weights that the executables of one model have in common. It keeps none of them alive.
@@ -58,20 +58,28 @@ impl Executable {
     /// Runs the plan's setup and packs its weights, but for those that `shared` already has.
     pub fn new(plan: Arc<Plan>, shared: &Shared) -> Result<Self> {
         let source = Weights::new(&plan);
-        let prepare = |kernel: &Kernel| match &kernel.work {
-            Work::Product(product) if plan[product.b.buffer].is_constant() => {
-                let (packing, id) = (Packing::of(product), product.b.buffer);
-                let pack = || packing.pack(Span::readable(&source.bytes(id)?));
-                Ok(Runnable::new(kernel, Some(shared.packed.get_or_make((source.key(id), packing), pack)?)))
-            }
-            _ => Ok(Runnable::new(kernel, None)),
+        let read = plan.kernels.iter().flat_map(|kernel| buffers(kernel, packable(&plan, kernel).is_some()));
+        let read = read.filter(|&id| plan[id].is_constant()).unique().collect_vec();
+        let weight = |id: BufferId| Ok((id, shared.plain.get_or_make(source.key(id), || source.bytes(id))?));
+        let weights: HashMap<_, _> = read.into_par_iter().map(weight).collect::<Result<_>>()?;
+        let pack = |product: &Product| {
+            let (packing, id) = (Packing::of(product), product.b.buffer);
+            shared.packed.get_or_make((source.key(id), packing), || match weights.get(&id) {
+                Some(bytes) => packing.pack(Span::readable(bytes)),
+                None => packing.pack(Span::readable(&source.bytes(id)?)),
+            })
         };
-        let kernels: Vec<_> = plan.kernels.par_iter().map(prepare).collect::<Result<_>>()?;
-        let read = kernels.iter().flat_map(|kernel| &kernel.buffers).filter(|&&id| plan[id].is_constant());
-        let weight =
-            |&id: &BufferId| Ok((id, shared.plain.get_or_make(source.key(id), || source.bytes(id))?));
-        let weights = read.unique().collect_vec().into_par_iter().map(weight).collect::<Result<_>>()?;
+        let prepare = |kernel| Ok(Runnable::new(kernel, packable(&plan, kernel).map(pack).transpose()?));
+        let kernels = plan.kernels.par_iter().map(prepare).collect::<Result<_>>()?;
         Ok(Self { plan, kernels, weights })
+    }
+}
+
+/// The product of `kernel`, if its `b` can be packed once for all runs.
+fn packable<'a>(plan: &Plan, kernel: &'a Kernel) -> Option<&'a Product> {
+    match &kernel.work {
+        Work::Product(product) if plan[product.b.buffer].is_constant() => Some(product),
+        _ => None,
     }
 }
 

@@ -20,17 +20,12 @@ pub struct Runnable {
 impl Runnable {
     /// `panels` stand for a product's `b`, if that is constant and was packed beforehand.
     pub fn new(kernel: &Kernel, panels: Option<Arc<Panels>>) -> Self {
-        let mut buffers = [kernel.reads(), kernel.writes()].concat();
+        let buffers = buffers(kernel, panels.is_some());
         let (mut sweep, mut score, mut epilogue) = (None, None, None);
         match &kernel.work {
             Work::Fused(fused) => sweep = Some(Sweep::new(fused)),
             Work::Product(product) => {
                 epilogue = Some(Routine::epilogue(&product.epilogue));
-                let loaded = product.epilogue.loads().map(|(buffer, _)| buffer);
-                if panels.is_some() && loaded.chain([product.a.buffer]).all(|other| other != product.b.buffer)
-                {
-                    buffers.retain(|&buffer| buffer != product.b.buffer);
-                }
             }
             Work::Attention(attention) => {
                 score = Some(Routine::score(&attention.score));
@@ -63,6 +58,18 @@ impl Runnable {
         };
         outcome.with_context(|| format!("in node {}", named(kernel)))
     }
+}
+
+/// The buffers that `kernel` needs as they are. A product whose `b` `is_packed` may do without that one.
+pub fn buffers(kernel: &Kernel, is_packed: bool) -> Vec<BufferId> {
+    let mut buffers = [kernel.reads(), kernel.writes()].concat();
+    if let Work::Product(product) = &kernel.work {
+        let mut others = product.epilogue.loads().map(|(buffer, _)| buffer).chain([product.a.buffer]);
+        if is_packed && others.all(|other| other != product.b.buffer) {
+            buffers.retain(|&buffer| buffer != product.b.buffer);
+        }
+    }
+    buffers
 }
 
 fn named(kernel: &Kernel) -> String {

@@ -76,7 +76,7 @@ impl Engine {
             origin: None,
         };
         source.check_ends_of_range(&values)?;
-        let conflict = notes.into_iter().find(|note| note.starts_with("the dimension"));
+        let conflict = notes.into_iter().find(|note| note.starts_with(shapes::CONFLICT));
         let built =
             Self::assemble(source, device, wanted.into_iter().map(|shapes| (shapes, values.clone(), None)));
         let engine = built.map_err(|error| conflict.into_iter().fold(error, anyhow::Error::context))?;

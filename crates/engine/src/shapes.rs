@@ -9,6 +9,9 @@ use std::str::FromStr;
 use truexec_onnx::{Dim, Model, ValueInfo};
 use truexec_tensor::Dims;
 
+/// Starts the note that one name was given two sizes, which may be why a build then fails.
+pub const CONFLICT: &str = "the dimension";
+
 /// Shapes by the names of inputs, written `a:1x384,b:1x384`.
 ///
 /// A name may hold colons and commas, and may be quoted. A model's only input needs no name.
@@ -126,7 +129,7 @@ impl Sizes {
                     let conflict = format!("`{name}` is {size} in `{}`, and {other} elsewhere", input.name);
                     ensure!(!dims.contains_key(name), "{conflict}; give it one size");
                     // Exporters do use one name for unrelated sizes, so the model's nodes decide.
-                    sizes.notes.push(format!("the dimension {conflict}"));
+                    sizes.notes.push(format!("{CONFLICT} {conflict}"));
                     *known = None;
                 }
             }
