@@ -18,10 +18,13 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import ArrayLike
 from onnx import TensorProto, helper, numpy_helper
 
 MOST_GROWTH = 12
@@ -31,55 +34,55 @@ SPARE_BYTES = 500e6
 class Sketch:
     """A graph under construction. `sketch.Add(a, b)` appends a node and returns the name of its result."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         self.graph = onnx.GraphProto(name="scaling")
         self.random = np.random.default_rng(0)
 
-    def __getattr__(self, operator):
-        def append(*inputs, **attributes):
+    def __getattr__(self, operator: str) -> Callable[..., str]:
+        def append(*inputs: str, **attributes: Any) -> str:
             name = f"n{len(self.graph.node)}"
             self.graph.node.append(helper.make_node(operator, inputs, [name], name, **attributes))
             return name
 
         return append
 
-    def input(self, *shape, dtype=TensorProto.FLOAT):
+    def input(self, *shape: int, dtype: int = TensorProto.FLOAT) -> str:
         name = f"x{len(self.graph.input)}"
         self.graph.input.append(helper.make_tensor_value_info(name, dtype, shape))
         return name
 
-    def constant(self, values):
+    def constant(self, values: ArrayLike) -> str:
         name = f"w{len(self.graph.initializer)}"
         self.graph.initializer.append(numpy_helper.from_array(np.asarray(values), name))
         return name
 
-    def weight(self, *shape):
+    def weight(self, *shape: int) -> str:
         return self.constant(self.random.random(shape, np.float32) / 64)
 
-    def until(self, nodes):
+    def until(self, nodes: int) -> Iterator[None]:
         while len(self.graph.node) < nodes:
             yield
 
-    def save(self, outputs, path):
+    def save(self, outputs: list[str], path: Path) -> None:
         self.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
         onnx.save(helper.make_model(self.graph, opset_imports=[helper.make_opsetid("", 17)]), path)
 
 
-def elementwise_chain(g, nodes):
+def elementwise_chain(g: Sketch, nodes: int) -> list[str]:
     x = g.input(4, 64)
     for _ in g.until(nodes):
         x = g.Tanh(g.Add(g.Mul(x, g.weight(64)), g.weight(64)))
     return [x]
 
 
-def view_chain(g, nodes):
+def view_chain(g: Sketch, nodes: int) -> list[str]:
     x, second, end = g.input(nodes + 8), g.constant([1]), g.constant([2**31])
     for _ in g.until(nodes):
         x = g.Slice(x, second, end)
     return [x]
 
 
-def residual_blocks(g, nodes):
+def residual_blocks(g: Sketch, nodes: int) -> list[str]:
     x = g.input(1, 16, 8, 8)
     for _ in g.until(nodes):
         inner = g.Relu(g.Conv(x, g.weight(16, 16, 3, 3), g.weight(16), pads=[1] * 4))
@@ -87,11 +90,11 @@ def residual_blocks(g, nodes):
     return [x]
 
 
-def transformer_layers(g, nodes):
-    def linear(x):
+def transformer_layers(g: Sketch, nodes: int) -> list[str]:
+    def linear(x: str) -> str:
         return g.Add(g.MatMul(x, g.weight(32, 32)), g.weight(32))
 
-    def heads(x, order):
+    def heads(x: str, order: list[int]) -> str:
         target = g.Concat(g.Shape(x, end=2), g.constant([2, 16]), axis=0)
         return g.Transpose(g.Reshape(linear(x), target), perm=order)
 
@@ -104,12 +107,12 @@ def transformer_layers(g, nodes):
     return [x]
 
 
-def fan_out(g, nodes):
+def fan_out(g: Sketch, nodes: int) -> list[str]:
     x = g.Relu(g.input(4, 32))
     return [g.Concat(*(g.Relu(g.MatMul(x, g.weight(32, 32))) for _ in g.until(nodes)), axis=1)]
 
 
-def growing_concatenation(g, nodes):
+def growing_concatenation(g: Sketch, nodes: int) -> list[str]:
     x = joined = g.input(4, 32)
     for _ in g.until(nodes):
         x = g.MatMul(x, g.weight(32, 32))
@@ -117,48 +120,49 @@ def growing_concatenation(g, nodes):
     return [g.Relu(joined)]
 
 
-def many_inputs(g, nodes):
+def many_inputs(g: Sketch, nodes: int) -> list[str]:
     total = g.input(4, 8)
     for _ in g.until(nodes):
         total = g.Add(total, g.Reshape(g.input(32), g.constant([4, 8])))
     return [total]
 
 
-def many_outputs(g, nodes):
+def many_outputs(g: Sketch, nodes: int) -> list[str]:
     x = g.input(4, 8)
     return [g.Add(x, g.weight(8)) for _ in g.until(nodes)]
 
 
-def recurrent_steps(g, nodes):
+def recurrent_steps(g: Sketch, nodes: int) -> list[str]:
     steps = nodes // 20
     return [g.LSTM(g.input(steps, 1, 16), g.weight(1, 64, 16), g.weight(1, 64, 16), hidden_size=16)]
 
 
-def matrices(g, elements):
+def matrices(g: Sketch, elements: int) -> list[str]:
     x = g.input(8, 2048)
     for _ in range(elements // 2048**2):
         x = g.MatMul(x, g.weight(2048, 2048))
     return [x]
 
 
-def one_matrix(g, elements):
+def one_matrix(g: Sketch, elements: int) -> list[str]:
     return [g.MatMul(g.input(8, 2048), g.weight(2048, elements // 2048))]
 
 
-def filters(g, elements):
+def filters(g: Sketch, elements: int) -> list[str]:
     x = g.input(1, 512, 8, 8)
     for _ in range(elements // (512 * 512 * 9)):
         x = g.Conv(x, g.weight(512, 512, 3, 3), pads=[1] * 4)
     return [x]
 
 
-def tied_table(g, elements):
+def tied_table(g: Sketch, elements: int) -> list[str]:
     """A language model's embeddings, which are also the weights of its last layer."""
     table = g.weight(elements // 2048, 2048)
     return [g.MatMul(g.Gather(table, g.input(8, dtype=TensorProto.INT64)), g.Transpose(table))]
 
 
-GRAPHS = [
+Kind = Callable[[Sketch, int], list[str]]
+GRAPHS: list[Kind] = [
     elementwise_chain,
     view_chain,
     residual_blocks,
@@ -169,24 +173,26 @@ GRAPHS = [
     many_outputs,
     recurrent_steps,
 ]
-WEIGHTS = [matrices, one_matrix, filters, tied_table]
+WEIGHTS: list[Kind] = [matrices, one_matrix, filters, tied_table]
 
 
-def draw(kind, size, path):
+def draw(kind: Kind, size: int, path: Path) -> None:
     sketch = Sketch()
     sketch.save(kind(sketch, size), path)
 
 
-def write(kind, size, path):
+def write(kind: Kind, size: int, path: Path) -> Path:
     """In a process of its own, because a child's peak memory starts at that of its parent."""
     with multiprocessing.Pool(1) as pool:
         pool.apply(draw, (kind, size, path))
     return path
 
 
-def build(options, model, precision, prefix=()):
+def build(
+    options: argparse.Namespace, model: Path, precision: str, prefix: Sequence[str] = ()
+) -> tuple[float, int]:
     """The processor's seconds and the peak bytes of one build."""
-    words = ["build", model, "-o", model.with_suffix(".engine"), "--precision", precision]
+    words: list[str | Path] = ["build", model, "-o", model.with_suffix(".engine"), "--precision", precision]
     with tempfile.TemporaryFile("w+") as log:
         child = subprocess.Popen(
             [*prefix, options.truexec, *words, "--device", options.device], stdout=log, stderr=log
@@ -198,14 +204,14 @@ def build(options, model, precision, prefix=()):
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
 
 
-def instructions(options, model):
+def instructions(options: argparse.Namespace, model: Path) -> int:
     counts = model.with_suffix(".counts")
     counter = ["valgrind", "--tool=cachegrind", "--cache-sim=no", f"--cachegrind-out-file={counts}"]
     build(options, model, "fp16", counter)
     return int(counts.read_text().rsplit("summary:", 1)[1])
 
 
-def check_time(options, kind, folder):
+def check_time(options: argparse.Namespace, kind: Kind, folder: Path) -> bool:
     models = [write(kind, size, folder / f"{size}.onnx") for size in (options.nodes // 10, options.nodes)]
     if options.instructions:
         unit, (small, large) = "G", (instructions(options, model) / 1e9 for model in models)
@@ -216,7 +222,7 @@ def check_time(options, kind, folder):
     return large <= MOST_GROWTH * small
 
 
-def check_memory(options, kind, folder):
+def check_memory(options: argparse.Namespace, kind: Kind, folder: Path) -> bool:
     model = write(kind, options.megabytes * 10**6 // 4, folder / "weights.onnx")
     weights = model.stat().st_size
     peaks = {precision: build(options, model, precision)[1] for precision in ("fp32", "fp16")}
@@ -225,7 +231,7 @@ def check_memory(options, kind, folder):
     return max(peaks.values()) <= 2 * weights + SPARE_BYTES
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
