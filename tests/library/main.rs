@@ -5,6 +5,7 @@ mod leaks;
 
 use anyhow::{Context as _, Result, ensure};
 use libtest_mimic::{Arguments, Trial};
+use std::sync::mpsc;
 use truexec_cuda::{DeviceBuffer, Gpu, Stream};
 use truexec_engine::{BuildOptions, DType, Device, DeviceTensor, Engine, Request, Tensor};
 use truexec_onnx::{Graph, Model, Node, ValueInfo};
@@ -17,11 +18,12 @@ type Test = fn(&Device) -> Result<()>;
 fn main() -> Result<()> {
     let device = truexec_tests::device()?;
     let has_gpu = device.summary().index.is_some();
-    let tests: [(&str, Test, bool); 8] = [
+    let tests: [(&str, Test, bool); 9] = [
         ("threads_get_their_own_answers", threads_get_their_own_answers, true),
         ("shapes_come_and_go", shapes_come_and_go, true),
         ("misuse_is_refused", misuse_is_refused, true),
         ("a_loaded_engine_saves_the_same", a_loaded_engine_saves_the_same, true),
+        ("a_build_shows_progress_and_a_load_replays_it", a_build_shows_progress_and_a_load_replays_it, true),
         ("the_callers_memory_and_stream_on_a_gpu", the_callers_memory_and_stream, has_gpu),
         ("damaged_engines_never_panic", damage::engines, true),
         ("damaged_arrays_and_shapes_never_panic", damage::arrays_and_shapes, true),
@@ -126,6 +128,24 @@ fn a_loaded_engine_saves_the_same(device: &Device) -> Result<()> {
     let engine = Engine::load(&path, device)?;
     ensure!(engine.model().is_none(), "the weights were not narrowed");
     ensure!(engine.context()?.run(&ids(9, 11))? == doubled(9, 11), "the outputs changed");
+    Ok(())
+}
+
+fn a_build_shows_progress_and_a_load_replays_it(device: &Device) -> Result<()> {
+    let (sender, stages) = mpsc::channel();
+    let device = device.clone().with_progress(move |progress| _ = sender.send(progress.stage.to_owned()));
+    let folder = tempfile::tempdir()?;
+    let (path, built) = (folder.path().join("engine"), doubler(&device)?);
+    built.save(&path)?;
+    let shown: Vec<_> = stages.try_iter().collect();
+    let mut rest = shown.iter();
+    for wanted in ["Importing", "Planning", "Preparing weights", "Saving"] {
+        ensure!(rest.any(|stage| stage == wanted), "`{wanted}` is not in its place among {shown:?}");
+    }
+
+    let loaded = Engine::load(&path, &device)?;
+    ensure!(stages.try_iter().all(|stage| !stage.starts_with("Tuning")), "the load tuned again");
+    ensure!(loaded.summary().kernels == built.summary().kernels, "the load chose other kernels");
     Ok(())
 }
 
