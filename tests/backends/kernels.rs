@@ -9,9 +9,10 @@ use truexec_tests::Sketch;
 
 type Test = fn() -> Result<()>;
 
-pub const TESTS: [(&str, Test); 4] = [
+pub const TESTS: [(&str, Test); 5] = [
     ("kernels/residual_block", residual_block),
     ("kernels/transformer_layer", transformer_layer),
+    ("kernels/folded_norms", folded_norms),
     ("kernels/concatenation", concatenation),
     ("kernels/arena", arena),
 ];
@@ -43,10 +44,29 @@ fn transformer_layer() -> Result<()> {
     let plan = plan(&[2, 40, 128], |sketch, x| sketch.transformer_layer(x, 2))?;
     for kernel in &plan.kernels[1..] {
         let (program, _) = kernel.work.storing_program().context("a kernel has no program")?;
-        let is_contiguous = program.stores().all(|(_, address)| address.stride(COLUMN) == Some(1));
+        let is_contiguous =
+            program.stores().all(|(_, address)| matches!(address.stride(COLUMN), Some(0 | 1)));
         ensure!(is_contiguous, "a row is not stored in one piece by {kernel}");
     }
     check(&plan, "matmul attention matmul reduction matmul matmul reduction")
+}
+
+/// The kernel of a folded norm stores a number or two for each row, and nothing for each element.
+fn folded_norms() -> Result<()> {
+    for (folder, is_folded) in [("norm/folded/", true), ("norm/whole/", false)] {
+        let cases =
+            truexec_tests::cases().into_iter().filter(|case| case.name.starts_with(folder)).collect_vec();
+        ensure!(!cases.is_empty(), "there are no cases in {folder}");
+        for case in cases {
+            let plan = case.plan(&case.graph()?.0)?;
+            let rows = plan.outputs[0].shape.iter().rev().skip(1).product();
+            let light = plan.kernels[1..].iter().filter(|kernel| kernel.flops == 0);
+            let mut stores = light.flat_map(|kernel| kernel.writes());
+            let only_statistics = stores.all(|id| plan[id].elements <= rows);
+            ensure!(only_statistics == is_folded, "{} is planned as:\n{plan}", case.name);
+        }
+    }
+    Ok(())
 }
 
 fn concatenation() -> Result<()> {

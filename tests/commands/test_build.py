@@ -1,12 +1,14 @@
 """`truexec build`, and the engine files that it writes."""
 
 import os
+import re
 import struct
 import subprocess
 
 import numpy as np
 import pytest
 from engine_models import attention, floats, model, perceptron, sentences
+from graphs import graph
 
 from driver import BINARY, error, reference
 
@@ -25,6 +27,25 @@ def test_an_engine_stands_alone_with_weights_as_narrow_as_they_run(truexec, prec
     outputs = truexec.run("e.onnx", inputs)
     assert error(outputs, reference(perceptron(), inputs)) < allowed
     assert error(outputs, direct) < allowed / 2
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_weights_that_a_norm_is_folded_into_are_stored_narrow_and_give_the_same(truexec, dtype):
+    shapes = {"v": (512, 512), "w": (512, 512), "gain": (512,), "shift": (512,)}
+    weights = {name: (floats(*shape) / len(shape) ** 4).astype(dtype) for name, shape in shapes.items()}
+    inputs = {"x": floats(6, 512).astype(dtype)}
+    body = "h = MatMul(x, v) n = LayerNormalization(h, gain, shift) y = Gemm(n, w, shift)"
+    source = graph(body, inputs, **weights)
+    path = truexec.save(source)
+    plan = truexec("build", path, "-o", "e", "--precision", "fp16", "--device", "cpu", "--dump-plan").stdout
+    statistics = plan.split("\nreduction 6x512")[1].split("\nmatmul")[0]
+    assert re.findall(r"^  b\d+\[(.*)\] =", statistics, re.MULTILINE) == ["i1"]
+    assert (truexec.folder / "e").stat().st_size < 1.05 * 2 * 2 * 512 * 512
+    outputs = truexec.run("e", inputs, "--device", "cpu")
+    assert np.array_equal(
+        outputs["y"], truexec.run(path, inputs, "--precision", "fp16", "--device", "cpu")["y"]
+    )
+    assert error(outputs, reference(source, inputs)) < 2e-3
 
 
 def test_embeddings_that_are_also_weights_are_held_once(truexec):

@@ -2,6 +2,7 @@
 
 mod attention;
 mod judge;
+mod norms;
 mod products;
 mod random;
 mod scalars;
@@ -65,7 +66,7 @@ impl Case {
 
 /// Every case.
 pub fn cases() -> Vec<Case> {
-    [products::cases, attention::cases, structure::cases, scalars::cases, random::cases]
+    [products::cases, attention::cases, norms::cases, structure::cases, scalars::cases, random::cases]
         .iter()
         .flat_map(|cases| cases())
         .collect()

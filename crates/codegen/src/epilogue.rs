@@ -54,6 +54,16 @@ pub fn define(source: &mut Source, program: &Program, domain: [usize; 3], sum: D
     body.finish("INLINE void stage(u32* words, const Params& p, int batch, int run)");
 
     let fetched = runs.define_fetch(source, "Fetched", "fetch", staged);
+    let words = |varies: bool| {
+        let along_row =
+            |register: Register| program[register].action.index().is_some_and(|at| at.uses(COLUMN));
+        let loads = fetched.iter().filter(|(register, _)| along_row(*register) == varies);
+        let each = loads.flat_map(|(register, packs)| {
+            packs.iter().unique().map(|pack| (pack.lanes * program[*register].dtype.size()).div_ceil(4))
+        });
+        each.sum::<usize>()
+    };
+    source.constants([("RUN_WORDS", words(true) * RUN / runs.lanes), ("ROW_WORDS", words(false))]);
     let mut body = Body::new(source, program, true);
     let mut frame = runs.frame_with(&mut body, &fetched);
     for (kind, &register) in staged.iter().enumerate() {

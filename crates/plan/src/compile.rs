@@ -135,11 +135,14 @@ fn narrowed_weights(plan: &Plan, layout: &Layout) -> Vec<(String, DType)> {
     layout.graph.values().filter_map(narrowed).collect()
 }
 
-/// For each use of `register`, the type that it is stored in unchanged, or `None`.
+/// For each use of `register`, the type that it is stored in or rounded to at once, or `None`.
 fn stored_types(program: &Program, register: Register) -> Vec<Option<DType>> {
     let users = program.iter().filter(|(_, user)| user.action.operands().contains(&register));
     let types = users.flat_map(|(result, user)| match user.action {
         Action::Store(..) => vec![Some(user.dtype)],
+        Action::Apply(ScalarOp::Cast, _) if matches!(user.dtype, DType::F16 | DType::Bf16) => {
+            vec![Some(user.dtype)]
+        }
         Action::Apply(ScalarOp::Select, _) => stored_types(program, result),
         _ => vec![None],
     });

@@ -8,7 +8,7 @@ use crate::{COLUMN, Options, Place, ROW};
 use itertools::Itertools;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
-use truexec_ir::{Graph, Index, Op, Value};
+use truexec_ir::{Graph, Index, Op, ScalarOp, Value};
 use truexec_tensor::DType;
 
 /// Storing an element and loading it again takes about as long as this many operations.
@@ -246,6 +246,7 @@ impl Scheduler<'_, '_> {
         }
         let cost = match self.sites.get(value) {
             Some(site) if self.follows_from_stored(value, site.anchor, 3) => 2,
+            Some(site) if self.follows_from_statistics(value, site.anchor, 6) => 4,
             Some(_) => return false,
             None => self.costs[value.0],
         };
@@ -269,5 +270,30 @@ impl Scheduler<'_, '_> {
         };
         let is_own = self.sites.get(value).is_some_and(|site| site.anchor == anchor);
         is_own && matches!(node.op, Op::Map(_) | Op::View { .. }) && node.inputs.iter().all(is_at_hand)
+    }
+
+    /// Whether a few steps lead to `value` from a product's operand and the statistics of its rows, as from
+    /// those of a folded norm. The kernel of `anchor` then stores one number for each row, and no more.
+    fn follows_from_statistics(&self, value: Value, anchor: Value, steps: usize) -> bool {
+        let (node, own) = (&self.graph[value], &self.graph[anchor]);
+        let is_own = |value: Value| self.sites.get(value).is_some_and(|site| site.anchor == anchor);
+        let is_at_hand = |&input: &Value| match &self.graph[input] {
+            node if node.is_constant => true,
+            node if is_own(input) && matches!(node.op, Op::View { .. }) => {
+                self.graph[node.inputs[0]].elements() == own.elements()
+            }
+            _ if !is_own(input) => self.is_operand(input),
+            _ => steps > 1 && self.follows_from_statistics(input, anchor, steps - 1),
+        };
+        matches!((&own.op, &node.op), (Op::Reduce(_), Op::Map(_)))
+            && node.elements() > own.elements()
+            && node.inputs.iter().all(is_at_hand)
+    }
+
+    /// Whether `value`, or what it is a cast of, has its place before any demand for it is known.
+    fn is_operand(&self, value: Value) -> bool {
+        let node = &self.graph[value];
+        let source = if node.op == Op::Map(ScalarOp::Cast) { node.inputs[0] } else { value };
+        [value, source].iter().any(|value| !self.layout.stores[value.0].is_empty())
     }
 }

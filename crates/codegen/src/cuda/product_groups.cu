@@ -15,8 +15,8 @@ constexpr int ROWS_BYTES = TILE_ROWS * STEP, COLUMNS_BYTES = TILE_COLUMNS * STEP
 constexpr int STAGE_BYTES = ROWS_BYTES + COLUMNS_BYTES;
 constexpr int RUNS = SLABS * 2 * TILE_COLUMNS / 32, OWN_RUNS = RUNS / SPLIT;
 // The epilogue's loads start before the sums do, as far as the registers allow.
-constexpr int SPARE_BYTES = 4 * (REGISTERS - SLABS * TILE_COLUMNS / 2 - 44);
-constexpr int AHEAD = least(OWN_RUNS, most(2, SPARE_BYTES / (int)sizeof(FetchedRun)));
+constexpr int SPARE_WORDS = REGISTERS - SLABS * (TILE_COLUMNS / 2 + 2 * ROW_WORDS) - RUN * most(STAGED - 2, 0) - 44;
+constexpr int AHEAD = RUN_WORDS == 0 ? OWN_RUNS : least(OWN_RUNS, most(2, SPARE_WORDS / most(RUN_WORDS, 1)));
 constexpr int STAGING_BARRIER = 1, TURN_BARRIER = 3;
 
 struct Ring {

@@ -1,6 +1,7 @@
 // Heavy kernels hand their epilogue runs of 8 neighbouring columns, so that its accesses are wide.
 // With one lane, the columns of a run may instead lie SPACING apart.
 // The host defines Sum, LANES, GATHERS, Fetched, Staged, and for LANES columns at a time fetch and finish.
+// What is fetched takes RUN_WORDS registers for each run, and ROW_WORDS for each row.
 
 constexpr int RUN = 8;
 

@@ -2,6 +2,7 @@
 
 mod attention;
 mod elementwise;
+mod norms;
 mod requantize;
 mod scales;
 mod siblings;
@@ -12,7 +13,7 @@ use anyhow::Result;
 use itertools::Itertools;
 use std::collections::HashMap;
 use std::sync::Arc;
-use truexec_ir::{Builder, Graph, Op, Value};
+use truexec_ir::{Builder, Graph, Index, Op, Value};
 
 /// A graph that is ready to be planned.
 pub struct Rewritten {
@@ -40,6 +41,8 @@ pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Resul
         Ok(unfolded)
     })?;
     graph = apply(&graph, |pass, value| attention::fuse(pass, value, options))?;
+    let folder = norms::Folder::new(&graph, options);
+    graph = apply(&graph, |pass, value| folder.fold(pass, value))?;
     graph = apply(&graph, unfold::long_reduction)?;
     Ok(Rewritten { graph, model_flops })
 }
@@ -81,6 +84,19 @@ fn apply(graph: &Graph, mut rule: impl FnMut(&mut Pass, Value) -> Result<Option<
     Ok(pass.builder.finish(outputs))
 }
 
+/// Whether `value` is a constant whose rows are all the same.
+fn is_per_column(graph: &Graph, value: Value) -> bool {
+    let node = &graph[value];
+    let leading = 0..node.shape.len() - 1;
+    node.is_constant
+        && match &node.op {
+            Op::View { coordinates, .. } => {
+                leading.cartesian_product(coordinates).all(|(axis, index)| !index.uses(axis))
+            }
+            _ => node.shape[leading].iter().all(|&size| size == 1),
+        }
+}
+
 impl Pass<'_> {
     /// What stands for `value` in the new graph. A node that the walk has not reached is copied now.
     fn copy(&mut self, value: Value) -> Result<Value> {
@@ -105,6 +121,14 @@ impl Pass<'_> {
     fn inputs(&mut self, value: Value) -> Result<Vec<Value>> {
         let old = self.old;
         old[value].inputs.iter().map(|&input| self.copy(input)).collect()
+    }
+
+    /// A vector of the new graph that holds the first row of `value`.
+    fn first_row(&mut self, value: Value) -> Result<Value> {
+        let (shape, copy) = (&self.old[value].shape, self.copy(value)?);
+        let (mut coordinates, width) = (vec![Index::default(); shape.len() - 1], shape[shape.len() - 1]);
+        coordinates.push(Index::var(0, width));
+        self.builder.view(copy, &[width], coordinates)
     }
 
     /// Gives the nodes made from now on the origins of these old ones.

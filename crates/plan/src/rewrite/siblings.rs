@@ -1,10 +1,10 @@
 //! Runs the matmuls that share an input, such as a layer's queries, keys and values, as one.
 
-use super::Pass;
+use super::{Pass, is_per_column};
 use crate::Options;
 use anyhow::Result;
 use itertools::Itertools;
-use truexec_ir::{Index, Op, ScalarOp, Value};
+use truexec_ir::{Op, ScalarOp, Value};
 use truexec_tensor::DType;
 
 /// Each slice names all of its siblings, so merging takes time with the square of their number.
@@ -68,23 +68,12 @@ pub fn merge(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<
 /// Moves `ends` past a cast that all of them take, or a scale or a bias that some do.
 fn advance(pass: &Pass, ends: &mut [Value]) -> Option<Step> {
     let old = pass.old;
-    let is_per_column = |operand: Value| {
-        let node = &old[operand];
-        let leading = 0..node.shape.len() - 1;
-        node.is_constant
-            && match &node.op {
-                Op::View { coordinates, .. } => {
-                    leading.cartesian_product(coordinates).all(|(axis, index)| !index.uses(axis))
-                }
-                _ => node.shape[leading].iter().all(|&size| size == 1),
-            }
-    };
     let next = |end: Value| {
         let user = pass.only_user(end)?;
         let Op::Map(op @ (ScalarOp::Cast | ScalarOp::Add | ScalarOp::Mul)) = old[user].op else {
             return None;
         };
-        let columns = old[user].inputs.iter().filter(|&&input| is_per_column(input)).count();
+        let columns = old[user].inputs.iter().filter(|&&input| is_per_column(old, input)).count();
         (columns == op.arity() - 1).then_some((op, old[user].dtype, user))
     };
     let (op, dtype, _) = ends.iter().find_map(|&end| next(end))?;
@@ -109,12 +98,7 @@ fn take_step(pass: &mut Pass, merged: Value, step: &Step, widths: &[usize]) -> R
     for (node, &width) in step.nodes.iter().zip(widths) {
         let constant = node.and_then(|node| old[node].inputs.iter().find(|&&input| old[input].is_constant));
         columns.push(match constant {
-            Some(&constant) => {
-                let mut coordinates = vec![Index::default(); old[constant].shape.len() - 1];
-                coordinates.push(Index::var(0, width));
-                let constant = pass.copy(constant)?;
-                pass.builder.view(constant, &[width], coordinates)?
-            }
+            Some(&constant) => pass.first_row(constant)?,
             None => pass.builder.full(step.dtype, &[width], i64::from(step.op == ScalarOp::Mul))?,
         });
     }
