@@ -4,6 +4,7 @@
 //! addresses are neighbours and aligned, they are loaded or stored as one vector.
 
 use crate::Field;
+use crate::gates::self_gated;
 use crate::scalar::{held_type, literal, operation, storage_type};
 use crate::source::Source;
 use itertools::Itertools;
@@ -229,12 +230,10 @@ impl<'a, 'source> Body<'a, 'source> {
     fn apply(&mut self, frame: &mut Frame, op: ScalarOp, operands: &[Register], dtype: DType) -> Vec<String> {
         let is_exact = op == ScalarOp::Div && self.source.generator.divides_exactly;
         let (program, is_approximate) = (self.program, self.source.generator.is_approximate && !is_exact);
-        let gates =
-            |gate: Register, x: Register| program[gate].action == Action::Apply(ScalarOp::Sigmoid, vec![x]);
         if let (ScalarOp::Mul, &[a, b], DType::F32, true) = (op, operands, dtype, is_approximate)
-            && (gates(a, b) || gates(b, a))
+            && let Some((function, x)) = self_gated(program, a, b).or_else(|| self_gated(program, b, a))
         {
-            return self.evaluate(frame, a.min(b)).iter().map(|x| format!("fast_silu({x})")).collect();
+            return self.evaluate(frame, x).iter().map(|x| format!("{function}({x})")).collect();
         }
         let values = operands.iter().map(|&operand| self.evaluate(frame, operand)).collect_vec();
         let from = program[operands[operands.len() - 1]].dtype;

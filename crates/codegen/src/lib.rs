@@ -8,6 +8,7 @@ mod attention;
 mod body;
 mod epilogue;
 mod fused;
+mod gates;
 mod launch;
 mod parameters;
 mod product;

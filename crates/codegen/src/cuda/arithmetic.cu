@@ -53,6 +53,12 @@ INLINE float fast_erf(float x) {
   return fast_tanh(x * (1.127846f + square * (0.104668f - 0.0019885f * square)));
 }
 
+// The same fit at x over root two. Saturating is free, and also keeps it from turning back; infinity gives NaN.
+INLINE float fast_twice_gelu(float x) {
+  const float square = x * x, curve = __saturatef(0.0370057f - 0.00035152f * square);
+  return fmaf(x, fast_tanh(x * (0.7975075f + square * curve)), x);
+}
+
 // Where a kernel tells the host of an index out of range.
 struct Fault { i64 kernel, subscript, size; };
 
