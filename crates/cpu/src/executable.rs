@@ -3,15 +3,14 @@
 use crate::kernel::{Runnable, buffers};
 use crate::memory::{Block, Memory, Span};
 use crate::panels::{Packing, Panels};
-use crate::{WeightKey, Weights};
+use crate::{Pool, WeightKey, Weights};
 use anyhow::{Context as _, Result, ensure};
 use bytes::Bytes;
 use itertools::Itertools;
 use rayon::prelude::*;
 use std::collections::HashMap;
-use std::hash::Hash;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use truexec_plan::{BufferId, Kernel, Place, Plan, Product, Work};
 use truexec_tensor::Tensor;
@@ -21,30 +20,6 @@ use truexec_tensor::Tensor;
 pub struct Shared {
     plain: Pool<WeightKey, Bytes>,
     packed: Pool<(WeightKey, Packing), Panels>,
-}
-
-struct Pool<K, V>(Mutex<HashMap<K, Weak<V>>>);
-
-impl<K, V> Default for Pool<K, V> {
-    fn default() -> Self {
-        Self(Mutex::default())
-    }
-}
-
-impl<K: Eq + Hash, V> Pool<K, V> {
-    fn get_or_make(&self, key: K, make: impl FnOnce() -> Result<V>) -> Result<Arc<V>> {
-        let entries = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(known) = entries().get(&key).and_then(Weak::upgrade) {
-            return Ok(known);
-        }
-        let made = Arc::new(make()?);
-        let mut entries = entries();
-        if entries.len() == entries.capacity() {
-            entries.retain(|_, value| value.strong_count() > 0);
-        }
-        entries.insert(key, Arc::downgrade(&made));
-        Ok(made)
-    }
 }
 
 /// What all runs of a plan share.

@@ -20,6 +20,7 @@ mod math;
 mod memory;
 mod operand;
 mod panels;
+mod pool;
 mod product;
 mod rows;
 mod weights;
@@ -27,6 +28,7 @@ mod winograd;
 
 pub use convert::cast;
 pub use executable::{Context, Executable, Shared};
+pub use pool::Pool;
 pub use weights::{WeightKey, Weights};
 
 use anyhow::Result;

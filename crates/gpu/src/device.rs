@@ -5,12 +5,10 @@ use crate::library::Module;
 use crate::settings::Settings;
 use crate::weights::Weight;
 use anyhow::{Result, ensure};
-use std::collections::HashMap;
-use std::hash::Hash;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use truexec_codegen::Machine;
-use truexec_cpu::WeightKey;
+use truexec_cpu::{Pool, WeightKey};
 use truexec_cuda::{Architecture, Gpu, Target};
 
 /// The oldest architecture that NVRTC 13 compiles for.
@@ -23,8 +21,8 @@ pub struct Device {
     pub gpu: Gpu,
     pub(crate) settings: Settings,
     pub(crate) cache: Cache,
-    pub(crate) modules: Shared<Key, Module>,
-    pub(crate) weights: Shared<WeightKey, Weight>,
+    pub(crate) modules: Pool<Key, Module>,
+    pub(crate) weights: Pool<WeightKey, Weight>,
     /// Held while something is timed, so that builds do not disturb each other.
     quiet: Mutex<()>,
 }
@@ -43,8 +41,8 @@ impl Device {
             gpu,
             settings,
             cache,
-            modules: Shared::new(),
-            weights: Shared::new(),
+            modules: Pool::default(),
+            weights: Pool::default(),
             quiet: Mutex::new(()),
         }))
     }
@@ -68,27 +66,5 @@ impl Device {
 
     pub(crate) fn quiet(&self) -> MutexGuard<'_, ()> {
         self.quiet.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-/// Things that are found again by a key for as long as somebody uses them.
-pub(crate) struct Shared<K, T>(Mutex<HashMap<K, Weak<T>>>);
-
-impl<K: Eq + Hash, T> Shared<K, T> {
-    fn new() -> Self {
-        Self(Mutex::default())
-    }
-
-    pub fn get(&self, key: &K) -> Option<Arc<T>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).get(key)?.upgrade()
-    }
-
-    pub fn insert(&self, key: K, thing: T) -> Arc<T> {
-        let (thing, mut things) = (Arc::new(thing), self.0.lock().unwrap_or_else(PoisonError::into_inner));
-        if things.len() == things.capacity() {
-            things.retain(|_, known| known.strong_count() > 0);
-        }
-        things.insert(key, Arc::downgrade(&thing));
-        thing
     }
 }

@@ -12,6 +12,7 @@ mod device;
 mod executable;
 mod kernel;
 mod library;
+mod region;
 mod roofline;
 mod saved;
 mod settings;

@@ -1,17 +1,19 @@
 //! Puts a plan's weights on the GPU, unless another plan has put them there.
 
 use crate::Device;
+use crate::region::Region;
 use anyhow::Result;
 use itertools::Itertools;
 use rayon::prelude::*;
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::Arc;
-use truexec_cuda::{Address, DeviceBuffer, Stream};
+use truexec_cuda::{Address, Stream};
 use truexec_plan::{ALIGNMENT, BufferId, Plan};
 
-/// One constant buffer. Those of one upload share an allocation, since the driver rounds each up to 2 MiB.
+/// One constant buffer. Those of one upload share a region, since the driver would round each up.
 pub struct Weight {
-    memory: Arc<DeviceBuffer>,
+    memory: Arc<Region>,
     offset: usize,
 }
 
@@ -19,7 +21,7 @@ pub type Weights = HashMap<BufferId, Arc<Weight>>;
 
 impl Weight {
     pub fn address(&self) -> Address {
-        self.memory.address() + self.offset as Address
+        self.memory.address(self.offset)
     }
 }
 
@@ -27,17 +29,23 @@ impl Weight {
 pub fn upload(device: &Device, plan: &Plan) -> Result<Weights> {
     let source = truexec_cpu::Weights::new(plan);
     let keyed: Vec<_> = plan.weights().into_par_iter().map(|id| (id, source.key(id))).collect();
+    let size = |id: BufferId| plan[id].bytes().next_multiple_of(ALIGNMENT);
     let (mut present, mut missing, mut bytes) = (HashMap::new(), Vec::new(), 0);
-    for &(id, key) in keyed.iter().unique_by(|(_, key)| *key) {
+    // With the smallest last, the region can be cut close to where it should.
+    for &(id, key) in keyed.iter().unique_by(|(_, key)| *key).sorted_by_key(|(id, _)| Reverse(size(*id))) {
         if let Some(weight) = device.weights.get(&key) {
             present.insert(key, weight);
         } else {
             missing.push((id, key, bytes));
-            bytes += plan[id].bytes().next_multiple_of(ALIGNMENT);
+            bytes += size(id);
         }
     }
-    let (memory, stream) = (Arc::new(DeviceBuffer::new(&device.gpu, bytes)?), Stream::new(&device.gpu)?);
-    missing.par_iter().try_for_each(|&(id, _, offset)| stream.write(&memory, offset, &source.bytes(id)?))?;
+    let ranges = missing.iter().map(|&(id, _, offset)| offset..offset + size(id)).collect_vec();
+    let (memory, stream) = (Arc::new(Region::new(&device.gpu, &ranges)?), Stream::new(&device.gpu)?);
+    missing.par_iter().try_for_each(|&(id, _, offset)| {
+        let (memory, offset) = memory.locate(offset);
+        stream.write(memory, offset, &source.bytes(id)?)
+    })?;
     for (_, key, offset) in missing {
         present.insert(key, device.weights.insert(key, Weight { memory: memory.clone(), offset }));
     }

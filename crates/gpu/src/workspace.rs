@@ -1,10 +1,11 @@
 //! The memory of one execution context, and where each of a plan's buffers lies in it.
 
+use crate::region::Region;
 use crate::weights::Weights;
 use anyhow::{Result, bail};
 use std::ops::Range;
 use truexec_cuda::{Address, DeviceBuffer, Gpu, PinnedBuffer, Stream};
-use truexec_plan::{ALIGNMENT, BufferId, Place, Plan, Port};
+use truexec_plan::{ALIGNMENT, Buffer, BufferId, Place, Plan, Port};
 use truexec_tensor::{Scalar, Tensor};
 
 /// Where the inputs and then the outputs lie in one block of memory, so that each kind is copied at once.
@@ -43,7 +44,7 @@ impl Ports {
 
 /// Everything that kernels write, but for the outputs.
 pub struct Workspace {
-    pub arena: DeviceBuffer,
+    pub arena: Region,
     fault: PinnedBuffer,
 }
 
@@ -58,7 +59,12 @@ pub struct Addresses<'a> {
 
 impl Workspace {
     pub fn new(gpu: &Gpu, plan: &Plan) -> Result<Self> {
-        Ok(Self { arena: DeviceBuffer::new(gpu, plan.arena_bytes)?, fault: PinnedBuffer::new(gpu, 24)? })
+        let range = |buffer: &Buffer| match buffer.place {
+            Place::Arena(offset) => Some(offset..offset + buffer.bytes().next_multiple_of(ALIGNMENT)),
+            _ => None,
+        };
+        let arena = Region::new(gpu, &plan.buffers.iter().filter_map(range).collect::<Vec<_>>())?;
+        Ok(Self { arena, fault: PinnedBuffer::new(gpu, 24)? })
     }
 
     pub fn fault_address(&self) -> Address {
@@ -83,7 +89,7 @@ impl Addresses<'_> {
         match self.plan[id].place {
             Place::Input(position) => self.ports[position],
             Place::Output(position) => self.ports[self.plan.inputs.len() + position],
-            Place::Arena(offset) => self.workspace.arena.address() + offset as Address,
+            Place::Arena(offset) => self.workspace.arena.address(offset),
             Place::Stored(_) | Place::Prepared => self.weights[&id].address(),
         }
     }

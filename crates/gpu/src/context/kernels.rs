@@ -30,7 +30,7 @@ impl Context {
     pub fn read_buffer(&self, id: BufferId) -> Result<Vec<u8>> {
         let buffer = &self.executable.plan[id];
         let (memory, offset) = match buffer.place {
-            Place::Arena(offset) => (&self.workspace.arena, offset),
+            Place::Arena(offset) => self.workspace.arena.locate(offset),
             Place::Output(position) => {
                 (&self.slots[self.latest_slot].block, self.ports.outputs[position].start)
             }
