@@ -39,7 +39,7 @@ fn main() -> Result<()> {
 }
 
 /// For each id, a row that holds twice the id, by way of a table and a matmul.
-fn doubler(device: &Device) -> Result<Engine> {
+fn doubling_model() -> Model {
     let table = Tensor::from_fn(DType::F32, [ROWS, WIDTH], |at| ((at / WIDTH) as i64).into());
     let graph = Graph::default()
         .with_input(ValueInfo::new("ids", DType::I64, ["length"]))
@@ -48,10 +48,14 @@ fn doubler(device: &Device) -> Result<Engine> {
         .with_node(Node::new("Gather", ["table", "ids"], ["x"]))
         .with_node(Node::new("MatMul", ["x", "w"], ["y"]))
         .with_output(ValueInfo::untyped("y"));
+    Model::new(graph, 17)
+}
+
+fn doubler(device: &Device) -> Result<Engine> {
     let mut options = BuildOptions::default();
     (options.shapes, options.max_shapes) = ("4".parse()?, "24".parse()?);
     options.precision = Some("fp16".parse()?);
-    Engine::build(Model::new(graph, 17), device, &options)
+    Engine::build(doubling_model(), device, &options)
 }
 
 fn ids(id: usize, length: usize) -> [(&'static str, Tensor); 1] {
@@ -100,6 +104,9 @@ fn shapes_come_and_go(device: &Device) -> Result<()> {
 
 fn misuse_is_refused(device: &Device) -> Result<()> {
     let (mut context, [(name, good)]) = (doubler(device)?.context()?, ids(7, 4));
+    let mut in_eight_bits = BuildOptions::default();
+    in_eight_bits.precision = Some("int8".parse()?);
+    refused(Engine::build(doubling_model(), device, &in_eight_bits), "int8 needs scales")?;
     refused(context.submit(Request::default()), "has no inputs")?;
     refused(context.collect(), "no request is in flight")?;
     refused(context.run(&[("other", good.clone())]), "no input `other`")?;

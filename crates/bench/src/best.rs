@@ -92,7 +92,7 @@ pub fn choose_precision(
     progress: &dyn Fn(&str),
 ) -> Result<Choice> {
     ensure!(
-        !truexec_quant::is_quantized(model),
+        !model.is_quantized(),
         "the model is quantized already, so its error cannot be measured; give the float model"
     );
     let mut search = Search {

@@ -54,9 +54,9 @@ pub struct ModelArgs {
     pub memory_limit: Option<u64>,
     #[command(flatten)]
     pub scales: ScaleArgs,
-    /// Whether the command invents no inputs, so that a missing one is refused before the build.
+    /// Why the command invents no inputs, if it does not. A missing one is then refused before the build.
     #[arg(skip)]
-    pub needs_all_inputs: bool,
+    pub needs_all_inputs: Option<&'static str>,
 }
 
 /// An engine, with what it took to get it.
@@ -179,8 +179,8 @@ pub fn open(
         let model = Model::load(path)?;
         let settled = options.input_shapes(&model).ok().filter(|(_, assumed)| assumed.is_empty());
         options.inputs = read_inputs(inputs, &model.graph.inputs, &settled.unwrap_or_default().0)?;
-        if arguments.needs_all_inputs {
-            check_all_are_given(&model.graph.inputs, &options.inputs)?;
+        if let Some(reason) = arguments.needs_all_inputs {
+            check_all_are_given(&model.graph.inputs, &options.inputs, reason)?;
         }
         for (name, tensor) in &options.inputs {
             let (shape, found) = (options.shapes.0.get(name), truexec_tensor::Dims(tensor.shape()));
@@ -200,14 +200,14 @@ pub fn open(
     Ok(opened)
 }
 
-fn check_all_are_given(inputs: &[ValueInfo], given: &[(String, Tensor)]) -> Result<()> {
+fn check_all_are_given(inputs: &[ValueInfo], given: &[(String, Tensor)], reason: &str) -> Result<()> {
     let given: HashSet<_> = given.iter().map(|(name, _)| name.as_str()).collect();
     let missing: Vec<_> =
         inputs.iter().map(|input| &input.name[..]).filter(|&name| !given.contains(name)).collect();
     let names = format!("the input{} `{}`", if missing.len() > 1 { "s" } else { "" }, missing.join("`, `"));
     match (missing.len(), given.len()) {
         (0, _) => Ok(()),
-        (_, 0) => bail!(WrongUsage(format!("give {names} with --inputs; `truexec bench` can invent inputs"))),
+        (_, 0) => bail!(WrongUsage(format!("give {names} with --inputs; {reason}"))),
         _ => bail!("no data was given for {names}; add it to what --inputs names"),
     }
 }

@@ -10,7 +10,7 @@ use std::str::FromStr;
 use truexec_bench::{Budget, Candidate, Choice, choose_precision, find_overflows};
 use truexec_engine::{BuildOptions, DType, Device, Engine, Model, Precision, Progress, Tensor};
 use truexec_onnx::Dim;
-use truexec_quant::{Feed, Format, Samples, is_quantized};
+use truexec_quant::{Feed, Format, Samples};
 
 /// The value of `--precision`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,8 +84,8 @@ pub fn adapt(
     if let Some(source) = scales.data().filter(|_| stores_fp16(options)) {
         keep_wide(model, device, options, Samples::open(model, source)?)?;
     }
-    let Some(format) = options.precision.and_then(format_of).filter(|_| !is_quantized(model)) else {
-        if scales.is_given() && is_quantized(model) {
+    let Some(format) = options.precision.and_then(format_of).filter(|_| !model.is_quantized()) else {
+        if scales.is_given() && model.is_quantized() {
             note("the model is quantized already, and keeps its own scales");
         } else if scales.is_given() && !(stores_fp16(options) && scales.data().is_some()) {
             note("nothing is quantized without --precision int8, fp8 or best");

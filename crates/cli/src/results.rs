@@ -8,6 +8,7 @@ use clap::Args;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use truexec_report::{Render, to_json};
+use truexec_tensor::{identity, names_file};
 
 #[derive(Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Output (a FILE of - is standard output, which then holds nothing else)")]
@@ -59,14 +60,6 @@ pub fn sources<'a>(files: &[&'a Path], data: &[&'a Option<String>]) -> Vec<&'a P
     files.iter().copied().chain(data.iter().copied().flatten().map(Path::new)).collect()
 }
 
-/// The files that an argument may stand for: itself, the log of `LOG#2`, or each file of `name:FILE,...`.
-fn files_of(argument: &Path) -> Vec<&Path> {
-    let Some(text) = argument.to_str().filter(|_| !argument.exists()) else { return vec![argument] };
-    let named =
-        text.split(',').flat_map(|entry| entry.match_indices(':').map(|(at, _)| entry[at + 1..].trim()));
-    named.chain(text.rsplit_once('#').map(|(log, _)| log)).map(Path::new).chain([argument]).collect()
-}
-
 /// Like [`check_targets`], for a binary file.
 pub fn check_output(target: &Path, sources: &[&Path]) -> Result<()> {
     ensure!(
@@ -78,13 +71,11 @@ pub fn check_output(target: &Path, sources: &[&Path]) -> Result<()> {
 
 /// Fails unless each target can be written, and is neither another nor among the arguments `sources`.
 pub fn check_targets<'a>(targets: impl IntoIterator<Item = &'a Path>, sources: &[&Path]) -> Result<()> {
-    let identity =
-        |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).unwrap_or(path.into());
-    let read: Vec<_> = sources.iter().flat_map(|source| files_of(source)).map(identity).collect();
     let mut taken = Vec::new();
     for target in targets {
         let (name, same) = (target.display(), identity(target));
-        let is_source = !is_standard_output(target) && read.contains(&same);
+        let is_source =
+            !is_standard_output(target) && sources.iter().any(|source| names_file(source, target));
         ensure!(!is_source, WrongUsage(format!("{name} is being read; write the result to another file")));
         ensure!(
             !taken.contains(&same),

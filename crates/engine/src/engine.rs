@@ -47,6 +47,7 @@ pub struct Shared {
 impl Engine {
     /// Compiles `model`, and on a GPU tunes its kernels.
     pub fn build(model: Model, device: &Device, options: &BuildOptions) -> Result<Self> {
+        options.check_scales(&model)?;
         options.check_pins(&model)?;
         let (usual, notes) = options.input_shapes(&model).map_err(|error| {
             // Sizes are not worth asking for if the model cannot be built anyway.

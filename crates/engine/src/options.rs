@@ -15,8 +15,10 @@ use truexec_tensor::Tensor;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct BuildOptions {
-    /// What enters the multipliers. With `Int8` or `Fp8`, what has no Q/DQ runs in `Fp16`.
+    /// What enters the multipliers. `Int8` and `Fp8` need a Q/DQ model, the rest of which runs in `Fp16`.
     pub precision: Option<Precision>,
+    /// Whether 8 bits may be asked of a model without Q/DQ. It runs in `Fp16`, which its summary reports.
+    pub allows_missing_scales: bool,
     /// Nodes that run in another float precision than the rest. In a name, `*` stands for any text.
     pub pins: BTreeMap<String, Precision>,
     /// The shapes of inputs. Others follow from the dimensions that they share.
@@ -66,6 +68,16 @@ impl BuildOptions {
             precision: self.precision,
             pins: origins.filter_map(|origin| pin(origin)).collect(),
         }
+    }
+
+    pub(crate) fn check_scales(&self, model: &Model) -> Result<()> {
+        if let Some(precision) = self.precision.filter(|precision| precision.is_quantized()) {
+            ensure!(
+                self.allows_missing_scales || model.is_quantized(),
+                "{precision} needs scales, and the model has no Q/DQ nodes; quantize it first, or ask for fp16"
+            );
+        }
+        Ok(())
     }
 
     pub(crate) fn check_pins(&self, model: &Model) -> Result<()> {

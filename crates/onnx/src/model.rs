@@ -55,6 +55,19 @@ impl Model {
         self.opsets.get("").copied().unwrap_or(0)
     }
 
+    /// Whether it has Q/DQ nodes or other quantized operators.
+    pub fn is_quantized(&self) -> bool {
+        fn any_of(nodes: &[Node]) -> bool {
+            const MARKS: [&str; 6] = ["uantize", "QLinear", "Integer", "QGemm", "QAttention", "NBits"];
+            let is_marked = |node: &Node| {
+                ["", "com.microsoft"].contains(&&*node.domain)
+                    && MARKS.iter().any(|mark| node.op_type.contains(mark))
+            };
+            nodes.iter().any(|node| is_marked(node) || node.subgraphs().any(|graph| any_of(&graph.nodes)))
+        }
+        any_of(&self.graph.nodes) || self.functions.iter().any(|function| any_of(&function.nodes))
+    }
+
     /// Declares a version of the default operator set, and raises the IR version to one that has it.
     /// The nodes are not converted.
     pub fn set_opset(&mut self, opset: i64) {

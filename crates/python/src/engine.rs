@@ -79,14 +79,7 @@ pub fn build(py: Python, path: PathBuf, device: &str, request: BuildRequest) -> 
         }
         (options.pad_to_prepared, options.architecture) = (request.pad, request.architecture);
         (options.inputs, options.source) = (on_host(&request.inputs)?, Some(std::path::absolute(&path)?));
-        let model = Model::load(&path)?;
-        if let Some(precision) = options.precision.filter(|precision| precision.is_quantized()) {
-            ensure!(
-                truexec_quant::is_quantized(&model),
-                "{precision} needs scales, and the model has no Q/DQ nodes; build what truexec.quantize() writes"
-            );
-        }
-        truexec_engine::Engine::build(model, &Device::open(device.parse()?)?, &options)
+        truexec_engine::Engine::build(Model::load(&path)?, &Device::open(device.parse()?)?, &options)
     };
     py.detach(build).map(Engine).or_raise()
 }

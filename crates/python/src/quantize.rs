@@ -6,10 +6,11 @@ use crate::engine::on_host;
 use anyhow::{Result, bail, ensure};
 use pyo3::prelude::*;
 use pyo3::types::PyIterator;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use truexec_bench::Untuned;
 use truexec_engine::{Device, Model, Precision};
 use truexec_quant::{Calibration, Feed, Format, Options, Samples};
+use truexec_tensor::names_file;
 
 #[derive(FromPyObject)]
 pub enum Data {
@@ -51,12 +52,9 @@ pub fn quantize(py: Python, source: PathBuf, target: PathBuf, request: Request) 
         options.calibrator = request.calibrator.as_deref().map(str::parse).transpose()?;
         (options.include, options.exclude) = (request.include, request.exclude);
         let (model, runner) = (Model::load(&source)?, Untuned::new(&Device::open(request.device.parse()?)?));
-        let is_target = |read: &Path| {
-            read.canonicalize().is_ok_and(|read| target.canonicalize().is_ok_and(|path| path == read))
-        };
-        ensure!(!is_target(&source), "the output would replace the float model");
+        ensure!(!names_file(&source, &target), "the output would replace the float model");
         ensure!(
-            !matches!(&request.data, Data::Files(files) if is_target(files.as_ref())),
+            !matches!(&request.data, Data::Files(files) if names_file(files.as_ref(), &target)),
             "the output would replace the samples"
         );
         truexec_tensor::check_writable(&target)?;

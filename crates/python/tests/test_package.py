@@ -147,8 +147,9 @@ def test_quantize_takes_files_or_any_iterable(fixtures, device, tmp_path):
         assert np.abs(engine.run({"x": X})["y"] - expected(X)).max() < 2
     with pytest.raises(KeyError, match="from the loader"):
         truexec.quantize(*paths, broken(), device=device)
-    with pytest.raises(truexec.Error, match="would replace the samples"):
-        truexec.quantize(paths[0], tmp_path / "x.npy", tmp_path / "x.npy", device=device)
+    for samples in (tmp_path / "x.npy", f"x:{tmp_path / 'x.npy'}"):
+        with pytest.raises(truexec.Error, match="would replace the samples"):
+            truexec.quantize(paths[0], tmp_path / "x.npy", samples, device=device)
 
 
 def test_the_command_comes_with_the_package(fixtures, device, tmp_path):

@@ -41,7 +41,8 @@ impl Window {
             } else {
                 (axis.reach(output) - input).max(0)
             };
-            let before = listed("pads", position).unwrap_or(total / 2);
+            let odd_one = if node.string("auto_pad") == Some("SAME_LOWER") { total % 2 } else { 0 };
+            let before = listed("pads", position).unwrap_or(total / 2 + odd_one);
             let after = listed("pads", kernel.len() + position).filter(|_| !axis.is_transposed);
             axis.pads = [before, after.unwrap_or(total - before)];
             axis

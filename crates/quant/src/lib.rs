@@ -39,7 +39,6 @@ mod weights;
 pub use cache::Cache;
 pub use calibration::{Calibration, Layer, Quantized};
 pub use calibrator::Calibrator;
-pub use network::is_quantized;
 pub use options::{Format, Options, Smoothing};
 pub use samples::{InputRange, Samples};
 

@@ -44,24 +44,11 @@ pub struct Bias {
     pub values: Tensor,
 }
 
-/// Whether a model has Q/DQ nodes or other quantized operators.
-pub fn is_quantized(model: &Model) -> bool {
-    fn any_of(nodes: &[Node]) -> bool {
-        const MARKS: [&str; 6] = ["uantize", "QLinear", "Integer", "QGemm", "QAttention", "NBits"];
-        let is_marked = |node: &Node| {
-            ["", "com.microsoft"].contains(&&*node.domain)
-                && MARKS.iter().any(|mark| node.op_type.contains(mark))
-        };
-        nodes.iter().any(|node| is_marked(node) || node.subgraphs().any(|graph| any_of(&graph.nodes)))
-    }
-    any_of(&model.graph.nodes) || model.functions.iter().any(|function| any_of(&function.nodes))
-}
-
 impl Network {
     pub fn new(model: &Model, bindings: &Bindings) -> Result<Self> {
         let graph = &model.graph;
         ensure!(
-            !is_quantized(model),
+            !model.is_quantized(),
             "the model is quantized already; build it as it is, or start from the float model"
         );
         let tensors = import(model, bindings, &truexec_cpu::evaluate)?.tensors;

@@ -13,6 +13,7 @@ mod data;
 mod dtype;
 mod mapping;
 mod numpy;
+mod paths;
 mod precision;
 mod scalar;
 mod tensor;
@@ -29,4 +30,5 @@ pub use tensor::{Dims, Tensor};
 pub use {
     atomic::{check_writable, write_atomically},
     mapping::{map_file, read_file, release_pages},
+    paths::{identity, names_file},
 };

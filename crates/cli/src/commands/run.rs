@@ -9,6 +9,8 @@ use clap::Args;
 use std::path::PathBuf;
 use truexec_report::printable;
 
+const INVENTS_NONE: &str = "`truexec bench` can invent inputs";
+
 #[derive(Args)]
 pub struct Arguments {
     /// An ONNX file or an engine
@@ -30,13 +32,11 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
             &sources(&[&arguments.model], &[&arguments.inputs, &arguments.build.scales.calib]),
         )?;
     }
-    let build = ModelArgs { needs_all_inputs: true, ..arguments.build.clone() };
+    let build = ModelArgs { needs_all_inputs: Some(INVENTS_NONE), ..arguments.build.clone() };
     let Opened { engine, inputs, .. } = build.open(&arguments.model, arguments.inputs.as_deref())?;
+    // An engine may lack some: those that were bound when it was built.
     let lacks_inputs = arguments.inputs.is_none() && !engine.inputs().is_empty();
-    ensure!(
-        !lacks_inputs,
-        WrongUsage("give the model's inputs with --inputs; `truexec bench` can invent them".into())
-    );
+    ensure!(!lacks_inputs, WrongUsage(format!("give the model's inputs with --inputs; {INVENTS_NONE}")));
     super::build::note_missing_scales(engine.summary());
     let outputs = engine.context()?.run(&inputs)?;
     if let Some(path) = &arguments.outputs {

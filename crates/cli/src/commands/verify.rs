@@ -14,6 +14,8 @@ use truexec_bench::{Deviation, Inputs, Verification, usual_error, verify};
 use truexec_engine::{BuildOptions, Device, Engine, EngineFile, Model, Precision, Tensor};
 use truexec_report::{printable, to_json};
 
+const INVENTS_NONE: &str = "--expected needs all the inputs that gave those outputs";
+
 type Tensors = Vec<(String, Tensor)>;
 
 #[derive(Args)]
@@ -41,11 +43,13 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     let models = [path.as_path(), reference.as_ref().unwrap_or(path)];
     check_targets(json.as_deref(), &sources(&models, &[inputs, expected, &build.scales.calib]))?;
     let budget = build.max_error.filter(|_| build.precision == Some(Asked::Best));
-    let opened = ModelArgs { max_error: budget, ..build.clone() }.open(path, inputs.as_deref())?;
+    let needs_all_inputs = expected.as_ref().map(|_| INVENTS_NONE);
+    let opened =
+        ModelArgs { max_error: budget, needs_all_inputs, ..build.clone() }.open(path, inputs.as_deref())?;
     let (engine, given) = (opened.engine.clone(), opened.inputs.len());
     ensure!(
         expected.is_none() || given == engine.inputs().len(),
-        WrongUsage("--expected needs all the inputs that gave those outputs; name them with --inputs".into())
+        WrongUsage(format!("{INVENTS_NONE}; name them with --inputs"))
     );
     let mut wanted = Inputs::default();
     if opened.load_ms.is_some() {

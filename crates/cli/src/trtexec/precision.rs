@@ -17,10 +17,6 @@ const FLAGS: [(&str, Precision); 5] = [
     ("bf16", Precision::Bf16),
 ];
 
-/// The operators of a model that has scales of its own.
-const QUANTIZED: [&str; 6] =
-    ["QuantizeLinear", "DequantizeLinear", "QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger"];
-
 /// Sets the precision and the pins, and gives the model the scales that 8 bits need.
 pub fn apply(line: &Line, device: &Device, model: &mut Model, options: &mut BuildOptions) -> Result<()> {
     ensure!(!(line.has("fp8") && line.has("int8")), "--fp8 and --int8 contradict each other; leave one out");
@@ -29,7 +25,7 @@ pub fn apply(line: &Line, device: &Device, model: &mut Model, options: &mut Buil
         ensure!(!line.has("best"), "--best and --stronglyTyped contradict each other; leave one out");
         warn(format!("--{flag} has no effect here: --stronglyTyped keeps the model's own types."));
     }
-    let has_scales = model.graph.nodes.iter().any(|node| QUANTIZED.iter().any(|operator| node.is(operator)));
+    let has_scales = model.is_quantized();
     let takes_tf32 = !line.has("noTF32") && device.summary().index.is_some() && !has_scales && is_fp32(model);
     options.precision = asked.map(|(_, precision)| precision).or(takes_tf32.then_some(Precision::Tf32));
     info(format!(
@@ -49,6 +45,7 @@ pub fn apply(line: &Line, device: &Device, model: &mut Model, options: &mut Buil
         Some(format) => match with_scales(line, device, model, options, format) {
             Ok(quantized) => *model = quantized,
             Err(error) if !line.has("calib") => {
+                options.allows_missing_scales = true;
                 warn(format!("Nothing runs in 8 bits, and FP16 is used: {error:#}"))
             }
             Err(error) => return Err(error),
