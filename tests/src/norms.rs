@@ -38,6 +38,7 @@ pub fn cases() -> Vec<Case> {
             Ok(vec![sketch.transformer_layer(y, 2)?])
         }));
     }
+    cases.push(Case::new("norm/folded/equal_values", Precision::Fp16, 1e-2, equal_values));
     cases.push(Case::new("norm/folded/in_a_half_model", Precision::Fp16, 1e-2, in_a_half_model));
     cases
 }
@@ -92,6 +93,15 @@ fn gain_for_each_row(sketch: &mut Sketch, x: Value) -> Result<Value> {
 fn tiny_gain(sketch: &mut Sketch, x: Value) -> Result<Value> {
     let (normal, gain) = (standardized(sketch, x, 2)?, sketch.weights(&[WIDTH], 1e-3));
     sketch.map(ScalarOp::Mul, &[normal, gain])
+}
+
+/// Every row has one value throughout, and epsilon alone keeps the factor finite.
+fn equal_values(sketch: &mut Sketch) -> Result<Vec<Value>> {
+    let x = sketch.integers(DType::I32, &[1, 5, 8], -3..4);
+    let (x, ones) = (sketch.cast(x, DType::F32)?, sketch.full(DType::F32, &[8, 128], 1.0)?);
+    let rows = sketch.matmul(x, ones)?;
+    let normal = sketch.norm(rows, &[2], 1e-12)?;
+    Ok(vec![sketch.linear(normal, WIDTH)?])
 }
 
 /// As a model that was exported in FP16 spells it: the norm is wide between two casts.

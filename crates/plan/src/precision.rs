@@ -7,7 +7,7 @@ use truexec_tensor::DType;
 /// Half of FP16's greatest value: a constant beyond it is a mask, or will overflow with little help.
 const LARGE: f64 = 32752.0;
 /// A sum of more elements than this is a statistic, not a pooled or filtered activation.
-pub const LONGEST_WINDOW: usize = 64;
+const LONGEST_WINDOW: usize = 64;
 
 /// What enters the multipliers of a heavy node, or `None` if no product kernel takes its type.
 pub fn product_precision(graph: &Graph, value: Value, options: &Options) -> Option<Precision> {

@@ -41,7 +41,7 @@ pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Resul
         Ok(unfolded)
     })?;
     graph = apply(&graph, |pass, value| attention::fuse(pass, value, options))?;
-    let folder = norms::Folder::new(&graph, options);
+    let folder = norms::Folder::new(options);
     graph = apply(&graph, |pass, value| folder.fold(pass, value))?;
     graph = apply(&graph, unfold::long_reduction)?;
     Ok(Rewritten { graph, model_flops })
