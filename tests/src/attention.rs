@@ -9,11 +9,12 @@ use truexec_tensor::{DType, Tensor};
 type Mask = fn(&mut Sketch, Value) -> Result<Value>;
 
 /// A name; samples, heads, queries, keys, and the channels of a key's head and of a value's; and a mask.
-const ATTENTIONS: [(&str, [usize; 6], Mask); 12] = [
+const ATTENTIONS: [(&str, [usize; 6], Mask); 13] = [
     ("plain", [1, 2, 128, 128, 64, 64], unmasked),
     ("padded", [3, 2, 77, 77, 64, 64], Sketch::padding_mask),
     ("causal", [1, 2, 197, 197, 32, 32], causal),
     ("biased", [2, 3, 49, 49, 32, 32], biased),
+    ("rising", [1, 2, 70, 450, 64, 64], rising),
     ("cross", [2, 2, 100, 13, 40, 40], Sketch::padding_mask),
     ("one_query", [2, 4, 1, 300, 64, 64], Sketch::padding_mask),
     ("one_tile_and_a_row", [1, 1, 129, 65, 80, 80], unmasked),
@@ -56,6 +57,14 @@ fn biased(sketch: &mut Sketch, scores: Value) -> Result<Value> {
     let shape = sketch.shape(scores)[1..].to_vec();
     let bias = sketch.weights(&shape, 3.0);
     sketch.map(ScalarOp::Add, &[scores, bias])
+}
+
+/// Every hundred keys, the scores leap beyond what a weight could hold under the peak so far.
+fn rising(sketch: &mut Sketch, scores: Value) -> Result<Value> {
+    let keys = sketch.shape(scores)[3];
+    let stairs =
+        sketch.given(Tensor::from_fn(DType::F32, [keys], |key| ((key / 100).pow(4) as f64 * 3.0).into()));
+    sketch.map(ScalarOp::Add, &[scores, stairs])
 }
 
 fn causal(sketch: &mut Sketch, scores: Value) -> Result<Value> {

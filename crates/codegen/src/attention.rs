@@ -6,7 +6,7 @@ use crate::warpgroup::{Operands, warpgroup_multiply};
 use crate::{Field, Generator, Grid, Launch, Machine, Tactic, TensorMap, epilogue};
 use itertools::Itertools;
 use std::fmt;
-use truexec_plan::{Attention, Heads, Precision};
+use truexec_plan::{Attention, Heads, Precision, ROW};
 use truexec_tensor::DType;
 
 const OPERANDS: [&str; 3] = ["queries", "keys", "values"];
@@ -40,8 +40,9 @@ impl Flash {
         attention.domain[2].next_multiple_of(if self.on_groups { 64 } else { 32 })
     }
 
+    /// Warpgroups come with one more warp, which issues their copies.
     fn threads(self) -> usize {
-        2 * self.rows
+        2 * self.rows + if self.on_groups { 32 } else { 0 }
     }
 
     /// The bytes of the queries, and of one stage of keys and values.
@@ -52,15 +53,23 @@ impl Flash {
         [tiles * self.rows * key_pitch, self.keys * (key_pitch + 2 * self.width(attention) + padding)]
     }
 
-    /// How many blocks a multiprocessor should hold, by their registers.
+    /// What a thread holds: its scores, what it loads for them, its sums, and a few addresses.
+    fn registers(self, attention: &Attention) -> usize {
+        let is_shared_by_rows = self.on_groups && attention.score.loads().all(|(_, at)| !at.uses(ROW));
+        let loaded = if is_shared_by_rows { self.keys / 4 } else { self.keys / 2 };
+        self.keys / 2 + loaded + self.width(attention) / 2 + if self.on_groups { 16 } else { 32 }
+    }
+
+    /// How many blocks fit a multiprocessor's registers. Each quarter of one has 512 for each lane.
     fn resident(self, attention: &Attention) -> usize {
-        let registers = self.keys + self.width(attention) / 2 + 32;
-        (65536 / (self.threads() * registers)).clamp(1, 4)
+        (512 / self.registers(attention) * 4 / (self.threads() / 32)).min(4)
     }
 
     fn stages(self, machine: Machine, attention: &Attention) -> usize {
         let ([queries, stage], steps) = (self.memory(attention), attention.length.div_ceil(self.keys));
-        let room = machine.shared_bytes_each(self.resident(attention)).saturating_sub(SPARE_BYTES + queries);
+        // A block that is alone leaves room for the next kernel to start.
+        let room =
+            machine.shared_bytes_each(self.resident(attention).max(2)).saturating_sub(SPARE_BYTES + queries);
         if self.on_groups { (room / stage).min(steps + 1).clamp(2, MOST_STAGES) } else { 2 }
     }
 
@@ -84,7 +93,8 @@ pub fn tactics(machine: Machine, attention: &Attention) -> Vec<Tactic> {
     };
     let fits = |flash: &Flash| {
         flash.shared_bytes(machine, attention) + 256 <= machine.shared_bytes
-            && flash.keys + flash.width(attention) / 2 + 32 <= (65536 / flash.threads()).min(256)
+            && flash.registers(attention) <= 256
+            && flash.resident(attention) > 0
             && flash.keys < 2 * attention.length.next_multiple_of(64)
             && flash.rows < 2 * rows.next_multiple_of(64)
     };

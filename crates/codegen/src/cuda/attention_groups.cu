@@ -1,6 +1,6 @@
 // Flash attention on Hopper's `wgmma`. Each warpgroup takes 64 queries, and all share the keys and
-// values, which the copy engine brings in slices of 64 channels. A block goes from one tile of queries
-// to the next, and the copies run ahead across that border.
+// values, which one more warp has the copy engine bring in slices of 64 channels. A block goes from one
+// tile of queries to the next, and the copies run ahead across that border.
 // The host defines GROUPS, RESIDENT, MOST_STAGES, CHANNELS, start_keys, multiply_keys and multiply_values.
 
 constexpr int KEY_SLICES = (CHANNELS + 63) / 64, VALUE_SLICES = WIDTH / 64;
@@ -30,25 +30,21 @@ struct Ring {
   }
 };
 
-// The first warp also issues the copies.
-struct Loader {
-  Ring ring;
-  int index = blockIdx.x, count = 0, key = 0, sample, head, row;
-
-  INLINE void load_step(const Params& p) {
-    if (index >= p.tiles) return;
-    if (key == 0) {
-      const Tile tile = tile_at(p, index);
-      sample = (u32)tile.batch / p.heads, head = tile.batch - sample * p.heads, row = tile.row;
-    }
-    if (is_elected()) {
+INLINE void load(const Params& p, Ring ring) {
+  prefetch_map(p.queries), prefetch_map(p.keys), prefetch_map(p.values);
+  for (int index = blockIdx.x, count = 0; index < p.tiles; index += gridDim.x, count++) {
+    const Tile tile = tile_at(p, index);
+    const int sample = (u32)tile.batch / p.heads, head = tile.batch - sample * p.heads;
+    if (count == 0) await_previous_kernel();
+    #pragma unroll 1
+    for (int key = 0; key < p.length; key += KEYS, ring.advance(p)) {
       const Barrier has_keys = ring.has_keys[ring.slot], has_values = ring.has_values[ring.slot];
       ring.empty[ring.slot].wait(ring.phase ^ 1);
       has_keys.expect(KEY_SLICES * SLICE_BYTES + (key == 0 ? QUERY_BYTES : 0));
       #pragma unroll
       for (int slice = 0; slice < KEY_SLICES; slice++) {
         const u32 queries = ring.queries(p, count) + slice * QUERY_SLICE_BYTES;
-        if (key == 0) copy_tile(queries, p.queries, has_keys, 128 * slice, row, head, sample);
+        if (key == 0) copy_tile(queries, p.queries, has_keys, 128 * slice, tile.row, head, sample);
         copy_tile(ring.stage() + slice * SLICE_BYTES, p.keys, has_keys, 128 * slice, key, head, sample);
       }
       has_values.expect(VALUE_SLICES * SLICE_BYTES);
@@ -58,11 +54,8 @@ struct Loader {
         copy_tile(values, p.values, has_values, 128 * slice, key, head, sample);
       }
     }
-    __syncwarp();
-    ring.advance(p);
-    if ((key += KEYS) >= p.length) key = 0, index += gridDim.x, count++;
   }
-};
+}
 
 INLINE void multiply_by_keys(float (&dots)[KEYS / 2], u32 queries, u32 stage) {
   begin_multiplies();
@@ -92,25 +85,8 @@ INLINE void multiply_by_values(float (&sums)[WIDTH / 2], u32 (&weights)[KEYS / 4
   pin(sums);
 }
 
-KERNEL(128 * GROUPS, RESIDENT) {
-  __shared__ u64 barriers[3 * MOST_STAGES];
-  const Barrier first = {shared_address(barriers)};
-  Ring ring = {tile_memory(), first, first[MOST_STAGES], first[2 * MOST_STAGES]};
-  Loader loader = {ring};
-  const int warp = warp_number();
-  if (threadIdx.x < p.stages) {
-    ring.has_keys[threadIdx.x].init(1);
-    ring.has_values[threadIdx.x].init(1);
-    ring.empty[threadIdx.x].init(4 * GROUPS);
-    publish_barriers();
-  }
-  if (threadIdx.x == 32) prefetch_map(p.queries), prefetch_map(p.keys), prefetch_map(p.values);
-  admit_next_kernel();
-  __syncthreads();
+INLINE void attend(const Params& p, Ring ring, int warp) {
   await_previous_kernel();
-  #pragma unroll 1
-  for (int stage = 1; stage < p.stages && warp == 0; stage++) loader.load_step(p);
-
   for (int index = blockIdx.x, count = 0; index < p.tiles; index += gridDim.x, count++) {
     const Tile tile = tile_at(p, index);
     const u32 queries = ring.queries(p, count) + warp / 4 * 64 * 128;
@@ -120,11 +96,8 @@ KERNEL(128 * GROUPS, RESIDENT) {
       const Masks masks = softmax.fetch<whole.IS_SET>(p, step * KEYS);
       float dots[KEYS / 2];
       u32 weights[KEYS / 4];
-      // Other warpgroups may still read the stage before this one, so sharers refill it a little later.
-      if (GROUPS == 1 && warp == 0) loader.load_step(p);
       ring.has_keys[ring.slot].wait(ring.phase);
       multiply_by_keys(dots, queries, ring.stage());
-      if (GROUPS > 1 && warp == 0) loader.load_step(p);
       softmax.weigh<whole.IS_SET>(p, step * KEYS, masks, dots, weights, sums);
       ring.has_values[ring.slot].wait(ring.phase);
       multiply_by_values(sums, weights, ring.stage());
@@ -133,4 +106,21 @@ KERNEL(128 * GROUPS, RESIDENT) {
     });
     softmax.finish(p, sums);
   }
+}
+
+KERNEL(128 * GROUPS + 32, RESIDENT) {
+  __shared__ u64 barriers[3 * MOST_STAGES];
+  const Barrier first = {shared_address(barriers)};
+  const Ring ring = {tile_memory(), first, first[MOST_STAGES], first[2 * MOST_STAGES]};
+  const int warp = warp_number();
+  if (threadIdx.x < p.stages) {
+    ring.has_keys[threadIdx.x].init(1);
+    ring.has_values[threadIdx.x].init(1);
+    ring.empty[threadIdx.x].init(4 * GROUPS);
+    publish_barriers();
+  }
+  admit_next_kernel();
+  __syncthreads();
+  if (warp < 4 * GROUPS) attend(p, ring, warp);
+  else if (is_elected()) load(p, ring);
 }

@@ -6,7 +6,7 @@ use itertools::{Itertools, iproduct};
 use truexec_plan::{Precision, Product};
 
 /// Warpgroups, slabs, columns, and whether the groups alternate.
-const SHAPES: [(usize, usize, usize, bool); 15] = [
+const SHAPES: [(usize, usize, usize, bool); 16] = [
     (1, 1, 32, false),
     (1, 1, 64, false),
     (1, 1, 96, false),
@@ -22,6 +22,7 @@ const SHAPES: [(usize, usize, usize, bool); 15] = [
     (2, 2, 64, true),
     (2, 2, 128, true),
     (2, 1, 256, true),
+    (2, 2, 192, true),
 ];
 
 pub fn tiles(generator: &Generator, product: &Product) -> Vec<GroupTile> {
@@ -53,7 +54,10 @@ fn is_sensible(tile: GroupTile, machine: Machine, product: &Product) -> bool {
         && blocks <= 2 * machine.multiprocessors
         && tile.exchange_bytes() <= tile.room(machine, product);
     let shares_evenly = tile.columns.is_multiple_of(64) && tile.columns >= 128 && rows > tile.rows();
-    (tile.split == 1 || splits_evenly)
+    // The most sums leave an epilogue few registers, so they pay only where next to no columns are wasted.
+    let is_worth_its_sums = tile.sums() <= 128 || 20 * columns.next_multiple_of(tile.columns) <= 21 * columns;
+    is_worth_its_sums
+        && (tile.split == 1 || splits_evenly)
         && (tile.sharers == 1 || shares_evenly)
         && (!tile.alternates || blocks > machine.multiprocessors)
         && tile.neighbours <= tile.resident()
