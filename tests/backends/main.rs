@@ -33,7 +33,17 @@ fn main() -> Result<()> {
         trial("kernels/agree_with_the_cpu", Box::new(kernels_agree_with_the_cpu)),
     ]);
     trials.extend(kernels::TESTS.map(|(name, test)| trial(name, Box::new(move |_| test()))));
-    libtest_mimic::run(&Arguments::from_args(), trials).exit()
+    let [shard, shards] = shard()?;
+    libtest_mimic::run(&Arguments::from_args(), trials.into_iter().skip(shard).step_by(shards).collect())
+        .exit()
+}
+
+/// `TRUEXEC_TEST_SHARD`, such as `0/8`, leaves this process the first of every eight tests.
+fn shard() -> Result<[usize; 2]> {
+    let Ok(text) = std::env::var("TRUEXEC_TEST_SHARD") else { return Ok([0, 1]) };
+    let numbers =
+        text.split_once('/').and_then(|(shard, all)| Some([shard.parse().ok()?, all.parse().ok()?]));
+    numbers.filter(|[shard, all]| shard < all).context("write TRUEXEC_TEST_SHARD like 0/8")
 }
 
 /// `TRUEXEC_TEST_ARCHITECTURE`, such as `80`, keeps a GPU to that architecture's instructions.
