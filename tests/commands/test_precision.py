@@ -105,6 +105,25 @@ def test_a_tensor_that_would_overflow_is_kept_wide_and_named(truexec):
     assert result["culprit"]["nodes"] == ["feed_forward"] and "float16" in result["culprit"]["fault"]
 
 
+def test_a_matmul_behind_a_norm_stays_narrow_when_the_norms_input_overflows(truexec):
+    body = "[huge] h = MatMul(x, v) n = LayerNormalization(h, gain) [behind] y = MatMul(n, w)"
+    inputs = {"x": 300 * floats(4, 128)}
+    source = graph(body, inputs, v=100 * floats(128, 128), w=floats(128, 128), gain=floats(128))
+    truexec(
+        "build",
+        truexec.save(source),
+        "-o",
+        "e",
+        "--precision",
+        "fp16",
+        "--calib",
+        truexec.save_arrays(inputs),
+    )
+    kernels = truexec.json("bench", "e", "--iterations", 1)["plan"]["kernels"]
+    assert [kernel["precision"] for kernel in kernels if "behind" in kernel["nodes"]] == ["fp16"]
+    assert error(truexec.run("e", inputs), reference(source, inputs)) < 2e-3
+
+
 def test_an_overflow_that_leaves_no_trace_is_found_and_its_readers_are_widened(truexec):
     body = "[up] h = MatMul(x, w) [down] d = MatMul(h, small) t = Tanh(d) [last] y = MatMul(t, eye)"
     inputs, eye = {"x": np.full((1, 8), 100, np.float32)}, np.eye(8, dtype=np.float32)

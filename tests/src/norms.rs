@@ -10,46 +10,44 @@ const WIDTH: usize = 96;
 
 type Norm = fn(&mut Sketch, Value) -> Result<Value>;
 
-const NORMS: [(&str, Norm); 8] = [
+const NORMS: [(&str, Norm); 9] = [
     ("folded/layer", |sketch, x| sketch.norm(x, &[2], 1e-5)),
     ("folded/root_mean_square", root_mean_square),
     ("folded/without_gain", |sketch, x| standardized(sketch, x, 2)),
     ("folded/reshaped", reshaped),
+    ("folded/tiny_gain", |sketch, x| with_gain(sketch, x, 1e-7)),
+    ("folded/huge_gain", |sketch, x| with_gain(sketch, x, 1e7)),
     ("whole/mean_of_columns", |sketch, x| standardized(sketch, x, 1)),
     ("whole/twice_the_mean", twice_the_mean),
     ("whole/gain_for_each_row", gain_for_each_row),
-    ("whole/tiny_gain", tiny_gain),
 ];
 
 pub fn cases() -> Vec<Case> {
-    let mut cases = Vec::new();
-    for precision in [Precision::Fp16, Precision::Bf16] {
-        let tolerance = rounded_tolerance(precision);
-        for (name, norm) in NORMS {
-            let draw = move |sketch: &mut Sketch| {
-                let x = sketch.floats(&[1, WIDTH, 40]);
-                Ok(vec![between_matmuls(sketch, x, norm)?])
-            };
-            cases.push(Case::new(&format!("norm/{name}"), precision, tolerance, draw));
-        }
-        cases.push(Case::new("norm/two_layers", precision, tolerance, |sketch| {
+    let (precision, tolerance) = (Precision::Fp16, rounded_tolerance(Precision::Fp16));
+    let between = NORMS.map(|(name, norm)| {
+        Case::new(&format!("norm/{name}"), precision, tolerance, move |sketch| between_matmuls(sketch, norm))
+    });
+    let others = [
+        Case::new("norm/folded/equal_values", precision, tolerance, equal_values),
+        Case::new("norm/folded/in_a_half_model", precision, tolerance, in_a_half_model),
+        Case::new("norm/two_layers", precision, tolerance, |sketch| {
             let x = sketch.floats(&[2, 75, 128]);
             let y = sketch.transformer_layer(x, 2)?;
             Ok(vec![sketch.transformer_layer(y, 2)?])
-        }));
-    }
-    cases.push(Case::new("norm/folded/equal_values", Precision::Fp16, 1e-2, equal_values));
-    cases.push(Case::new("norm/folded/in_a_half_model", Precision::Fp16, 1e-2, in_a_half_model));
-    cases
+        }),
+    ];
+    between.into_iter().chain(others).collect()
 }
 
 /// The rows lie far from zero, so that a mean left in them would show, and the norm is also a shortcut.
-fn between_matmuls(sketch: &mut Sketch, x: Value, norm: Norm) -> Result<Value> {
+fn between_matmuls(sketch: &mut Sketch, norm: Norm) -> Result<Vec<Value>> {
+    let x = sketch.floats(&[1, WIDTH, 40]);
     let rows = sketch.linear(x, WIDTH)?;
     let rows = sketch.map_scalar(ScalarOp::Add, rows, 1.5)?;
     let normal = norm(sketch, rows)?;
-    let product = sketch.linear(normal, WIDTH)?;
-    sketch.map(ScalarOp::Add, &[product, normal])
+    let weights = sketch.weights(&[WIDTH, WIDTH], 0.15);
+    let product = sketch.matmul(normal, weights)?;
+    Ok(vec![sketch.map(ScalarOp::Add, &[product, normal])?])
 }
 
 fn over_their_size(sketch: &mut Sketch, x: Value) -> Result<Value> {
@@ -90,8 +88,8 @@ fn gain_for_each_row(sketch: &mut Sketch, x: Value) -> Result<Value> {
     sketch.per_channel(ScalarOp::Mul, scaled, 2)
 }
 
-fn tiny_gain(sketch: &mut Sketch, x: Value) -> Result<Value> {
-    let (normal, gain) = (standardized(sketch, x, 2)?, sketch.weights(&[WIDTH], 1e-3));
+fn with_gain(sketch: &mut Sketch, x: Value, size: f64) -> Result<Value> {
+    let (normal, gain) = (standardized(sketch, x, 2)?, sketch.weights(&[WIDTH], size));
     sketch.map(ScalarOp::Mul, &[normal, gain])
 }
 

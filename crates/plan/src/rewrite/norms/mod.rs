@@ -2,6 +2,9 @@
 //!
 //! `((x - mean) * factor * gain + shift) W` is `(x V) * factor + shift W`, where `V` is `gain W` less its
 //! mean along the summed axis. Whatever else reads the norm computes it from `x` and the statistics.
+//!
+//! Only FP16 is folded. BF16 has no bits to spare for rounding the weights twice, and the search for overflows
+//! relies on its plans to show which tensors a matmul reads.
 
 mod pattern;
 
@@ -13,13 +16,10 @@ use anyhow::Result;
 use itertools::Itertools;
 use pattern::{Centering, Norm, with_vector};
 use std::cell::OnceCell;
-use std::ops::RangeInclusive;
 use truexec_ir::{Builder, Op, ReduceOp, ScalarOp, Value};
 use truexec_tensor::DType;
 
-/// A greatest gain beyond this might take the weights out of FP16's range.
-const MODERATE_GAINS: RangeInclusive<f64> = 0.03..=64.0;
-/// Less than what neighbouring 16-bit floats differ by, as a share of their size.
+/// Less than what neighbours in FP16 differ by, as a share of their size.
 const FINEST_STEP: f64 = 1e-4;
 
 pub struct Folder<'a> {
@@ -35,7 +35,7 @@ impl<'a> Folder<'a> {
 
     pub fn fold(&self, pass: &mut Pass, value: Value) -> Result<Option<Value>> {
         let (old, node) = (pass.old, &pass.old[value]);
-        let Some((norm, operand_type)) = self.foldable(pass, value) else { return Ok(None) };
+        let Some(norm) = self.foldable(pass, value) else { return Ok(None) };
         let biased =
             pass.only_user(value).and_then(|user| Some((user, with_vector(old, user, ScalarOp::Add)?.1)));
         let [gain, shift, bias] = [norm.gain, norm.shift, biased.map(|(_, bias)| bias)].map(|vector| {
@@ -44,20 +44,18 @@ impl<'a> Folder<'a> {
                 .transpose()
         });
         let (gain, shift, bias) = (gain?, shift?, bias?);
-        if let Some(gains) = gain.map(|gain| pass.builder.evaluate(gain)).transpose()?.flatten()
-            && !MODERATE_GAINS.contains(&gains.scalars().map(|gain| gain.to_f64().abs()).fold(0.0, f64::max))
-        {
-            return Ok(None);
-        }
+        // The gain's size goes to the rows' factor, so that the weights stay in FP16's range.
+        let size = gain.map_or(Ok(1.0), |gain| greatest_size(&mut pass.builder, gain))?;
+        let gain = gain.map(|gain| pass.builder.map_scalar(ScalarOp::Div, gain, size)).transpose()?;
         let parts: Vec<_> =
             weight_parts(pass, value).into_iter().map(|part| pass.copy(part)).try_collect()?;
-        let (x, factor) = (pass.copy(norm.x)?, row_factor(pass, &norm)?);
+        let (x, factor) = (pass.copy(norm.x)?, row_factor(pass, &norm, size)?);
 
         pass.stand_for(&[value]);
         let (builder, mut weights, mut offsets) = (&mut pass.builder, Vec::new(), Vec::new());
         for part in parts {
-            // An engine file holds the weights rounded, and must give the same results.
-            let rounded = builder.cast(part, operand_type)?;
+            // Starting from rounded weights lets an engine file hold them so.
+            let rounded = builder.cast(part, DType::F16)?;
             let wide = builder.cast(rounded, DType::F32)?;
             let folded = fold_into(builder, wide, gain, norm.centering.is_some())?;
             weights.push(builder.cast(folded, node.dtype)?);
@@ -84,12 +82,12 @@ impl<'a> Folder<'a> {
         Ok(Some(result))
     }
 
-    /// The norm before a 16-bit matmul, if the rows are stored in that type anyway, and their statistics wide.
-    fn foldable(&self, pass: &Pass, value: Value) -> Option<(Norm, DType)> {
+    /// The norm before an FP16 matmul, if the rows are stored in that type anyway, and their statistics wide.
+    fn foldable(&self, pass: &Pass, value: Value) -> Option<Norm> {
         let (old, node) = (pass.old, &pass.old[value]);
         (node.op == Op::MatMul && !node.is_constant).then_some(())?;
-        let (weights, precision) = (&old[node.inputs[1]], product_precision(old, value, self.options)?);
-        let has_narrow_weights = matches!(precision, Precision::Fp16 | Precision::Bf16)
+        let weights = &old[node.inputs[1]];
+        let has_narrow_weights = product_precision(old, value, self.options)? == Precision::Fp16
             && weights.is_constant
             && weights.shape.len() == 2;
         let norm = Norm::ending_at(old, node.inputs[0]).filter(|_| has_narrow_weights)?;
@@ -101,10 +99,10 @@ impl<'a> Folder<'a> {
         let is_foldable = producer < own
             && matches!(old[own].op, Op::Reduce(_))
             && old[norm.x].dtype == node.dtype
-            && [storage[norm.x.0], storage[norm.factor.1.0]] == [precision.operand_type(), DType::F32]
+            && [storage[norm.x.0], storage[norm.factor.1.0]] == [DType::F16, DType::F32]
             && self.options.pin(&old[norm.end]).is_none()
             && weight_parts(pass, value).into_iter().flat_map(sources).all(|at| pass.only_user(at).is_some());
-        is_foldable.then_some((norm, precision.operand_type()))
+        is_foldable.then_some(norm)
     }
 }
 
@@ -114,12 +112,19 @@ fn weight_parts(pass: &Pass, matmul: Value) -> Vec<Value> {
     if pass.old[weights].op == Op::Concat(0) { pass.old[weights].inputs.clone() } else { vec![weights] }
 }
 
-/// What each row's sums are multiplied by.
-fn row_factor(pass: &mut Pass, norm: &Norm) -> Result<Value> {
+/// The greatest magnitude in a constant, or one if nothing can be divided by that.
+fn greatest_size(builder: &mut Builder, constant: Value) -> Result<f64> {
+    let tensor = builder.evaluate(constant)?;
+    let sizes = tensor.iter().flat_map(|tensor| tensor.scalars()).map(|number| number.to_f64().abs() as f32);
+    Ok(sizes.reduce(f32::max).filter(|size| size.is_normal()).map_or(1.0, f64::from))
+}
+
+/// What each row's sums are multiplied by, if the weights lack a factor of `size`.
+fn row_factor(pass: &mut Pass, norm: &Norm, size: f64) -> Result<Value> {
     let (op, given) = norm.factor;
     let wide = |pass: &mut Pass, part| pass.copy(part).and_then(|copy| pass.builder.cast(copy, DType::F32));
     pass.stand_for(&[given]);
-    let operands = [pass.builder.scalar(DType::F32, 1.0), wide(pass, given)?];
+    let operands = [pass.builder.scalar(DType::F32, size), wide(pass, given)?];
     let factor = pass.builder.map(op, &operands)?;
     let Some(Centering { mean, deviations }) = norm.centering else { return Ok(factor) };
 
