@@ -49,6 +49,7 @@ inline unsigned quantized(float x) { return x != x ? 0 : (int)fminf(fmaxf(rintf(
 inline unsigned quantize_pair(float low, float high, unsigned rest) {
   return quantized(low) | quantized(high) << 8 | rest << 16;
 }
+inline float __fmul_rz(float x, float y) { return isfinite(x) ? fminf(x * y, 3.4e38f) : x * y; }
 inline float __saturatef(float x) { return fminf(fmaxf(x, 0), 1); }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }

@@ -31,7 +31,20 @@ pub fn cases() -> Vec<Case> {
         ]
     };
     let whole = Case::new("scalar/whole_quotients", Precision::Fp16, 0.0, whole_quotients);
-    TYPES.into_iter().flat_map(case).flatten().chain([whole]).collect()
+    let gelu = Case::new("scalar/gelu", Precision::Fp16, 2e-3, gelu);
+    TYPES.into_iter().flat_map(case).flatten().chain([whole, gelu]).collect()
+}
+
+/// Through the bend, and on to where a polynomial would turn back and a square overflow.
+fn gelu(sketch: &mut Sketch) -> Result<Vec<Value>> {
+    let near = Tensor::from_fn(F32, [256], |k| (k as f64 / 32.0 - 5.0).into());
+    let far = Tensor::from_fn(F32, [256], |k| (3.0 * (-1.3f64).powi(k as i32)).into());
+    let mut results = Vec::new();
+    for tensor in [near, far] {
+        let x = sketch.given(tensor);
+        results.push(sketch.gelu(x)?);
+    }
+    Ok(results)
 }
 
 /// Exact multiples of a divisor whose reciprocal is rounded down, known in the build and only in the run.

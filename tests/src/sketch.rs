@@ -207,6 +207,15 @@ impl Sketch {
         self.map(ScalarOp::Add, &[scores, bias])
     }
 
+    /// GELU, as PyTorch exports it.
+    pub fn gelu(&mut self, x: Value) -> Result<Value> {
+        let argument = self.map_scalar(ScalarOp::Div, x, std::f64::consts::SQRT_2)?;
+        let erf = self.map(ScalarOp::Erf, &[argument])?;
+        let gate = self.map_scalar(ScalarOp::Add, erf, 1.0)?;
+        let gated = self.map(ScalarOp::Mul, &[x, gate])?;
+        self.map_scalar(ScalarOp::Mul, gated, 0.5)
+    }
+
     /// A layer of BERT.
     pub fn transformer_layer(&mut self, x: Value, heads: usize) -> Result<Value> {
         let channels = self.shape(x)[2];
@@ -217,11 +226,7 @@ impl Sketch {
         let x = self.norm(sum, &[2], 1e-5)?;
 
         let wide = self.linear(x, 4 * channels)?;
-        let argument = self.map_scalar(ScalarOp::Div, wide, std::f64::consts::SQRT_2)?;
-        let erf = self.map(ScalarOp::Erf, &[argument])?;
-        let gate = self.map_scalar(ScalarOp::Add, erf, 1.0)?;
-        let gated = self.map(ScalarOp::Mul, &[wide, gate])?;
-        let gelu = self.map_scalar(ScalarOp::Mul, gated, 0.5)?;
+        let gelu = self.gelu(wide)?;
         let narrow = self.linear(gelu, channels)?;
         let sum = self.map(ScalarOp::Add, &[narrow, x])?;
         self.norm(sum, &[2], 1e-5)

@@ -53,9 +53,10 @@ INLINE float fast_erf(float x) {
   return fast_tanh(x * (1.127846f + square * (0.104668f - 0.0019885f * square)));
 }
 
-// The same fit at x over root two. Saturating is free, and also keeps it from turning back; infinity gives NaN.
+// The same fit at x over root two. Saturating is free, and also keeps it from turning back. Only infinity
+// has an infinite square, and gives NaN.
 INLINE float fast_twice_gelu(float x) {
-  const float square = x * x, curve = __saturatef(0.0370057f - 0.00035152f * square);
+  const float square = __fmul_rz(x, x), curve = __saturatef(0.0370057f - 0.00035152f * square);
   return fmaf(x, fast_tanh(x * (0.7975075f + square * curve)), x);
 }
 
