@@ -122,6 +122,8 @@ typedef Sum Fragments[SLABS][TILE_COLUMNS / 2];
 
 // Issues the multiplications of one tile, and returns the slot that the last of them read.
 INLINE int accumulate(Fragments& fragments, Ring& ring, int steps, int first_slab) {
+  // A path around the loop can make the assembler wait for every multiplication by itself.
+  __builtin_assume(steps > 0);
   int used = 0;
   #pragma unroll 1
   for (int step = 0; step < steps; step++) {
