@@ -9,11 +9,12 @@ use truexec_tests::Sketch;
 
 type Test = fn() -> Result<()>;
 
-pub const TESTS: [(&str, Test); 5] = [
+pub const TESTS: [(&str, Test); 6] = [
     ("kernels/residual_block", residual_block),
     ("kernels/transformer_layer", transformer_layer),
     ("kernels/folded_norms", folded_norms),
     ("kernels/concatenation", concatenation),
+    ("kernels/many_places", many_places),
     ("kernels/arena", arena),
 ];
 
@@ -81,6 +82,15 @@ fn concatenation() -> Result<()> {
         sketch.conv_norm(joined, 32, 1, 1, 1)
     })?;
     check(&plan, "convolution convolution convolution matmul")
+}
+
+/// A GPU takes the addresses of a few thousand stores at most.
+fn many_places() -> Result<()> {
+    let plan = plan(&[3], |sketch, x| sketch.concat(&[x; 5000], 0))?;
+    let programs = plan.kernels.iter().flat_map(|kernel| kernel.work.programs());
+    let stores = programs.map(|program| program.stores().count()).collect_vec();
+    ensure!(stores.iter().sum::<usize>() == 5000 && stores.iter().all(|&count| count <= 256), "{stores:?}");
+    Ok(())
 }
 
 /// However long a chain is, two of its tensors are live at a time.

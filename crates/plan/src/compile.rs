@@ -33,9 +33,10 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<Plan> {
     let mut kernels: Vec<_> =
         schedule.kernels.iter().map(|(&id, roots)| (id.is_runtime, lowering.kernel(id, roots))).collect();
     drop_unread(&mut kernels, &layout);
-    let (kernels, setup) = kernels.into_iter().partition_map(|(is_runtime, kernel)| {
+    let (kernels, setup): (Vec<_>, _) = kernels.into_iter().partition_map(|(is_runtime, kernel)| {
         if is_runtime { Either::Left(kernel) } else { Either::Right(kernel) }
     });
+    let kernels = kernels.into_iter().flat_map(with_few_stores).collect();
     let ports = |named: &[(String, Value)]| {
         let port = |(name, value): &(String, Value)| Port {
             name: name.clone(),
@@ -107,6 +108,27 @@ fn drop_unread(kernels: &mut Vec<(bool, Kernel)>, layout: &Layout) {
         }
     }
     kernels.retain(|(_, kernel)| !kernel.writes().is_empty());
+}
+
+/// Each store takes an address, and a GPU bounds a kernel's parameters. So a kernel that writes a tensor to
+/// very many places runs several times, for a share of them each.
+fn with_few_stores(kernel: Kernel) -> Vec<Kernel> {
+    const MOST_STORES: usize = 256;
+    let instructions =
+        kernel.work.storing_program().into_iter().flat_map(|(program, _)| &program.instructions);
+    let stores = instructions.positions(|step| matches!(step.action, Action::Store(..))).collect_vec();
+    if stores.len() <= MOST_STORES {
+        return vec![kernel];
+    }
+    let part = |(number, share): (usize, &[usize])| {
+        let (flops, bytes) = (if number == 0 { kernel.flops } else { 0 }, kernel.bytes / stores.len() as u64);
+        let mut part = Kernel { flops, bytes: bytes * share.len() as u64, ..kernel.clone() };
+        if let Some(program) = part.work.storing_program_mut() {
+            program.retain(|register, _| share.binary_search(&register.0).is_ok());
+        }
+        part
+    };
+    stores.chunks(MOST_STORES).enumerate().map(part).collect()
 }
 
 /// The weights of which only a rounded copy is ever used.
