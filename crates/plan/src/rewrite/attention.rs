@@ -1,6 +1,6 @@
 //! Recognizes `softmax(f(queries * keys^T)) * values`, where `f` is any elementwise function.
 
-use super::Pass;
+use super::{Pass, viewed_in_order};
 use crate::precision::product_precision;
 use crate::{Options, Precision};
 use anyhow::Result;
@@ -116,12 +116,8 @@ impl<'a> Pattern<'a> {
     }
 
     fn only_regroups_batches(&self, value: Value) -> bool {
-        let node = &self.graph[value];
-        let Op::View { coordinates, fill: None } = &node.op else { return false };
-        let source = &self.graph[node.inputs[0]];
-        source.elements() == node.elements()
-            && source.shape.last_chunk::<2>() == node.shape.last_chunk()
-            && Index::flatten(coordinates, &source.shape)
-                == Index::flatten(&Index::axes(&node.shape), &node.shape)
+        let (graph, shape) = (self.graph, &self.graph[value].shape);
+        viewed_in_order(graph, value, shape)
+            .is_some_and(|source| graph[source].shape.last_chunk::<2>() == shape.last_chunk())
     }
 }

@@ -84,6 +84,24 @@ fn apply(graph: &Graph, mut rule: impl FnMut(&mut Pass, Value) -> Result<Option<
     Ok(pass.builder.finish(outputs))
 }
 
+/// Whether `value` multiplies activations by one constant matrix.
+fn has_weights(graph: &Graph, value: Value) -> bool {
+    let node = &graph[value];
+    node.op == Op::MatMul && !node.is_constant && {
+        let weights = &graph[node.inputs[1]];
+        weights.is_constant && weights.shape.len() == 2
+    }
+}
+
+/// What `value` views, if its leading axes, of these sizes, count through all of that in order.
+fn viewed_in_order(graph: &Graph, value: Value, sizes: &[usize]) -> Option<Value> {
+    let Op::View { coordinates, fill: None } = &graph[value].op else { return None };
+    let source = graph[value].inputs[0];
+    let is_in_order =
+        Index::flatten(coordinates, &graph[source].shape) == Index::flatten(&Index::axes(sizes), sizes);
+    (is_in_order && graph[source].elements() == sizes.iter().product()).then_some(source)
+}
+
 /// Whether `value` is a constant whose rows are all the same.
 fn is_per_column(graph: &Graph, value: Value) -> bool {
     let node = &graph[value];

@@ -1,6 +1,6 @@
 //! Runs the matmuls that share an input, such as a layer's queries, keys and values, as one.
 
-use super::{Pass, is_per_column};
+use super::{Pass, has_weights, is_per_column};
 use crate::Options;
 use anyhow::Result;
 use itertools::Itertools;
@@ -19,20 +19,15 @@ struct Step {
 
 pub fn merge(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<Value>> {
     let old = pass.old;
-    let has_weights = |node: Value| {
-        old[node].op == Op::MatMul && !old[node].is_constant && options.pin(&old[node]).is_none() && {
-            let weights = &old[old[node].inputs[1]];
-            weights.is_constant && weights.shape.len() == 2
-        }
-    };
-    if !has_weights(value) {
+    let can_merge = |node: Value| has_weights(old, node) && options.pin(&old[node]).is_none();
+    if !can_merge(value) {
         return Ok(None);
     }
     let input = old[value].inputs[0];
     if pass.users[input.0].len() > MOST_READERS {
         return Ok(None);
     }
-    let siblings = pass.users[input.0].iter().copied().filter(|&user| has_weights(user)).collect_vec();
+    let siblings = pass.users[input.0].iter().copied().filter(|&user| can_merge(user)).collect_vec();
     if siblings.len() < 2 || siblings[0] != value {
         return Ok(None);
     }

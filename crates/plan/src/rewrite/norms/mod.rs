@@ -8,7 +8,7 @@
 
 mod pattern;
 
-use super::Pass;
+use super::{Pass, has_weights};
 use crate::precision::{product_precision, storage_types};
 use crate::sites::Sites;
 use crate::{Options, Precision};
@@ -85,12 +85,9 @@ impl<'a> Folder<'a> {
     /// The norm before an FP16 matmul, if the rows are stored in that type anyway, and their statistics wide.
     fn foldable(&self, pass: &Pass, value: Value) -> Option<Norm> {
         let (old, node) = (pass.old, &pass.old[value]);
-        (node.op == Op::MatMul && !node.is_constant).then_some(())?;
-        let weights = &old[node.inputs[1]];
-        let has_narrow_weights = product_precision(old, value, self.options)? == Precision::Fp16
-            && weights.is_constant
-            && weights.shape.len() == 2;
-        let norm = Norm::ending_at(old, node.inputs[0]).filter(|_| has_narrow_weights)?;
+        (has_weights(old, value) && product_precision(old, value, self.options)? == Precision::Fp16)
+            .then_some(())?;
+        let norm = Norm::ending_at(old, node.inputs[0])?;
         let (sites, storage) =
             self.unfolded.get_or_init(|| (Sites::find(old), storage_types(old, self.options)));
         let (producer, own) = (sites.get(norm.x)?.anchor, sites.get(norm.factor.1)?.anchor);

@@ -1,7 +1,7 @@
 //! Recognizes a layer norm or an RMS norm over the last axis, however an exporter spelled it.
 
-use crate::rewrite::is_per_column;
-use truexec_ir::{Graph, Index, Op, ReduceOp, ScalarOp, Value};
+use crate::rewrite::{is_per_column, viewed_in_order};
+use truexec_ir::{Graph, Op, ReduceOp, ScalarOp, Value};
 
 /// The parts of `(x - mean) * factor * gain + shift`.
 pub struct Norm {
@@ -75,15 +75,6 @@ fn less_its_mean(graph: &Graph, value: Value) -> Option<(Value, Centering)> {
 /// The tensor of one number for each row that `value` repeats along its last axis.
 fn per_row(graph: &Graph, value: Value) -> Option<Value> {
     viewed_in_order(graph, value, graph[value].shape.split_last()?.1)
-}
-
-/// What `value` views, if its leading axes, of these sizes, count through all of that in order.
-fn viewed_in_order(graph: &Graph, value: Value, sizes: &[usize]) -> Option<Value> {
-    let Op::View { coordinates, fill: None } = &graph[value].op else { return None };
-    let source = graph[value].inputs[0];
-    let is_in_order =
-        Index::flatten(coordinates, &graph[source].shape) == Index::flatten(&Index::axes(sizes), sizes);
-    (is_in_order && graph[source].elements() == sizes.iter().product()).then_some(source)
 }
 
 /// What `value` is a cast of, from one float of at least 16 bits to another.
