@@ -13,5 +13,6 @@ pub fn names_file(argument: &Path, file: &Path) -> bool {
     let named =
         text.split(',').flat_map(|entry| entry.match_indices(':').map(|(at, _)| entry[at + 1..].trim()));
     let parts = named.chain(text.rsplit_once('#').map(|(log, _)| log)).map(Path::new);
-    parts.chain([argument]).any(|part| identity(part) == identity(file))
+    let file = identity(file);
+    parts.chain([argument]).any(|part| identity(part) == file)
 }
