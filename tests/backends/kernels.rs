@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use truexec_ir::{ScalarOp, Value};
+use truexec_ir::{Index, ScalarOp, Value};
 use truexec_plan::{COLUMN, Options, Plan};
 use truexec_report::Precision;
 use truexec_tests::Sketch;
@@ -45,14 +45,15 @@ fn transformer_layer() -> Result<()> {
     let plan = plan(&[2, 40, 128], |sketch, x| sketch.transformer_layer(x, 2))?;
     for kernel in &plan.kernels[1..] {
         let (program, _) = kernel.work.storing_program().context("a kernel has no program")?;
-        let is_contiguous =
-            program.stores().all(|(_, address)| matches!(address.stride(COLUMN), Some(0 | 1)));
+        let is_statistic = |address: &Index| program.has_reduction() && !address.uses(COLUMN);
+        let mut rows = program.stores().filter(|(_, address)| !is_statistic(address));
+        let is_contiguous = rows.all(|(_, address)| address.stride(COLUMN) == Some(1));
         ensure!(is_contiguous, "a row is not stored in one piece by {kernel}");
     }
     check(&plan, "matmul attention matmul reduction matmul matmul reduction")
 }
 
-/// The kernel of a folded norm stores a number or two for each row, and nothing for each element.
+/// The kernel of a folded norm stores a few numbers for each row, and nothing for each element.
 fn folded_norms() -> Result<()> {
     for (folder, is_folded) in [("norm/folded/", true), ("norm/whole/", false)] {
         let cases =
