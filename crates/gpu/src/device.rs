@@ -2,8 +2,8 @@
 
 use crate::cache::{Cache, Key};
 use crate::library::Module;
+use crate::region::Block;
 use crate::settings::Settings;
-use crate::weights::Weight;
 use anyhow::{Result, ensure};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -22,7 +22,7 @@ pub struct Device {
     pub(crate) settings: Settings,
     pub(crate) cache: Cache,
     pub(crate) modules: Pool<Key, Module>,
-    pub(crate) weights: Pool<WeightKey, Weight>,
+    pub(crate) weights: Pool<WeightKey, Block>,
     /// Held while something is timed, so that builds do not disturb each other.
     quiet: Mutex<()>,
 }

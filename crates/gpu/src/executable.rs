@@ -16,7 +16,7 @@ use prost::Message;
 use rayon::prelude::*;
 use std::sync::Arc;
 use truexec_codegen::Tactic;
-use truexec_cuda::{Address, DeviceBuffer, Stream};
+use truexec_cuda::{Address, Stream};
 use truexec_plan::{Plan, Precision};
 
 const LAYOUTS: &str = "branches";
@@ -176,20 +176,13 @@ pub(crate) struct Trial {
     pub stream: Stream,
     pub workspace: Workspace,
     pub ports: Vec<Address>,
-    _block: DeviceBuffer,
 }
 
 impl Trial {
     pub fn new(device: &Device, plan: &Plan) -> Result<Self> {
-        let (gpu, ports) = (&device.gpu, Ports::of(plan));
-        let (stream, block) = (Stream::new(gpu)?, DeviceBuffer::new(gpu, ports.bytes)?);
-        invent_inputs(&stream, plan, &block)?;
-        Ok(Self {
-            stream,
-            workspace: Workspace::new(gpu, plan)?,
-            ports: ports.addresses(&block),
-            _block: block,
-        })
+        let (stream, workspace) = (Stream::new(&device.gpu)?, Workspace::new(&device.gpu, plan)?);
+        invent_inputs(&stream, plan, &workspace.ports)?;
+        Ok(Self { stream, ports: Ports::of(plan).addresses(&workspace.ports), workspace })
     }
 }
 

@@ -1,10 +1,10 @@
 //! The memory of one execution context, and where each of a plan's buffers lies in it.
 
-use crate::region::Region;
+use crate::region::{Block, Region};
 use crate::weights::Weights;
 use anyhow::{Result, bail};
 use std::ops::Range;
-use truexec_cuda::{Address, DeviceBuffer, Gpu, PinnedBuffer, Stream};
+use truexec_cuda::{Address, Gpu, PinnedBuffer, Stream};
 use truexec_plan::{ALIGNMENT, Buffer, BufferId, Place, Plan, Port};
 use truexec_tensor::{Scalar, Tensor};
 
@@ -33,7 +33,7 @@ impl Ports {
     }
 
     /// The address of each input, and then of each output, in `block`.
-    pub fn addresses(&self, block: &DeviceBuffer) -> Vec<Address> {
+    pub fn addresses(&self, block: &Block) -> Vec<Address> {
         self.inputs
             .iter()
             .chain(&self.outputs)
@@ -42,9 +42,12 @@ impl Ports {
     }
 }
 
-/// Everything that kernels write, but for the outputs.
+/// What one inference needs besides the weights.
 pub struct Workspace {
-    pub arena: Region,
+    /// The arena, and after it `ports`.
+    memory: Region,
+    /// Room for the inputs and outputs, as [`Ports`] places them.
+    pub ports: Block,
     fault: PinnedBuffer,
 }
 
@@ -63,8 +66,15 @@ impl Workspace {
             Place::Arena(offset) => Some(offset..offset + buffer.bytes().next_multiple_of(ALIGNMENT)),
             _ => None,
         };
-        let arena = Region::new(gpu, &plan.buffers.iter().filter_map(range).collect::<Vec<_>>())?;
-        Ok(Self { arena, fault: PinnedBuffer::new(gpu, 24)? })
+        let mut buffers: Vec<_> = plan.buffers.iter().filter_map(range).collect();
+        buffers.push(plan.arena_bytes..plan.arena_bytes + Ports::of(plan).bytes);
+        let memory = Region::new(gpu, &buffers)?;
+        Ok(Self { ports: memory.block(plan.arena_bytes), memory, fault: PinnedBuffer::new(gpu, 24)? })
+    }
+
+    /// The buffer at `offset` in the arena.
+    pub fn intermediate(&self, offset: usize) -> Block {
+        self.memory.block(offset)
     }
 
     pub fn fault_address(&self) -> Address {
@@ -89,14 +99,14 @@ impl Addresses<'_> {
         match self.plan[id].place {
             Place::Input(position) => self.ports[position],
             Place::Output(position) => self.ports[self.plan.inputs.len() + position],
-            Place::Arena(offset) => self.workspace.arena.address(offset),
+            Place::Arena(offset) => self.workspace.intermediate(offset).address(),
             Place::Stored(_) | Place::Prepared => self.weights[&id].address(),
         }
     }
 }
 
 /// Fills the inputs with noise, since zeros draw less power and run faster. Indices and masks get ones.
-pub fn invent_inputs(stream: &Stream, plan: &Plan, block: &DeviceBuffer) -> Result<()> {
+pub fn invent_inputs(stream: &Stream, plan: &Plan, block: &Block) -> Result<()> {
     const PERIOD: usize = 65_521;
     let mut random = fastrand::Rng::with_seed(0);
     for (port, range) in plan.inputs.iter().zip(Ports::of(plan).inputs) {
@@ -106,8 +116,8 @@ pub fn invent_inputs(stream: &Stream, plan: &Plan, block: &DeviceBuffer) -> Resu
             dtype if dtype.is_integer() && dtype.size() == 1 => Scalar::Int(random.i8(..).into()),
             _ => Scalar::Int(1),
         });
-        stream.write(
-            block,
+        block.write(
+            stream,
             range.start,
             &pattern.bytes().repeat(elements.div_ceil(PERIOD))[..range.len()],
         )?;

@@ -29,13 +29,13 @@ impl Context {
     /// The contents of an output or of a buffer in the arena.
     pub fn read_buffer(&self, id: BufferId) -> Result<Vec<u8>> {
         let buffer = &self.executable.plan[id];
-        let (memory, offset) = match buffer.place {
-            Place::Arena(offset) => self.workspace.arena.locate(offset),
+        let (block, start) = match buffer.place {
+            Place::Arena(offset) => (&self.workspace.intermediate(offset), 0),
             Place::Output(position) => {
                 (&self.slots[self.latest_slot].block, self.ports.outputs[position].start)
             }
             _ => bail!("{id} is not written by an inference"),
         };
-        self.streams[1].read(memory, offset, buffer.bytes())
+        block.read(&self.streams[1], start..start + buffer.bytes())
     }
 }

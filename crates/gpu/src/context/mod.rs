@@ -5,6 +5,7 @@ mod kernels;
 
 use crate::Executable;
 use crate::kernel::Bound;
+use crate::region::Block;
 use crate::workspace::{Ports, Workspace};
 use anyhow::{Context as _, Result};
 use std::collections::VecDeque;
@@ -48,7 +49,7 @@ pub struct Timing {
 
 /// Memory for the inputs and outputs, and the kernels bound to it.
 struct Slot {
-    block: DeviceBuffer,
+    block: Block,
     kernels: Vec<Bound>,
     graph: Graph,
 }
@@ -104,7 +105,7 @@ impl Context {
             calls: VecDeque::new(),
             executable,
         };
-        context.add_slot()?;
+        context.add_slot(context.workspace.ports.clone())?;
         Ok(context)
     }
 
@@ -186,9 +187,7 @@ impl Context {
         let output = |(port, range): (&truexec_plan::Port, &Range<usize>)| {
             let bytes = match self.pinned_is_ahead[1] {
                 true => self.pinned.as_slice()[range.clone()].to_vec(),
-                false => {
-                    self.streams[1].read(&self.slots[self.latest_slot].block, range.start, range.len())?
-                }
+                false => self.slots[self.latest_slot].block.read(&self.streams[1], range.clone())?,
             };
             Tensor::from_bytes(port.dtype, port.shape.clone(), bytes)
         };
@@ -198,7 +197,7 @@ impl Context {
     /// Does beforehand whatever a request needs only once, so that none of it is timed.
     fn make_ready(&mut self, request: Request, slot: usize) -> Result<Marks> {
         if slot == self.slots.len() {
-            self.add_slot()?;
+            self.add_slot(Block::new(&self.executable.device.gpu, self.ports.bytes)?)?;
         }
         match request.copies {
             Copies::None => self.use_first_slot()?,
@@ -217,14 +216,13 @@ impl Context {
     fn use_first_slot(&mut self) -> Result<()> {
         let span = Ports::span(&self.ports.inputs);
         if self.pinned_is_ahead[0] {
-            self.streams[1].write(&self.slots[0].block, span.start, &self.pinned.as_slice()[span])?;
+            self.slots[0].block.write(&self.streams[1], span.start, &self.pinned.as_slice()[span])?;
         }
         (self.latest_slot, self.pinned_is_ahead) = (0, [false; 2]);
         Ok(())
     }
 
-    fn add_slot(&mut self) -> Result<()> {
-        let block = DeviceBuffer::new(&self.executable.device.gpu, self.ports.bytes)?;
+    fn add_slot(&mut self, block: Block) -> Result<()> {
         let (kernels, graph) = self.bind(&self.ports.addresses(&block))?;
         self.slots.push(Slot { block, kernels, graph });
         Ok(())
