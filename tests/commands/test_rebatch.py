@@ -79,6 +79,21 @@ MODELS = {
     "lookup by coordinates": model(
         "(float[1, 4] x) => (float[1, 1] y) { y = GatherND(x, at) }", at=ints([[0, 2]])
     ),
+    "initial state of two samples, expanded to the batch": model(
+        """(float[2, 4, 3] x) => (float[2, 1, 2] y) {
+            a = Transpose<perm = [1, 0, 2]>(x)
+            batch = Shape<end = 1>(x)
+            sizes = Concat<axis = 0>(one, batch, two)
+            first = Expand(s, sizes)
+            all, h = RNN<hidden_size = 2>(a, w, r, "", "", first)
+            y = Transpose<perm = [1, 0, 2]>(h)
+        }""",
+        w=floats(1, 2, 3),
+        r=floats(1, 2, 2),
+        s=floats(1, 1, 2).repeat(2, 1),
+        one=ints(1),
+        two=ints(2),
+    ),
     "initial state": model(
         """(float[1, 4, 3] x) => (float[1, 1, 2] y) {
             a = Transpose<perm = [1, 0, 2]>(x)

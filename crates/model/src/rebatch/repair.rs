@@ -176,6 +176,9 @@ fn make_identity(node: &mut Node) -> String {
 /// Edits that are tried on a node that failed, or whose output did not grow.
 impl Follower<'_> {
     pub fn repair(&mut self, node: &mut Node) -> Option<String> {
+        if node.is("Expand") && !self.places.contains_key(node.input(0)?) {
+            return self.repeat_before_expand(node);
+        }
         let (carrier, place) = self.carrier(node)?;
         let shape = self.old.facts(carrier).filter(|_| !place.is_new)?.shape;
         // Where the batch axis is in a tensor or list of `rank`, if their last axes line up.
@@ -213,6 +216,18 @@ impl Follower<'_> {
             }
         }
         (!repeated.is_empty()).then(|| format!("{} repeated for each sample", repeated.join(" and ")))
+    }
+
+    /// The shape follows the batch already, but what is expanded to it has the export's, as an initial state does.
+    fn repeat_before_expand(&mut self, node: &mut Node) -> Option<String> {
+        let (name, list) = (node.input(0)?.to_owned(), node.input(1)?);
+        let (shape, before) = (self.old.facts(&name)?.shape, ints(&self.old, list)?);
+        let grown = before.iter().zip(ints(&self.new, list)?).position(|(&before, after)| before != after)?;
+        let axis = (grown + shape.len()).checked_sub(before.len())?;
+        (shape[axis] == self.original.batch).then(|| {
+            set_input(node, 0, self.repeat(&name, &shape, Place { axis, inner: 1, is_new: false }));
+            format!("`{name}` repeated for each sample")
+        })
     }
 
     /// A tensor that has the first sample's part of `name` for every sample.
