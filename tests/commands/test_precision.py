@@ -56,10 +56,11 @@ def test_another_tools_asymmetric_convolution_is_right_and_called_emulated(truex
         1,
         122.5,
     ]
-    kernels = bench(truexec, path, "--precision", "int8")["plan"]["kernels"]
+    report = bench(truexec, path, "--precision", "int8")
+    assert "precision-fallback" in codes(report) and "int8-without-qdq" not in codes(report)
     assert any(
         "conv" in kernel["nodes"] and "emulated" in kernel["wider_because"]
-        for kernel in kernels
+        for kernel in report["plan"]["kernels"]
         if kernel["flops"]
     )
 

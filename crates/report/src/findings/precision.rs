@@ -24,7 +24,7 @@ pub(super) fn without_scales(report: &Report) -> Option<Finding> {
     let plan = report.plan.as_ref().filter(|plan| plan.is_complete())?;
     let lacks_scales = |kernel: &KernelSummary| {
         !kernel.precision.is_quantized()
-            && kernel.wider_because.as_ref().is_none_or(|why| why.contains("Q/DQ"))
+            && kernel.wider_because.as_ref().is_none_or(|why| why.starts_with("no Q/DQ"))
     };
     plan.arithmetic_kernels().all(lacks_scales).then(|| {
         let message =
