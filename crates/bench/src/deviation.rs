@@ -25,8 +25,10 @@ const LEAST_SPREAD: f64 = 0.05;
 pub struct Deviation {
     /// The output's name.
     pub name: String,
-    /// Its shape, and that of the reference. Unless they agree, nothing else was compared.
-    pub shapes: [Vec<usize>; 2],
+    /// Its shape.
+    pub shape: Vec<usize>,
+    /// The reference's shape. Unless the two agree, nothing else was compared.
+    pub reference_shape: Vec<usize>,
     /// The norm of the differences over that of the reference less its mean, since an offset carries no
     /// information. For integers, the share that differs.
     pub relative_error: f64,
@@ -105,9 +107,9 @@ impl Deviation {
             |tensor: &Tensor| tensor.shape().iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
         let is_flat = reference.shape() == [output.len()];
         let mut deviation =
-            Self { name: name.into(), shapes: [shape.into(), shape.into()], ..Self::default() };
+            Self { name: name.into(), shape: shape.into(), reference_shape: shape.into(), ..Self::default() };
         if sizes(output) != sizes(reference) && !is_flat {
-            (deviation.shapes[1], deviation.relative_error) = (reference.shape().into(), 1.0);
+            (deviation.reference_shape, deviation.relative_error) = (reference.shape().into(), 1.0);
             return Ok(deviation);
         }
         let (wide, wide_reference) =
@@ -151,7 +153,7 @@ impl Deviation {
 
     /// What is wrong with the output, given the relative error that it may have.
     pub fn fault(&self, max_error: f64) -> Option<String> {
-        let Self { name, shapes: [shape, wanted], relative_error, not_finite, .. } = self;
+        let Self { name, shape, reference_shape: wanted, relative_error, not_finite, .. } = self;
         let lost =
             self.channels.as_ref().filter(|channels| channels.lost_share() > MOST_LOST && max_error < LOST);
         Some(if shape != wanted {
