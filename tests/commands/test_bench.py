@@ -8,6 +8,7 @@ import subprocess
 import time
 
 import numpy as np
+import onnx
 import pytest
 from engine_models import attention, floats, model, perceptron
 
@@ -184,6 +185,26 @@ def test_no_result_replaces_a_file_that_is_read(truexec, command, status):
     np.save(truexec.folder / "x.npy", floats(4, 256))
     truexec.fails(*command.split(), saying=["x.npy is being read"], status=status)
     assert np.load(truexec.folder / "x.npy").shape == (4, 256)
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [
+        ("build model.onnx -o weights", 2),
+        ("bench model.onnx --json weights", 2),
+        ("extract model.onnx --to y -o weights", 2),
+        ("verify e --json model.onnx", 2),
+        ("verify e --json weights", 2),
+        ("--onnx=model.onnx --saveEngine=weights", 1),
+    ],
+)
+def test_no_result_replaces_a_file_that_another_refers_to(truexec, command, status):
+    onnx.save(perceptron(), truexec.folder / "model.onnx", save_as_external_data=True, location="weights")
+    truexec("build", "model.onnx", "-o", "e", "--precision", "fp16", "--device", "cpu")
+    target = truexec.folder / command.split()[-1].removeprefix("--saveEngine=")
+    saved = target.read_bytes()
+    truexec.fails(*command.split(), saying=["is being read"], status=status)
+    assert target.read_bytes() == saved
 
 
 def test_a_binary_result_is_not_written_to_a_file_named_dash(truexec):

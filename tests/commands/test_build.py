@@ -111,6 +111,20 @@ def test_an_engine_keeps_the_precision_that_it_was_built_in(truexec):
     truexec("run", "e", "--inputs", inputs, "--memory-limit", "1M")
 
 
+def test_the_memory_limit_holds_for_the_whole_range(truexec):
+    words = ["build", truexec.save(perceptron()), "-o", "e", "--dim", "batch=1", "--max-shapes", "x:4096x256"]
+    too_large = ["greatest shapes", "the limit is 1048576"]
+    truexec.fails(*words, "--memory-limit", "1M", saying=too_large)
+    truexec(*words, "--memory-limit", "1G")
+    truexec.fails("bench", "e", "--dim", "batch=4096", "--memory-limit", "1M", saying=too_large)
+    truexec("run", "e", "--inputs", truexec.save_arrays({"x": floats(1, 256)}), "--memory-limit", "1G")
+
+
+def test_a_dimension_has_one_size(truexec):
+    words = ["build", truexec.save(perceptron()), "-o", "e", "--dim", "batch=2,batch=3"]
+    truexec.fails(*words, saying=["`batch` as 2 and as 3"], status=2)
+
+
 def test_a_failed_build_leaves_every_file_as_it_was(truexec):
     path = truexec.save(perceptron())
     (truexec.folder / "e").write_text("old")

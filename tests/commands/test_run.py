@@ -93,6 +93,31 @@ def test_raw_bytes_of_the_wrong_type_are_noticed(truexec):
     truexec.fails("run", path, "--inputs", "ids.bin", saying=["factor of 2"])
 
 
+def test_a_batch_that_follows_from_a_raw_files_length_is_noted(truexec):
+    floats(1, 256).astype(np.float64).tofile(truexec.folder / "x.bin")
+    for data in ("x.bin", "x:x.bin"):
+        assert (
+            "were taken to be float32 2x256"
+            in truexec("run", truexec.save(perceptron()), "--inputs", data).stderr
+        )
+
+
+def test_a_value_for_an_input_with_an_initializer_is_not_ignored(truexec):
+    source = model("(float[2] x, float[2] s) => (float[2] y) { y = Mul(x, s) }", s=floats(2))
+    truexec("build", truexec.save(source), "-o", "e")
+    data = truexec.save_arrays({"x": floats(2), "s": floats(2, seed=5)})
+    for path in ("model.onnx", "e"):
+        truexec.fails("run", path, "--inputs", data, saying=["`s` is a constant"])
+
+
+def test_an_npy_file_takes_a_lone_output(truexec):
+    words = ["--inputs", truexec.save_arrays({"x": np.float32([-1, 2])}), "--outputs", "y.npy"]
+    truexec("run", truexec.save(model("(float[2] x) => (float[2] y) { y = Relu(x) }")), *words)
+    assert np.load(truexec.folder / "y.npy").tolist() == [0, 2]
+    two = model("(float[2] x) => (float[2] y, float[2] z) { y = Relu(x) z = Neg(x) }")
+    truexec.fails("run", truexec.save(two), *words, saying=["has 2 outputs"], status=2)
+
+
 def test_an_engine_refuses_other_shapes(truexec):
     truexec("build", truexec.save(perceptron()), "-o", "e")
     inputs = truexec.save_arrays({"x": floats(2, 256)})

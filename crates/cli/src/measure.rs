@@ -122,7 +122,7 @@ impl RunArgs {
 
     /// Builds or loads the engine at `path`, and runs its first inference.
     pub fn open(&self, path: &Path, build: &ModelArgs) -> Result<Bench> {
-        let (sizes, mut inputs) = (build.sizes.options(), Inputs::default());
+        let (sizes, mut inputs) = (build.sizes.options()?, Inputs::default());
         let opened = build.open(path, self.inputs.as_deref())?;
         // A model was just built for its sizes. An engine has a range, in which they pick a point.
         if opened.load_ms.is_some() {

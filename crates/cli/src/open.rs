@@ -9,6 +9,7 @@ use clap::Args;
 use std::collections::HashSet;
 use std::path::Path;
 use std::time::Instant;
+use truexec_cuda::Architecture;
 use truexec_engine::{BuildOptions, Device, DeviceChoice, Engine, EngineFile, Precision, Shapes};
 use truexec_onnx::{Dim, Model, ValueInfo};
 use truexec_tensor::{DataReader, Tensor, Wanted};
@@ -47,8 +48,8 @@ pub struct ModelArgs {
     #[arg(long = "pin", value_name = "NODE=PRECISION", value_parser = assignment::<Precision>)]
     pub pins: Vec<(String, Precision)>,
     /// Keep to the instructions of an older GPU, such as sm_80
-    #[arg(long, value_parser = architecture)]
-    pub architecture: Option<u32>,
+    #[arg(long)]
+    pub architecture: Option<Architecture>,
     /// Refuse an engine that needs more device memory than this, such as 512M or 2G
     #[arg(long, value_name = "BYTES", value_parser = byte_count)]
     pub memory_limit: Option<u64>,
@@ -71,11 +72,6 @@ pub struct Opened {
 fn assignment<T: std::str::FromStr<Err: std::fmt::Display>>(text: &str) -> Result<(String, T)> {
     let (name, value) = text.rsplit_once('=').context("there is no `=` in it")?;
     Ok((name.trim().into(), value.trim().parse().map_err(|error| anyhow::anyhow!("{error}"))?))
-}
-
-fn architecture(text: &str) -> Result<u32> {
-    let digits = text.trim_start_matches("sm_").trim_end_matches('a').replace('.', "");
-    digits.parse().ok().filter(|number| (50..1000).contains(number)).context("write it like sm_80")
 }
 
 pub fn byte_count(text: &str) -> Result<u64> {
@@ -106,32 +102,39 @@ impl DeviceArgs {
 
 impl ShapeArgs {
     /// Options that hold these sizes and nothing else.
-    pub fn options(&self) -> BuildOptions {
+    pub fn options(&self) -> Result<BuildOptions> {
         let mut options = BuildOptions::default();
         options.shapes = self.shapes.clone().unwrap_or_default();
-        options.dims = self.dims.iter().cloned().collect();
-        options
+        for (name, size) in &self.dims {
+            let earlier = options.dims.insert(name.clone(), *size).unwrap_or(*size);
+            ensure!(
+                earlier == *size,
+                WrongUsage(format!("--dim gives `{name}` as {earlier} and as {size}; keep one"))
+            );
+        }
+        Ok(options)
     }
 
     /// The shapes of all inputs with notes, or why they are open. That is an error only if sizes were given.
     pub fn settle_if_possible(&self, model: &Model) -> Result<Result<(Shapes, Vec<String>)>> {
-        let settled = self.options().input_shapes(model);
+        let settled = self.options()?.input_shapes(model);
         if self.shapes.is_none() && self.dims.is_empty() { Ok(settled) } else { settled.map(Ok) }
     }
 }
 
 impl ModelArgs {
-    pub fn options(&self) -> BuildOptions {
-        let mut options = self.sizes.options();
+    pub fn options(&self) -> Result<BuildOptions> {
+        let mut options = self.sizes.options()?;
         (options.precision, options.pins) =
             (self.precision.and_then(Asked::fixed), self.pins.iter().cloned().collect());
-        (options.architecture, options.memory_limit) = (self.architecture, self.memory_limit);
-        options
+        (options.architecture, options.memory_limit) =
+            (self.architecture.map(|wanted| wanted.0), self.memory_limit);
+        Ok(options)
     }
 
     /// Builds the ONNX file or loads the engine at `path`, and reads `inputs`, the text of `--inputs`.
     pub fn open(&self, path: &Path, inputs: Option<&str>) -> Result<Opened> {
-        open(path, inputs, self, self.options(), |table| {
+        open(path, inputs, self, self.options()?, |table| {
             note(table);
             Ok(())
         })
@@ -152,12 +155,7 @@ pub fn open(
         let file = EngineFile::open(path)?;
         let built_with = file.options()?;
         check_agreement(&options, &built_with)?;
-        let needed = file.summary().weight_bytes.saturating_add(file.summary().arena_bytes);
-        if let Some(limit) = options.memory_limit.filter(|&limit| limit < needed) {
-            bail!(
-                "the engine needs {needed} bytes, and the limit is {limit}; raise it, or build a smaller engine"
-            );
-        }
+        options.memory_limit.map_or(Ok(()), |limit| file.check_memory(limit))?;
         ensure!(
             !arguments.scales.is_given()
                 && arguments.max_error.is_none()
@@ -169,16 +167,13 @@ pub fn open(
         let (device, started) = (device.open()?, Instant::now());
         let (engine, load_ms) = (Engine::load(path, &device)?, milliseconds(started));
         let is_fixed = built_with.min_shapes == built_with.max_shapes;
-        let inputs = read_inputs(
-            inputs,
-            engine.inputs(),
-            if is_fixed { &built_with.shapes } else { &options.shapes },
-        )?;
+        let inputs =
+            read_inputs(inputs, &file.model()?, if is_fixed { &built_with.shapes } else { &options.shapes })?;
         Opened { engine, inputs, build_ms: None, load_ms }
     } else {
         let model = Model::load(path)?;
         let settled = options.input_shapes(&model).ok().filter(|(_, assumed)| assumed.is_empty());
-        options.inputs = read_inputs(inputs, &model.graph.inputs, &settled.unwrap_or_default().0)?;
+        options.inputs = read_inputs(inputs, &model, &settled.unwrap_or_default().0)?;
         if let Some(reason) = arguments.needs_all_inputs {
             check_all_are_given(&model.graph.inputs, &options.inputs, reason)?;
         }
@@ -237,9 +232,10 @@ pub fn data_reader(tensors: &[ValueInfo], shapes: &Shapes) -> DataReader {
     DataReader::new(wanted).with_proto_decoder(|bytes| Ok(truexec_onnx::tensor_from_bytes(bytes)?.1))
 }
 
-fn read_inputs(source: Option<&str>, inputs: &[ValueInfo], shapes: &Shapes) -> Result<Vec<(String, Tensor)>> {
+fn read_inputs(source: Option<&str>, model: &Model, shapes: &Shapes) -> Result<Vec<(String, Tensor)>> {
+    let (inputs, constants) = (&model.graph.inputs, model.graph.initializers.keys().cloned());
     let Some(source) = source.filter(|_| !inputs.is_empty()) else { return Ok(Vec::new()) };
-    let data = data_reader(inputs, shapes).read(source)?;
+    let data = data_reader(inputs, shapes).refusing_constants(constants).read(source)?;
     data.notes.iter().for_each(note);
     Ok(data.tensors)
 }

@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use truexec_engine::{EngineFile, Model};
 use truexec_report::{Render, to_json};
 use truexec_tensor::{identity, names_file};
 
@@ -74,8 +75,8 @@ pub fn check_targets<'a>(targets: impl IntoIterator<Item = &'a Path>, sources: &
     let mut taken = Vec::new();
     for target in targets {
         let (name, same) = (target.display(), identity(target));
-        let is_source =
-            !is_standard_output(target) && sources.iter().any(|source| names_file(source, target));
+        let is_source = !is_standard_output(target)
+            && sources.iter().any(|source| names_file(source, target) || draws_on(source, target));
         ensure!(!is_source, WrongUsage(format!("{name} is being read; write the result to another file")));
         ensure!(
             !taken.contains(&same),
@@ -87,6 +88,20 @@ pub fn check_targets<'a>(targets: impl IntoIterator<Item = &'a Path>, sources: &
         taken.push(same);
     }
     Ok(())
+}
+
+/// Whether `file` holds the external data of the model at `source`, or the model of the engine there.
+fn draws_on(source: &Path, file: &Path) -> bool {
+    // Looking into a pipe would take its bytes away.
+    if !source.is_file() || !file.is_file() {
+        return false;
+    }
+    let model = match EngineFile::is_engine(source) {
+        true => EngineFile::open(source).ok().and_then(|engine| engine.origin().source),
+        false => Some(source.into()),
+    };
+    let model = model.filter(|path| path.is_file()).and_then(|path| Model::load(path).ok());
+    model.is_some_and(|model| model.files().iter().any(|read| read.is_at(file)))
 }
 
 pub fn write(path: &Path, text: &str) -> Result<()> {

@@ -12,6 +12,17 @@ use std::sync::Arc;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Architecture(pub u32);
 
+impl std::str::FromStr for Architecture {
+    type Err = anyhow::Error;
+
+    /// Takes `sm_90`, `sm_90a`, `90` or `9.0`.
+    fn from_str(text: &str) -> Result<Self> {
+        let digits = text.trim_start_matches("sm_").trim_end_matches('a').replace('.', "");
+        let number = digits.parse().ok().filter(|number| (50..1000).contains(number));
+        number.map(Self).ok_or_else(|| anyhow::anyhow!("`{text}` is no architecture; write it like sm_80"))
+    }
+}
+
 impl fmt::Display for Architecture {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "sm_{}", self.0)

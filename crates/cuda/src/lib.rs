@@ -29,4 +29,5 @@ pub use memory::{Address, DeviceBuffer, PinnedBuffer};
 pub use monitor::{Monitor, Process, Reading};
 pub use nvrtc::{Compiled, Nvrtc, Target};
 pub use stream::{Event, Stream};
+#[doc(hidden)]
 pub use tensor_map::{MapAxis, MapElement, MapWindow, TensorMap};

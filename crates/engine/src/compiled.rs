@@ -79,25 +79,28 @@ pub fn context_bytes(plan: &Plan) -> u64 {
     (plan.arena_bytes + plan.inputs.iter().chain(&plan.outputs).map(Port::bytes).sum::<usize>()) as u64
 }
 
+const REMEDY: &str = "use a smaller batch, smaller shapes or a narrower precision";
+
+fn needs(plan: &Plan) -> String {
+    let (weights, working) = (weight_bytes(plan), context_bytes(plan));
+    format!(
+        "the engine needs {} bytes: {weights} for weights and {working} for one inference",
+        weights + working
+    )
+}
+
+pub fn check_limit(plan: &Plan, limit: u64) -> Result<()> {
+    let fits = weight_bytes(plan) + context_bytes(plan) <= limit;
+    ensure!(fits, "{}, and the limit is {limit}; raise it, or {REMEDY}", needs(plan));
+    Ok(())
+}
+
 /// Refuses a plan that cannot fit, before any of its memory is taken.
 fn check_memory(plan: &Plan, device: &Device, limit: Option<u64>, shares_weights: bool) -> Result<()> {
-    let (weights, working) = (weight_bytes(plan), context_bytes(plan));
-    let needs = || {
-        format!(
-            "the engine needs {} bytes: {weights} for weights and {working} for one inference",
-            weights + working
-        )
-    };
-    let remedy = "use a smaller batch, smaller shapes or a narrower precision";
-    if let Some(limit) = limit {
-        ensure!(weights + working <= limit, "{}, and the limit is {limit}; raise it, or {remedy}", needs());
-    }
+    limit.map_or(Ok(()), |limit| check_limit(plan, limit))?;
     if let Some(free) = device.backend.free_bytes() {
-        ensure!(
-            working + if shares_weights { 0 } else { weights } <= free,
-            "{}, and {device} has {free} free; {remedy}",
-            needs()
-        );
+        let wanted = context_bytes(plan) + if shares_weights { 0 } else { weight_bytes(plan) };
+        ensure!(wanted <= free, "{}, and {device} has {free} free; {REMEDY}", needs(plan));
     }
     let largest =
         plan.buffers.iter().filter(|buffer| matches!(buffer.place, Place::Prepared)).map(Buffer::bytes).max();

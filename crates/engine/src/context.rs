@@ -15,7 +15,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 use truexec_plan::Port;
-use truexec_report::PlanSummary;
+use truexec_report::{DeviceKind, PlanSummary};
 use truexec_tensor::{DType, Tensor};
 
 /// One request may be copied in while the one before it computes.
@@ -67,6 +67,10 @@ impl Context {
         values.extend(inputs.iter().map(|(name, tensor)| (name.as_ref().to_owned(), tensor.clone())));
         let padding = self.engine.padding(&shapes, &values)?;
         self.switch(padding.as_ref().map_or(&shapes, |padding| &padding.larger.shapes), &values)?;
+        // A GPU has weights of its own, and goes on whatever becomes of the files.
+        if self.summary().device.kind == DeviceKind::Cpu || self.sessions[0].0.tail.is_some() {
+            self.engine.0.source.check_files()?;
+        }
         self.output_shapes = padding.map(|padding| padding.outputs);
         let ports = self.sessions[0].0.compiled.plan.inputs.iter();
         let ordered: Vec<_> = ports.map(|port| resized(&values[&port.name], &port.shape)).try_collect()?;
@@ -130,6 +134,7 @@ impl Context {
     /// Runs each kernel on the device, and on the CPU from the device's own inputs, and compares
     /// each buffer that they write.
     pub fn check_kernels(&self) -> Result<Vec<KernelCheck>> {
+        self.engine.0.source.check_files()?;
         self.sessions[0].0.compiled.check_kernels(self.present_inputs()?)
     }
 

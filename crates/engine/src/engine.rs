@@ -3,31 +3,19 @@
 use crate::compiled::History;
 use crate::generate::generate;
 use crate::range::Range;
+use crate::source::Source;
 use crate::specialization::{Specialization, Values};
-use crate::{BuildOptions, Context, Device, EngineFile, GeneratedInput, Origin, Progress, Shapes, shapes};
-use anyhow::{Context as _, Result};
+use crate::{BuildOptions, Context, Device, EngineFile, GeneratedInput, Progress, Shapes, shapes};
+use anyhow::{Context as _, Result, ensure};
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use truexec_onnx::{Model, ValueInfo};
 use truexec_report::PlanSummary;
-use truexec_tensor::DType;
 
 /// How many shapes that were not prepared stay compiled, in an engine and in each of its contexts.
 pub const CACHED_SHAPES: usize = 16;
-
-/// All that a specialization is made from, but for its shapes.
-pub struct Source {
-    pub model: Model,
-    /// The model's own type of each weight that was loaded in a narrower one.
-    pub weight_types: BTreeMap<String, DType>,
-    pub options: BuildOptions,
-    pub range: Range,
-    /// Where an engine that was loaded came from.
-    pub origin: Option<Origin>,
-    pub notes: Vec<String>,
-}
 
 /// A model compiled for a device. Clones, and all contexts, share its weights.
 #[derive(Clone)]
@@ -70,6 +58,7 @@ impl Engine {
         let values: Values = options.inputs.iter().cloned().collect();
         let source = Source {
             notes: [&model.notes[..], &notes].concat(),
+            files: model.files().to_vec(),
             model,
             weight_types: BTreeMap::new(),
             options: BuildOptions { inputs: Vec::new(), ..options.clone() },
@@ -88,21 +77,36 @@ impl Engine {
     }
 
     /// Loads an engine's file. What it holds for another GPU or release is rebuilt, with a note.
+    ///
+    /// The file stays mapped. It may be removed or replaced by renaming; if it is rewritten, calls fail.
     pub fn load(path: impl AsRef<Path>, device: &Device) -> Result<Self> {
         let path = path.as_ref();
         (device.progress)(Progress::new("Loading", 0, 0));
         let file = EngineFile::open(path)?;
         let load = || {
             file.verify()?;
-            Self::assemble(file.source(device)?, device, file.specializations()?)
+            let (mut source, built_on) = (file.source()?, &file.summary().device);
+            if built_on.kind != device.summary().kind {
+                source
+                    .notes
+                    .push(format!("the engine was built on {}, and was rebuilt for {device}", built_on.name));
+            }
+            Self::assemble(source, device, file.specializations()?)
         };
         load().with_context(|| format!("cannot load {}", path.display()))
     }
 
     /// Writes the engine's file, or leaves what was there. Weights are stored as narrow as they run.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let (path, source) = (path.as_ref(), &self.0.source);
+        ensure!(
+            !source.model.files().iter().any(|file| file.is_at(path)),
+            "{} holds the engine's model; save the engine to another file",
+            path.display()
+        );
+        source.check_files()?;
         (self.0.device.progress)(Progress::new("Saving", 0, 0));
-        crate::file::save(&self.0, path.as_ref())
+        crate::file::save(&self.0, path)
     }
 
     fn assemble(
@@ -223,23 +227,6 @@ impl Engine {
         recent.truncate(CACHED_SHAPES - 1);
         recent.push_front(found.clone());
         Ok(found)
-    }
-}
-
-impl Source {
-    /// A range whose end the model cannot take is refused now, and not when that shape first comes.
-    fn check_ends_of_range(&self, values: &Values) -> Result<()> {
-        let ends = [("least", &self.range.min), ("greatest", &self.range.max)];
-        for (end, shapes) in ends.into_iter().filter(|_| !self.range.is_one_point()) {
-            let bindings = truexec_import::Bindings {
-                shapes: shapes.0.clone(),
-                values: values.clone(),
-                ..Default::default()
-            };
-            truexec_import::import(&self.model, &bindings, &truexec_cpu::evaluate)
-                .with_context(|| format!("cannot build the model for its {end} shapes, {shapes}"))?;
-        }
-        Ok(())
     }
 }
 

@@ -37,6 +37,7 @@ mod padding;
 mod range;
 mod request;
 mod shapes;
+mod source;
 mod specialization;
 mod summary;
 

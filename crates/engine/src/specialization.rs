@@ -1,12 +1,12 @@
 //! A model at one set of input shapes: a compiled graph, and the CPU segment that follows it, if any.
 
 use crate::compiled::{Compiled, History, context_bytes, weight_bytes};
-use crate::engine::Source;
+use crate::source::Source;
 use crate::{Device, Progress, Shapes, summary};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use truexec_import::{Bindings, Imported, Tail, import, labels};
+use truexec_import::{Imported, Tail, import, labels};
 use truexec_report::{KernelKind, KernelSummary, PlanSummary, Precision};
 use truexec_tensor::Tensor;
 
@@ -33,8 +33,8 @@ impl Specialization {
         history: History,
     ) -> Result<Self> {
         (device.progress)(Progress::new("Importing", 0, 0));
-        let mut bindings =
-            Bindings { shapes: shapes.0.clone(), values, weight_types: source.weight_types.clone() };
+        source.check_files()?;
+        let mut bindings = source.bindings(&shapes, values);
         let imported = import(&source.model, &bindings, &truexec_cpu::evaluate);
         let imported = imported.with_context(|| match shapes.0.is_empty() {
             true => "cannot build the model".into(),

@@ -2,6 +2,7 @@
 //!
 //! Each function takes the fields that it understands out of its message and keeps the rest as an [`Opaque`].
 
+use crate::model::Files;
 use crate::tensors::{Storage, Stored, dtype_from_code, type_code_name};
 use crate::{Attribute, Dim, Function, Graph, Model, Node, Opaque, ValueInfo, order};
 use anyhow::{Context, Result, ensure};
@@ -43,6 +44,7 @@ pub fn model(mut proto: ModelProto, storage: &mut Storage) -> Result<Model> {
         producer_name: take(&mut proto.producer_name),
         producer_version: take(&mut proto.producer_version),
         metadata: take(&mut proto.metadata_props).into_iter().map(|entry| (entry.key, entry.value)).collect(),
+        files: Files(take(&mut storage.sidecars.sources)),
         rest: Opaque::keep(&proto)?,
         opsets,
         graph,

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use onnx_protobuf::StringStringEntryProto;
 use std::collections::HashMap;
 use std::path::{Component, Path, PathBuf};
-use truexec_tensor::map_file;
+use truexec_tensor::{SourceFile, map_file};
 
 /// A smaller file is read, since a process may have only some 65,000 mappings.
 pub const MAPPED_FROM: u64 = 1 << 16;
@@ -17,11 +17,12 @@ pub struct Sidecars {
     model_path: Option<PathBuf>,
     /// The path and the contents, by location.
     files: HashMap<String, (PathBuf, Bytes)>,
+    pub sources: Vec<SourceFile>,
 }
 
 impl Sidecars {
     pub fn beside(model_path: &Path) -> Self {
-        Self { model_path: Some(model_path.into()), files: HashMap::new() }
+        Self { model_path: Some(model_path.into()), ..Self::default() }
     }
 
     /// The bytes that a tensor's `external_data` name. `needed` is their number, if the type tells it.
@@ -35,8 +36,9 @@ impl Sidecars {
         let location = entry("location").context("its external data has no location")?;
         if !self.files.contains_key(location) {
             let path = self.locate(location)?;
-            let bytes =
+            let (bytes, source) =
                 map_file(&path, MAPPED_FROM).with_context(|| format!("cannot read {}", path.display()))?;
+            self.sources.push(source);
             self.files.insert(location.into(), (path, bytes));
         }
         let (path, file) = &self.files[location];

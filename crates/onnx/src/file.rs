@@ -11,7 +11,7 @@ use onnx_protobuf::{ModelProto, TensorProto};
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::Path;
-use truexec_tensor::{Tensor, map_file, write_atomically};
+use truexec_tensor::{SourceFile, Tensor, map_file, write_atomically};
 
 /// Other readers of protobuf refuse a longer message.
 const MAX_MESSAGE_BYTES: usize = i32::MAX as usize;
@@ -22,10 +22,23 @@ impl Model {
     pub const LEAST_WEIGHT_BYTES: usize = 1024;
 
     /// Loads a model and its external data. Weights are mapped, and read only when they are used.
+    ///
+    /// While they are in use, the files may be removed or replaced by renaming, but not rewritten.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let model = map_file(path, MAPPED_FROM).and_then(|bytes| parse(&bytes, Sidecars::beside(path)));
-        model.with_context(|| format!("cannot load {}", path.display()))
+        let load = || {
+            let (bytes, file) = map_file(path, MAPPED_FROM)?;
+            let mut model = parse(&bytes, Sidecars::beside(path))?;
+            model.files.0.push(file);
+            anyhow::Ok(model)
+        };
+        load().with_context(|| format!("cannot load {}", path.display()))
+    }
+
+    /// The files that it was loaded from.
+    #[doc(hidden)]
+    pub fn files(&self) -> &[SourceFile] {
+        &self.files.0
     }
 
     /// Parses a model that has no external data. Its weights share `bytes`.

@@ -15,6 +15,8 @@ pub fn other_format(bytes: &[u8]) -> Option<String> {
         ("a Git LFS pointer, not the data itself", "run `git lfs pull`, or download the raw file")
     } else if is_tensorrt_plan(bytes) {
         ("a TensorRT plan, which only TensorRT can read", "use the ONNX file that it was built from")
+    } else if has(0, b"\x89TXE") {
+        ("a truexec engine already", "load it as one, or give the ONNX file that it was built from")
     } else if has(0, b"PK\x03\x04") {
         (
             "a zip archive, such as a PyTorch checkpoint",

@@ -2,6 +2,7 @@
 
 use crate::{Attribute, Graph, Node, Opaque};
 use std::collections::BTreeMap;
+use truexec_tensor::SourceFile;
 
 /// An ONNX model.
 ///
@@ -26,7 +27,18 @@ pub struct Model {
     pub functions: Vec<Function>,
     /// What loading found unusual and coped with, a sentence each. Notes are not saved.
     pub notes: Vec<String>,
+    pub(crate) files: Files,
     pub(crate) rest: Opaque,
+}
+
+/// Where a model was loaded from, which has no bearing on whether it equals another.
+#[derive(Clone, Debug, Default)]
+pub struct Files(pub Vec<SourceFile>);
+
+impl PartialEq for Files {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 impl Model {
@@ -44,6 +56,7 @@ impl Model {
             graph,
             functions: Vec::new(),
             notes: Vec::new(),
+            files: Files::default(),
             rest: Opaque::default(),
         };
         model.set_opset(opset);

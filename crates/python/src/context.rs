@@ -1,8 +1,8 @@
 //! Running an engine on host arrays, or on the caller's GPU memory and stream.
 
-use crate::OrRaise;
 use crate::dlpack::Borrowed;
 use crate::engine::on_host;
+use crate::without_lock;
 use anyhow::{Result, anyhow};
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
@@ -41,7 +41,7 @@ impl Context {
     ) -> PyResult<T> {
         let lock =
             || self.inner.lock().map_err(|_| anyhow!("an earlier call broke this context; make a new one"));
-        py.detach(|| job(&mut *lock()?)).or_raise()
+        without_lock(py, || job(&mut *lock()?))
     }
 
     fn on_gpu<'a>(&self, tensors: &'a [Borrowed]) -> Result<Vec<DeviceTensor<'a>>> {

@@ -1,8 +1,8 @@
 //! Building, loading and measuring engines.
 
-use crate::OrRaise;
 use crate::context::{Array, Context, arrays};
 use crate::dlpack::Borrowed;
+use crate::{OrRaise, without_lock};
 use anyhow::{Context as _, Result, ensure};
 use pyo3::prelude::*;
 use std::collections::BTreeMap;
@@ -10,11 +10,16 @@ use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use truexec_bench::{Bench, Inputs, Interrupt, Length, Options};
+use truexec_cuda::Architecture;
 use truexec_engine::{BuildOptions, Device, Model, Shapes, Tensor, Transfers};
 use truexec_report::{Arrivals, to_json};
 
 #[pyclass(frozen)]
-pub struct Engine(truexec_engine::Engine);
+pub struct Engine {
+    inner: truexec_engine::Engine,
+    /// What it was built or loaded from.
+    path: PathBuf,
+}
 
 /// Shapes as the command line spells them, or by name.
 #[derive(FromPyObject)]
@@ -35,7 +40,7 @@ pub struct BuildRequest {
     prepare: Vec<GivenShapes>,
     pad: bool,
     pins: BTreeMap<String, String>,
-    architecture: Option<u32>,
+    architecture: Option<String>,
 }
 
 #[derive(FromPyObject)]
@@ -77,43 +82,45 @@ pub fn build(py: Python, path: PathBuf, device: &str, request: BuildRequest) -> 
         for (name, precision) in request.pins {
             options.pins.insert(name, precision.parse()?);
         }
-        (options.pad_to_prepared, options.architecture) = (request.pad, request.architecture);
+        let architecture = request.architecture.as_deref().map(str::parse::<Architecture>).transpose()?;
+        (options.pad_to_prepared, options.architecture) = (request.pad, architecture.map(|wanted| wanted.0));
         (options.inputs, options.source) = (on_host(&request.inputs)?, Some(std::path::absolute(&path)?));
         truexec_engine::Engine::build(Model::load(&path)?, &Device::open(device.parse()?)?, &options)
     };
-    py.detach(build).map(Engine).or_raise()
+    Ok(Engine { inner: without_lock(py, build)?, path })
 }
 
 #[pyfunction]
 pub fn load(py: Python, path: PathBuf, device: &str) -> PyResult<Engine> {
-    py.detach(|| truexec_engine::Engine::load(path, &Device::open(device.parse()?)?)).map(Engine).or_raise()
+    let load = || truexec_engine::Engine::load(&path, &Device::open(device.parse()?)?);
+    Ok(Engine { inner: without_lock(py, load)?, path })
 }
 
 #[pymethods]
 impl Engine {
     fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
-        py.detach(|| self.0.save(path)).or_raise()
+        without_lock(py, || self.inner.save(path))
     }
 
     fn context(&self, py: Python) -> PyResult<Context> {
-        py.detach(|| Context::new(&self.0)).or_raise()
+        without_lock(py, || Context::new(&self.inner))
     }
 
     /// As JSON.
     fn summary(&self) -> PyResult<String> {
-        to_json(self.0.summary()).or_raise()
+        to_json(self.inner.summary()).or_raise()
     }
 
     fn why_no_gpu(&self) -> Option<&str> {
-        self.0.device().why_no_gpu()
+        self.inner.device().why_no_gpu()
     }
 
     fn __repr__(&self) -> String {
-        format!("<truexec.{:?}>", self.0)
+        format!("<truexec.{:?}>", self.inner)
     }
 
     fn metadata(&self) -> BTreeMap<String, String> {
-        self.0.metadata().clone()
+        self.inner.metadata().clone()
     }
 
     fn generate_inputs<'py>(
@@ -122,7 +129,7 @@ impl Engine {
         shapes: GivenShapes,
         seed: u64,
     ) -> PyResult<Vec<Array<'py>>> {
-        let inputs = py.detach(|| self.0.generate_inputs_for(&shapes.read()?, seed)).or_raise()?;
+        let inputs = without_lock(py, || self.inner.generate_inputs_for(&shapes.read()?, seed))?;
         Ok(arrays(py, inputs.into_iter().map(|input| (input.name, input.tensor))))
     }
 
@@ -144,9 +151,11 @@ impl Engine {
             (load.streams, load.cuda_graph) = (request.streams, request.cuda_graph);
             load.arrivals = if request.serial { Arrivals::Serial } else { Arrivals::Pipelined };
             load.transfers = if request.transfers { Transfers::Pinned } else { Transfers::None };
-            to_json(&Bench::new(&self.0, &inputs)?.run(&options)?)
+            let mut bench = Bench::new(&self.inner, &inputs)?;
+            bench.facts_mut().model = self.path.file_name().unwrap_or_default().to_string_lossy().into();
+            to_json(&bench.run(&options)?)
         };
-        py.detach(|| until_signal(bench)).or_raise()
+        without_lock(py, || until_signal(bench))
     }
 }
 

@@ -11,6 +11,7 @@ use pyo3::exceptions::{PyException, PyFileNotFoundError};
 use pyo3::prelude::*;
 use std::ffi::OsString;
 use std::io::ErrorKind;
+use std::sync::OnceLock;
 
 pyo3::create_exception!(
     truexec,
@@ -35,6 +36,19 @@ impl<T> OrRaise<T> for anyhow::Result<T> {
             Err(error) => Error::new_err(format!("{error:#}")),
         })
     }
+}
+
+/// Runs `job` without the interpreter's lock.
+fn without_lock<T: Send>(py: Python, job: impl FnOnce() -> anyhow::Result<T> + Send) -> PyResult<T> {
+    // A fork has none of its parent's threads, and would wait for them forever. CUDA does not survive one either.
+    static FIRST_USER: OnceLock<u32> = OnceLock::new();
+    if *FIRST_USER.get_or_init(std::process::id) != std::process::id() {
+        return Err(Error::new_err(
+            "truexec cannot run in a fork of a process that has used it; start workers with \
+             multiprocessing.get_context(\"spawn\"), or fork before the first call",
+        ));
+    }
+    py.detach(job).or_raise()
 }
 
 /// Runs the `truexec` command, and returns its exit status.

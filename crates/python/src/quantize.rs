@@ -1,8 +1,8 @@
 //! Calibrating and quantizing a model.
 
-use crate::OrRaise;
 use crate::dlpack::Borrowed;
 use crate::engine::on_host;
+use crate::without_lock;
 use anyhow::{Result, bail, ensure};
 use pyo3::prelude::*;
 use pyo3::types::PyIterator;
@@ -16,6 +16,8 @@ use truexec_tensor::names_file;
 pub enum Data {
     /// As `--calib` takes it.
     Files(String),
+    /// All samples of each input.
+    Arrays(Vec<Borrowed>),
     /// Gives the inputs of one inference at a time.
     Feeds(Py<PyIterator>),
 }
@@ -52,17 +54,21 @@ pub fn quantize(py: Python, source: PathBuf, target: PathBuf, request: Request) 
         options.calibrator = request.calibrator.as_deref().map(str::parse).transpose()?;
         (options.include, options.exclude) = (request.include, request.exclude);
         let (model, runner) = (Model::load(&source)?, Untuned::new(&Device::open(request.device.parse()?)?));
-        ensure!(!names_file(&source, &target), "the output would replace the float model");
+        ensure!(
+            !model.files().iter().any(|file| file.is_at(&target)),
+            "the output would replace the float model"
+        );
         ensure!(
             !matches!(&request.data, Data::Files(files) if names_file(files.as_ref(), &target)),
             "the output would replace the samples"
         );
         truexec_tensor::check_writable(&target)?;
+        let measure = |mut samples: Samples| {
+            anyhow::Ok((Calibration::measure(&model, &mut samples, &runner)?, samples.notes()))
+        };
         let (calibration, notes) = match &request.data {
-            Data::Files(files) => {
-                let mut samples = Samples::open(&model, files)?;
-                (Calibration::measure(&model, &mut samples, &runner)?, samples.notes())
-            }
+            Data::Files(files) => measure(Samples::open(&model, files)?)?,
+            Data::Arrays(arrays) => measure(Samples::from_arrays(&model, &on_host(arrays)?)?)?,
             Data::Feeds(feeds) => {
                 (Calibration::measure(&model, std::iter::from_fn(|| next_feed(feeds)), &runner)?, Vec::new())
             }
@@ -72,5 +78,5 @@ pub fn quantize(py: Python, source: PathBuf, target: PathBuf, request: Request) 
         let layers = quantized.layers.into_iter().map(|layer| (layer.name, layer.float_because));
         Ok((layers.collect(), [notes, quantized.notes].concat()))
     };
-    py.detach(quantize).or_raise()
+    without_lock(py, quantize)
 }

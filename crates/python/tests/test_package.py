@@ -1,8 +1,10 @@
 """`import truexec`, and the command that comes with it."""
 
+import filecmp
 import importlib.metadata
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -78,6 +80,46 @@ def test_faults_are_exceptions(engine, fixtures):
         truexec.build(fixtures / "model.onnx", precision="int8")
 
 
+@pytest.mark.parametrize(
+    ("options", "phrase"),
+    [
+        ({"dims": {"batch": -1}}, "the size of `batch` must be a whole number"),
+        ({"shapes": {"x": (None, 32)}}, "each size of `x` must be a whole number"),
+        ({"architecture": 12}, "write it like sm_80"),
+    ],
+)
+def test_a_wrong_option_is_named(fixtures, options, phrase):
+    with pytest.raises(truexec.Error, match=phrase):
+        truexec.build(fixtures / "model.onnx", **options)
+
+
+def test_options_are_spelled_as_for_the_command(fixtures, device):
+    engine = truexec.build(
+        fixtures / "model.onnx", device=device, architecture="sm_75", shapes={"x": np.array([4, 32])}
+    )
+    assert np.array_equal(engine.run({"x": X})["y"], expected(X))
+
+
+def test_a_model_and_an_engine_are_not_mistaken_for_each_other(fixtures, device, tmp_path):
+    with pytest.raises(truexec.Error, match="a truexec engine already"):
+        truexec.build(fixtures / "model.engine")
+    model = shutil.copy(fixtures / "model.onnx", tmp_path)
+    with pytest.raises(truexec.Error, match="holds the engine's model"):
+        truexec.build(model, device=device).save(model)
+    assert filecmp.cmp(model, fixtures / "model.onnx", shallow=False)
+
+
+def test_a_fork_is_refused_and_does_not_hang(fixtures):
+    code = f"""if True:
+        import os, truexec
+        engine = truexec.build({str(fixtures / "model.onnx")!r}, device="cpu")
+        inputs = engine.generate_inputs()
+        engine.run(inputs) if os.fork() == 0 else os.wait()
+    """
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
+    assert "truexec.Error: truexec cannot run in a fork" in done.stderr and "spawn" in done.stderr
+
+
 def test_auto_says_when_it_takes_the_cpu(fixtures):
     code = f"import truexec; print(truexec.build({str(fixtures / 'model.onnx')!r}))"
     no_gpu = {**os.environ, "CUDA_VISIBLE_DEVICES": "-1"}
@@ -131,6 +173,7 @@ def test_ctrl_c_stops_a_bench(engine):
 def test_bench_takes_inputs_and_counts(engine):
     report = engine.bench(engine.generate_inputs({"x": (2, 32)}), iterations=30)
     assert (report["schema"], report["iterations"], report["batch"]) == (1, 30, 2)
+    assert report["model"] == "model.onnx"
 
 
 def test_quantize_takes_files_or_any_iterable(fixtures, device, tmp_path):
@@ -140,7 +183,7 @@ def test_quantize_takes_files_or_any_iterable(fixtures, device, tmp_path):
 
     np.save(tmp_path / "x.npy", X)
     paths = fixtures / "model.onnx", tmp_path / "int8.onnx"
-    for samples in (tmp_path / "x.npy", ({"x": row[None]} for row in X)):
+    for samples in (tmp_path / "x.npy", {"x": X}, ({"x": row[None]} for row in X)):
         assert truexec.quantize(*paths, samples, device=device, include=["layer"])["quantized"] == ["layer"]
         engine = truexec.build(paths[1], device=device, precision="int8", inputs={"x": X})
         assert "int8" in {kernel["precision"] for kernel in engine.summary["kernels"]}

@@ -12,6 +12,7 @@ import json
 import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from os import PathLike, fspath
 from typing import Any
 
@@ -25,8 +26,29 @@ Shapes = str | Mapping[str, Sequence[int]]
 Tensors = Mapping[str, Any]
 
 
-def _shapes(shapes: Shapes | None) -> str | dict[str, Sequence[int]]:
-    return shapes if isinstance(shapes, str) else dict(shapes or {})
+def _count(what: str, number: int) -> int:
+    if not isinstance(number, Integral) or number < 0:
+        raise Error(f"{what} must be a whole number that is not negative, and is {number!r}")
+    return number
+
+
+def _shapes(shapes: Shapes | None) -> str | dict[str, list[int]]:
+    if isinstance(shapes, str):
+        return shapes
+    return {
+        name: [_count(f"each size of `{name}`", size) for size in shape]
+        for name, shape in (shapes or {}).items()
+    }
+
+
+def _samples(calibration: Path | Tensors | Iterable[Tensors]) -> object:
+    if isinstance(calibration, str | PathLike):
+        return fspath(calibration)
+    return (
+        _tensors.borrow(calibration)
+        if isinstance(calibration, Mapping)
+        else map(_tensors.borrow, calibration)
+    )
 
 
 class Binding:
@@ -145,8 +167,8 @@ class Engine:
             "inputs": _tensors.borrow(inputs),
             "shapes": _shapes(shapes),
             "duration": duration,
-            "iterations": iterations,
-            "streams": streams,
+            "iterations": None if iterations is None else _count("iterations", iterations),
+            "streams": _count("streams", streams),
             "serial": serial,
             "transfers": transfers,
             "cuda_graph": cuda_graph,
@@ -168,7 +190,7 @@ def build(
     prepare: Shapes | Sequence[Shapes] = (),
     pad: bool = False,
     pins: Mapping[str, str] | None = None,
-    architecture: int | None = None,
+    architecture: str | int | None = None,
 ) -> Engine:
     """Compiles an ONNX file. Each option means what it does for `truexec build`.
 
@@ -177,14 +199,14 @@ def build(
     request = {
         "precision": precision,
         "shapes": _shapes(shapes),
-        "dims": dict(dims or {}),
+        "dims": {name: _count(f"the size of `{name}`", size) for name, size in (dims or {}).items()},
         "inputs": _tensors.borrow(inputs),
         "min_shapes": _shapes(min_shapes),
         "max_shapes": _shapes(max_shapes),
         "prepare": [_shapes(one) for one in ([prepare] if isinstance(prepare, str | Mapping) else prepare)],
         "pad": pad,
         "pins": dict(pins or {}),
-        "architecture": architecture,
+        "architecture": None if architecture is None else str(architecture),
     }
     return Engine(_native.build(model, device, request))
 
@@ -197,7 +219,7 @@ def load(path: Path, *, device: str = "auto") -> Engine:
 def quantize(
     model: Path,
     output: Path,
-    calibration: Path | Iterable[Tensors],
+    calibration: Path | Tensors | Iterable[Tensors],
     *,
     precision: str = "int8",
     device: str = "auto",
@@ -207,12 +229,11 @@ def quantize(
 ) -> dict[str, Any]:
     """Writes a standard Q/DQ model, and returns the layers that are `quantized` or `in_float`, and `notes`.
 
-    `calibration` names files of samples as `--calib` does, or yields each inference's host inputs.
+    `calibration` names files of samples as `--calib` does, or holds all samples of each input as an
+    .npz does, or yields each inference's host inputs.
     """
     request = {
-        "data": fspath(calibration)
-        if isinstance(calibration, str | PathLike)
-        else map(_tensors.borrow, calibration),
+        "data": _samples(calibration),
         "precision": precision,
         "device": device,
         "calibrator": calibrator,

@@ -36,6 +36,18 @@ pub struct InputRange {
 impl Samples {
     /// Opens an `.npz`, a folder of `NAME.npy` files or of one file for each sample, or `name:FILE,...`.
     pub fn open(model: &Model, source: &str) -> Result<Self> {
+        let none = Self::none(model);
+        Ok(Self { parts: none.reader.parts(source)?.into(), ..none })
+    }
+
+    /// Takes an array for each input, as an `.npz` holds them.
+    pub fn from_arrays(model: &Model, arrays: &[(String, Tensor)]) -> Result<Self> {
+        let mut samples = Self::none(model);
+        samples.add(arrays).context("cannot calibrate on the data")?;
+        Ok(samples)
+    }
+
+    fn none(model: &Model) -> Self {
         let inputs = model.graph.inputs.clone();
         let wanted = inputs.iter().filter_map(|input| {
             let sizes = |dims: &Vec<Dim>| {
@@ -52,8 +64,8 @@ impl Samples {
             least: f64::INFINITY,
             greatest: f64::NEG_INFINITY,
         };
-        Ok(Self {
-            parts: reader.parts(source)?.into(),
+        Self {
+            parts: VecDeque::new(),
             reader: reader.keeping_types(),
             batch: batch.unwrap_or(1).max(1),
             waiting: VecDeque::new(),
@@ -61,7 +73,7 @@ impl Samples {
             ranges: inputs.iter().map(range).collect(),
             notes: Vec::new(),
             inputs,
-        })
+        }
     }
 
     /// The samples that were read so far.
@@ -87,11 +99,14 @@ impl Samples {
         ensure!(!is_empty, "the file is empty");
         let data = self.reader.read(part)?;
         self.notes.extend(data.notes);
+        self.add(&data.tensors)
+    }
+
+    fn add(&mut self, arrays: &[(String, Tensor)]) -> Result<()> {
         let mut stacks = Vec::new();
         for (input, range) in self.inputs.iter().zip(&mut self.ranges) {
             let name = &input.name;
-            let (_, array) = data
-                .tensors
+            let (_, array) = arrays
                 .iter()
                 .find(|(given, _)| given == name)
                 .with_context(|| format!("it has no array for the input `{name}`"))?;

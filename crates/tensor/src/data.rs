@@ -3,9 +3,9 @@
 //! A file is told apart by its content. No array is bound by its position in a file, reinterpreted
 //! or converted without a note.
 
-use crate::mapping::cannot_read;
+use crate::mapping::{cannot_read, read_file};
 use crate::numpy::{Npz, decode_npy, is_npy, is_zip};
-use crate::{DType, Dims, Tensor, read_file};
+use crate::{DType, Dims, Tensor};
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use std::collections::{HashMap, HashSet};
@@ -60,6 +60,7 @@ pub struct Data {
 pub struct DataReader {
     wanted: Vec<Wanted>,
     positions: HashMap<String, usize>,
+    constants: HashSet<String>,
     decode_proto: Option<fn(Bytes) -> Result<Tensor>>,
     convert: bool,
 }
@@ -70,7 +71,7 @@ impl DataReader {
         let wanted: Vec<_> = wanted.into_iter().collect();
         let positions =
             wanted.iter().enumerate().map(|(position, one)| (one.name.clone(), position)).collect();
-        Self { wanted, positions, decode_proto: None, convert: true }
+        Self { wanted, positions, constants: HashSet::new(), decode_proto: None, convert: true }
     }
 
     /// Also reads ONNX `TensorProto` files, whose format this crate does not know.
@@ -81,6 +82,12 @@ impl DataReader {
     /// Leaves arrays in the type they were saved in, as expected outputs should be.
     pub fn keeping_types(self) -> Self {
         Self { convert: false, ..self }
+    }
+
+    /// Refuses an archive that has a value for one of the model's constants, which would have no effect.
+    #[doc(hidden)]
+    pub fn refusing_constants(self, names: impl IntoIterator<Item = String>) -> Self {
+        Self { constants: names.into_iter().collect(), ..self }
     }
 
     /// Reads the data that `source` names. It may leave out some of the wanted tensors, but not all.
@@ -207,7 +214,9 @@ impl DataReader {
         for (wanted, path) in files {
             let alone = Self { decode_proto: self.decode_proto, ..Self::new([wanted.clone()]) };
             let found = alone.read_lone_file(&path, read_file(&path)?);
-            data.tensors.extend(found.with_context(|| cannot_read(&path))?.tensors);
+            let Data { tensors, notes } = found.with_context(|| cannot_read(&path))?;
+            data.tensors.extend(tensors);
+            data.notes.extend(notes);
         }
         Ok(data)
     }
@@ -223,6 +232,7 @@ impl DataReader {
                 self.binding_example()
             );
         };
+        let mut notes = Vec::new();
         let tensor = if is_npy(&bytes) || has_extension(path, "npy") {
             decode_npy(bytes)?
         } else if has_extension(path, "pb") {
@@ -230,14 +240,20 @@ impl DataReader {
         } else {
             // Numbers are all but never a well-formed message whose sizes agree with its data.
             let proto = self.decode_proto.and_then(|decode| decode(bytes.clone()).ok());
-            proto.map_or_else(|| decode_raw(wanted, bytes), Ok)?
+            proto.map_or_else(|| decode_raw(wanted, bytes, &mut notes), Ok)?
         };
-        Ok(Data { tensors: vec![(wanted.name.clone(), tensor)], notes: Vec::new() })
+        Ok(Data { tensors: vec![(wanted.name.clone(), tensor)], notes })
     }
 
     fn read_archive(&self, mut archive: Npz) -> Result<Data> {
         let names = archive.names().to_vec();
         ensure!(!names.is_empty(), "it holds no arrays; the model takes {}", self.names());
+        if let Some(name) = names.iter().find(|name| self.constants.contains(*name)) {
+            bail!(
+                "`{name}` is a constant, since the model stores a value for it; leave it out of the data, or \
+                 remove its initializer from the model"
+            );
+        }
         let mut data = Data::default();
         if let ([name], [wanted]) = (&names[..], &self.wanted[..]) {
             if *name != wanted.name {
@@ -274,7 +290,7 @@ fn quoted<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
 }
 
 /// Headerless bytes take the wanted type and shape, and their length settles one free size.
-fn decode_raw(wanted: &Wanted, bytes: Bytes) -> Result<Tensor> {
+fn decode_raw(wanted: &Wanted, bytes: Bytes, notes: &mut Vec<String>) -> Result<Tensor> {
     let Wanted { name, dtype, shape } = wanted;
     let free = shape.iter().flatten().filter(|size| size.is_none()).count();
     let Some(shape) = shape.as_ref().filter(|_| free <= 1) else {
@@ -298,5 +314,11 @@ fn decode_raw(wanted: &Wanted, bytes: Bytes) -> Result<Tensor> {
         "as raw bytes, `{name}` ({dtype} {}) takes {needed}, but the file has {found}; {hint}",
         Dims(&shape)
     );
+    if count > 1 {
+        notes.push(format!(
+            "by their length, the raw bytes of `{name}` were taken to be {dtype} {}",
+            Dims(&shape)
+        ));
+    }
     Tensor::from_bytes(*dtype, shape, bytes)
 }

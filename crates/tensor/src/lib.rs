@@ -16,6 +16,7 @@ mod numpy;
 mod paths;
 mod precision;
 mod scalar;
+mod source_file;
 mod tensor;
 
 pub use bytes::Bytes;
@@ -29,6 +30,7 @@ pub use tensor::{Dims, Tensor};
 #[doc(hidden)]
 pub use {
     atomic::{check_writable, write_atomically},
-    mapping::{map_file, read_file, release_pages},
+    mapping::{map_file, release_pages},
     paths::{identity, names_file},
+    source_file::SourceFile,
 };

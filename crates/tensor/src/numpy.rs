@@ -2,8 +2,8 @@
 //!
 //! Large arrays that are stored plainly are mapped and not copied, so a data set may exceed memory.
 
-use crate::mapping::cannot_read;
-use crate::{DType, Tensor, read_file, write_atomically};
+use crate::mapping::{cannot_read, read_file};
+use crate::{DType, Tensor, write_atomically};
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use std::io::{self, Cursor, Read, Write};

@@ -46,7 +46,7 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     ensure!(!EngineFile::is_engine(model), "{} is an engine already; give its ONNX file", model.display());
     check_output(output, &sources(&[model], &[&arguments.inputs, &arguments.build.scales.calib]))?;
 
-    let mut options = arguments.build.options();
+    let mut options = arguments.build.options()?;
     options.min_shapes = arguments.min_shapes.clone().unwrap_or_default();
     options.max_shapes = arguments.max_shapes.clone().unwrap_or_default();
     options.prepared_shapes = arguments.prepare.clone();
@@ -65,7 +65,7 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
         .map(|(precision, share)| format!(", {:.0}% {precision}", share * 100.0))
         .collect();
     print(format!(
-        "Built {} ({}) in {:.1} s for {}\n  shapes   {}\n  kernels  {}{}\n  memory   {} of weights, and {} for each context",
+        "Built {} ({}) in {:.1} s for {}\n  shapes   {}\n  kernels  {}{}\n  memory   {} of weights, and {} for each context{}",
         output.display(),
         DecimalBytes(output.metadata()?.len()),
         started.elapsed().as_secs_f64(),
@@ -75,6 +75,7 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
         shares.concat(),
         DecimalBytes(summary.weight_bytes),
         DecimalBytes(summary.arena_bytes),
+        if min == max { "" } else { " at the usual shapes" },
     ))?;
     Ok(Status::Done)
 }

@@ -50,7 +50,7 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     )?;
     arguments.save_cache.iter().try_for_each(|path| check_output(path, &[]))?;
     let (device, options) = (arguments.device.open()?, arguments.scales.options(format));
-    let (calibration, origin) = arguments.scales.calibrate(&model, &device, &arguments.sizes.options())?;
+    let (calibration, origin) = arguments.scales.calibrate(&model, &device, &arguments.sizes.options()?)?;
     let quantized = calibration.quantize(&options)?;
     quantized.notes.iter().for_each(note);
     quantized.model.save(&arguments.files.output)?;

@@ -32,7 +32,7 @@ fn batch_axis(text: &str) -> Result<(String, Option<usize>)> {
 pub fn run(arguments: &Arguments) -> Result<Status> {
     let model = arguments.files.load()?;
     let mut options = RebatchOptions::default();
-    options.shapes = arguments.sizes.options().input_shapes(&model)?.0.0;
+    options.shapes = arguments.sizes.options()?.input_shapes(&model)?.0.0;
     options.axes = arguments.axes.iter().cloned().collect();
     show_progress(Progress::new("Proving", 0, 0));
     let result = rebatch(&model, arguments.batch, &options);

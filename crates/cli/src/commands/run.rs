@@ -4,10 +4,11 @@ use crate::Status;
 use crate::console::{WrongUsage, print};
 use crate::open::{ModelArgs, Opened};
 use crate::results::{check_output, sources};
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::Args;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use truexec_report::printable;
+use truexec_tensor::{Tensor, write_npy, write_npz};
 
 const INVENTS_NONE: &str = "`truexec bench` can invent inputs";
 
@@ -18,7 +19,7 @@ pub struct Arguments {
     /// An .npz file, a folder of NAME.npy files, a lone file for a lone input, or name:FILE,...
     #[arg(long, value_name = "DATA")]
     inputs: Option<String>,
-    /// The .npz file to write, with an array named after each output
+    /// The .npz file to write, with an array named after each output; or an .npy file for a lone output
     #[arg(long, value_name = "OUT.npz")]
     outputs: Option<PathBuf>,
     #[command(flatten)]
@@ -40,8 +41,19 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     super::build::note_missing_scales(engine.summary());
     let outputs = engine.context()?.run(&inputs)?;
     if let Some(path) = &arguments.outputs {
-        truexec_tensor::write_npz(path, outputs.iter().map(|(name, tensor)| (name.as_str(), tensor)))?;
+        save(path, &outputs)?;
     }
     outputs.iter().try_for_each(|(name, tensor)| print(format!("{}: {tensor:?}", printable(name))))?;
     Ok(Status::Done)
+}
+
+fn save(path: &Path, outputs: &[(String, Tensor)]) -> Result<()> {
+    match (path.extension().is_some_and(|end| end.eq_ignore_ascii_case("npy")), outputs) {
+        (false, _) => write_npz(path, outputs.iter().map(|(name, tensor)| (name.as_str(), tensor))),
+        (true, [(_, tensor)]) => write_npy(path, tensor),
+        (true, _) => bail!(WrongUsage(format!(
+            "an .npy file holds one array, and the model has {} outputs; name an .npz file",
+            outputs.len()
+        ))),
+    }
 }

@@ -53,7 +53,7 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     );
     let mut wanted = Inputs::default();
     if opened.load_ms.is_some() {
-        let sizes = build.sizes.options();
+        let sizes = build.sizes.options()?;
         (wanted.shapes, wanted.dims) = (sizes.shapes, sizes.dims);
     }
     let bench = prepare(path, opened, wanted)?;

@@ -3,10 +3,10 @@
 use super::header::{Blob, Header, Shape, StoredTensor};
 use super::write::model_hash;
 use super::{FORMAT, MAGIC, PAGE, PREFIX_BYTES, hash};
-use crate::engine::Source;
 use crate::range::Range;
+use crate::source::Source;
 use crate::specialization::Values;
-use crate::{BuildOptions, Device, Shapes};
+use crate::{BuildOptions, Shapes};
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use prost::Message;
@@ -16,8 +16,9 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use truexec_onnx::{Model, dtype_from_code};
 use truexec_report::PlanSummary;
-use truexec_tensor::{DType, Tensor, read_file};
+use truexec_tensor::{DType, SourceFile, Tensor, map_file};
 
+const MAPPED_FROM: u64 = 1 << 20;
 const REMEDY: &str = "copy it again, or rebuild it with `truexec build`";
 
 /// An engine's file, opened without a device and without reading its weights.
@@ -26,6 +27,7 @@ pub struct EngineFile {
     header: Header,
     payload: Bytes,
     summary: PlanSummary,
+    file: Option<SourceFile>,
 }
 
 /// Where an engine came from.
@@ -69,7 +71,11 @@ impl EngineFile {
     /// Opens a file and checks its header.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        Self::from_bytes(read_file(path)?).with_context(|| format!("cannot load {}", path.display()))
+        let open = || {
+            let (bytes, file) = map_file(path, MAPPED_FROM)?;
+            anyhow::Ok(Self { file: Some(file), ..Self::from_bytes(bytes)? })
+        };
+        open().with_context(|| format!("cannot load {}", path.display()))
     }
 
     /// Like [`EngineFile::open`], for a file's contents.
@@ -103,7 +109,7 @@ impl EngineFile {
         ensure!(!header.prepared.is_empty(), "the engine's header is malformed: it names no shapes");
         let summary = serde_json::from_str(&header.summary).context("the engine's header is malformed")?;
         let start = end.next_multiple_of(PAGE);
-        let file = Self { header, payload: bytes.slice(start..), summary };
+        let file = Self { header, payload: bytes.slice(start..), summary, file: None };
         let ends = file.blobs().into_iter().map(|(_, blob)| blob.offset.saturating_add(blob.length));
         reach(ends.max().unwrap_or(0).saturating_add(start as u64))?;
         Ok(file)
@@ -161,19 +167,36 @@ impl EngineFile {
         self.blobs().par_iter().try_for_each(|(what, blob)| self.check(what, blob))
     }
 
-    pub(crate) fn source(&self, device: &Device) -> Result<Source> {
+    /// Fails if the weights and one context take more than `limit` bytes, at the usual or the greatest shapes.
+    #[doc(hidden)]
+    pub fn check_memory(&self, limit: u64) -> Result<()> {
+        let needed = self.summary.weight_bytes.saturating_add(self.summary.arena_bytes);
+        ensure!(
+            needed <= limit,
+            "the engine needs {needed} bytes, and the limit is {limit}; raise it, or build a smaller engine"
+        );
+        let mut source = self.source()?;
+        source.options.memory_limit = Some(limit);
+        source.check_ends_of_range(&self.tensors(&self.header.prepared[0].bound_inputs)?)
+    }
+
+    pub(crate) fn source(&self) -> Result<Source> {
         let (options, model) = (self.options()?, self.model()?);
-        let (built_on, here) = (&self.summary.device, device.summary());
-        let moved = built_on.kind != here.kind;
-        let note =
-            moved.then(|| format!("the engine was built on {}, and was rebuilt for {device}", built_on.name));
         let range = Range { min: options.min_shapes.clone(), max: options.max_shapes.clone() };
         for prepared in &self.header.prepared {
             let has_all = model.graph.inputs.iter().all(|input| prepared.shapes.contains_key(&input.name));
             ensure!(has_all, "the engine's header is malformed: an input has no shape");
         }
         let (weight_types, origin) = (self.narrowed_weights()?, Some(self.origin()));
-        Ok(Source { model, weight_types, options, range, origin, notes: note.into_iter().collect() })
+        Ok(Source {
+            model,
+            weight_types,
+            options,
+            range,
+            origin,
+            notes: Vec::new(),
+            files: self.file.iter().cloned().collect(),
+        })
     }
 
     /// The shapes, the bound inputs and the back end's cache of each prepared specialization.
