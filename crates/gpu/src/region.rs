@@ -31,6 +31,12 @@ impl Region {
         Ok(Self { head: head?, tail: tail? })
     }
 
+    /// The memory that the driver would set aside for [`Region::new`].
+    pub fn footprint(buffers: &[Range<usize>]) -> usize {
+        let [head, tail] = split(buffers);
+        tail + if head < GRANULE { head } else { head.next_multiple_of(GRANULE) }
+    }
+
     /// The buffer that starts at `offset`.
     pub fn block(&self, offset: usize) -> Block {
         match offset.checked_sub(self.head.bytes()) {

@@ -3,6 +3,7 @@
 use crate::region::{Block, Region};
 use crate::weights::Weights;
 use anyhow::{Result, bail};
+use itertools::Itertools;
 use std::ops::Range;
 use truexec_cuda::{Address, Gpu, PinnedBuffer, Stream};
 use truexec_plan::{ALIGNMENT, Buffer, BufferId, Place, Plan, Port};
@@ -44,8 +45,9 @@ impl Ports {
 
 /// What one inference needs besides the weights.
 pub struct Workspace {
-    /// The arena, and after it `ports`.
+    /// The arena and `ports`.
     memory: Region,
+    arena_start: usize,
     /// Room for the inputs and outputs, as [`Ports`] places them.
     pub ports: Block,
     fault: PinnedBuffer,
@@ -60,21 +62,43 @@ pub struct Addresses<'a> {
     pub ports: &'a [Address],
 }
 
+/// The arena's buffers and the block of ports, in one region.
+struct Layout {
+    arena_start: usize,
+    ports_start: usize,
+    buffers: Vec<Range<usize>>,
+}
+
+impl Layout {
+    /// The ports go after the arena or before it, whichever the driver rounds up less.
+    fn tightest(arena: &[Range<usize>], ports_bytes: usize) -> Self {
+        let at = |arena_start: usize, ports_start: usize| {
+            let moved = arena.iter().map(|buffer| arena_start + buffer.start..arena_start + buffer.end);
+            let buffers = moved.chain(std::iter::once(ports_start..ports_start + ports_bytes)).collect();
+            Self { arena_start, ports_start, buffers }
+        };
+        let arena_bytes = arena.iter().map(|buffer| buffer.end).max().unwrap_or(0);
+        std::cmp::min_by_key(at(0, arena_bytes), at(ports_bytes, 0), |layout| {
+            Region::footprint(&layout.buffers)
+        })
+    }
+}
+
 impl Workspace {
     pub fn new(gpu: &Gpu, plan: &Plan) -> Result<Self> {
         let range = |buffer: &Buffer| match buffer.place {
             Place::Arena(offset) => Some(offset..offset + buffer.bytes().next_multiple_of(ALIGNMENT)),
             _ => None,
         };
-        let mut buffers: Vec<_> = plan.buffers.iter().filter_map(range).collect();
-        buffers.push(plan.arena_bytes..plan.arena_bytes + Ports::of(plan).bytes);
+        let arena = plan.buffers.iter().filter_map(range).collect_vec();
+        let Layout { arena_start, ports_start, buffers } = Layout::tightest(&arena, Ports::of(plan).bytes);
         let memory = Region::new(gpu, &buffers)?;
-        Ok(Self { ports: memory.block(plan.arena_bytes), memory, fault: PinnedBuffer::new(gpu, 24)? })
+        Ok(Self { ports: memory.block(ports_start), memory, arena_start, fault: PinnedBuffer::new(gpu, 24)? })
     }
 
     /// The buffer at `offset` in the arena.
     pub fn intermediate(&self, offset: usize) -> Block {
-        self.memory.block(offset)
+        self.memory.block(self.arena_start + offset)
     }
 
     pub fn fault_address(&self) -> Address {
@@ -123,4 +147,22 @@ pub fn invent_inputs(stream: &Stream, plan: &Plan, block: &Block) -> Result<()> 
         )?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_ports_go_where_they_waste_least() {
+        let arena = [0..3700 << 10, 3700 << 10..7400 << 10, 7400 << 10..8300 << 10];
+        let starts_and_footprint = |arena, ports_kib: usize| {
+            let layout = Layout::tightest(arena, ports_kib << 10);
+            [layout.arena_start, layout.ports_start, Region::footprint(&layout.buffers)]
+                .map(|bytes| bytes >> 10)
+        };
+        assert_eq!(starts_and_footprint(&arena, 2800), [2800, 0, 10240 + 900]);
+        assert_eq!(starts_and_footprint(&arena[..2], 900), [0, 7400, 8192 + 900]);
+        assert_eq!(starts_and_footprint(&[], 4), [0, 0, 4]);
+    }
 }
