@@ -81,7 +81,8 @@ impl Nvrtc {
         Ok(Self { version, folder })
     }
 
-    /// Compiles C++17 that includes no header. Functions without a qualifier are device functions.
+    /// Compiles C++17 that includes no header, and uses neither textures nor the device runtime. Functions
+    /// without a qualifier are device functions.
     pub fn compile(&self, source: &str, target: Target) -> Result<Compiled> {
         type Size = unsafe fn(sys::nvrtcProgram, *mut usize) -> sys::nvrtcResult;
         type Read = unsafe fn(sys::nvrtcProgram, *mut c_char) -> sys::nvrtcResult;
@@ -94,8 +95,10 @@ impl Nvrtc {
                 (format!("compute_{number}"), sys::nvrtcGetPTXSize, sys::nvrtcGetPTX)
             }
         };
-        let options =
-            [&format!("-arch={architecture}"), "-std=c++17", "-default-device", "--ptxas-options=-v"];
+        let arch = format!("-arch={architecture}");
+        let mut options = vec![&arch, "-std=c++17", "-default-device", "--ptxas-options=-v"];
+        // Threads take turns in part of the compiler, and fewer built-in declarations shorten each turn.
+        options.extend((self.version >= Version(12, 4)).then_some("--minimal"));
         let source = CString::new(source)?;
         let program = Program(result::create_program(&source, None)?);
         // SAFETY: the program and its source are alive.
