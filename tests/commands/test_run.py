@@ -103,11 +103,13 @@ def test_a_batch_that_follows_from_a_raw_files_length_is_noted(truexec):
 
 
 def test_a_value_for_an_input_with_an_initializer_is_not_ignored(truexec):
-    source = model("(float[2] x, float[2] s) => (float[2] y) { y = Mul(x, s) }", s=floats(2))
-    truexec("build", truexec.save(source), "-o", "e")
+    scaling = model("(float[2] x, float[2] s) => (float[2] y) { y = Mul(x, s) }", s=floats(2))
+    truexec("build", truexec.save(scaling), "-o", "e")
     data = truexec.save_arrays({"x": floats(2), "s": floats(2, seed=5)})
-    for path in ("model.onnx", "e"):
-        truexec.fails("run", path, "--inputs", data, saying=["`s` is a constant"])
+    for name in "xs":
+        np.save(truexec.folder / name, floats(2))
+    for path, source in [("model.onnx", data), ("e", data), ("e", ".")]:
+        truexec.fails("run", path, "--inputs", source, saying=["`s` is a constant"])
 
 
 def test_an_npy_file_takes_a_lone_output(truexec):

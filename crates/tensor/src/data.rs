@@ -60,7 +60,7 @@ pub struct Data {
 pub struct DataReader {
     wanted: Vec<Wanted>,
     positions: HashMap<String, usize>,
-    constants: HashSet<String>,
+    constants: Vec<String>,
     decode_proto: Option<fn(Bytes) -> Result<Tensor>>,
     convert: bool,
 }
@@ -71,7 +71,7 @@ impl DataReader {
         let wanted: Vec<_> = wanted.into_iter().collect();
         let positions =
             wanted.iter().enumerate().map(|(position, one)| (one.name.clone(), position)).collect();
-        Self { wanted, positions, constants: HashSet::new(), decode_proto: None, convert: true }
+        Self { wanted, positions, constants: Vec::new(), decode_proto: None, convert: true }
     }
 
     /// Also reads ONNX `TensorProto` files, whose format this crate does not know.
@@ -84,7 +84,7 @@ impl DataReader {
         Self { convert: false, ..self }
     }
 
-    /// Refuses an archive that has a value for one of the model's constants, which would have no effect.
+    /// Refuses data that has a value for one of the model's constants, which would have no effect.
     #[doc(hidden)]
     pub fn refusing_constants(self, names: impl IntoIterator<Item = String>) -> Self {
         Self { constants: names.into_iter().collect(), ..self }
@@ -198,7 +198,16 @@ impl DataReader {
         self.wanted.iter().filter_map(|wanted| Some((wanted, file_of(&wanted.name)?))).collect()
     }
 
+    fn check_constants(&self, is_given: impl Fn(&String) -> bool) -> Result<()> {
+        let Some(name) = self.constants.iter().find(|name| is_given(name)) else { return Ok(()) };
+        bail!(
+            "`{name}` is a constant, since the model stores a value for it; leave it out of the data, or remove \
+             its initializer from the model"
+        )
+    }
+
     fn read_folder(&self, folder: &Path) -> Result<Data> {
+        self.check_constants(|name| folder.join(format!("{}.npy", name.trim_start_matches('/'))).is_file())?;
         let files = self.files_in(folder);
         ensure!(
             !files.is_empty(),
@@ -248,12 +257,8 @@ impl DataReader {
     fn read_archive(&self, mut archive: Npz) -> Result<Data> {
         let names = archive.names().to_vec();
         ensure!(!names.is_empty(), "it holds no arrays; the model takes {}", self.names());
-        if let Some(name) = names.iter().find(|name| self.constants.contains(*name)) {
-            bail!(
-                "`{name}` is a constant, since the model stores a value for it; leave it out of the data, or \
-                 remove its initializer from the model"
-            );
-        }
+        let given: HashSet<_> = names.iter().collect();
+        self.check_constants(|name| given.contains(name))?;
         let mut data = Data::default();
         if let ([name], [wanted]) = (&names[..], &self.wanted[..]) {
             if *name != wanted.name {
@@ -265,7 +270,6 @@ impl DataReader {
         let unknown: Vec<_> = names.iter().filter(|name| self.find(name).is_none()).collect();
         if !unknown.is_empty() {
             // With a tensor still missing, an unknown name is most likely that tensor's, mistyped.
-            let given: HashSet<_> = names.iter().collect();
             ensure!(
                 self.wanted.iter().all(|wanted| given.contains(&wanted.name)),
                 "the model has nothing named {}; name the arrays {}",

@@ -41,7 +41,8 @@ pub fn map_file(path: &Path, least_bytes: u64) -> Result<(Bytes, SourceFile)> {
                 mappings.retain(|mapping| mapping.strong_count() > 0);
             }
             mappings.push(Arc::downgrade(&map));
-            return Ok((Bytes::from_owner(Mapping(map)), SourceFile::new(path, Some(metadata))));
+            let source = SourceFile::new(path, Some((Arc::downgrade(&map), metadata)));
+            return Ok((Bytes::from_owner(Mapping(map)), source));
         }
     }
     let (mut bytes, most) = (Vec::new(), metadata.len().max(MOST_STREAMED));
