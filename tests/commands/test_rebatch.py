@@ -142,6 +142,16 @@ def test_other_free_sizes_stay_free(truexec):
     assert np.array_equal(truexec.run("new.onnx", {"x": floats(5, 9)})["y"], floats(5, 9)[:, [2, 0]])
 
 
+@pytest.mark.parametrize("batch", [1, 8])
+def test_a_bound_that_cuts_off_a_larger_batch_is_named(truexec, batch):
+    cut = model(
+        f"(float[{batch}, 8] x) => (y) {{ [culprit] y = Slice(x, start, end) }}",
+        start=ints(0, 0),
+        end=ints(8, 4),
+    )
+    truexec.fails("rebatch", truexec.save(cut), "-o", "new.onnx", "--batch", "dynamic", saying=["`culprit`"])
+
+
 def test_a_huge_batch_says_what_was_proved(truexec):
     shown = truexec("rebatch", truexec.save(MODELS["baked"]), "-o", "new.onnx", "--batch", 10**6).stdout
     assert "a batch of 3 gives" in shown and "only its shapes were checked" in shown

@@ -14,6 +14,9 @@ use std::str::FromStr;
 use truexec_import::limits::MOST_SIZE;
 use truexec_onnx::{Dim, Model, ValueInfo};
 
+/// A free batch is followed beyond this size, by its shapes alone.
+const LARGE_BATCH: usize = 1024;
+
 /// The batch size that a model is given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -116,6 +119,10 @@ pub fn rebatch(model: &Model, batch: Batch, options: &RebatchOptions) -> Result<
     ensure!((1..=MOST_SIZE).contains(&size), "a batch cannot have {size} samples");
     let result = Follower::rewrite(&original, batch, size)?;
     original.check_other_sizes(&result.model, batch, size)?;
+    // A size that is baked in as a bound, such as a Slice's end, cuts off only a larger batch.
+    if batch == Batch::Dynamic {
+        Follower::rewrite(&original, batch, LARGE_BATCH.max(original.batch) + 1)?;
+    }
     let proof = match size <= small || proof::is_affordable(&original, size)? {
         true => proof::prove(&original, &result, size)?,
         false => proof::prove(&original, &Follower::rewrite(&original, Batch::Fixed(small), small)?, small)?,
