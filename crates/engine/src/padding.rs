@@ -7,12 +7,14 @@ use crate::{Engine, Shapes};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use std::sync::Arc;
-use truexec_import::{Bindings, import};
+use truexec_import::import;
 use truexec_ir::row_major_strides;
 use truexec_tensor::{DType, Tensor};
 
 /// Bounds the table of output shapes, whose entries take a few dozen bytes.
 const MOST_REMEMBERED: usize = 1 << 12;
+/// On an axis this short, an error at the edge is not diluted. A size of one would hide misplaced rows.
+const SHORT: usize = 3;
 /// Two plans of one model differ by their roundings, which stay well below these.
 const ALLOWED_CHANGE: f64 = 0.02;
 const ALLOWED_CHANGE_IN_8_BITS: f64 = 0.2;
@@ -65,20 +67,21 @@ impl Engine {
         if let Some(outputs) = known().get(shapes).cloned() {
             return Ok(Some(Padding { larger, outputs }));
         }
-        let bindings = Bindings {
-            shapes: shapes.0.clone(),
-            values: values.clone(),
-            weight_types: source.weight_types.clone(),
-        };
-        let graph = import(&source.model, &bindings, &truexec_cpu::evaluate)?.graph;
-        let outputs = graph.outputs.iter().map(|(_, value)| graph[*value].shape.clone()).collect_vec();
+        let outputs = self.output_shapes(shapes, values)?;
         if larger.bound.is_empty() && known().len() < MOST_REMEMBERED {
             known().insert(shapes.clone(), outputs.clone());
         }
         Ok(Some(Padding { larger, outputs }))
     }
 
-    /// Runs shapes about half as large as the greatest prepared ones both padded and as they are.
+    fn output_shapes(&self, shapes: &Shapes, values: &Values) -> Result<Vec<Vec<usize>>> {
+        let source = &self.0.source;
+        let graph =
+            import(&source.model, &source.bindings(shapes, values.clone()), &truexec_cpu::evaluate)?.graph;
+        Ok(graph.outputs.iter().map(|(_, value)| graph[*value].shape.clone()).collect())
+    }
+
+    /// Runs some smaller shapes of each prepared one both padded and as they are.
     pub(crate) fn check_padding(&self) -> Result<()> {
         let (source, prepared) = (&self.0.source, &self.0.prepared);
         let has_mask = self.inputs().iter().any(|input| crate::generate::is_mask(&input.name));
@@ -88,20 +91,40 @@ impl Engine {
             prepared.iter().all(|one| one.tail.is_none()),
             "the shapes of its outputs depend on the data"
         );
-        let greatest = prepared.iter().max_by_key(|one| elements(&one.shapes)).unwrap_or(&prepared[0]);
-        let mut shapes = greatest.shapes.clone();
-        let sizes = shapes.0.values_mut().flatten().zip(source.range.min.0.values().flatten());
-        sizes.for_each(|(size, &least)| *size = least.max(*size / 2));
-        let inputs =
-            self.generate_inputs_for(&shapes, 0)?.into_iter().map(|input| input.tensor).collect_vec();
+        for larger in prepared {
+            let trials = self.trial_shapes(larger);
+            trials.iter().try_for_each(|shapes| self.check_padding_of(shapes, larger))?;
+        }
+        Ok(())
+    }
+
+    /// Each size made short by itself, if the model takes that; and all of them halved, or else least.
+    fn trial_shapes(&self, larger: &Specialization) -> Vec<Shapes> {
+        let changed = |change: &dyn Fn(usize) -> usize| {
+            let mut shapes = larger.shapes.clone();
+            let sizes = shapes.0.values_mut().flatten().zip(self.0.source.range.min.0.values().flatten());
+            sizes.for_each(|(size, &least)| *size = least.max(change(*size)));
+            shapes
+        };
+        let is_taken = |shapes: &Shapes| self.output_shapes(shapes, &larger.bound).is_ok();
+        // Equal sizes change together, since the model may need them to be equal.
+        let shortened = |&long: &usize| {
+            let to = |short: usize| changed(&|size| if size == long { short } else { size });
+            [SHORT.min(long.saturating_sub(1)), long / 2].map(to).into_iter().find(is_taken)
+        };
+        let halved = Some(changed(&|size| size / 2)).filter(is_taken).unwrap_or_else(|| changed(&|_| 0));
+        let trials = larger.shapes.0.values().flatten().unique().filter_map(shortened).chain([halved]);
+        trials.filter(|shapes| *shapes != larger.shapes).unique().collect()
+    }
+
+    fn check_padding_of(&self, shapes: &Shapes, larger: &Specialization) -> Result<()> {
+        let inputs = self.generate_inputs_for(shapes, 0)?.into_iter().map(|input| input.tensor).collect_vec();
         let values =
             self.inputs().iter().map(|input| input.name.clone()).zip(inputs.iter().cloned()).collect();
-        let exact = self.specialization(&shapes, &values)?.compiled.run(&inputs)?;
-        let padded = inputs
-            .iter()
-            .zip(&greatest.compiled.plan.inputs)
-            .map(|(input, port)| resized(input, &port.shape));
-        let padded = greatest.compiled.run(&padded.collect::<Result<Vec<_>>>()?)?;
+        let exact = self.specialization(shapes, &values)?.compiled.run(&inputs)?;
+        let padded =
+            inputs.iter().zip(&larger.compiled.plan.inputs).map(|(input, port)| resized(input, &port.shape));
+        let padded = larger.compiled.run(&padded.collect::<Result<Vec<_>>>()?)?;
         let is_quantized = self.summary().kernels.iter().any(|kernel| kernel.precision.is_quantized());
         let allowed = if is_quantized { ALLOWED_CHANGE_IN_8_BITS } else { ALLOWED_CHANGE };
         for ((padded, exact), output) in padded.iter().zip(&exact).zip(self.outputs()) {
@@ -110,7 +133,7 @@ impl Engine {
             ensure!(
                 change <= allowed,
                 "padding {shapes} to {} changes the output `{}` by {:.0}%",
-                greatest.shapes,
+                larger.shapes,
                 output.name,
                 change * 100.0
             );
