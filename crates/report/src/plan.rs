@@ -159,7 +159,7 @@ pub struct PlanSummary {
     pub inputs: Vec<TensorSummary>,
     /// The outputs whose shapes are known before a run.
     pub outputs: Vec<TensorSummary>,
-    /// Samples in one inference.
+    /// Samples in one inference. Zero in a plan from trtexec's files, whose batch is the report's.
     pub batch: usize,
     /// The kernels, in launch order.
     pub kernels: Vec<KernelSummary>,

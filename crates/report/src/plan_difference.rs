@@ -42,9 +42,10 @@ impl KernelChange {
     }
 }
 
-/// The changes, the costliest first. Empty unless both reports have a plan.
+/// The changes, the costliest first. Empty unless both reports list their kernels.
 pub(crate) fn between(base: &Report, new: &Report) -> Vec<KernelChange> {
-    let Some((base_plan, new_plan)) = base.plan.as_ref().zip(new.plan.as_ref()) else { return Vec::new() };
+    let plans = [base, new].map(|report| report.plan.as_ref().filter(|plan| !plan.kernels.is_empty()));
+    let [Some(base_plan), Some(new_plan)] = plans else { return Vec::new() };
     // Nodes that only one model has, such as Q/DQ pairs, are no change of fusion.
     let shared = &all_nodes(base_plan) & &all_nodes(new_plan);
     let shared_nodes = |kernel: &KernelSummary| -> Vec<String> {

@@ -233,7 +233,7 @@ fn fit(setting: &Setting, points: &[&Point]) -> Option<(Curve, Finding)> {
 
     let evidence = format!(
         "A batch costs {} plus {} per sample. From batch {batch_before} to {last_batch} the time grows {} times \
-         and the throughput {} {}; doubling the batch again would gain about {}.",
+         and the compute throughput {} {}; doubling the batch again would gain about {}.",
         milliseconds(line.intercept.max(0.0)),
         milliseconds(line.slope.max(0.0)),
         figure(last_ms / ms_before),

@@ -185,7 +185,8 @@ impl Run {
         };
         // The options list them in no fixed order.
         inputs.sort_by(|left, right| left.name.cmp(&right.name));
-        report.plan = Some(PlanSummary { inputs, ..PlanSummary::default() });
+        let (device, requested) = (report.device.clone(), report.precision.requested);
+        report.plan = Some(PlanSummary { device, requested, inputs, ..PlanSummary::default() });
     }
 
     fn describe_times(&self, report: &mut Report) {

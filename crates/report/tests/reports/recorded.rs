@@ -44,7 +44,7 @@ fn a_neighbour_that_draws_sixty_times_a_second() {
 fn a_full_gpu_at_its_power_cap() {
     expect![[r#"
         saturated: The device is full from batch 8 on (fp16): the time grows in step with the batch.
-          A batch costs 0.331 ms plus 0.283 ms per sample. From batch 8 to 16 the time grows 1.87 times and the throughput rises 6.7%; doubling the batch again would gain about 3.5%.
+          A batch costs 0.331 ms plus 0.283 ms per sample. From batch 8 to 16 the time grows 1.87 times and the compute throughput rises 6.7%; doubling the batch again would gain about 3.5%.
         throttled: At batch 16 (fp16): The GPU lowered its clock: power cap.
           In 100% of the readings it ran at about 1770 of 1980 MHz, at 57 °C.
     "#]].assert_eq(&told(&explain(&["saturation"]).findings));

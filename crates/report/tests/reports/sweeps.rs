@@ -27,7 +27,7 @@ fn time_in_step_with_the_batch_is_a_full_device() {
 
         ! saturated: The device is full from batch 32 on (fp16): the time grows in step with the batch.
           A batch costs 0.656 ms plus 0.200 ms per sample. From batch 32 to 64 the time grows 1.88 times and
-          the throughput rises 6.1%; doubling the batch again would gain about 3.1%.
+          the compute throughput rises 6.1%; doubling the batch again would gain about 3.1%.
           > A larger batch adds latency and little throughput; only less work helps, such as a narrower
             precision. Utilization readings say whether a kernel was running, not how full the device was.
 
