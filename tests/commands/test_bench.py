@@ -53,6 +53,28 @@ def test_only_samples_that_ran_are_counted(truexec, load):
     assert report["compute_ms"]["p99"] is None and "too-few-samples" in codes(report)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "sizes"),
+    [
+        ("float[8] t, float[length, batch, 8] x", "length=50,batch=2"),
+        ("float[8] t, float[length, Batch_Size, 8] x", "length=50,batch=2"),
+        ("float[8, 8] t, float[N, 8] x", "N=2"),
+    ],
+)
+def test_the_batch_is_counted_on_its_own_axis(truexec, inputs, sizes):
+    path = truexec.save(model(f"({inputs}) => (y) {{ y = MatMul(x, t) }}"))
+    assert truexec.json("bench", path, "--dim", sizes, *QUICK)["batch"] == 2
+    if "length" in sizes:
+        truexec.fails("bench", path, "--dim", "batch=2", saying=["--dim length=N"])
+
+
+def test_padding_is_no_sample(truexec):
+    truexec("build", truexec.save(attention()), "-o", "e", "--max-shapes", "ids:4x16", "--pad")
+    report = truexec.json("bench", "e", "--shapes", "ids:1x8", *QUICK)
+    assert report["batch"] == 1 and report["samples_per_second"] == report["batches_per_second"]
+    assert any("padded to ids:4x16" in note for note in report["notes"])
+
+
 def test_the_wait_of_an_overloaded_engine_counts(truexec):
     samples = truexec.json("bench", truexec.save(perceptron()), *QUICK, "--rate", 1e9)["samples"]
     assert samples["latency_ms"][-1] >= samples["queue_ms"][-1] >= 0.99 * sum(samples["compute_ms"][:-1])
@@ -177,6 +199,8 @@ def test_destinations_are_checked_before_the_work(truexec):
         ("sweep model.onnx --precision int8 --calib x.npy --json x.npy", 2),
         ("compare model.onnx model.onnx --inputs x.npy --html x.npy", 2),
         ("compare x.npy#1 x.npy#2 --json x.npy", 2),
+        ("run model.onnx --inputs . --outputs x.npy", 2),
+        ("quantize model.onnx --calib . -o x.npy", 2),
         ("--onnx=model.onnx --loadInputs=x:x.npy --exportOutput=x.npy", 1),
     ],
 )
@@ -205,6 +229,50 @@ def test_no_result_replaces_a_file_that_another_refers_to(truexec, command, stat
     saved = target.read_bytes()
     truexec.fails(*command.split(), saying=["is being read"], status=status)
     assert target.read_bytes() == saved
+
+
+def test_a_folder_is_protected_only_as_far_as_it_is_read(truexec):
+    path = truexec.save(perceptron())
+    np.save(truexec.folder / "x.npy", floats(4, 256))
+    for _ in range(2):
+        truexec("run", path, "--inputs", ".", "--outputs", "y.npz")
+        truexec("bench", path, "--inputs", ".", "--json", "run.json", *QUICK)
+        truexec("explain", ".", "--html", "page.html")
+    truexec.fails("explain", ".", "--json", "run.json", saying=["is being read"], status=2)
+    (truexec.folder / "z").mkdir()
+    truexec.fails("bench", path, "--json", "new", "--csv", "z/../new", saying=["two results"], status=2)
+
+
+def test_a_result_for_dev_stdout_joins_the_log_that_it_is_sent_to(truexec):
+    words = [
+        BINARY,
+        "bench",
+        truexec.save(perceptron()),
+        "--device",
+        "cpu",
+        *map(str, QUICK),
+        "--csv",
+        "/dev/stdout",
+    ]
+    with open(truexec.folder / "log", "w") as log:
+        print("before", file=log, flush=True)
+        subprocess.run(words, stdout=log, env=truexec.environment, check=True)
+        print("after", file=log)
+    text = (truexec.folder / "log").read_text()
+    assert text.startswith("before\n") and "compute_ms" in text and text.endswith("after\n")
+
+
+def test_a_log_without_layers_changes_no_kernels(truexec):
+    path = truexec.save(perceptron())
+    (truexec.folder / "log").write_text(
+        truexec(f"--onnx={path}", "--fp16", "--duration=0", "--warmUp=0").stdout
+    )
+    truexec("bench", path, "--precision", "fp16", "--json", "run.json", *QUICK)
+    (run,) = truexec.json("explain", "log")["runs"]
+    assert (run["plan"]["device"], run["plan"]["requested"]) == (run["device"], "fp16")
+    words = [BINARY, "compare", "log", "run.json", "--json", "-"]
+    # The status is the verdict, which timings decide.
+    assert json.loads(subprocess.run(words, cwd=truexec.folder, capture_output=True).stdout)["changes"] == []
 
 
 def test_a_binary_result_is_not_written_to_a_file_named_dash(truexec):

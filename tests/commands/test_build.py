@@ -120,9 +120,13 @@ def test_the_memory_limit_holds_for_the_whole_range(truexec):
     truexec("run", "e", "--inputs", truexec.save_arrays({"x": floats(1, 256)}), "--memory-limit", "1G")
 
 
-def test_a_dimension_has_one_size(truexec):
+def test_a_name_gets_one_value(truexec):
     words = ["build", truexec.save(perceptron()), "-o", "e", "--dim", "batch=2,batch=3"]
     truexec.fails(*words, saying=["`batch` as 2 and as 3"], status=2)
+    truexec.fails(
+        *words[:4], "--pin", "*=fp16", "--pin", "*=bf16", saying=["`*` as fp16 and as bf16"], status=2
+    )
+    truexec.fails("sweep", truexec.save(attention()), "--dim", "length=4,length=8", saying=["given twice"])
 
 
 def test_a_failed_build_leaves_every_file_as_it_was(truexec):
@@ -173,6 +177,29 @@ def test_padding_is_refused_where_it_would_change_the_outputs(truexec):
         "build", truexec.save(attention(masked=False)), *words, "ids:1x32", saying=["changes the output"]
     )
     truexec.fails("build", truexec.save(perceptron()), *words, "x:4x256", saying=["mask"])
+
+
+@pytest.mark.parametrize(
+    ("tail", "sizes"),
+    [
+        ("y = Reshape(kept, flat)", "--max-shapes x:2x16x4"),
+        (
+            "y = Gather<axis = 1>(kept, last)",
+            "--min-shapes x:1x8x4 --shapes x:1x32x4 --max-shapes x:8x32x4 --prepare x:8x8x4",
+        ),
+        (
+            "a = Transpose<perm = [0, 2, 1]>(kept) b = Exp(a) y = Conv<pads = [1, 1]>(b, w)",
+            "--max-shapes x:1x8192x4",
+        ),
+    ],
+)
+def test_padding_is_tried_on_each_axis_and_on_short_ones(truexec, tail, sizes):
+    text = f"""(float[b, s, 4] x, float[b, s] mask) => (y) {{
+        column = Unsqueeze(mask, two) kept = Mul(x, column) {tail} }}"""
+    path = truexec.save(
+        model(text, two=np.array([2]), flat=np.array([-1, 4]), last=np.int64(-1), w=floats(4, 4, 3))
+    )
+    truexec.fails("build", path, "-o", "e", "--pad", *sizes.split(), saying=["changes the output"])
 
 
 def test_an_impossible_end_of_the_range_is_found_at_once(truexec):

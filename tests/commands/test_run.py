@@ -110,6 +110,7 @@ def test_a_value_for_an_input_with_an_initializer_is_not_ignored(truexec):
         np.save(truexec.folder / name, floats(2))
     for path, source in [("model.onnx", data), ("e", data), ("e", ".")]:
         truexec.fails("run", path, "--inputs", source, saying=["`s` is a constant"])
+    truexec.fails("quantize", "model.onnx", "-o", "q.onnx", "--calib", data, saying=["`s` is a constant"])
 
 
 def test_an_npy_file_takes_a_lone_output(truexec):

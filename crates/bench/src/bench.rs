@@ -5,12 +5,12 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
-use truexec_engine::{Context, Engine};
+use truexec_engine::{Context, Engine, Shapes};
 use truexec_report::{Arrivals, Check, DeviceKind, Load, Profile, Report, Sample, Stop};
 use truexec_stats::{Progress, StoppingRule, warm_up_length};
 use truexec_tensor::Tensor;
 
-use crate::inputs::{Completed, Inputs};
+use crate::inputs::{Completed, Inputs, shapes_of};
 use crate::options::{Length, Options};
 use crate::phase::{self, Phase, elapsed_ms};
 use crate::telemetry::Sensors;
@@ -42,8 +42,13 @@ impl Bench {
         let mut facts = Report::default();
         facts.cold_start.first_inference_ms = Some(elapsed_ms(began));
         facts.producer = format!("truexec {}", env!("CARGO_PKG_VERSION"));
-        facts.plan = Some(context.summary().clone());
         (facts.inputs, facts.notes, facts.checks) = (origins, notes, vec![check_finite(&outputs, &context)]);
+        let (given, plan) = (shapes_of(&tensors), facts.plan.insert(context.summary().clone()));
+        let run: Shapes = plan.inputs.iter().map(|input| (&input.name, input.shape.clone())).collect();
+        if run != given {
+            plan.batch = engine.batch_of(&given);
+            facts.notes.push(format!("{given} was padded to {run}; only the samples that were given count"));
+        }
         facts.analyze();
         Ok(Self { engine: engine.clone(), inputs: tensors, contexts: vec![context], outputs, facts })
     }

@@ -92,14 +92,18 @@ impl Inputs {
     }
 }
 
+pub(crate) fn shapes_of(tensors: &[(String, Tensor)]) -> Shapes {
+    tensors.iter().map(|(name, tensor)| (name, tensor.shape())).collect()
+}
+
 /// The axes that a dimension's name refers to. Where none has the name `batch`, it refers to the free
-/// first axes; and where none is free, to the fixed ones, so that the engine can say what to do.
+/// batch axes; and where none is free, to the fixed ones, so that the engine can say what to do.
 pub(crate) fn axes_named<'a>(inputs: &'a [ValueInfo], name: &str) -> Vec<(&'a str, usize)> {
-    let axes = |accept: &dyn Fn(usize, &Dim) -> bool| -> Vec<_> {
+    let axes = |accept: &dyn Fn(bool, &Dim) -> bool| -> Vec<_> {
         let all = inputs
             .iter()
             .flat_map(|input| input.shape.iter().flatten().enumerate().map(move |axis| (input, axis)));
-        all.filter(|&(_, (axis, dim))| accept(axis, dim))
+        all.filter(|&(input, (axis, dim))| accept(axis == input.batch_axis().unwrap_or(0), dim))
             .map(|(input, (axis, _))| (input.name.as_str(), axis))
             .collect()
     };
@@ -107,6 +111,6 @@ pub(crate) fn axes_named<'a>(inputs: &'a [ValueInfo], name: &str) -> Vec<(&'a st
     if !named.is_empty() || name != "batch" {
         return named;
     }
-    let free = axes(&|axis, dim| axis == 0 && dim.size().is_none());
-    if free.is_empty() { axes(&|axis, _| axis == 0) } else { free }
+    let free = axes(&|is_batch, dim| is_batch && dim.size().is_none());
+    if free.is_empty() { axes(&|is_batch, _| is_batch) } else { free }
 }

@@ -4,12 +4,12 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
-use truexec_engine::{Context, Shapes};
+use truexec_engine::{Context, Engine, Shapes};
 use truexec_quant::Feed;
 use truexec_report::{Arrivals, MixedShape, Report, Sample, Stop};
 
 use crate::bench::{Bench, check_finite, wall_seconds};
-use crate::inputs::Inputs;
+use crate::inputs::{Inputs, shapes_of};
 use crate::options::{Length, Options};
 use crate::phase::{elapsed_ms, request};
 use crate::schedule::Schedule;
@@ -40,7 +40,7 @@ impl Bench {
         };
         let feeds: Vec<Feed> = shapes.iter().map(generate).collect::<Result<_>>()?;
         let mut context = self.engine.context()?;
-        feeds.iter().try_for_each(|feed| use_first(&mut context, feed, &mut report))?;
+        feeds.iter().try_for_each(|feed| use_first(&self.engine, &mut context, feed, &mut report))?;
 
         let (samples, telemetry) = Sensors::open(&report.device).watch(|| {
             let mut rotate = |length| rotate(&mut context, &feeds, length, &report, options);
@@ -67,16 +67,12 @@ impl Bench {
 }
 
 /// Runs and checks the first inference of one place in the rotation.
-fn use_first(context: &mut Context, feed: &Feed, report: &mut Report) -> Result<()> {
+fn use_first(engine: &Engine, context: &mut Context, feed: &Feed, report: &mut Report) -> Result<()> {
     let began = Instant::now();
     let (outputs, first_use_ms) = (context.run(feed)?, elapsed_ms(began));
     let mut place = MixedShape::default();
-    place.shapes = feed.iter().map(|(name, tensor)| (name, tensor.shape())).collect::<Shapes>().to_string();
-    place.batch = feed
-        .iter()
-        .map(|(_, tensor)| tensor.shape())
-        .find(|shape| shape.len() > 1)
-        .map_or(1, |shape| shape[0]);
+    let shapes = shapes_of(feed);
+    (place.shapes, place.batch) = (shapes.to_string(), engine.batch_of(&shapes));
     place.first_use_ms =
         report.mix.iter().all(|earlier| earlier.shapes != place.shapes).then_some(first_use_ms);
 

@@ -111,6 +111,9 @@ pub fn sweep_adapted(
     mut on_point: impl FnMut(&Point),
 ) -> Result<Sweep> {
     ensure!(!grid.batches.contains(&0), "a batch has at least one sample");
+    if let Some(name) = grid.dims.iter().map(|(name, _)| name).duplicates().next() {
+        bail!("the dimension `{name}` is given twice; list its sizes together, as in {name}=128,384");
+    }
     let each_dim = grid.dims.iter().map(|(name, sizes)| sizes.iter().map(move |&size| (name.as_str(), size)));
     let (shapes, mut points) = (each_dim.multi_cartesian_product().collect_vec(), Vec::new());
     let rebatched = grid.rebatch(model, shapes.first().context("a dimension has no sizes")?)?;
@@ -173,7 +176,7 @@ fn measure(bench: &mut Bench, batch: usize, streams: usize, options: &Options) -
     if let Some(failed) = bench.facts().checks.iter().find(|check| !check.passed) {
         bail!("{}", failed.detail);
     }
-    // The engine takes the first axis for the batch, and here it is known wherever it lies.
+    // The engine would take a vector for one sample, and here the batch is known.
     bench.facts_mut().plan.iter_mut().for_each(|plan| plan.batch = batch);
     let mut options = options.clone();
     options.load.streams = streams;

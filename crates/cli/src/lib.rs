@@ -8,6 +8,7 @@ mod precision;
 mod results;
 mod rewriting;
 mod scales;
+mod sources;
 mod trtexec;
 
 use anyhow::Result;

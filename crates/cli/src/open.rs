@@ -6,7 +6,8 @@ use crate::precision::{self, Asked};
 use crate::scales::ScaleArgs;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
+use std::fmt::Display;
 use std::path::Path;
 use std::time::Instant;
 use truexec_cuda::Architecture;
@@ -69,9 +70,24 @@ pub struct Opened {
     pub load_ms: Option<f64>,
 }
 
-fn assignment<T: std::str::FromStr<Err: std::fmt::Display>>(text: &str) -> Result<(String, T)> {
+fn assignment<T: std::str::FromStr<Err: Display>>(text: &str) -> Result<(String, T)> {
     let (name, value) = text.rsplit_once('=').context("there is no `=` in it")?;
     Ok((name.trim().into(), value.trim().parse().map_err(|error| anyhow::anyhow!("{error}"))?))
+}
+
+fn each_once<T: Copy + PartialEq + Display>(
+    flag: &str,
+    given: &[(String, T)],
+) -> Result<BTreeMap<String, T>> {
+    let mut by_name = BTreeMap::new();
+    for (name, value) in given {
+        let earlier = by_name.insert(name.clone(), *value).unwrap_or(*value);
+        ensure!(
+            earlier == *value,
+            WrongUsage(format!("{flag} gives `{name}` as {earlier} and as {value}; keep one"))
+        );
+    }
+    Ok(by_name)
 }
 
 pub fn byte_count(text: &str) -> Result<u64> {
@@ -105,13 +121,7 @@ impl ShapeArgs {
     pub fn options(&self) -> Result<BuildOptions> {
         let mut options = BuildOptions::default();
         options.shapes = self.shapes.clone().unwrap_or_default();
-        for (name, size) in &self.dims {
-            let earlier = options.dims.insert(name.clone(), *size).unwrap_or(*size);
-            ensure!(
-                earlier == *size,
-                WrongUsage(format!("--dim gives `{name}` as {earlier} and as {size}; keep one"))
-            );
-        }
+        options.dims = each_once("--dim", &self.dims)?;
         Ok(options)
     }
 
@@ -126,7 +136,7 @@ impl ModelArgs {
     pub fn options(&self) -> Result<BuildOptions> {
         let mut options = self.sizes.options()?;
         (options.precision, options.pins) =
-            (self.precision.and_then(Asked::fixed), self.pins.iter().cloned().collect());
+            (self.precision.and_then(Asked::fixed), each_once("--pin", &self.pins)?);
         (options.architecture, options.memory_limit) =
             (self.architecture.map(|wanted| wanted.0), self.memory_limit);
         Ok(options)

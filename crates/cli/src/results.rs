@@ -3,13 +3,13 @@
 //! Destinations are checked before the work starts. One that fails afterwards does not cost the others.
 
 use crate::console::{WrongUsage, print};
+use crate::sources::is_read;
 use anyhow::{Result, ensure};
 use clap::Args;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use truexec_engine::{EngineFile, Model};
 use truexec_report::{Render, to_json};
-use truexec_tensor::{identity, names_file};
+use truexec_tensor::identity;
 
 #[derive(Args, Clone, Debug, Default)]
 #[command(next_help_heading = "Output (a FILE of - is standard output, which then holds nothing else)")]
@@ -56,11 +56,6 @@ impl ResultArgs {
     }
 }
 
-/// `files`, and those of the `data` options that were given: all that no result may replace.
-pub fn sources<'a>(files: &[&'a Path], data: &[&'a Option<String>]) -> Vec<&'a Path> {
-    files.iter().copied().chain(data.iter().copied().flatten().map(Path::new)).collect()
-}
-
 /// Like [`check_targets`], for a binary file.
 pub fn check_output(target: &Path, sources: &[&Path]) -> Result<()> {
     ensure!(
@@ -75,8 +70,7 @@ pub fn check_targets<'a>(targets: impl IntoIterator<Item = &'a Path>, sources: &
     let mut taken = Vec::new();
     for target in targets {
         let (name, same) = (target.display(), identity(target));
-        let is_source = !is_standard_output(target)
-            && sources.iter().any(|source| names_file(source, target) || draws_on(source, target));
+        let is_source = !is_standard_output(target) && is_read(target, sources);
         ensure!(!is_source, WrongUsage(format!("{name} is being read; write the result to another file")));
         ensure!(
             !taken.contains(&same),
@@ -88,20 +82,6 @@ pub fn check_targets<'a>(targets: impl IntoIterator<Item = &'a Path>, sources: &
         taken.push(same);
     }
     Ok(())
-}
-
-/// Whether `file` holds the external data of the model at `source`, or the model of the engine there.
-fn draws_on(source: &Path, file: &Path) -> bool {
-    // Looking into a pipe would take its bytes away.
-    if !source.is_file() || !file.is_file() {
-        return false;
-    }
-    let model = match EngineFile::is_engine(source) {
-        true => EngineFile::open(source).ok().and_then(|engine| engine.origin().source),
-        false => Some(source.into()),
-    };
-    let model = model.filter(|path| path.is_file()).and_then(|path| Model::load(path).ok());
-    model.is_some_and(|model| model.files().iter().any(|read| read.is_at(file)))
 }
 
 pub fn write(path: &Path, text: &str) -> Result<()> {

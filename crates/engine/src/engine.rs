@@ -13,6 +13,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use truexec_onnx::{Model, ValueInfo};
 use truexec_report::PlanSummary;
+use truexec_tensor::{SourceFile, names_file};
 
 /// How many shapes that were not prepared stay compiled, in an engine and in each of its contexts.
 pub const CACHED_SHAPES: usize = 16;
@@ -99,8 +100,10 @@ impl Engine {
     /// Writes the engine's file, or leaves what was there. Weights are stored as narrow as they run.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let (path, source) = (path.as_ref(), &self.0.source);
+        let origin = source.options.source.as_deref().filter(|origin| origin.is_file());
+        let mut model_files = source.model.files().iter().map(SourceFile::path).chain(origin);
         ensure!(
-            !source.model.files().iter().any(|file| file.is_at(path)),
+            !model_files.any(|file| names_file(file, path)),
             "{} holds the engine's model; save the engine to another file",
             path.display()
         );
@@ -170,6 +173,12 @@ impl Engine {
     /// The model that it was built from, unless its file kept the weights only in a narrower type.
     pub fn model(&self) -> Option<&Model> {
         self.0.source.weight_types.is_empty().then_some(&self.0.source.model)
+    }
+
+    /// How many samples inputs of these shapes hold, before any padding.
+    #[doc(hidden)]
+    pub fn batch_of(&self, shapes: &Shapes) -> usize {
+        shapes::batch(self.inputs(), shapes)
     }
 
     /// Valid inputs of the shapes that it was built for.

@@ -103,6 +103,23 @@ fn named(inputs: &[ValueInfo], shapes: &Shapes) -> Result<Shapes> {
     shapes.0.iter().map(|(name, shape)| Ok((&find(inputs, name)?.name, shape.clone()))).collect()
 }
 
+/// The axis that is named as a batch, or else the first if its size is free.
+fn free_batch_axis(input: &ValueInfo) -> Option<usize> {
+    let first = input.shape.as_ref()?.first()?;
+    input.batch_axis().or(first.size().is_none().then_some(0))
+}
+
+/// How many samples inputs of these shapes hold.
+pub fn batch(inputs: &[ValueInfo], shapes: &Shapes) -> usize {
+    let shaped = || inputs.iter().filter_map(|input| Some((input, shapes.0.get(&input.name)?)));
+    let named = shaped().find_map(|(input, shape)| shape.get(input.batch_axis()?));
+    // A vector is more often one sample than many, and a fixed input beside a free one is shared by all.
+    let matrices = shaped().filter(|(_, shape)| shape.len() > 1);
+    let first =
+        matrices.min_by_key(|(input, _)| free_batch_axis(input).is_none()).map(|(_, shape)| &shape[0]);
+    named.or(first).copied().unwrap_or(1)
+}
+
 /// What is known of a model's free sizes.
 struct Sizes {
     /// `None` for a name that was given several sizes.
@@ -119,8 +136,8 @@ impl Sizes {
         for input in inputs {
             let (Some(shape), Some(declared)) = (given.0.get(&input.name), &input.shape) else { continue };
             check_declared(&input.name, declared, shape)?;
-            if declared.first().is_some_and(|dim| dim.size().is_none()) {
-                sizes.batch.get_or_insert(shape[0]);
+            if let Some(axis) = free_batch_axis(input) {
+                sizes.batch.get_or_insert(shape[axis]);
             }
             for (dim, &size) in declared.iter().zip(shape) {
                 let Dim::Named(name) = dim else { continue };
@@ -152,8 +169,8 @@ impl Sizes {
             let mut size = |(axis, dim): (usize, &Dim)| match dim {
                 Dim::Named(name) if self.evaluate(name).is_some() => self.evaluate(name),
                 Dim::Fixed(size) => Some(*size),
-                _ if axis > 0 => usual.map(|usual| usual[axis]),
-                _ => self.batch.or(usual.map(|usual| usual[0])).or_else(|| {
+                _ if Some(axis) != free_batch_axis(input) => usual.map(|usual| usual[axis]),
+                _ => self.batch.or(usual.map(|usual| usual[axis])).or_else(|| {
                     assumed = true;
                     Some(1)
                 }),
@@ -193,7 +210,7 @@ fn is_plain(dim: &Dim) -> bool {
     dim.to_string().chars().all(|letter| letter.is_alphanumeric() || "_.".contains(letter))
 }
 
-/// `batch` also stands for a free first axis of any name.
+/// `batch` also stands for a free batch axis of another name.
 fn check_dims(inputs: &[ValueInfo], dims: &BTreeMap<String, usize>) -> Result<()> {
     let declared = || inputs.iter().filter_map(|input| input.shape.as_ref());
     let names = declared()
@@ -202,7 +219,7 @@ fn check_dims(inputs: &[ValueInfo], dims: &BTreeMap<String, usize>) -> Result<()
         .map(Dim::to_string)
         .unique()
         .collect_vec();
-    let has_free_batch = declared().any(|dims| dims.first().is_some_and(|dim| dim.size().is_none()));
+    let has_free_batch = inputs.iter().any(|input| free_batch_axis(input).is_some());
     for (name, &size) in dims {
         let is_used =
             names.iter().any(|used| used == name || used.split('+').any(|term| term.trim() == name));

@@ -2,7 +2,7 @@
 
 use crate::compiled::{Compiled, History, context_bytes, weight_bytes};
 use crate::source::Source;
-use crate::{Device, Progress, Shapes, summary};
+use crate::{Device, Progress, Shapes, shapes, summary};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
@@ -60,8 +60,8 @@ fn summarize(source: &Source, device: &Device, imported: &Imported, compiled: &C
     summary.outputs = summary::tensors(&plan.outputs);
     let declared: HashSet<_> = source.model.graph.outputs.iter().map(|output| &output.name).collect();
     summary.outputs.retain(|output| declared.contains(&output.name));
-    let widest = plan.inputs.iter().rev().max_by_key(|input| input.shape.len().min(2));
-    summary.batch = widest.filter(|input| input.shape.len() > 1).map_or(1, |input| input.shape[0]);
+    let shapes = plan.inputs.iter().map(|input| (&input.name, input.shape.clone())).collect();
+    summary.batch = shapes::batch(&source.model.graph.inputs, &shapes);
     (summary.weight_bytes, summary.arena_bytes) = (weight_bytes(plan), context_bytes(plan));
     summary.kernels = summary::kernels(compiled);
     summary.notes = [&source.notes[..], &imported.notes, &compiled.executable.notes()].concat();

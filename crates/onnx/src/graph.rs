@@ -135,6 +135,15 @@ pub struct ValueInfo {
 }
 
 impl ValueInfo {
+    /// The axis whose name is `batch` or `batch_size` in any spelling, if there is one.
+    #[doc(hidden)]
+    pub fn batch_axis(&self) -> Option<usize> {
+        let letters = |name: &str| name.to_lowercase().replace(['_', '-', ' '], "");
+        let is_batch =
+            |dim: &Dim| matches!(dim, Dim::Named(name) if ["batch", "batchsize"].contains(&&*letters(name)));
+        self.shape.iter().flatten().position(is_batch)
+    }
+
     /// A tensor of known type and rank.
     pub fn new(
         name: impl Into<String>,

@@ -55,7 +55,7 @@ pub fn quantize(py: Python, source: PathBuf, target: PathBuf, request: Request) 
         (options.include, options.exclude) = (request.include, request.exclude);
         let (model, runner) = (Model::load(&source)?, Untuned::new(&Device::open(request.device.parse()?)?));
         ensure!(
-            !model.files().iter().any(|file| file.is_at(&target)),
+            !model.files().iter().any(|file| names_file(file.path(), &target)),
             "the output would replace the float model"
         );
         ensure!(

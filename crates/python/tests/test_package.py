@@ -104,8 +104,11 @@ def test_a_model_and_an_engine_are_not_mistaken_for_each_other(fixtures, device,
     with pytest.raises(truexec.Error, match="a truexec engine already"):
         truexec.build(fixtures / "model.engine")
     model = shutil.copy(fixtures / "model.onnx", tmp_path)
-    with pytest.raises(truexec.Error, match="holds the engine's model"):
-        truexec.build(model, device=device).save(model)
+    built = truexec.build(model, device=device)
+    built.save(tmp_path / "e")
+    for engine in (built, truexec.load(tmp_path / "e", device=device)):
+        with pytest.raises(truexec.Error, match="holds the engine's model"):
+            engine.save(model)
     assert filecmp.cmp(model, fixtures / "model.onnx", shallow=False)
 
 

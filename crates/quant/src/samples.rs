@@ -43,6 +43,7 @@ impl Samples {
     /// Takes an array for each input, as an `.npz` holds them.
     pub fn from_arrays(model: &Model, arrays: &[(String, Tensor)]) -> Result<Self> {
         let mut samples = Self::none(model);
+        samples.reader.check_constants(|name| arrays.iter().any(|(given, _)| given == name))?;
         samples.add(arrays).context("cannot calibrate on the data")?;
         Ok(samples)
     }
@@ -66,7 +67,7 @@ impl Samples {
         };
         Self {
             parts: VecDeque::new(),
-            reader: reader.keeping_types(),
+            reader: reader.keeping_types().refusing_constants(model.graph.initializers.keys().cloned()),
             batch: batch.unwrap_or(1).max(1),
             waiting: VecDeque::new(),
             count: 0,

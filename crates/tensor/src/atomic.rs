@@ -8,8 +8,8 @@ use tempfile::NamedTempFile;
 
 /// Replaces the file at `path` with what `write` writes, or leaves it as it was.
 ///
-/// A symbolic link is written through, and an existing file keeps its permissions. A device or a
-/// pipe cannot be replaced, so it is written in place.
+/// A symbolic link is written through, and an existing file keeps its permissions. A device, a
+/// pipe and the file that standard output or error goes to cannot be replaced, so they are written in place.
 ///
 /// ```
 /// use std::io::Write;
@@ -33,7 +33,10 @@ pub fn write_atomically(
         anyhow::Ok(())
     };
     let replace = || match stage(path)? {
-        None => fill(&File::options().write(true).open(path)?),
+        None => {
+            let stream = standard_stream(&fs::metadata(path)?);
+            fill(&stream.map_or_else(|| File::options().write(true).open(path), Ok)?)
+        }
         Some((staged, target)) => {
             fill(staged.as_file())?;
             staged.persist(target).map_err(|failure| failure.error)?;
@@ -53,7 +56,22 @@ fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }
 
-/// An empty file beside the one that `path` leads to, and that one's path. `None` for a device or pipe.
+/// Standard output or error, if it goes to `file`. Opened anew, the file would be written from its start.
+#[cfg(unix)]
+fn standard_stream(file: &fs::Metadata) -> Option<File> {
+    use std::os::fd::AsFd;
+    let streams =
+        [std::io::stdout().as_fd().try_clone_to_owned(), std::io::stderr().as_fd().try_clone_to_owned()];
+    let is_it = |stream: &File| stream.metadata().is_ok_and(|own| crate::paths::is_same_file(&own, file));
+    streams.into_iter().flatten().map(File::from).find(is_it)
+}
+
+#[cfg(not(unix))]
+fn standard_stream(_: &fs::Metadata) -> Option<File> {
+    None
+}
+
+/// An empty file beside the one that `path` leads to, and that one's path. `None` if that cannot be replaced.
 fn stage(path: &Path) -> Result<Option<(NamedTempFile, PathBuf)>> {
     let existing = fs::metadata(path).ok();
     let names_folder = path.as_os_str().to_string_lossy().ends_with(std::path::is_separator);
@@ -61,7 +79,7 @@ fn stage(path: &Path) -> Result<Option<(NamedTempFile, PathBuf)>> {
         !names_folder && !existing.as_ref().is_some_and(fs::Metadata::is_dir),
         "it is a folder; give the name of a file"
     );
-    if existing.as_ref().is_some_and(|metadata| !metadata.is_file()) {
+    if existing.as_ref().is_some_and(|metadata| !metadata.is_file() || standard_stream(metadata).is_some()) {
         return Ok(None);
     }
     let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());

@@ -141,6 +141,17 @@ impl DataReader {
         Ok(parts)
     }
 
+    /// The files in `folder` that reading it, or its parts, would read.
+    #[doc(hidden)]
+    pub fn files_under(&self, folder: &Path) -> Vec<PathBuf> {
+        let files_of = |part: PathBuf| match part.is_dir() {
+            true => self.files_in(&part).into_iter().map(|(_, file)| file).collect(),
+            false => vec![part],
+        };
+        let parts = self.parts(&folder.to_string_lossy()).unwrap_or_default();
+        parts.into_iter().map(PathBuf::from).flat_map(files_of).collect()
+    }
+
     fn find(&self, name: &str) -> Option<&Wanted> {
         self.positions.get(name).map(|&position| &self.wanted[position])
     }
@@ -198,7 +209,9 @@ impl DataReader {
         self.wanted.iter().filter_map(|wanted| Some((wanted, file_of(&wanted.name)?))).collect()
     }
 
-    fn check_constants(&self, is_given: impl Fn(&String) -> bool) -> Result<()> {
+    /// Fails if one of the names of [`DataReader::refusing_constants`] is given.
+    #[doc(hidden)]
+    pub fn check_constants(&self, is_given: impl Fn(&String) -> bool) -> Result<()> {
         let Some(name) = self.constants.iter().find(|name| is_given(name)) else { return Ok(()) };
         bail!(
             "`{name}` is a constant, since the model stores a value for it; leave it out of the data, or remove \

@@ -1,6 +1,6 @@
 //! Remembers a file that was read, to notice when another program rewrites it under its mapping.
 
-use crate::identity;
+use crate::paths::{identity, is_same_file};
 use anyhow::{Result, ensure};
 use memmap2::Mmap;
 use std::fs::Metadata;
@@ -20,9 +20,9 @@ impl SourceFile {
         Self { path: identity(path), mapped }
     }
 
-    /// Whether `path` names it.
-    pub fn is_at(&self, path: &Path) -> bool {
-        self.path == identity(path)
+    /// Where it was, as [`identity`] spells that.
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     /// Fails if its mapping now shows other bytes. A file that was removed, or replaced by renaming, is whole.
@@ -40,18 +40,6 @@ impl SourceFile {
         );
         Ok(())
     }
-}
-
-#[cfg(unix)]
-fn is_same_file(one: &Metadata, other: &Metadata) -> bool {
-    use std::os::unix::fs::MetadataExt;
-    (one.dev(), one.ino()) == (other.dev(), other.ino())
-}
-
-/// Elsewhere a mapped file cannot be rewritten.
-#[cfg(not(unix))]
-fn is_same_file(_: &Metadata, _: &Metadata) -> bool {
-    false
 }
 
 #[cfg(all(test, unix))]

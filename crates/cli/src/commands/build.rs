@@ -3,7 +3,8 @@
 use crate::Status;
 use crate::console::{note, print};
 use crate::open::{ModelArgs, open};
-use crate::results::{check_output, sources};
+use crate::results::check_output;
+use crate::sources::sources;
 use anyhow::{Result, ensure};
 use clap::Args;
 use indicatif::DecimalBytes;

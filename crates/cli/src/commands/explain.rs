@@ -7,6 +7,7 @@ use anyhow::Result;
 use clap::Args;
 use std::path::{Path, PathBuf};
 use truexec_report::{Explanation, Saved};
+use truexec_tensor::identity;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -19,7 +20,14 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<Status> {
     let files: Vec<&Path> = arguments.files.iter().map(PathBuf::as_path).collect();
-    arguments.results.check(&[], &files)?;
+    let ResultArgs { json, html, csv } = &arguments.results;
+    // A folder's other files, such as an earlier explanation, are passed over and may be replaced.
+    let is_run_in_folder = |path: &&Path| {
+        let is_in_folder = files.iter().any(|folder| identity(path).parent() == Some(&identity(folder)));
+        is_in_folder && path.is_file() && Saved::default().add_path(path).is_ok()
+    };
+    let runs = [json, html, csv].into_iter().filter_map(Option::as_deref).filter(is_run_in_folder);
+    arguments.results.check(&[], &files.iter().copied().chain(runs).collect::<Vec<_>>())?;
     arguments.results.deliver(&Explanation::of_saved(read(&files)?), &[])?;
     Ok(Status::Done)
 }

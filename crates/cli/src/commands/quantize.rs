@@ -3,9 +3,10 @@
 use crate::Status;
 use crate::console::{WrongUsage, note, print};
 use crate::open::{DeviceArgs, ShapeArgs};
-use crate::results::{check_output, check_targets, sources};
+use crate::results::{check_output, check_targets};
 use crate::rewriting::RewriteArgs;
 use crate::scales::{ScaleArgs, coverage, format_of};
+use crate::sources::sources;
 use anyhow::{Context, Result};
 use clap::Args;
 use itertools::Itertools;

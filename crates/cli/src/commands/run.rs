@@ -3,7 +3,8 @@
 use crate::Status;
 use crate::console::{WrongUsage, print};
 use crate::open::{ModelArgs, Opened};
-use crate::results::{check_output, sources};
+use crate::results::check_output;
+use crate::sources::sources;
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 use std::path::{Path, PathBuf};
