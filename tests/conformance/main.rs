@@ -16,6 +16,12 @@ const WRITE_CASES: &str = include_str!("cases.py");
 const REFUSED: &str = include_str!("refused.txt");
 /// The release of the onnx package that `refused.txt` is for, and how many cases it has.
 const RELEASE: (&str, usize) = ("1.24.0", 1833);
+/// The cases whose expected outputs were wrong until that release.
+const CORRECTED: [&str; 3] = [
+    "maxunpool_export_with_output_shape",
+    "resize_downsample_scales_cubic_align_corners",
+    "resize_downsample_scales_linear_align_corners",
+];
 /// How many mutants of each case are tried, unless `TRUEXEC_TEST_MUTANTS` says.
 const MUTANTS: u64 = 3;
 
@@ -52,9 +58,11 @@ fn main() -> Result<std::process::ExitCode> {
             }
         };
         let kind = if is_listed { "refused" } else { "right" };
+        let is_outdated = version.as_str() < RELEASE.0 && CORRECTED.contains(&name.as_str());
         Trial::test(format!("onnx/{kind}/{name}"), move || {
             test().map_err(|error| format!("{error:#}").into())
         })
+        .with_ignored_flag(is_outdated)
     };
     let seeds = std::env::var("TRUEXEC_TEST_MUTANTS").map_or(Ok(MUTANTS), |count| count.parse())?;
     let mutate = |case: &PathBuf| {
