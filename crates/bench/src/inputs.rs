@@ -1,6 +1,7 @@
 //! The inputs of a run, each with a description that tells two runs on different data apart.
 
 use std::collections::BTreeMap;
+use truexec_error::{ErrorKind, OrKind};
 
 use anyhow::{Result, ensure};
 use truexec_engine::{Engine, Shapes};
@@ -33,8 +34,9 @@ pub(crate) struct Completed {
 impl Inputs {
     /// Every input, in the model's order. A shape that the engine cannot run is an error.
     pub(crate) fn complete(&self, engine: &Engine) -> Result<Completed> {
+        let shapes = self.wanted_shapes(engine).or_kind(ErrorKind::BadInput)?;
         let mut completed = Completed::default();
-        for generated in engine.generate_inputs_for(&self.wanted_shapes(engine)?, self.seed)? {
+        for generated in engine.generate_inputs_for(&shapes, self.seed)? {
             let name = generated.name;
             let (tensor, values) = match self.given.iter().find(|(given, _)| *given == name) {
                 Some((_, tensor)) if tensor.bytes().iter().all(|&byte| byte == 0) => {

@@ -63,7 +63,7 @@ pub fn find_overflows(
         let feed = feed?;
         let context = contexts.for_feed(&feed)?;
         context.set_inputs(&feed)?;
-        for (position, Magnitude { nodes, readers, greatest, .. }) in
+        for (position, Magnitude { nodes, readers, max: greatest, .. }) in
             context.magnitudes()?.into_iter().enumerate()
         {
             if greatest > GREATEST_SAFE {

@@ -131,7 +131,7 @@ fn fault(check: &KernelCheck) -> Option<String> {
     };
     if check.not_finite > 0 && check.dtype == DType::F16 {
         return Some(format!(
-            "{} of its results do not fit in float16; build with --calib DATA, which keeps such tensors wide, or pin these nodes to fp32",
+            "{} of its results do not fit in float16; build with calibration data, which pins such tensors to tf32, or pin these nodes to fp32",
             check.not_finite
         ));
     }

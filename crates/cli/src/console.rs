@@ -2,6 +2,7 @@
 //!
 //! A closed pipe is no error: the command still finishes its files and gives its own status.
 
+use crate::flags::Flags;
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use std::fmt::{self, Display};
@@ -9,6 +10,7 @@ use std::io::{ErrorKind, IsTerminal, Write, stderr, stdout};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use truexec_engine::Progress;
+use truexec_error::{Message, spell};
 
 /// A log gets a line of progress this often, and none from a quick command.
 const LOG_INTERVAL: Duration = Duration::from_secs(5);
@@ -50,9 +52,14 @@ pub fn note(text: impl Display) {
     say(format_args!("note: {text}"));
 }
 
+/// A library's note, with the command's flags in its remedy.
+pub fn relay(message: &Message) {
+    note(message.spell(&Flags));
+}
+
 /// Shows an error, and returns its exit status.
 pub fn report(error: &anyhow::Error) -> u8 {
-    say(format_args!("error: {error:#}"));
+    say(format_args!("error: {}", spell(error, &Flags)));
     if error.is::<WrongUsage>() { 2 } else { 1 }
 }
 

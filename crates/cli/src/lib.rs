@@ -2,6 +2,7 @@
 
 mod commands;
 mod console;
+mod flags;
 mod measure;
 mod open;
 mod precision;

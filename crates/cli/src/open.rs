@@ -1,6 +1,7 @@
 //! The options that commands share, and the way from a `MODEL` on the command line to an engine.
 
 use crate::console::{self, WrongUsage, note};
+use crate::flags::Flags;
 use crate::measure::above_zero;
 use crate::precision::{self, Asked};
 use crate::scales::ScaleArgs;
@@ -11,7 +12,8 @@ use std::fmt::Display;
 use std::path::Path;
 use std::time::Instant;
 use truexec_cuda::Architecture;
-use truexec_engine::{BuildOptions, Device, DeviceChoice, Engine, EngineFile, Precision, Shapes};
+use truexec_engine::{BuildOptions, Device, DeviceChoice, Engine, EngineFile, Precision, Settled, Shapes};
+use truexec_error::spell;
 use truexec_onnx::{Dim, Model, ValueInfo};
 use truexec_tensor::{DataReader, Tensor, Wanted};
 
@@ -126,9 +128,11 @@ impl ShapeArgs {
     }
 
     /// The shapes of all inputs with notes, or why they are open. That is an error only if sizes were given.
-    pub fn settle_if_possible(&self, model: &Model) -> Result<Result<(Shapes, Vec<String>)>> {
-        let settled = self.options()?.input_shapes(model);
-        if self.shapes.is_none() && self.dims.is_empty() { Ok(settled) } else { settled.map(Ok) }
+    pub fn settle_if_possible(&self, model: &Model) -> Result<Result<Settled, String>> {
+        match self.options()?.settle_shapes(model) {
+            Err(open) if self.shapes.is_none() && self.dims.is_empty() => Ok(Err(spell(&open, &Flags))),
+            settled => settled.map(Ok),
+        }
     }
 }
 
@@ -201,7 +205,7 @@ pub fn open(
         Opened { engine, inputs: options.inputs, build_ms: milliseconds(started), load_ms: None }
     };
     console::clear_progress();
-    opened.engine.summary().notes.iter().for_each(note);
+    opened.engine.notes().iter().for_each(console::relay);
     Ok(opened)
 }
 

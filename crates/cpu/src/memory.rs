@@ -8,6 +8,7 @@ use anyhow::{Result, anyhow};
 use bytes::Bytes;
 use std::collections::HashMap;
 use std::marker::PhantomData;
+use truexec_error::ErrorKind;
 use truexec_plan::BufferId;
 
 const CACHE_LINE: usize = 64;
@@ -22,8 +23,12 @@ pub struct Block {
 
 impl Block {
     pub fn zeroed(length: usize) -> Result<Self> {
-        let storage: Vec<u8> = bytemuck::try_zeroed_vec(length.saturating_add(CACHE_LINE))
-            .map_err(|()| anyhow!("cannot allocate {length} bytes of memory; use smaller shapes"))?;
+        let storage: Vec<u8> = bytemuck::try_zeroed_vec(length.saturating_add(CACHE_LINE)).map_err(|()| {
+            anyhow!(
+                ErrorKind::OutOfMemory
+                    .error(format!("cannot allocate {length} bytes of memory; use smaller shapes"))
+            )
+        })?;
         Ok(Self { start: storage.as_ptr().align_offset(CACHE_LINE), storage, length })
     }
 

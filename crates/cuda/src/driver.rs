@@ -1,10 +1,11 @@
 //! Loads the driver once, and turns its status codes into errors that name a remedy.
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use cudarc::driver::sys::{self, CUresult};
 use std::ffi::CStr;
 use std::fmt;
 use std::sync::OnceLock;
+use truexec_error::ErrorKind;
 
 /// The first release with tensor maps, clusters and `cuLaunchKernelEx`.
 const OLDEST: Version = Version(12, 0);
@@ -22,7 +23,10 @@ impl fmt::Display for Version {
 /// The newest CUDA release that the installed driver supports. Fails if no usable driver is installed.
 pub fn driver_version() -> Result<Version> {
     static LOADED: OnceLock<Result<Version, String>> = OnceLock::new();
-    LOADED.get_or_init(|| load().map_err(|error| format!("{error:#}"))).clone().map_err(anyhow::Error::msg)
+    LOADED
+        .get_or_init(|| load().map_err(|error| format!("{error:#}")))
+        .clone()
+        .map_err(|why| ErrorKind::DeviceUnavailable.error(why).into())
 }
 
 fn load() -> Result<Version> {
@@ -73,7 +77,37 @@ pub(crate) fn check(doing: &str, status: CUresult) -> Result<()> {
         sys::cuGetErrorString(status, &mut text);
         text.as_ref().map_or("unknown error".into(), |text| CStr::from_ptr(text).to_string_lossy())
     };
-    Err(anyhow!("{doing} failed: {text} ({status:?}){remedy}"))
+    bail!(kind(status).error(format!("{doing} failed: {text} ({status:?}){remedy}")))
+}
+
+fn kind(status: CUresult) -> ErrorKind {
+    use CUresult::*;
+    match status {
+        CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
+        CUDA_ERROR_NO_DEVICE
+        | CUDA_ERROR_INVALID_DEVICE
+        | CUDA_ERROR_DEVICE_UNAVAILABLE
+        | CUDA_ERROR_SYSTEM_NOT_READY
+        | CUDA_ERROR_SYSTEM_DRIVER_MISMATCH
+        | CUDA_ERROR_UNSUPPORTED_PTX_VERSION
+        | CUDA_ERROR_NO_BINARY_FOR_GPU => ErrorKind::DeviceUnavailable,
+        // After any of these, every later call in the context fails too.
+        CUDA_ERROR_ILLEGAL_ADDRESS
+        | CUDA_ERROR_MISALIGNED_ADDRESS
+        | CUDA_ERROR_INVALID_ADDRESS_SPACE
+        | CUDA_ERROR_ILLEGAL_INSTRUCTION
+        | CUDA_ERROR_INVALID_PC
+        | CUDA_ERROR_HARDWARE_STACK_ERROR
+        | CUDA_ERROR_ASSERT
+        | CUDA_ERROR_LAUNCH_FAILED
+        | CUDA_ERROR_LAUNCH_TIMEOUT
+        | CUDA_ERROR_ECC_UNCORRECTABLE
+        | CUDA_ERROR_NVLINK_UNCORRECTABLE
+        | CUDA_ERROR_CONTEXT_IS_DESTROYED
+        | CUDA_ERROR_DEINITIALIZED
+        | CUDA_ERROR_UNKNOWN => ErrorKind::DeviceLost,
+        _ => ErrorKind::Other,
+    }
 }
 
 /// The value that a driver call writes through its first argument.

@@ -7,6 +7,7 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use std::ffi::{CStr, c_char};
 use std::fmt;
 use std::sync::Arc;
+use truexec_error::ErrorKind;
 
 /// A compute capability without its dot: 90 is Hopper.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -19,7 +20,9 @@ impl std::str::FromStr for Architecture {
     fn from_str(text: &str) -> Result<Self> {
         let digits = text.trim_start_matches("sm_").trim_end_matches('a').replace('.', "");
         let number = digits.parse().ok().filter(|number| (50..1000).contains(number));
-        number.map(Self).ok_or_else(|| anyhow::anyhow!("`{text}` is no architecture; write it like sm_80"))
+        number.map(Self).ok_or_else(|| {
+            ErrorKind::BadOption.error(format!("`{text}` is no architecture; write it like sm_80")).into()
+        })
     }
 }
 
@@ -66,7 +69,11 @@ fn count() -> Result<usize> {
 
 fn device(ordinal: usize) -> Result<sys::CUdevice> {
     let count = count()?;
-    ensure!(ordinal < count, "there is no GPU {ordinal}: {count} are visible, counted from 0");
+    ensure!(
+        ordinal < count,
+        ErrorKind::DeviceUnavailable
+            .error(format!("there is no GPU {ordinal}: {count} are visible, counted from 0"))
+    );
     // SAFETY: as in `count`.
     query("finding the GPU", |device| unsafe { sys::cuDeviceGet(device, ordinal as i32) })
 }

@@ -6,6 +6,7 @@ use cudarc::nvrtc::{result, sys};
 use std::ffi::{CString, c_char};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+use truexec_error::ErrorKind;
 
 /// Names a folder to look in before all others.
 const FOLDER_VARIABLE: &str = "TRUEXEC_NVRTC";
@@ -48,7 +49,7 @@ impl Nvrtc {
     pub fn get() -> Result<&'static Self> {
         static LOADED: OnceLock<Result<Nvrtc, String>> = OnceLock::new();
         let loaded = LOADED.get_or_init(|| Self::load().map_err(|error| format!("{error:#}")));
-        loaded.as_ref().map_err(|message| anyhow::Error::msg(message.clone()))
+        loaded.as_ref().map_err(|why| ErrorKind::DeviceUnavailable.error(why.as_str()).into())
     }
 
     fn load() -> Result<Self> {

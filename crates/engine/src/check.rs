@@ -9,7 +9,7 @@ use itertools::Itertools;
 use std::sync::Arc;
 use truexec_cpu::{Context, Executable, Shared, cast};
 use truexec_plan::{BufferId, Place};
-use truexec_tensor::{DType, Tensor};
+use truexec_tensor::{DType, Difference, Tensor};
 
 /// How far what one kernel wrote to one buffer is from what the CPU writes.
 #[derive(Clone, Debug)]
@@ -24,7 +24,7 @@ pub struct KernelCheck {
     /// The norm of the differences over the norm of the CPU's results. It is infinite if only one
     /// of the two results for an element is finite.
     pub relative_error: f64,
-    /// The greatest difference in one element.
+    /// The max difference in one element.
     pub largest_difference: f64,
     /// The elements that were compared: those that either side changed.
     pub elements: usize,
@@ -32,9 +32,9 @@ pub struct KernelCheck {
     pub differing: usize,
     /// Those that are infinite or NaN on the device.
     pub not_finite: usize,
-    /// Those that are the greatest number of an 8-bit type on the device, as clipped values are.
+    /// Those that are the max number of an 8-bit type on the device, as clipped values are.
     pub saturated: usize,
-    /// The greatest magnitude in the whole buffer on the device.
+    /// The max magnitude in the whole buffer on the device.
     pub greatest: f64,
 }
 
@@ -87,28 +87,22 @@ fn compare(before: &[u8], got: &Tensor, wanted: &Tensor) -> Result<KernelCheck> 
     let (got, wanted) = (cast(got, DType::F64)?, cast(wanted, DType::F64)?);
     let (got, wanted) = (got.values::<f64>()?, wanted.values::<f64>()?);
     check.greatest = got.iter().map(|value| value.abs()).fold(0.0, f64::max);
-    // The least number tells nothing: with a zero point it stands for zero.
+    // The min number tells nothing: with a zero point it stands for zero.
     let end = match dtype {
         DType::I8 => Some(127.0),
         DType::F8E4M3 => Some(448.0),
         _ => None,
     };
-    let (mut squared_error, mut squared_norm) = (0.0, 0.0);
+    let mut sums = Difference::default();
     for (_, &got, &wanted) in itertools::izip!(changed, &*got, &*wanted).filter(|(changed, ..)| *changed) {
-        let difference = match (got - wanted).abs() {
-            _ if got == wanted || got.is_nan() && wanted.is_nan() => 0.0,
-            difference if difference.is_nan() => f64::INFINITY,
-            difference => difference,
-        };
+        let difference = sums.add(got, wanted);
         check.elements += 1;
         check.differing += usize::from(difference > 0.0);
         check.not_finite += usize::from(!got.is_finite());
         check.saturated += usize::from(Some(got) == end);
         check.largest_difference = check.largest_difference.max(difference);
-        squared_error += difference * difference;
-        squared_norm += if wanted.is_finite() { wanted * wanted } else { 0.0 };
     }
-    check.relative_error = if check.differing == 0 { 0.0 } else { (squared_error / squared_norm).sqrt() };
+    check.relative_error = sums.relative_error();
     Ok(check)
 }
 
@@ -118,14 +112,14 @@ mod tests {
     use crate::{BuildOptions, Device, Engine};
     use truexec_onnx::{Graph, Model, Node, ValueInfo};
 
-    /// Three matmuls in a row, of which the second has its weights multiplied by `gain`.
-    fn chain(gain: f64) -> Result<Engine> {
+    /// Three matmuls in a row, of which the second has its weights multiplied by `scale`.
+    fn chain(scale: f64) -> Result<Engine> {
         let mut graph = Graph::default().with_input(ValueInfo::new("t0", DType::F32, [4, 16]));
-        for (layer, (name, gain)) in
-            [("first", 1.0), ("second", gain), ("third", 1.0)].into_iter().enumerate()
+        for (layer, (name, scale)) in
+            [("first", 1.0), ("second", scale), ("third", 1.0)].into_iter().enumerate()
         {
             let weights =
-                Tensor::from_fn(DType::F32, [16, 16], |at| (gain * ((at * at + layer) as f64).sin()).into());
+                Tensor::from_fn(DType::F32, [16, 16], |at| (scale * ((at * at + layer) as f64).sin()).into());
             let node = Node::new("MatMul", [format!("t{layer}"), name.into()], [format!("t{}", layer + 1)]);
             graph = graph.with_initializer(name, weights).with_node(node.named(name));
         }
@@ -141,7 +135,6 @@ mod tests {
         let faulty = Compiled {
             plan: sound.0.prepared[0].compiled.plan.clone(),
             executable: other.0.prepared[0].compiled.executable.clone(),
-            index_limits: Vec::new(),
         };
         assert_ne!(faulty.run(&inputs)?, sound.0.prepared[0].compiled.run(&inputs)?);
         let found = faulty

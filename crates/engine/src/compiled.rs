@@ -5,6 +5,7 @@ use crate::{BuildOptions, Device, KernelCheck, Progress, Request};
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use std::sync::Arc;
+use truexec_error::{Error, ErrorKind, OrKind};
 use truexec_ir::Graph;
 use truexec_plan::{Buffer, Place, Plan, Port};
 use truexec_tensor::Tensor;
@@ -14,8 +15,6 @@ pub struct Compiled {
     /// What runs.
     pub plan: Arc<Plan>,
     pub(crate) executable: Arc<dyn Executable>,
-    /// For each input that indexes a table, the table's size.
-    pub(crate) index_limits: Vec<Option<i128>>,
 }
 
 /// What earlier builds of the same engine left.
@@ -43,7 +42,7 @@ impl Compiled {
     ) -> Result<Self> {
         let History { saved, shares_weights, is_urgent } = history;
         (device.progress)(Progress::new("Planning", 0, 0));
-        let plan = Arc::new(truexec_plan::compile(graph, &options.for_planner(graph))?);
+        let plan = Arc::new(plan(graph, options)?);
         check_memory(&plan, device, options.memory_limit, shares_weights)?;
         let job = Job {
             plan: plan.clone(),
@@ -52,7 +51,7 @@ impl Compiled {
             is_urgent,
             progress: &*device.progress,
         };
-        Ok(Self { executable: device.backend.build(job)?, plan, index_limits: graph.index_limits() })
+        Ok(Self { executable: device.backend.build(job)?, plan })
     }
 
     /// One inference in a context of its own, on inputs in the plan's order.
@@ -70,44 +69,66 @@ impl Compiled {
     }
 }
 
-pub fn weight_bytes(plan: &Plan) -> u64 {
+pub fn plan(graph: &Graph, options: &BuildOptions) -> Result<Plan> {
+    truexec_plan::compile(graph, &options.for_planner(graph)).or_kind(ErrorKind::UnsupportedModel)
+}
+
+fn weight_bytes(plan: &Plan) -> u64 {
     plan.weights().into_iter().map(|id| plan[id].bytes() as u64).sum()
 }
 
 /// The memory that one context takes.
-pub fn context_bytes(plan: &Plan) -> u64 {
+fn context_bytes(plan: &Plan) -> u64 {
     (plan.arena_bytes + plan.inputs.iter().chain(&plan.outputs).map(Port::bytes).sum::<usize>()) as u64
 }
 
 const REMEDY: &str = "use a smaller batch, smaller shapes or a narrower precision";
 
-fn needs(plan: &Plan) -> String {
-    let (weights, working) = (weight_bytes(plan), context_bytes(plan));
-    format!(
-        "the engine needs {} bytes: {weights} for weights and {working} for one inference",
-        weights + working
-    )
+/// The device memory that an engine takes with one context.
+#[derive(Clone, Copy)]
+pub struct Footprint {
+    pub weight_bytes: u64,
+    pub context_bytes: u64,
 }
 
-pub fn check_limit(plan: &Plan, limit: u64) -> Result<()> {
-    let fits = weight_bytes(plan) + context_bytes(plan) <= limit;
-    ensure!(fits, "{}, and the limit is {limit}; raise it, or {REMEDY}", needs(plan));
-    Ok(())
+impl Footprint {
+    pub fn of(plan: &Plan) -> Self {
+        Self { weight_bytes: weight_bytes(plan), context_bytes: context_bytes(plan) }
+    }
+
+    fn total(self) -> u64 {
+        self.weight_bytes.saturating_add(self.context_bytes)
+    }
+
+    pub fn check_limit(self, limit: u64) -> Result<()> {
+        ensure!(self.total() <= limit, self.exceeds(format!("the limit is {limit}; raise it, or {REMEDY}")));
+        Ok(())
+    }
+
+    fn exceeds(self, bound: String) -> Error {
+        let (total, Self { weight_bytes, context_bytes }) = (self.total(), self);
+        ErrorKind::OutOfMemory.error(format!(
+            "the engine needs {total} bytes: {weight_bytes} for weights and {context_bytes} for one inference, and {bound}"
+        ))
+    }
 }
 
 /// Refuses a plan that cannot fit, before any of its memory is taken.
 fn check_memory(plan: &Plan, device: &Device, limit: Option<u64>, shares_weights: bool) -> Result<()> {
-    limit.map_or(Ok(()), |limit| check_limit(plan, limit))?;
+    let footprint = Footprint::of(plan);
+    limit.map_or(Ok(()), |limit| footprint.check_limit(limit))?;
     if let Some(free) = device.backend.free_bytes() {
-        let wanted = context_bytes(plan) + if shares_weights { 0 } else { weight_bytes(plan) };
-        ensure!(wanted <= free, "{}, and {device} has {free} free; {REMEDY}", needs(plan));
+        let wanted = if shares_weights { footprint.context_bytes } else { footprint.total() };
+        ensure!(wanted <= free, footprint.exceeds(format!("{device} has {free} free; {REMEDY}")));
     }
     let largest =
         plan.buffers.iter().filter(|buffer| matches!(buffer.place, Place::Prepared)).map(Buffer::bytes).max();
     if let Some((largest, free)) = largest.zip(Cpu::default().free_bytes()) {
         ensure!(
             largest as u64 <= free,
-            "a constant of the model takes {largest} bytes, and the host has {free} free"
+            ErrorKind::OutOfMemory.error(format!(
+                "a constant of the model takes {largest} bytes, and the host has {free} free"
+            ))
         );
     }
     Ok(())

@@ -14,18 +14,19 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
+use truexec_error::{ErrorKind, OrKind};
 use truexec_plan::Port;
-use truexec_report::{DeviceKind, PlanSummary};
+use truexec_summary::{DeviceKind, PlanSummary};
 use truexec_tensor::{DType, Tensor};
 
 /// One request may be copied in while the one before it computes.
-const MOST_IN_FLIGHT: usize = 2;
+const MAX_IN_FLIGHT: usize = 2;
 
 /// Runs an engine. Each thread needs its own.
 pub struct Context {
     engine: Engine,
     /// The first is for the present inputs.
-    sessions: VecDeque<(Arc<Specialization>, Box<dyn Session>)>,
+    slots: VecDeque<Slot>,
     inputs: Option<Vec<Tensor>>,
     /// A request with a CPU segment is finished when it is submitted, and has its timing here.
     in_flight: VecDeque<Option<Timing>>,
@@ -35,13 +36,24 @@ pub struct Context {
     output_shapes: Option<Vec<Vec<usize>>>,
 }
 
+/// The memory for one set of shapes.
+struct Slot {
+    specialization: Arc<Specialization>,
+    session: Box<dyn Session>,
+}
+
+impl Slot {
+    fn new(specialization: Arc<Specialization>) -> Result<Self> {
+        Ok(Self { session: specialization.compiled.executable.clone().session()?, specialization })
+    }
+}
+
 impl Context {
     pub(crate) fn new(engine: Engine) -> Result<Self> {
-        let first = engine.0.prepared[0].clone();
-        let sessions = [(first.clone(), first.compiled.executable.clone().session()?)].into();
+        let slots = [Slot::new(engine.0.prepared[0].clone())?].into();
         Ok(Self {
             engine,
-            sessions,
+            slots,
             inputs: None,
             in_flight: VecDeque::new(),
             has_outputs: false,
@@ -63,18 +75,14 @@ impl Context {
         self.ensure_idle()?;
         let described = inputs.iter().map(|(name, tensor)| (name.as_ref(), tensor.dtype(), tensor.shape()));
         let mut values = self.engine.0.prepared[0].bound.clone();
-        let shapes = self.checked_shapes(described, &values)?;
+        let shapes = self.checked_shapes(described, &values).or_kind(ErrorKind::BadInput)?;
         values.extend(inputs.iter().map(|(name, tensor)| (name.as_ref().to_owned(), tensor.clone())));
-        let padding = self.engine.padding(&shapes, &values)?;
+        let padding = self.engine.padding(&shapes, &values).or_kind(ErrorKind::BadInput)?;
         self.switch(padding.as_ref().map_or(&shapes, |padding| &padding.larger.shapes), &values)?;
-        // A GPU has weights of its own, and goes on whatever becomes of the files.
-        if self.summary().device.kind == DeviceKind::Cpu || self.sessions[0].0.tail.is_some() {
-            self.engine.0.source.check_files()?;
-        }
         self.output_shapes = padding.map(|padding| padding.outputs);
-        let ports = self.sessions[0].0.compiled.plan.inputs.iter();
+        let ports = self.slots[0].specialization.compiled.plan.inputs.iter();
         let ordered: Vec<_> = ports.map(|port| resized(&values[&port.name], &port.shape)).try_collect()?;
-        self.sessions[0].1.set_inputs(&ordered)?;
+        self.slots[0].session.set_inputs(&ordered)?;
         self.inputs = Some(ordered);
         Ok(())
     }
@@ -82,12 +90,13 @@ impl Context {
     /// Starts an inference on the present inputs. Two may be in flight.
     pub fn submit(&mut self, request: Request) -> Result<()> {
         self.present_inputs()?;
+        self.check_weights()?;
         ensure!(
-            self.in_flight.len() < MOST_IN_FLIGHT,
-            "two requests are in flight already; collect one first"
+            self.in_flight.len() < MAX_IN_FLIGHT,
+            ErrorKind::BadCall.error("two requests are in flight already; collect one first")
         );
         self.has_outputs = false;
-        let (specialization, session) = &mut self.sessions[0];
+        let Slot { specialization, session } = &mut self.slots[0];
         session.submit(request)?;
         let finished = if specialization.tail.is_some() {
             let timing = session.collect()?;
@@ -101,8 +110,11 @@ impl Context {
 
     /// Waits for the oldest request in flight. The time of a CPU segment is part of its compute time.
     pub fn collect(&mut self) -> Result<Timing> {
-        let finished = self.in_flight.pop_front().context("no request is in flight; submit one first")?;
-        let timing = finished.map_or_else(|| self.sessions[0].1.collect(), Ok);
+        let finished = self
+            .in_flight
+            .pop_front()
+            .with_context(|| ErrorKind::BadCall.error("no request is in flight; submit one first"))?;
+        let timing = finished.map_or_else(|| self.slots[0].session.collect(), Ok);
         self.has_outputs = timing.is_ok();
         timing
     }
@@ -110,8 +122,14 @@ impl Context {
     /// The outputs of the last request, once all have been collected.
     pub fn outputs(&mut self) -> Result<Vec<(String, Tensor)>> {
         self.ensure_idle()?;
-        ensure!(self.has_outputs, "no request has succeeded on these inputs; submit and collect one first");
-        let (specialization, session) = &mut self.sessions[0];
+        ensure!(
+            self.has_outputs,
+            ErrorKind::BadCall
+                .error("no request has succeeded on these inputs; submit and collect one first")
+        );
+        // A file that was rewritten during the inference may have given it other weights.
+        self.check_weights()?;
+        let Slot { specialization, session } = &mut self.slots[0];
         let mut tensors =
             if specialization.tail.is_some() { self.tail_outputs.clone() } else { session.outputs()? };
         for (tensor, shape) in tensors.iter_mut().zip(self.output_shapes.iter().flatten()) {
@@ -124,8 +142,9 @@ impl Context {
     pub fn profile(&mut self) -> Result<Vec<f64>> {
         self.ensure_idle()?;
         self.present_inputs()?;
-        let mut times = self.sessions[0].1.profile()?;
-        if self.sessions[0].0.tail.is_some() {
+        self.check_weights()?;
+        let mut times = self.slots[0].session.profile()?;
+        if self.slots[0].specialization.tail.is_some() {
             times.push(self.run_tail()?);
         }
         Ok(times)
@@ -135,33 +154,35 @@ impl Context {
     /// each buffer that they write.
     pub fn check_kernels(&self) -> Result<Vec<KernelCheck>> {
         self.engine.0.source.check_files()?;
-        self.sessions[0].0.compiled.check_kernels(self.present_inputs()?)
+        self.slots[0].specialization.compiled.check_kernels(self.present_inputs()?)
     }
 
-    /// Runs the kernels one by one, and returns the greatest value of each 16-bit buffer that they write.
+    /// Runs the kernels one by one, and returns the max value of each 16-bit buffer that they write.
     #[doc(hidden)]
     pub fn magnitudes(&self) -> Result<Vec<Magnitude>> {
-        crate::magnitudes::magnitudes(&self.sessions[0].0.compiled, self.present_inputs()?)
+        self.check_weights()?;
+        crate::magnitudes::magnitudes(&self.slots[0].specialization.compiled, self.present_inputs()?)
     }
 
     /// What is executed for the present shapes.
     pub fn summary(&self) -> &PlanSummary {
-        &self.sessions[0].0.summary
+        &self.slots[0].specialization.summary
     }
 
     /// Makes these the present input shapes, and returns the outputs that [`Context::enqueue`] then writes.
     pub fn prepare(&mut self, inputs: &[DeviceTensor]) -> Result<Vec<OutputLayout>> {
         self.ensure_idle()?;
         let bound = self.engine.0.prepared[0].bound.clone();
-        let shapes = self.checked_shapes(
-            inputs.iter().map(|input| (input.name, input.dtype, input.shape)),
-            &Values::new(),
-        )?;
+        let shapes = self
+            .checked_shapes(inputs.iter().map(|input| (input.name, input.dtype, input.shape)), &Values::new())
+            .or_kind(ErrorKind::BadInput)?;
         self.switch(&shapes, &bound)?;
-        let specialization = &self.sessions[0].0;
+        let specialization = &self.slots[0].specialization;
         ensure!(
             specialization.tail.is_none() && specialization.bound.is_empty(),
-            "this model's shapes depend on values that the host must see, so it needs host tensors"
+            ErrorKind::BadInput.error(
+                "this model's shapes depend on values that the host must see, so it needs host tensors"
+            )
         );
         let ports = specialization.compiled.plan.outputs.iter();
         Ok(ports.cloned().map(|Port { name, dtype, shape }| OutputLayout { name, dtype, shape }).collect())
@@ -181,17 +202,19 @@ impl Context {
         inputs: &[DeviceTensor],
         outputs: &[DeviceTensor],
     ) -> Result<()> {
-        let present = &self.sessions[0].0;
+        let present = &self.slots[0].specialization;
         let is_ready = present.tail.is_none() && present.bound.is_empty() && self.in_flight.is_empty();
         let sources = match addresses(&present.compiled.plan.inputs, inputs, "input") {
             Ok(sources) if is_ready => sources,
             _ => {
                 self.prepare(inputs)?;
-                addresses(&self.sessions[0].0.compiled.plan.inputs, inputs, "input")?
+                addresses(&self.slots[0].specialization.compiled.plan.inputs, inputs, "input")
+                    .or_kind(ErrorKind::BadInput)?
             }
         };
-        let (specialization, session) = &mut self.sessions[0];
-        let targets = addresses(&specialization.compiled.plan.outputs, outputs, "output")?;
+        let Slot { specialization, session } = &mut self.slots[0];
+        let targets = addresses(&specialization.compiled.plan.outputs, outputs, "output")
+            .or_kind(ErrorKind::BadInput)?;
         (self.inputs, self.has_outputs) = (None, false);
         // SAFETY: the caller vouches for the stream and the memory, whose sizes are the plan's.
         unsafe { session.enqueue(stream, &sources, &targets) }
@@ -199,23 +222,36 @@ impl Context {
 
     /// Waits for all that [`Context::enqueue`] queued, and fails if an index was out of range.
     pub fn synchronize(&mut self) -> Result<()> {
-        self.sessions.iter_mut().try_for_each(|(_, session)| session.synchronize())
+        self.slots.iter_mut().try_for_each(|slot| slot.session.synchronize())
     }
 
     fn ensure_idle(&self) -> Result<()> {
-        ensure!(self.in_flight.is_empty(), "a request is in flight; collect it first");
+        ensure!(
+            self.in_flight.is_empty(),
+            ErrorKind::BadCall.error("a request is in flight; collect it first")
+        );
         Ok(())
     }
 
+    /// The CPU reads weights where they are mapped. A GPU has its own, and goes on whatever becomes of the files.
+    fn check_weights(&self) -> Result<()> {
+        let reads_files =
+            self.summary().device.kind == DeviceKind::Cpu || self.slots[0].specialization.tail.is_some();
+        if reads_files { self.engine.0.source.check_files() } else { Ok(()) }
+    }
+
     fn present_inputs(&self) -> Result<&[Tensor]> {
-        self.inputs.as_deref().context("the context has no inputs; set them first")
+        self.inputs
+            .as_deref()
+            .with_context(|| ErrorKind::BadCall.error("the context has no inputs; set them first"))
     }
 
     /// Returns its milliseconds.
     fn run_tail(&mut self) -> Result<f64> {
-        let (started, (specialization, session)) = (Instant::now(), &mut self.sessions[0]);
+        let (started, Slot { specialization, session }) = (Instant::now(), &mut self.slots[0]);
         if let Some(tail) = &specialization.tail {
-            self.tail_outputs = tail.run(&session.outputs()?, &truexec_cpu::evaluate)?;
+            self.tail_outputs =
+                tail.run(&session.outputs()?, &truexec_cpu::evaluate).or_kind(ErrorKind::BadInput)?;
         }
         Ok(started.elapsed().as_secs_f64() * 1e3)
     }
@@ -253,16 +289,15 @@ impl Context {
     }
 
     fn switch(&mut self, shapes: &Shapes, values: &Values) -> Result<()> {
-        let entry = match self.sessions.iter().position(|(known, _)| known.serves(shapes, values)) {
-            Some(position) => self.sessions.remove(position),
+        let entry = match self.slots.iter().position(|slot| slot.specialization.serves(shapes, values)) {
+            Some(position) => self.slots.remove(position),
             None => {
-                let specialization = self.engine.specialization(shapes, values)?;
-                let session = specialization.compiled.executable.clone().session()?;
-                self.sessions.truncate(self.engine.0.prepared.len() + CACHED_SHAPES - 1);
-                Some((specialization, session))
+                let slot = Slot::new(self.engine.specialization(shapes, values)?)?;
+                self.slots.truncate(self.engine.0.prepared.len() + CACHED_SHAPES - 1);
+                Some(slot)
             }
         };
-        entry.into_iter().for_each(|entry| self.sessions.push_front(entry));
+        entry.into_iter().for_each(|entry| self.slots.push_front(entry));
         (self.inputs, self.has_outputs) = (None, false);
         Ok(())
     }
@@ -270,6 +305,6 @@ impl Context {
 
 impl fmt::Debug for Context {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "Context for {} on {}", self.sessions[0].0.shapes, self.engine.device())
+        write!(formatter, "Context for {} on {}", self.slots[0].specialization.shapes, self.engine.device())
     }
 }

@@ -6,7 +6,8 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
-use truexec_report::{DeviceSummary, Precision, Roofline};
+use truexec_error::{ErrorKind, OrKind};
+use truexec_summary::{DeviceSummary, Precision, Roofline};
 
 /// Which device is wanted: `auto`, `cpu`, `cuda` or `cuda:N`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,11 +32,10 @@ impl FromStr for DeviceChoice {
             "cuda" => Self::Cuda(0),
             other => {
                 let ordinal = other.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok());
-                Self::Cuda(
-                    ordinal.with_context(|| {
-                        format!("unknown device `{text}`; choose auto, cpu, cuda or cuda:N")
-                    })?,
-                )
+                Self::Cuda(ordinal.with_context(|| {
+                    ErrorKind::BadOption
+                        .error(format!("unknown device `{text}`; choose auto, cpu, cuda or cuda:N"))
+                })?)
             }
         })
     }
@@ -91,7 +91,9 @@ impl Device {
             |ordinal| Cuda::open(ordinal, cache).map(|gpu| Self { backend: Arc::new(gpu), ..Self::cpu() });
         match choice {
             DeviceChoice::Cpu => Ok(Self::cpu()),
-            DeviceChoice::Cuda(ordinal) => gpu(ordinal).with_context(|| format!("cannot use cuda:{ordinal}")),
+            DeviceChoice::Cuda(ordinal) => gpu(ordinal)
+                .with_context(|| format!("cannot use cuda:{ordinal}"))
+                .or_kind(ErrorKind::DeviceUnavailable),
             DeviceChoice::Auto => {
                 Ok(gpu(0).unwrap_or_else(|error| Self { no_gpu: Some(format!("{error:#}")), ..Self::cpu() }))
             }
@@ -113,7 +115,7 @@ impl Device {
         self.no_gpu.as_deref()
     }
 
-    /// Measures the most that a GPU does in these precisions. The CPU has no roofline.
+    /// Measures a GPU's peak rates in these precisions. The CPU has no roofline.
     pub fn roofline(&self, precisions: &[Precision]) -> Result<Option<Roofline>> {
         self.backend.roofline(precisions)
     }

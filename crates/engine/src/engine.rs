@@ -7,13 +7,15 @@ use crate::source::Source;
 use crate::specialization::{Specialization, Values};
 use crate::{BuildOptions, Context, Device, EngineFile, GeneratedInput, Progress, Shapes, shapes};
 use anyhow::{Context as _, Result, ensure};
+use itertools::Itertools;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
-use truexec_onnx::{Model, ValueInfo};
-use truexec_report::PlanSummary;
-use truexec_tensor::{SourceFile, names_file};
+use truexec_error::{ErrorKind, Message, OrKind};
+use truexec_onnx::{Graph, Model, ValueInfo};
+use truexec_summary::PlanSummary;
+use truexec_tensor::identity;
 
 /// How many shapes that were not prepared stay compiled, in an engine and in each of its contexts.
 pub const CACHED_SHAPES: usize = 16;
@@ -33,24 +35,36 @@ pub struct Shared {
     pub output_shapes: Mutex<HashMap<Shapes, Vec<Vec<usize>>>>,
 }
 
+/// A specialization that an engine is to start with.
+pub struct Wanted {
+    pub shapes: Shapes,
+    /// Examples of inputs, of which those that decide a shape are bound.
+    pub values: Values,
+    /// What the back end saved when it last built them.
+    pub saved: Option<bytes::Bytes>,
+}
+
 impl Engine {
-    /// Compiles `model`, and on a GPU tunes its kernels.
+    /// Compiles `model` exactly as `options` say, and on a GPU tunes its kernels.
+    ///
+    /// It never runs the model on data. So it does not calibrate, and in FP16 a tensor beyond 65504 becomes
+    /// infinite unless [`BuildOptions::pins`] keep it wider. `truexec_build::build` works out such pins and
+    /// scales and then calls this; it is what the command and Python use.
     pub fn build(model: Model, device: &Device, options: &BuildOptions) -> Result<Self> {
         options.check_scales(&model)?;
-        options.check_pins(&model)?;
-        let (usual, notes) = options.input_shapes(&model).map_err(|error| {
+        options.check_pins(&model).or_kind(ErrorKind::BadOption)?;
+        let settled = options.settle_shapes(&model).map_err(|error| {
             // Sizes are not worth asking for if the model cannot be built anyway.
-            let blockers = truexec_import::unsupported(&model)
-                .iter()
-                .map(|blocker| format!("\n{blocker}"))
-                .collect::<String>();
-            if blockers.is_empty() { error } else { anyhow::anyhow!("{error:#}{blockers}") }
+            match truexec_import::unsupported(&model).iter().join("\n") {
+                blockers if blockers.is_empty() => error,
+                blockers => ErrorKind::UnsupportedModel.error(blockers).into(),
+            }
         })?;
-        let inputs = &model.graph.inputs;
-        let range = Range::new(inputs, options, &usual)?;
-        let mut wanted = vec![usual.clone()];
+        let (inputs, opt) = (&model.graph.inputs, &settled.shapes);
+        let range = Range::new(inputs, options, opt).or_kind(ErrorKind::BadOption)?;
+        let mut wanted = vec![opt.clone()];
         for given in &options.prepared_shapes {
-            let shapes = shapes::complete(inputs, given, &usual)?;
+            let shapes = shapes::complete(inputs, given, opt).or_kind(ErrorKind::BadOption)?;
             range.check(&shapes).with_context(|| format!("cannot prepare {given}"))?;
             if !wanted.contains(&shapes) {
                 wanted.push(shapes);
@@ -58,7 +72,7 @@ impl Engine {
         }
         let values: Values = options.inputs.iter().cloned().collect();
         let source = Source {
-            notes: [&model.notes[..], &notes].concat(),
+            notes: model.notes.iter().map(Message::new).chain(settled.notes().cloned()).collect(),
             files: model.files().to_vec(),
             model,
             weight_types: BTreeMap::new(),
@@ -67,58 +81,64 @@ impl Engine {
             origin: None,
         };
         source.check_ends_of_range(&values)?;
-        let conflict = notes.into_iter().find(|note| note.starts_with(shapes::CONFLICT));
-        let built =
-            Self::assemble(source, device, wanted.into_iter().map(|shapes| (shapes, values.clone(), None)));
-        let engine = built.map_err(|error| conflict.into_iter().fold(error, anyhow::Error::context))?;
+        let wanted = wanted.into_iter().map(|shapes| Wanted { shapes, values: values.clone(), saved: None });
+        let conflict = settled.conflicts.into_iter().next();
+        let engine = Self::assemble(source, device, wanted)
+            .map_err(|error| conflict.into_iter().fold(error, anyhow::Error::context))?;
         if options.pad_to_prepared {
-            engine.check_padding().context("the model's inputs cannot be padded")?;
+            engine
+                .check_padding()
+                .context("the model's inputs cannot be padded")
+                .or_kind(ErrorKind::UnsupportedModel)?;
         }
         Ok(engine)
     }
 
     /// Loads an engine's file. What it holds for another GPU or release is rebuilt, with a note.
     ///
-    /// The file stays mapped. It may be removed or replaced by renaming; if it is rewritten, calls fail.
+    /// A large file stays open and mapped. It may be removed, renamed or replaced by renaming. Once it is
+    /// rewritten in place, each call that would read it fails with [`ErrorKind::BadModel`].
     pub fn load(path: impl AsRef<Path>, device: &Device) -> Result<Self> {
         let path = path.as_ref();
+        Self::from_file(&EngineFile::open(path)?, device)
+            .with_context(|| format!("cannot load {}", path.display()))
+    }
+
+    /// Like [`Engine::load`], for a file that is open already.
+    pub fn from_file(file: &EngineFile, device: &Device) -> Result<Self> {
         (device.progress)(Progress::new("Loading", 0, 0));
-        let file = EngineFile::open(path)?;
-        let load = || {
-            file.verify()?;
-            let (mut source, built_on) = (file.source()?, &file.summary().device);
-            if built_on.kind != device.summary().kind {
-                source
-                    .notes
-                    .push(format!("the engine was built on {}, and was rebuilt for {device}", built_on.name));
-            }
-            Self::assemble(source, device, file.specializations()?)
-        };
-        load().with_context(|| format!("cannot load {}", path.display()))
+        file.verify()?;
+        let mut source = file.source().or_kind(ErrorKind::BadModel)?;
+        let built_on = &file.summary().device;
+        if built_on.kind != device.summary().kind {
+            source.notes.push(
+                format!("the engine was built on {}, and was rebuilt for {device}", built_on.name).into(),
+            );
+        }
+        Self::assemble(source, device, file.specializations().or_kind(ErrorKind::BadModel)?)
     }
 
     /// Writes the engine's file, or leaves what was there. Weights are stored as narrow as they run.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let (path, source) = (path.as_ref(), &self.0.source);
         let origin = source.options.source.as_deref().filter(|origin| origin.is_file());
-        let mut model_files = source.model.files().iter().map(SourceFile::path).chain(origin);
+        let holds_model = source.model.files().iter().any(|file| file.is_at(path))
+            || origin.is_some_and(|origin| identity(origin) == identity(path));
         ensure!(
-            !model_files.any(|file| names_file(file, path)),
-            "{} holds the engine's model; save the engine to another file",
-            path.display()
+            !holds_model,
+            ErrorKind::BadOption.error(format!(
+                "{} holds the engine's model; save the engine to another file",
+                path.display()
+            ))
         );
         source.check_files()?;
         (self.0.device.progress)(Progress::new("Saving", 0, 0));
         crate::file::save(&self.0, path)
     }
 
-    fn assemble(
-        source: Source,
-        device: &Device,
-        wanted: impl IntoIterator<Item = (Shapes, Values, Option<bytes::Bytes>)>,
-    ) -> Result<Self> {
+    fn assemble(source: Source, device: &Device, wanted: impl IntoIterator<Item = Wanted>) -> Result<Self> {
         let mut prepared = Vec::new();
-        for (shapes, values, saved) in wanted {
+        for Wanted { shapes, values, saved } in wanted {
             let history = History {
                 saved,
                 shares_weights: !prepared.is_empty(),
@@ -145,6 +165,17 @@ impl Engine {
         &self.0.prepared[0].summary
     }
 
+    /// The summary's notes, whose remedies a front end can spell in its own way.
+    pub fn notes(&self) -> &[Message] {
+        &self.0.prepared[0].notes
+    }
+
+    /// The model's graph. Its weights may be narrowed, and must not be read.
+    #[doc(hidden)]
+    pub fn graph(&self) -> &Graph {
+        &self.0.source.model.graph
+    }
+
     /// The device that it runs on.
     pub fn device(&self) -> &Device {
         &self.0.device
@@ -165,7 +196,7 @@ impl Engine {
         &self.0.source.model.metadata
     }
 
-    /// The least and the greatest shapes that it accepts.
+    /// The min and the max shapes that it accepts.
     pub fn shape_range(&self) -> (&Shapes, &Shapes) {
         (&self.0.source.range.min, &self.0.source.range.max)
     }
@@ -188,15 +219,16 @@ impl Engine {
 
     /// Valid inputs of other shapes of its range. Shapes that are left out follow from those given.
     pub fn generate_inputs_for(&self, shapes: &Shapes, seed: u64) -> Result<Vec<GeneratedInput>> {
-        let shapes = shapes::complete(self.inputs(), shapes, &self.0.prepared[0].shapes)?;
+        let shapes = shapes::complete(self.inputs(), shapes, &self.0.prepared[0].shapes)
+            .or_kind(ErrorKind::BadInput)?;
         self.0.source.range.check(&shapes)?;
         Ok(self.generated(&shapes, seed))
     }
 
     fn generated(&self, shapes: &Shapes, seed: u64) -> Vec<GeneratedInput> {
-        let Specialization { compiled, bound, .. } = &*self.0.prepared[0];
-        let ports = compiled.plan.inputs.iter().zip(&compiled.index_limits);
-        let input = |(port, &limit): (&truexec_plan::Port, _)| match bound.get(&port.name) {
+        let Specialization { compiled, bound, integer_uses, .. } = &*self.0.prepared[0];
+        let ports = compiled.plan.inputs.iter().zip(integer_uses);
+        let input = |(port, &integer_use): (&truexec_plan::Port, _)| match bound.get(&port.name) {
             Some(tensor) => GeneratedInput {
                 name: port.name.clone(),
                 tensor: tensor.clone(),
@@ -204,7 +236,7 @@ impl Engine {
             },
             None => generate(
                 &truexec_plan::Port { shape: shapes.0[&port.name].clone(), ..port.clone() },
-                limit,
+                integer_use,
                 seed,
             ),
         };

@@ -1,8 +1,14 @@
-//! Invents inputs that a model accepts: ids within the table that they index, masks of ones, and
-//! random numbers, never zeros, since data changes a GPU's power draw and so its speed.
+//! Invents inputs that a model accepts: ids within the table that they index, large positions, masks of
+//! ones, and random numbers, never zeros, since data changes a GPU's power draw and so its speed.
 
+use truexec_import::is_mask;
+use truexec_ir::{Graph, Op, ScalarOp};
 use truexec_plan::Port;
 use truexec_tensor::{DType, Scalar, Tensor};
+
+/// Positions that no table bounds go up to here. From 2,049 on FP16 cannot hold them, so a check shows a
+/// model that rounds them.
+const MAX_POSITION: i128 = 8191;
 
 /// An invented input.
 #[derive(Clone, Debug)]
@@ -16,28 +22,65 @@ pub struct GeneratedInput {
     pub description: String,
 }
 
-pub fn is_mask(name: &str) -> bool {
-    name.to_lowercase().contains("mask")
+/// What a model does with an input, as far as that decides which integers suit it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum IntegerUse {
+    /// They index a table of this size.
+    Index(i128),
+    /// They become the angles of a rotary or sinusoidal embedding.
+    Position,
+    Unknown,
+}
+
+/// The use of each of the inputs of `graph`.
+pub fn integer_uses(graph: &Graph) -> Vec<IntegerUse> {
+    // Whether a value reaches a sine or a cosine by being moved, cast, shifted or scaled by constants.
+    let mut is_angle = vec![false; graph.nodes.len()];
+    for value in graph.values().rev() {
+        let node = &graph[value];
+        let is_linear = node.inputs.iter().filter(|&&input| !graph[input].is_constant).count() == 1;
+        let passes_on = match node.op {
+            Op::Map(ScalarOp::Sin | ScalarOp::Cos) => true,
+            Op::View { .. } | Op::Concat(_) | Op::Map(ScalarOp::Cast | ScalarOp::Add | ScalarOp::Sub) => {
+                is_angle[value.0]
+            }
+            Op::MatMul | Op::Map(ScalarOp::Mul | ScalarOp::Div) => is_angle[value.0] && is_linear,
+            _ => false,
+        };
+        node.inputs.iter().for_each(|input| is_angle[input.0] |= passes_on);
+    }
+    let uses = graph.inputs.iter().zip(graph.index_limits()).map(|((_, value), limit)| match limit {
+        Some(limit) => IntegerUse::Index(limit),
+        None if is_angle[value.0] => IntegerUse::Position,
+        None => IntegerUse::Unknown,
+    });
+    uses.collect()
 }
 
 /// Each input has its own sequence, so that leaving one out does not change the others.
-pub fn generate(port: &Port, limit: Option<i128>, seed: u64) -> GeneratedInput {
+pub fn generate(port: &Port, integer_use: IntegerUse, seed: u64) -> GeneratedInput {
     let mut rng = fastrand::Rng::with_seed(
         port.name.bytes().fold(seed, |hash, byte| hash.wrapping_mul(257) ^ u64::from(byte)),
     );
     let filled =
         |element: &mut dyn FnMut() -> Scalar| Tensor::from_fn(port.dtype, &port.shape[..], |_| element());
     let is_mask = is_mask(&port.name);
-    let (tensor, description) = match (port.dtype.integer_range(), limit) {
-        (Some((_, greatest)), Some(limit)) if !is_mask => {
-            let limit = limit.clamp(1, greatest + 1);
+    let (tensor, description) = match (port.dtype.integer_range(), integer_use) {
+        (Some((_, max)), IntegerUse::Index(limit)) if !is_mask => {
+            let limit = limit.clamp(1, max + 1);
             (
                 filled(&mut || Scalar::Int(rng.i128(0..limit))),
                 format!("random ids below {limit}, seed {seed}"),
             )
         }
-        (Some((least, greatest)), None) if !is_mask && port.dtype.size() == 1 => {
-            (filled(&mut || Scalar::Int(rng.i128(least..=greatest))), format!("random bytes, seed {seed}"))
+        (Some((min, max)), _) if !is_mask && port.dtype.size() == 1 => {
+            (filled(&mut || Scalar::Int(rng.i128(min..=max))), format!("random bytes, seed {seed}"))
+        }
+        (Some(_), IntegerUse::Position) if !is_mask => {
+            let length = port.shape.last().map_or(1, |&length| length as i128);
+            let first = (MAX_POSITION + 1 - length).max(0);
+            let position = |at: usize| Scalar::Int(first + at as i128 % length);
+            (Tensor::from_fn(port.dtype, &port.shape[..], position), format!("positions from {first} on"))
         }
         (None, _) if !is_mask && port.dtype != DType::Bool => {
             (filled(&mut || Scalar::Float(rng.f64())), format!("uniform in [0, 1), seed {seed}"))

@@ -37,7 +37,7 @@ fn free_bytes_under(root: &Path) -> Option<u64> {
     let machine = read_to_string(root.join("proc/meminfo")).ok()?;
     let free = (number(&machine, "MemAvailable:")? + number(&machine, "SwapFree:").unwrap_or(0)) * 1024;
     let memberships = read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();
-    let limits = CONTROLLERS.iter().filter_map(|controller| controller.least_free(root, &memberships));
+    let limits = CONTROLLERS.iter().filter_map(|controller| controller.min_free(root, &memberships));
     limits.chain([free]).min()
 }
 
@@ -49,7 +49,7 @@ fn number(text: &str, key: &str) -> Option<u64> {
 
 impl Controller {
     /// Every group above the process's own limits it too. A container sees only the top of that path.
-    fn least_free(&self, root: &Path, memberships: &str) -> Option<u64> {
+    fn min_free(&self, root: &Path, memberships: &str) -> Option<u64> {
         let mut groups = memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
         let (_, own) = groups.find(|(names, _)| names.split(',').any(|name| name == self.name))?;
         let mount = root.join("sys/fs/cgroup").join(self.name);

@@ -54,7 +54,13 @@ pub use generate::GeneratedInput;
 pub use magnitudes::Magnitude;
 pub use options::BuildOptions;
 pub use request::{Request, Timing};
+#[doc(hidden)]
+pub use shapes::Settled;
 pub use shapes::Shapes;
+pub use truexec_error::ErrorKind;
 pub use truexec_onnx::{Dim, Model, ValueInfo};
-pub use truexec_report::{DeviceKind, DeviceSummary, PlanSummary, Precision, Transfers};
+pub use truexec_summary::{
+    DeviceKind, DeviceSummary, KernelKind, KernelSummary, PlanSummary, Precision, Roofline, TensorSummary,
+    Transfers,
+};
 pub use truexec_tensor::{DType, Tensor};

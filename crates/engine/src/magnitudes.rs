@@ -1,4 +1,4 @@
-//! Looks between the kernels of a plan for the greatest values that it stores in 16 bits.
+//! Looks between the kernels of a plan for the max values that it stores in 16 bits.
 //!
 //! The plan is the one that runs, so looking changes no fusion and no precision.
 
@@ -8,7 +8,7 @@ use itertools::Itertools;
 use truexec_plan::{BufferId, Kernel, Place};
 use truexec_tensor::{DType, Tensor};
 
-/// The greatest of the 16-bit floats that one kernel wrote to one buffer.
+/// The max of the 16-bit floats that one kernel wrote to one buffer.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Magnitude {
@@ -16,8 +16,8 @@ pub struct Magnitude {
     pub nodes: Vec<String>,
     /// Those of the matmuls, convolutions and attentions that read the buffer.
     pub readers: Vec<String>,
-    /// The greatest finite magnitude.
-    pub greatest: f64,
+    /// The max magnitude, which may be infinite.
+    pub max: f64,
 }
 
 pub fn magnitudes(compiled: &Compiled, inputs: &[Tensor]) -> Result<Vec<Magnitude>> {
@@ -26,6 +26,9 @@ pub fn magnitudes(compiled: &Compiled, inputs: &[Tensor]) -> Result<Vec<Magnitud
     let is_narrow = |&id: &BufferId| {
         matches!(plan[id].dtype, DType::F16 | DType::Bf16) && matches!(plan[id].place, Place::Arena(_))
     };
+    let gemms = plan.kernels.iter().filter(|kernel| kernel.flops > 0);
+    let readers =
+        gemms.flat_map(|gemm| gemm.reads().into_iter().unique().map(move |id| (id, gemm))).into_group_map();
     session.set_inputs(inputs)?;
     let mut found = Vec::new();
     for (position, kernel) in plan.kernels.iter().enumerate() {
@@ -35,13 +38,11 @@ pub fn magnitudes(compiled: &Compiled, inputs: &[Tensor]) -> Result<Vec<Magnitud
         for (id, before) in written.into_iter().zip(earlier) {
             let after = Tensor::from_bytes(plan[id].dtype, [plan[id].elements], session.read_buffer(id)?)?;
             let values = truexec_cpu::cast(&after, DType::F32)?;
-            let greatest = greatest_written(&before, after.bytes(), &values.values()?).into();
-            let readers =
-                plan.kernels.iter().filter(|reader| reader.flops > 0 && reader.reads().contains(&id));
+            let max = max_written(&before, after.bytes(), &values.values()?).into();
             found.push(Magnitude {
                 nodes: nodes(kernel),
-                readers: readers.flat_map(nodes).collect(),
-                greatest,
+                readers: readers.get(&id).into_iter().flatten().copied().flat_map(nodes).collect(),
+                max,
             });
         }
     }
@@ -49,14 +50,14 @@ pub fn magnitudes(compiled: &Compiled, inputs: &[Tensor]) -> Result<Vec<Magnitud
 }
 
 /// A kernel may write only a part of a buffer, whose rest then holds what another tensor left there.
-fn greatest_written(before: &[u8], after: &[u8], values: &[f32]) -> f32 {
-    let mut greatest = 0f32;
+fn max_written(before: &[u8], after: &[u8], values: &[f32]) -> f32 {
+    let mut max = 0f32;
     for (before, after, value) in
         itertools::izip!(before.as_chunks::<2>().0, after.as_chunks::<2>().0, values)
     {
-        if value.abs() > greatest && value.is_finite() && before != after {
-            greatest = value.abs();
+        if value.abs() > max && before != after {
+            max = value.abs();
         }
     }
-    greatest
+    max
 }

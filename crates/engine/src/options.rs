@@ -3,19 +3,20 @@
 use crate::Shapes;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
+use truexec_error::{ErrorKind, Opt};
 use truexec_import::matches_pattern;
 use truexec_ir::Graph;
 use truexec_onnx::Model;
-use truexec_report::Precision;
+use truexec_summary::Precision;
 use truexec_tensor::Tensor;
 
 /// The choices of a build. The default keeps the model's own types and shapes.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct BuildOptions {
-    /// What enters the multipliers. `Int8` and `Fp8` need a Q/DQ model, the rest of which runs in `Fp16`.
+    /// The type of GEMM operands. `Int8` and `Fp8` need a Q/DQ model, the rest of which runs in `Fp16`.
     pub precision: Option<Precision>,
     /// Whether 8 bits may be asked of a model without Q/DQ. It runs in `Fp16`, which its summary reports.
     pub allows_missing_scales: bool,
@@ -27,9 +28,9 @@ pub struct BuildOptions {
     pub dims: BTreeMap<String, usize>,
     /// Examples of inputs. They settle shapes, and one whose values decide a shape is bound like a shape.
     pub inputs: Vec<(String, Tensor)>,
-    /// The least shapes that the engine accepts. With only `max_shapes`, free sizes may go down to one.
+    /// The min shapes that the engine accepts. With only `max_shapes`, free sizes may go down to one.
     pub min_shapes: Shapes,
-    /// The greatest shapes that the engine accepts.
+    /// The max shapes that the engine accepts.
     pub max_shapes: Shapes,
     /// More shapes of the range that are compiled now and kept, so that their first use is quick.
     pub prepared_shapes: Vec<Shapes>,
@@ -38,12 +39,17 @@ pub struct BuildOptions {
     pub pad_to_prepared: bool,
     /// A compute capability, such as 80, whose instructions the kernels must keep to.
     pub architecture: Option<u32>,
-    /// The most bytes that the weights and one context may take on the device.
+    /// The max bytes that the weights and one context may take on the device.
     pub memory_limit: Option<u64>,
     /// Whether a GPU's kernels are chosen by rule and not by timing them, for an engine that runs a few times.
     pub skips_tuning: bool,
     /// The model's file, which the engine's file records.
     pub source: Option<PathBuf>,
+}
+
+/// `label`, and then those of the nodes whose function or subgraph holds it, from the inside out.
+pub fn enclosing_labels(label: &str) -> impl Iterator<Item = &str> {
+    std::iter::once(label).chain(label.rmatch_indices('/').map(|(end, _)| &label[..end]))
 }
 
 impl BuildOptions {
@@ -52,15 +58,9 @@ impl BuildOptions {
     pub fn for_planner(&self, graph: &Graph) -> truexec_plan::Options {
         let patterns = self.pins.iter().filter(|(name, _)| name.contains('*')).collect_vec();
         let pin = |origin: &str| {
-            // A node's name also stands for the nodes of its function or subgraph.
-            let mut names = origin.rmatch_indices('/').map(|(end, _)| &origin[..end]).chain([origin]);
             let matching =
                 || patterns.iter().find(|(pattern, _)| matches_pattern(pattern, origin)).map(|pin| pin.1);
-            let pinned = self
-                .pins
-                .get(origin)
-                .or_else(|| names.find_map(|name| self.pins.get(name)))
-                .or_else(matching);
+            let pinned = enclosing_labels(origin).find_map(|name| self.pins.get(name)).or_else(matching);
             Some((origin.to_owned(), *pinned?))
         };
         let origins = graph.nodes.iter().flat_map(|node| &node.origins).filter(|_| !self.pins.is_empty());
@@ -74,7 +74,9 @@ impl BuildOptions {
         if let Some(precision) = self.precision.filter(|precision| precision.is_quantized()) {
             ensure!(
                 self.allows_missing_scales || model.is_quantized(),
-                "{precision} needs scales, and the model has no Q/DQ nodes; quantize it first, or ask for fp16"
+                ErrorKind::BadOption
+                    .error(format!("{precision} needs scales, and the model has no Q/DQ nodes"))
+                    .remedy("quantize it first, or use {}", [Opt::Precision.set_to("fp16")])
             );
         }
         Ok(())
@@ -82,11 +84,12 @@ impl BuildOptions {
 
     pub(crate) fn check_pins(&self, model: &Model) -> Result<()> {
         let labels = truexec_import::labels(&model.graph.nodes);
+        let known: HashSet<_> = labels.iter().map(String::as_str).collect();
         for (name, precision) in &self.pins {
-            let is_inside = |label: &str| name.strip_prefix(label).is_some_and(|rest| rest.starts_with('/'));
+            let matches = || name.contains('*') && labels.iter().any(|label| matches_pattern(name, label));
             ensure!(
-                labels.iter().any(|label| matches_pattern(name, label) || is_inside(label)),
-                "no node is named `{name}`; `*` stands for any text, and `truexec bench --profile` shows the names"
+                enclosing_labels(name).any(|label| known.contains(label)) || matches(),
+                "no node is named `{name}`; `*` stands for any text, and a profile shows the names"
             );
             ensure!(
                 !precision.is_quantized(),

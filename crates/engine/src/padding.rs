@@ -7,7 +7,7 @@ use crate::{Engine, Shapes};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use std::sync::Arc;
-use truexec_import::import;
+use truexec_error::{ErrorKind, Opt};
 use truexec_ir::row_major_strides;
 use truexec_tensor::{DType, Tensor};
 
@@ -75,18 +75,19 @@ impl Engine {
     }
 
     fn output_shapes(&self, shapes: &Shapes, values: &Values) -> Result<Vec<Vec<usize>>> {
-        let source = &self.0.source;
-        let graph =
-            import(&source.model, &source.bindings(shapes, values.clone()), &truexec_cpu::evaluate)?.graph;
+        let graph = self.0.source.import(shapes, values)?.graph;
         Ok(graph.outputs.iter().map(|(_, value)| graph[*value].shape.clone()).collect())
     }
 
     /// Runs some smaller shapes of each prepared one both padded and as they are.
     pub(crate) fn check_padding(&self) -> Result<()> {
         let (source, prepared) = (&self.0.source, &self.0.prepared);
-        let has_mask = self.inputs().iter().any(|input| crate::generate::is_mask(&input.name));
+        let has_mask = self.inputs().iter().any(|input| truexec_import::is_mask(&input.name));
         ensure!(has_mask, "it has no input whose name says that it is a mask");
-        ensure!(!source.range.is_one_point(), "it has no range of shapes; give --max-shapes");
+        ensure!(
+            !source.range.is_one_point(),
+            ErrorKind::BadOption.error("it has no range of shapes").remedy("give {}", [Opt::MaxShapes])
+        );
         ensure!(
             prepared.iter().all(|one| one.tail.is_none()),
             "the shapes of its outputs depend on the data"
@@ -145,8 +146,5 @@ impl Engine {
 fn relative_change(new: &Tensor, old: &Tensor) -> Result<f64> {
     let (new, old) = (truexec_cpu::cast(new, DType::F64)?, truexec_cpu::cast(old, DType::F64)?);
     let (new, old) = (new.values::<f64>()?, old.values::<f64>()?);
-    let change: f64 =
-        new.iter().zip(&*old).filter(|(new, old)| new != old).map(|(new, old)| (new - old).powi(2)).sum();
-    let size: f64 = old.iter().filter(|old| old.is_finite()).map(|old| old * old).sum();
-    Ok(if change == 0.0 { 0.0 } else { (change / size).sqrt() })
+    Ok(new.iter().copied().zip(old.iter().copied()).collect::<truexec_tensor::Difference>().relative_error())
 }

@@ -1,6 +1,6 @@
 //! How one inference is run, and how long it took.
 
-use truexec_report::Transfers;
+use truexec_summary::Transfers;
 
 /// How one inference is run. On the CPU none of it makes a difference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,11 +6,9 @@ use itertools::Itertools;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
+use truexec_error::{ErrorKind, Mention, Message, Opt, OrKind, Tool};
 use truexec_onnx::{Dim, Model, ValueInfo};
-use truexec_tensor::Dims;
-
-/// Starts the note that one name was given two sizes, which may be why a build then fails.
-pub const CONFLICT: &str = "the dimension";
+use truexec_tensor::{Dims, parse_named_dims};
 
 /// Shapes by the names of inputs, written `a:1x384,b:1x384`.
 ///
@@ -18,35 +16,17 @@ pub const CONFLICT: &str = "the dimension";
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Shapes(pub BTreeMap<String, Vec<usize>>);
 
-fn unquoted(text: &str) -> &str {
-    let text = text.trim();
-    let quotes = ["\\'", "\\\"", "'", "\""];
-    quotes.iter().find_map(|quote| text.strip_prefix(quote)?.strip_suffix(quote)).unwrap_or(text)
-}
-
-fn parse_sizes(text: &str) -> Option<Vec<usize>> {
-    match unquoted(text) {
-        "scalar" => Some(Vec::new()),
-        sizes => sizes.split(['x', 'X', '×']).map(|size| size.trim().parse().ok()).collect(),
-    }
-}
-
 impl FromStr for Shapes {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let (mut shapes, mut start) = (BTreeMap::new(), 0);
-        let text = text.trim().trim_end_matches(',');
-        for end in text.match_indices(',').map(|(comma, _)| comma).chain([text.len()]) {
-            let entry = &text[start..end];
-            let (name, sizes) = entry.rsplit_once(':').unwrap_or(("", entry));
-            let Some(sizes) = parse_sizes(sizes).filter(|_| !name.is_empty() || entry == text) else {
-                continue;
-            };
-            ensure!(shapes.insert(unquoted(name).to_owned(), sizes).is_none(), "`{name}` is given twice");
-            start = end + 1;
+        let mut shapes = BTreeMap::new();
+        for (name, sizes) in parse_named_dims(text)? {
+            ensure!(
+                shapes.insert(name.into(), sizes).is_none(),
+                ErrorKind::BadOption.error(format!("`{name}` is given twice"))
+            );
         }
-        ensure!(start > text.len(), "`{}` is not a shape; write it like NAME:1x3x224x224", &text[start..]);
         Ok(Self(shapes))
     }
 }
@@ -63,9 +43,37 @@ impl fmt::Display for Shapes {
     }
 }
 
+/// The shape of every input, and what was unopt in settling them.
+pub struct Settled {
+    /// One for each input.
+    pub shapes: Shapes,
+    /// Names that were given two sizes, which may be why a build then fails.
+    pub conflicts: Vec<Message>,
+    /// The size that was assumed, if one was.
+    pub assumption: Option<Message>,
+}
+
+impl Settled {
+    /// What the user should be told.
+    pub fn notes(&self) -> impl Iterator<Item = &Message> {
+        self.conflicts.iter().chain(&self.assumption)
+    }
+}
+
 impl BuildOptions {
     /// The shape of every input of `model` under these options, with notes on what was assumed.
     pub fn input_shapes(&self, model: &Model) -> Result<(Shapes, Vec<String>)> {
+        let settled = self.settle_shapes(model)?;
+        Ok((settled.shapes.clone(), settled.notes().map(Message::to_string).collect()))
+    }
+
+    /// [`BuildOptions::input_shapes`], with notes that a front end can spell.
+    #[doc(hidden)]
+    pub fn settle_shapes(&self, model: &Model) -> Result<Settled> {
+        self.settle(model).or_kind(ErrorKind::BadOption)
+    }
+
+    fn settle(&self, model: &Model) -> Result<Settled> {
         let inputs = &model.graph.inputs;
         let only_range = self.shapes.0.is_empty() && self.dims.is_empty() && self.inputs.is_empty();
         let range_end = if self.max_shapes.0.is_empty() { &self.min_shapes } else { &self.max_shapes };
@@ -74,16 +82,14 @@ impl BuildOptions {
             find(inputs, name)?;
             given.0.entry(name.clone()).or_insert_with(|| tensor.shape().to_vec());
         }
-        let mut sizes = Sizes::learn(inputs, &given, &self.dims)?;
-        let shapes = sizes.complete(inputs, &given, None)?;
-        Ok((shapes, sizes.notes))
+        Sizes::learn(inputs, &given, &self.dims)?.complete(inputs, &given, None)
     }
 }
 
-/// All inputs' shapes, from those `given`. What they leave open is as in `usual`.
-pub fn complete(inputs: &[ValueInfo], given: &Shapes, usual: &Shapes) -> Result<Shapes> {
+/// All inputs' shapes, from those `given`. What they leave open is as in `opt`.
+pub fn complete(inputs: &[ValueInfo], given: &Shapes, opt: &Shapes) -> Result<Shapes> {
     let given = named(inputs, given)?;
-    Sizes::learn(inputs, &given, &BTreeMap::new())?.complete(inputs, &given, Some(usual))
+    Ok(Sizes::learn(inputs, &given, &BTreeMap::new())?.complete(inputs, &given, Some(opt))?.shapes)
 }
 
 pub fn find<'a>(inputs: &'a [ValueInfo], name: &str) -> Result<&'a ValueInfo> {
@@ -125,13 +131,13 @@ struct Sizes {
     /// `None` for a name that was given several sizes.
     by_name: BTreeMap<String, Option<usize>>,
     batch: Option<usize>,
-    notes: Vec<String>,
+    conflicts: Vec<Message>,
 }
 
 impl Sizes {
     fn learn(inputs: &[ValueInfo], given: &Shapes, dims: &BTreeMap<String, usize>) -> Result<Self> {
         let by_name = dims.iter().map(|(name, &size)| (name.clone(), Some(size))).collect();
-        let mut sizes = Self { by_name, batch: dims.get("batch").copied(), notes: Vec::new() };
+        let mut sizes = Self { by_name, batch: dims.get("batch").copied(), conflicts: Vec::new() };
         check_dims(inputs, dims)?;
         for input in inputs {
             let (Some(shape), Some(declared)) = (given.0.get(&input.name), &input.shape) else { continue };
@@ -146,7 +152,7 @@ impl Sizes {
                     let conflict = format!("`{name}` is {size} in `{}`, and {other} elsewhere", input.name);
                     ensure!(!dims.contains_key(name), "{conflict}; give it one size");
                     // Exporters do use one name for unrelated sizes, so the model's nodes decide.
-                    sizes.notes.push(format!("{CONFLICT} {conflict}"));
+                    sizes.conflicts.push(format!("the dimension {conflict}").into());
                     *known = None;
                 }
             }
@@ -162,21 +168,21 @@ impl Sizes {
         })
     }
 
-    fn complete(&mut self, inputs: &[ValueInfo], given: &Shapes, usual: Option<&Shapes>) -> Result<Shapes> {
+    fn complete(self, inputs: &[ValueInfo], given: &Shapes, opt: Option<&Shapes>) -> Result<Settled> {
         let (mut shapes, mut open, mut spelled, mut assumed) = (given.clone(), Vec::new(), Vec::new(), false);
         for input in inputs.iter().filter(|input| !given.0.contains_key(&input.name)) {
-            let usual = usual.and_then(|usual| usual.0.get(&input.name));
+            let opt = opt.and_then(|opt| opt.0.get(&input.name));
             let mut size = |(axis, dim): (usize, &Dim)| match dim {
                 Dim::Named(name) if self.evaluate(name).is_some() => self.evaluate(name),
                 Dim::Fixed(size) => Some(*size),
-                _ if Some(axis) != free_batch_axis(input) => usual.map(|usual| usual[axis]),
-                _ => self.batch.or(usual.map(|usual| usual[axis])).or_else(|| {
+                _ if Some(axis) != free_batch_axis(input) => opt.map(|opt| opt[axis]),
+                _ => self.batch.or(opt.map(|opt| opt[axis])).or_else(|| {
                     assumed = true;
                     Some(1)
                 }),
             };
             let sizes = input.shape.as_ref().map(|dims| dims.iter().enumerate().map(&mut size).collect_vec());
-            let shape = sizes.as_ref().map_or(usual.cloned(), |sizes| sizes.iter().copied().collect());
+            let shape = sizes.as_ref().map_or(opt.cloned(), |sizes| sizes.iter().copied().collect());
             if let Some(shape) = shape {
                 shapes.0.insert(input.name.clone(), shape);
                 continue;
@@ -188,26 +194,22 @@ impl Sizes {
             spelled.push(format!("{}:{}", input.name, if shown.is_empty() { "NxN" } else { &shown }));
         }
         if !open.is_empty() {
-            let by_name = open
-                .iter()
-                .unique()
-                .map(|dim| format!("--dim '{dim}=N'"))
-                .join(" ")
-                .replace('\'', if open.iter().all(is_plain) { "" } else { "'" });
-            let by_name =
-                if open.contains(&Dim::Unknown) { String::new() } else { format!("{by_name}, or ") };
-            bail!("the model leaves sizes open; give them with {by_name}--shapes {}", spelled.join(","));
+            let by_name = Opt::Dims.set_to(open.iter().unique().map(|dim| format!("{dim}=N")).join(","));
+            let by_name = (!open.contains(&Dim::Unknown)).then_some(by_name);
+            let choices =
+                Mention::AnyOf(by_name.into_iter().chain([Opt::Shapes.set_to(spelled.join(","))]).collect());
+            bail!(
+                ErrorKind::BadOption
+                    .error("the model leaves sizes open")
+                    .remedy("give them with {}", [choices])
+            );
         }
-        if assumed {
-            self.notes.push("the batch size is free, and was taken to be 1; --dim batch=N sets it".into());
-        }
-        Ok(shapes)
+        let assumption = assumed.then(|| {
+            Message::new("the batch size is free, and was taken to be 1")
+                .remedy("{} sets it", [Opt::Dims.set_to("batch=N")])
+        });
+        Ok(Settled { shapes, conflicts: self.conflicts, assumption })
     }
-}
-
-/// Whether a shell takes the name as it is.
-fn is_plain(dim: &Dim) -> bool {
-    dim.to_string().chars().all(|letter| letter.is_alphanumeric() || "_.".contains(letter))
 }
 
 /// `batch` also stands for a free batch axis of another name.
@@ -228,10 +230,13 @@ fn check_dims(inputs: &[ValueInfo], dims: &BTreeMap<String, usize>) -> Result<()
             _ if is_used => {}
             "batch" if has_free_batch || is_fixed_so() => {}
             "batch" => bail!(
-                "the model's batch size is fixed; change it with `truexec rebatch MODEL -o OUT --batch {size}`"
+                ErrorKind::BadOption
+                    .error("the model's batch size is fixed")
+                    .remedy("change it with {}", [Tool::Rebatch { batch: size }])
             ),
             _ if names.is_empty() => {
-                bail!("the model has no dimension `{name}`, nor any other with a name; use --shapes")
+                let unnamed = format!("the model has no dimension `{name}`, nor any other with a name");
+                bail!(ErrorKind::BadOption.error(unnamed).remedy("use {}", [Opt::Shapes]))
             }
             _ => bail!("the model has no dimension `{name}`; it has {}", names.join(", ")),
         }
@@ -244,19 +249,20 @@ fn check_declared(name: &str, declared: &[Dim], shape: &[usize]) -> Result<()> {
         let agrees = |(dim, &size): (&Dim, &usize)| dim.size().is_none_or(|fixed| fixed == size);
         declared.len() == shape.len() && declared.iter().zip(shape).skip(from).all(agrees)
     };
-    let remedy = match *shape {
-        _ if fits(shape, 0) => return Ok(()),
-        [batch, ..] if fits(shape, 1) => {
-            format!("; change the model's batch size with `truexec rebatch MODEL -o OUT --batch {batch}`")
-        }
-        [batch, height, width, channels] if fits(&[batch, channels, height, width], 1) => {
-            "; the model wants the channels before the height and width".into()
-        }
-        _ if fits(&[&[1], shape].concat(), 0) => "; add a batch axis in front".into(),
-        _ => String::new(),
-    };
-    let declared = if declared.is_empty() { "a scalar".into() } else { declared.iter().join(" x ") };
-    bail!("the input `{name}` is {declared} in the model, so it cannot be {}{remedy}", Dims(shape))
+    if fits(shape, 0) {
+        return Ok(());
+    }
+    let shown = if declared.is_empty() { "a scalar".into() } else { declared.iter().join(" x ") };
+    let cause = format!("the input `{name}` is {shown} in the model, so it cannot be {}", Dims(shape));
+    let refusal = |hint: &str| ErrorKind::BadInput.error(format!("{cause}{hint}"));
+    bail!(match *shape {
+        [batch, ..] if fits(shape, 1) =>
+            refusal("").remedy("change the model's batch size with {}", [Tool::Rebatch { batch }]),
+        [batch, height, width, channels] if fits(&[batch, channels, height, width], 1) =>
+            refusal("; the model wants the channels before the height and width"),
+        _ if fits(&[&[1], shape].concat(), 0) => refusal("; add a batch axis in front"),
+        _ => refusal(""),
+    })
 }
 
 #[cfg(test)]
@@ -296,7 +302,7 @@ mod tests {
         assert_eq!(settle("a:4x16", &[]), "a:4x16,b:4x17x3");
         assert_eq!(settle("", &[("S", 5)]), "a:1x5,b:1x6x3");
         assert_eq!(settle("", &[("S", 5), ("batch", 2)]), "a:2x5,b:2x6x3");
-        assert!(settle("", &[]).ends_with("--shapes a:1xN,b:1xNx3"));
+        assert!(settle("", &[]).ends_with("the option shapes = a:1xN,b:1xNx3"));
         assert!(settle("a:4x16", &[("S", 5)]).contains("`S` is 16 in `a`, and 5 elsewhere"));
         assert!(settle("b:1x2x4", &[]).contains("cannot be 1x2x4"));
         assert!(settle("c:1", &[]).contains("its inputs are `a`, `b`"));

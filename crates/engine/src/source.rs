@@ -1,12 +1,13 @@
 //! What an engine keeps of its model, to compile it for any shapes of its range.
 
-use crate::compiled::check_limit;
+use crate::compiled::{Footprint, plan};
 use crate::range::Range;
 use crate::specialization::Values;
 use crate::{BuildOptions, Origin, Shapes};
 use anyhow::{Context, Result};
 use std::collections::BTreeMap;
-use truexec_import::{Bindings, import};
+use truexec_error::{ErrorKind, Message, OrKind};
+use truexec_import::{Bindings, Imported, import};
 use truexec_onnx::Model;
 use truexec_tensor::{DType, SourceFile};
 
@@ -21,12 +22,19 @@ pub struct Source {
     pub origin: Option<Origin>,
     /// The files that the weights lie in.
     pub files: Vec<SourceFile>,
-    pub notes: Vec<String>,
+    pub notes: Vec<Message>,
 }
 
 impl Source {
-    pub fn bindings(&self, shapes: &Shapes, values: Values) -> Bindings {
-        Bindings { shapes: shapes.0.clone(), values, weight_types: self.weight_types.clone() }
+    /// The only way from the model to a graph, since an import reads weights, and their files must be whole.
+    pub fn import(&self, shapes: &Shapes, values: &Values) -> Result<Imported> {
+        self.check_files()?;
+        let bindings = Bindings {
+            shapes: shapes.0.clone(),
+            values: values.clone(),
+            weight_types: self.weight_types.clone(),
+        };
+        import(&self.model, &bindings, &truexec_cpu::evaluate)
     }
 
     /// Fails unless the weights can still be read as they were.
@@ -37,13 +45,12 @@ impl Source {
     /// An end that the model cannot take, or that exceeds the memory limit, is refused now and not when it comes.
     pub fn check_ends_of_range(&self, values: &Values) -> Result<()> {
         let check = |shapes: &Shapes| {
-            let bindings = self.bindings(shapes, values.clone());
-            let graph = import(&self.model, &bindings, &truexec_cpu::evaluate)?.graph;
-            self.options.memory_limit.map_or(Ok(()), |limit| {
-                check_limit(&truexec_plan::compile(&graph, &self.options.for_planner(&graph))?, limit)
-            })
+            let graph = self.import(shapes, values).or_kind(ErrorKind::UnsupportedModel)?.graph;
+            self.options
+                .memory_limit
+                .map_or(Ok(()), |limit| Footprint::of(&plan(&graph, &self.options)?).check_limit(limit))
         };
-        let ends = [("least", &self.range.min), ("greatest", &self.range.max)];
+        let ends = [("min", &self.range.min), ("max", &self.range.max)];
         for (end, shapes) in ends.into_iter().filter(|_| !self.range.is_one_point()) {
             check(shapes)
                 .with_context(|| format!("cannot build the model for its {end} shapes, {shapes}"))?;

@@ -1,13 +1,16 @@
 //! A model at one set of input shapes: a compiled graph, and the CPU segment that follows it, if any.
 
-use crate::compiled::{Compiled, History, context_bytes, weight_bytes};
+use crate::compiled::{Compiled, Footprint, History};
+use crate::generate::{IntegerUse, integer_uses};
+use crate::options::enclosing_labels;
 use crate::source::Source;
 use crate::{Device, Progress, Shapes, shapes, summary};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use truexec_import::{Imported, Tail, import, labels};
-use truexec_report::{KernelKind, KernelSummary, PlanSummary, Precision};
+use truexec_error::{ErrorKind, Message, Opt, OrKind};
+use truexec_import::{Imported, Tail, labels};
+use truexec_summary::{KernelKind, KernelSummary, PlanSummary, Precision};
 use truexec_tensor::Tensor;
 
 /// Tensors by name.
@@ -21,6 +24,10 @@ pub struct Specialization {
     pub tail: Option<Tail>,
     /// The weights that must not be stored narrower, whatever the plan says.
     pub exact_weights: BTreeSet<String>,
+    /// One for each input.
+    pub integer_uses: Vec<IntegerUse>,
+    /// The summary's notes, as a front end can spell them.
+    pub notes: Vec<Message>,
     pub summary: PlanSummary,
 }
 
@@ -29,22 +36,40 @@ impl Specialization {
         source: &Source,
         device: &Device,
         shapes: Shapes,
-        values: Values,
+        mut values: Values,
         history: History,
     ) -> Result<Self> {
         (device.progress)(Progress::new("Importing", 0, 0));
-        source.check_files()?;
-        let mut bindings = source.bindings(&shapes, values);
-        let imported = import(&source.model, &bindings, &truexec_cpu::evaluate);
-        let imported = imported.with_context(|| match shapes.0.is_empty() {
+        let imported = source.import(&shapes, &values).with_context(|| match shapes.0.is_empty() {
             true => "cannot build the model".into(),
             false => format!("cannot build the model for {shapes}"),
+        });
+        // A model that was built for other shapes before is not to blame.
+        let imported = imported.or_kind(if history.shares_weights {
+            ErrorKind::BadInput
+        } else {
+            ErrorKind::UnsupportedModel
         })?;
         let compiled = Compiled::with_history(&imported.graph, device, &source.options, history)?;
-        let summary = summarize(source, device, &imported, &compiled);
-        bindings.values.retain(|name, _| imported.bound_inputs.contains(name));
-        let Imported { tail, exact_weights, .. } = imported;
-        Ok(Self { shapes, bound: bindings.values, compiled, tail, exact_weights, summary })
+        let notes = notes(source, &imported, &compiled);
+        let mut summary = summarize(source, device, &imported, &compiled);
+        summary.notes = notes.iter().map(Message::to_string).collect();
+        values.retain(|name, _| imported.bound_inputs.contains(name));
+        // They are compared at each inference, whatever has become of a file that they were mapped from.
+        for tensor in values.values_mut() {
+            *tensor = Tensor::from_bytes(tensor.dtype(), tensor.shape(), tensor.bytes().to_vec())?;
+        }
+        let Imported { graph, tail, exact_weights, .. } = imported;
+        Ok(Self {
+            shapes,
+            bound: values,
+            compiled,
+            tail,
+            exact_weights,
+            integer_uses: integer_uses(&graph),
+            notes,
+            summary,
+        })
     }
 
     pub fn serves(&self, shapes: &Shapes, values: &Values) -> bool {
@@ -62,37 +87,41 @@ fn summarize(source: &Source, device: &Device, imported: &Imported, compiled: &C
     summary.outputs.retain(|output| declared.contains(&output.name));
     let shapes = plan.inputs.iter().map(|input| (&input.name, input.shape.clone())).collect();
     summary.batch = shapes::batch(&source.model.graph.inputs, &shapes);
-    (summary.weight_bytes, summary.arena_bytes) = (weight_bytes(plan), context_bytes(plan));
+    Footprint { weight_bytes: summary.weight_bytes, context_bytes: summary.arena_bytes } =
+        Footprint::of(plan);
     summary.kernels = summary::kernels(compiled);
-    summary.notes = [&source.notes[..], &imported.notes, &compiled.executable.notes()].concat();
-    if summary.synthetic_scales {
-        summary.notes.push("the 8-bit scales are made up, so the engine is good for timing only".into());
-    }
     if let Some(tail) = &imported.tail {
-        let (first, operator) = tail.nodes().next().unwrap_or_default();
+        let (_, operator) = tail.nodes().next().unwrap_or_default();
         let name = format!("{}: CPU segment from {operator}", summary.kernels.len());
         let mut kernel = KernelSummary::new(name, KernelKind::Other, Precision::Fp32);
         kernel.nodes = tail.nodes().map(|(label, _)| label.to_owned()).collect();
         (kernel.tactic, kernel.segment) = ("host".into(), 1);
-        summary.notes.push(format!(
-            "shapes depend on the data from node `{first}` ({operator}) on, so {} of the nodes run in a CPU segment",
-            kernel.nodes.len()
-        ));
         summary.kernels.push(kernel);
     }
-    if !imported.unbound_inputs.is_empty() {
-        let names = imported.unbound_inputs.iter().map(|name| format!("`{name}`")).join(", ");
-        summary
-            .notes
-            .push(format!("giving the values of {names} with --inputs would shorten the CPU segment"));
-    }
-    // A node of a function or a subgraph is named after the node that holds it.
     let run = summary.kernels.iter().flat_map(|kernel| &kernel.nodes);
-    let run: HashSet<_> = run
-        .flat_map(|name| name.match_indices('/').map(|(end, _)| &name[..end]).chain([&name[..]]))
-        .collect();
+    let run: HashSet<_> = run.flat_map(|name| enclosing_labels(name)).collect();
     let mut folded = labels(&source.model.graph.nodes);
     folded.retain(|label| !run.contains(label.as_str()));
     summary.folded_nodes = folded;
     summary
+}
+
+fn notes(source: &Source, imported: &Imported, compiled: &Compiled) -> Vec<Message> {
+    let mut notes = source.notes.clone();
+    notes.extend(imported.notes.iter().cloned().chain(compiled.executable.notes()).map(Message::new));
+    if source.model.metadata.contains_key(truexec_onnx::Model::SYNTHETIC_SCALES) {
+        notes.push("the 8-bit scales are made up, so the engine is good for timing only".into());
+    }
+    if let Some(tail) = &imported.tail {
+        let ((first, operator), count) = (tail.nodes().next().unwrap_or_default(), tail.nodes().count());
+        notes.push(Message::new(format!(
+            "shapes depend on the data from node `{first}` ({operator}) on, so {count} of the nodes run in a CPU segment"
+        )));
+    }
+    if !imported.unbound_inputs.is_empty() {
+        let names = imported.unbound_inputs.iter().map(|name| format!("`{name}`")).join(", ");
+        let unbound = Message::new(format!("the values of {names} decide a shape or a branch"));
+        notes.push(unbound.remedy("giving them with {} would shorten the CPU segment", [Opt::Inputs]));
+    }
+    notes
 }

@@ -3,7 +3,7 @@
 use crate::compiled::Compiled;
 use truexec_ir::ScalarOp;
 use truexec_plan::{Action, Kernel, Port, Work};
-use truexec_report::{KernelKind, KernelSummary, Precision, TensorSummary};
+use truexec_summary::{KernelKind, KernelSummary, Precision, TensorSummary};
 
 pub fn tensors(ports: &[Port]) -> Vec<TensorSummary> {
     ports.iter().map(|port| TensorSummary::new(&port.name, port.dtype, &port.shape[..])).collect()

@@ -24,6 +24,24 @@ pub enum Mention {
     Option(Opt, Option<String>),
     /// A tool to run on the model first.
     Tool(Tool),
+    /// Options of which any one will do.
+    AnyOf(Vec<Mention>),
+}
+
+impl Mention {
+    fn spell(&self, spelling: &dyn Spelling) -> String {
+        match self {
+            Self::Option(option, value) => spelling.option(*option, value.as_deref()),
+            Self::Tool(tool) => spelling.tool(tool),
+            Self::AnyOf(choices) => {
+                let is_offered =
+                    |choice: &&Self| !matches!(choice, Self::Option(option, _) if !spelling.offers(*option));
+                let spelled: Vec<_> =
+                    choices.iter().filter(is_offered).map(|choice| choice.spell(spelling)).collect();
+                spelled.join(", or ")
+            }
+        }
+    }
 }
 
 impl From<Opt> for Mention {
@@ -61,10 +79,7 @@ impl Message {
     /// The message in a front end's own words.
     pub fn spell(&self, spelling: &dyn Spelling) -> String {
         let Some(Remedy { template, mentions }) = &self.remedy else { return self.text.clone() };
-        let mut spelled = mentions.iter().map(|mention| match mention {
-            Mention::Option(option, value) => spelling.option(*option, value.as_deref()),
-            Mention::Tool(tool) => spelling.tool(tool),
-        });
+        let mut spelled = mentions.iter().map(|mention| mention.spell(spelling));
         let remedy = template.split("{}").map(|words| words.to_owned() + &spelled.next().unwrap_or_default());
         format!("{}; {}", self.text, remedy.collect::<String>())
     }

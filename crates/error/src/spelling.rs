@@ -13,12 +13,18 @@ pub enum Opt {
     Inputs,
     MinShapes,
     MaxShapes,
+    Prepare,
+    Pad,
     Pins,
+    Architecture,
+    MemoryLimit,
     Functions,
     Calib,
     SyntheticScales,
     Calibrator,
     Smoothing,
+    Include,
+    Exclude,
 }
 
 impl Opt {
@@ -33,12 +39,18 @@ impl Opt {
             Self::Inputs => "inputs",
             Self::MinShapes => "min_shapes",
             Self::MaxShapes => "max_shapes",
+            Self::Prepare => "prepare",
+            Self::Pad => "pad",
             Self::Pins => "pins",
+            Self::Architecture => "architecture",
+            Self::MemoryLimit => "memory_limit",
             Self::Functions => "functions",
             Self::Calib => "calib",
             Self::SyntheticScales => "synthetic_scales",
             Self::Calibrator => "calibrator",
             Self::Smoothing => "smoothing",
+            Self::Include => "include",
+            Self::Exclude => "exclude",
         }
     }
 }
@@ -57,10 +69,20 @@ pub enum Tool {
         /// The tensors that become its outputs.
         to: Vec<String>,
     },
+    /// Giving the model Q/DQ nodes.
+    Quantize {
+        /// The name of their 8-bit type.
+        precision: String,
+    },
 }
 
 /// How a front end names things to its users. The defaults are [`Neutral`].
 pub trait Spelling {
+    /// Whether it has this option. One that it lacks is left out of a choice among several.
+    fn offers(&self, _option: Opt) -> bool {
+        true
+    }
+
     /// An option, with `value` if the remedy has one.
     fn option(&self, option: Opt, value: Option<&str>) -> String {
         let value = value.map(|value| format!(" = {value}")).unwrap_or_default();
@@ -72,6 +94,7 @@ pub trait Spelling {
         match tool {
             Tool::Rebatch { batch } => format!("`truexec rebatch`, to {batch}"),
             Tool::Extract { to } => format!("`truexec extract`, up to `{}`", to.join("`, `")),
+            Tool::Quantize { precision } => format!("`truexec quantize`, to {precision}"),
         }
     }
 }

@@ -94,7 +94,7 @@ fn judge(dtype: DType, totals: [f64; 5]) -> Option<String> {
         // A comparison or an index may turn on the last bit of a sum.
         _ => (0.1, f64::INFINITY),
     };
-    let relative = (error_squares / reference_squares).sqrt();
+    let relative = truexec_tensor::Difference { error_squares, reference_squares }.relative_error();
     if not_finite > 0.0 {
         Some(format!("{not_finite} of its results are not finite"))
     } else {

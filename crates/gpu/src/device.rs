@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use truexec_codegen::Machine;
 use truexec_cpu::{Pool, WeightKey};
 use truexec_cuda::{Architecture, Gpu, Target};
+use truexec_error::{ErrorKind, Opt};
 
 /// The oldest architecture that NVRTC 13 compiles for.
 const OLDEST: u32 = 75;
@@ -34,7 +35,9 @@ impl Device {
         let (name, architecture) = (&gpu.properties().name, gpu.properties().architecture);
         ensure!(
             architecture.0 >= OLDEST,
-            "the {name} is {architecture}, and sm_{OLDEST} is needed; use --device cpu"
+            ErrorKind::DeviceUnavailable
+                .error(format!("the {name} is {architecture}, and sm_{OLDEST} is needed"))
+                .remedy("use {}", [Opt::Device.set_to("cpu")])
         );
         let (settings, cache) = (Settings::from_environment()?, Cache::new(cache));
         Ok(Arc::new(Self {
@@ -56,8 +59,7 @@ impl Device {
         let runs_here = wanted == own.0 || wanted < own.0 && wanted != 90 && KNOWN.contains(&wanted);
         ensure!(
             runs_here,
-            "the {} is {own}, and cannot run code for sm_{wanted}; name an older architecture such as sm_80",
-            properties.name
+            ErrorKind::BadOption.error(format!("the {} is {own}, and cannot run code for sm_{wanted}; name an older architecture such as sm_80", properties.name))
         );
         let machine = Machine::new(wanted, properties.multiprocessors);
         let machine = Machine { shared_bytes: machine.shared_bytes.min(properties.shared_bytes), ..machine };

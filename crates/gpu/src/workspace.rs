@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 use itertools::Itertools;
 use std::ops::Range;
 use truexec_cuda::{Address, Gpu, PinnedBuffer, Stream};
+use truexec_error::ErrorKind;
 use truexec_plan::{ALIGNMENT, Buffer, BufferId, Place, Plan, Port};
 use truexec_tensor::{Scalar, Tensor};
 
@@ -111,10 +112,10 @@ impl Workspace {
         let [number, subscript, size] = [0, 1, 2].map(|word| i64::from_le_bytes(words[word]));
         let Some(kernel) = plan.kernels.get((number - 1) as usize) else { return Ok(()) };
         self.fault.as_mut_slice().fill(0);
-        bail!(
+        bail!(ErrorKind::BadInput.error(format!(
             "in node {}: the index {subscript} is out of range for an axis of size {size}",
             kernel.origins.join(", ")
-        )
+        )))
     }
 }
 

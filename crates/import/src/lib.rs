@@ -37,7 +37,7 @@ mod tail;
 mod walk;
 
 pub use ops::operator_manual;
-pub use pattern::matches_pattern;
+pub use pattern::{is_mask, matches_pattern};
 pub use support::{Blocker, labels, qualified_name, unsupported};
 pub use survey::{import, survey};
 pub use tail::Tail;

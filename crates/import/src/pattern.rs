@@ -1,4 +1,4 @@
-//! Patterns that select nodes by name.
+//! What names say: patterns that select nodes, and which inputs are masks.
 
 /// Whether `name` is `pattern`, in which `*` stands for any text.
 pub fn matches_pattern(pattern: &str, name: &str) -> bool {
@@ -8,6 +8,11 @@ pub fn matches_pattern(pattern: &str, name: &str) -> bool {
     inner
         .and_then(|inner| middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1)))
         .is_some()
+}
+
+/// Whether an input of this name is a mask. ONNX has no other way to say so.
+pub fn is_mask(name: &str) -> bool {
+    name.to_lowercase().contains("mask")
 }
 
 #[cfg(test)]

@@ -6,6 +6,7 @@ use crate::{Bindings, Blocker, Evaluator, Imported, Tail, Walk};
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use std::collections::HashSet;
+use truexec_error::{ErrorKind, Tool};
 use truexec_ir::Value;
 use truexec_onnx::{Graph, Model, ValueInfo};
 
@@ -110,7 +111,7 @@ impl Imported {
     }
 }
 
-fn describe(graph: &Graph, imported: &Imported, blockers: &[Blocker]) -> String {
+fn describe(graph: &Graph, imported: &Imported, blockers: &[Blocker]) -> anyhow::Error {
     let (unsupported, faulty): (Vec<_>, Vec<_>) =
         blockers.iter().partition(|blocker| blocker.fault.is_none());
     let mut lines = faulty.iter().take(MOST_NAMED).map(|blocker| blocker.to_string()).collect_vec();
@@ -126,13 +127,13 @@ fn describe(graph: &Graph, imported: &Imported, blockers: &[Blocker]) -> String 
     if unsupported.iter().any(|blocker| blocker.operator.starts_with("com.microsoft.nchwc.")) {
         lines.push("ONNX Runtime laid this model out for one processor; use the original, or save it with ORT_ENABLE_EXTENDED".into());
     } else if !unsupported.is_empty() {
-        lines.push(match frontier.len() {
-            1..=MOST_NAMED => format!(
-                "export the model without them, or keep the part before them: truexec extract MODEL -o part.onnx --to '{}'",
-                frontier.join(",")
-            ),
-            _ => "export the model without them, or cut them off with `truexec extract`".into(),
-        });
+        if (1..=MOST_NAMED).contains(&frontier.len()) {
+            let error = ErrorKind::UnsupportedModel.error(lines.join("\n"));
+            let remedy = "export the model without them, or keep the part before them: {}";
+            return error.remedy(remedy, [Tool::Extract { to: frontier }]).into();
+        }
+        lines.push("export the model without them, or cut them off with `truexec extract`".into());
     }
-    lines.join("\n")
+    // Whether the model or its shapes are at fault, only the caller can tell.
+    anyhow::anyhow!(lines.join("\n"))
 }

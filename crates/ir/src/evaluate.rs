@@ -6,6 +6,7 @@ use crate::{Graph, Index, Node, Op, ReduceOp, ScalarOp, WindowAxis};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use std::cmp::Ordering;
+use truexec_error::ErrorKind;
 use truexec_tensor::{DType, Dims, Scalar, Tensor};
 
 /// Computes the graph's outputs.
@@ -74,7 +75,8 @@ pub fn resolve_subscript(subscript: i128, size: usize) -> Result<usize> {
     let size = size as i128;
     ensure!(
         (-size..size).contains(&subscript),
-        "the index {subscript} is out of range for an axis of size {size}"
+        ErrorKind::BadInput
+            .error(format!("the index {subscript} is out of range for an axis of size {size}"))
     );
     Ok(subscript.rem_euclid(size) as usize)
 }

@@ -66,7 +66,7 @@ fn check_name(graph: &Graph, name: &str) -> Result<()> {
         .take(5)
         .join("`, `");
     let hint = if similar.is_empty() {
-        "`truexec inspect --nodes` lists them".into()
+        "`truexec inspect` can list them, with each node".into()
     } else {
         format!("it has `{similar}`")
     };

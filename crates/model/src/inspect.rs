@@ -156,7 +156,7 @@ pub fn inspect_narrowed(
     }
     notes.extend(whole.and(bindings).and_then(|bindings| false_batch(model, bindings)));
     notes.extend(whole.iter().flat_map(|imported| &imported.unbound_inputs).map(|name| {
-        format!("the values of `{name}` decide a shape or a branch; with --inputs they are bound, and less runs on the CPU")
+        format!("the values of `{name}` decide a shape or a branch; given to the build as example inputs they are bound, and less runs on the CPU")
     }));
 
     let port = |info: &ValueInfo| port(info, imported.as_ref());
@@ -210,7 +210,7 @@ fn false_batch(model: &Model, bindings: Bindings) -> Option<String> {
     let blocker =
         survey(model, &Bindings { shapes, ..bindings }, &truexec_cpu::evaluate).ok()?.1.into_iter().next()?;
     Some(format!(
-        "the first axis is declared free, but at {size} the model fails in {blocker}; `truexec rebatch --batch dynamic` may mend it"
+        "the first axis is declared free, but at {size} the model fails in {blocker}; `truexec rebatch` to a dynamic batch may mend it"
     ))
 }
 

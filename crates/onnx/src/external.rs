@@ -9,7 +9,7 @@ use std::path::{Component, Path, PathBuf};
 use truexec_tensor::{SourceFile, map_file};
 
 /// A smaller file is read, since a process may have only some 65,000 mappings.
-pub const MAPPED_FROM: u64 = 1 << 16;
+pub const MIN_MAPPED_MODEL_BYTES: u64 = 1 << 16;
 
 /// The files that one model refers to, each mapped once.
 #[derive(Default)]
@@ -36,8 +36,8 @@ impl Sidecars {
         let location = entry("location").context("its external data has no location")?;
         if !self.files.contains_key(location) {
             let path = self.locate(location)?;
-            let (bytes, source) =
-                map_file(&path, MAPPED_FROM).with_context(|| format!("cannot read {}", path.display()))?;
+            let (bytes, source) = map_file(&path, MIN_MAPPED_MODEL_BYTES)
+                .with_context(|| format!("cannot read {}", path.display()))?;
             self.sources.push(source);
             self.files.insert(location.into(), (path, bytes));
         }

@@ -1,7 +1,7 @@
 //! Loading and saving. A save that fails or is killed leaves the files that were there.
 
 use crate::encode::Encoder;
-use crate::external::{MAPPED_FROM, Sidecars};
+use crate::external::{MIN_MAPPED_MODEL_BYTES, Sidecars};
 use crate::tensors::Storage;
 use crate::wire::{Kind, Payloads, Pieces, Truncated};
 use crate::{Model, decode, identify};
@@ -11,6 +11,7 @@ use onnx_protobuf::{ModelProto, TensorProto};
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::Path;
+use truexec_error::{ErrorKind, OrKind};
 use truexec_tensor::{SourceFile, Tensor, map_file, write_atomically};
 
 /// Other readers of protobuf refuse a longer message.
@@ -27,12 +28,12 @@ impl Model {
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let load = || {
-            let (bytes, file) = map_file(path, MAPPED_FROM)?;
+            let (bytes, file) = map_file(path, MIN_MAPPED_MODEL_BYTES)?;
             let mut model = parse(&bytes, Sidecars::beside(path))?;
             model.files.0.push(file);
             anyhow::Ok(model)
         };
-        load().with_context(|| format!("cannot load {}", path.display()))
+        load().with_context(|| format!("cannot load {}", path.display())).or_kind(ErrorKind::BadModel)
     }
 
     /// The files that it was loaded from.
@@ -43,7 +44,7 @@ impl Model {
 
     /// Parses a model that has no external data. Its weights share `bytes`.
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
-        parse(&bytes.into(), Sidecars::default())
+        parse(&bytes.into(), Sidecars::default()).or_kind(ErrorKind::BadModel)
     }
 
     /// The model as an ONNX file with its weights inline.

@@ -39,7 +39,7 @@ pub fn other_format(bytes: &[u8]) -> Option<String> {
     } else if has(4, b"ORTM") {
         ("in ONNX Runtime's own .ort format", "use the ONNX file that it was converted from")
     } else if has(0, b"\x93NUMPY") {
-        ("a NumPy array", "name the model first and its inputs after --inputs")
+        ("a NumPy array", "name the model first, and give the array as its input")
     } else if text.starts_with(b"<") {
         ("a web page", "download the raw file instead of the page that shows it")
     } else if head.iter().all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace()) {

@@ -5,38 +5,13 @@
 mod context;
 mod dlpack;
 mod engine;
+mod errors;
 mod quantize;
 
-use pyo3::exceptions::{PyException, PyFileNotFoundError};
+use errors::{Error, OrRaise};
 use pyo3::prelude::*;
 use std::ffi::OsString;
-use std::io::ErrorKind;
 use std::sync::OnceLock;
-
-pyo3::create_exception!(
-    truexec,
-    Error,
-    PyException,
-    "A model, an engine or an input was refused, or a run failed."
-);
-
-/// Gives a library's error to Python.
-trait OrRaise<T> {
-    fn or_raise(self) -> PyResult<T>;
-}
-
-impl<T> OrRaise<T> for anyhow::Result<T> {
-    fn or_raise(self) -> PyResult<T> {
-        let is_missing = |error: &anyhow::Error| {
-            error.downcast_ref::<std::io::Error>().is_some_and(|cause| cause.kind() == ErrorKind::NotFound)
-        };
-        self.map_err(|error| match error.downcast::<PyErr>() {
-            Ok(raised) => raised,
-            Err(error) if is_missing(&error) => PyFileNotFoundError::new_err(format!("{error:#}")),
-            Err(error) => Error::new_err(format!("{error:#}")),
-        })
-    }
-}
 
 /// Runs `job` without the interpreter's lock.
 fn without_lock<T: Send>(py: Python, job: impl FnOnce() -> anyhow::Result<T> + Send) -> PyResult<T> {
@@ -60,7 +35,7 @@ fn main(py: Python, words: Vec<OsString>) -> u8 {
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
-    module.add("Error", module.py().get_type::<Error>())?;
+    errors::add_to(module)?;
     module.add_class::<engine::Engine>()?;
     module.add_class::<context::Context>()?;
     module.add_class::<dlpack::Borrowed>()?;

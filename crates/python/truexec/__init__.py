@@ -4,7 +4,8 @@
     outputs = engine.run({"x": array})
 
 Tensors are given by name: NumPy arrays, or those of any library with DLPack, which are not copied.
-Long calls release the GIL. What is refused raises `Error`, and a missing file `FileNotFoundError`.
+Long calls release the GIL. A missing file raises `FileNotFoundError`, and any other failure an `Error`,
+mostly of a subclass that says its kind, such as `InputError` or `OutOfMemoryError`.
 If the device "auto" has to take the CPU, a `RuntimeWarning` says why.
 """
 
@@ -17,9 +18,37 @@ from os import PathLike, fspath
 from typing import Any
 
 from truexec import _native, _tensors
-from truexec._native import Error, __version__
+from truexec._native import (
+    DeviceLostError,
+    DeviceUnavailableError,
+    Error,
+    FileError,
+    InputError,
+    ModelFileError,
+    OptionError,
+    OutOfMemoryError,
+    UnsupportedModelError,
+    __version__,
+)
 
-__all__ = ["Binding", "Context", "Engine", "Error", "__version__", "build", "load", "quantize"]
+__all__ = [
+    "Binding",
+    "Context",
+    "DeviceLostError",
+    "DeviceUnavailableError",
+    "Engine",
+    "Error",
+    "FileError",
+    "InputError",
+    "ModelFileError",
+    "OptionError",
+    "OutOfMemoryError",
+    "UnsupportedModelError",
+    "__version__",
+    "build",
+    "load",
+    "quantize",
+]
 
 Path = str | PathLike[str]
 Shapes = str | Mapping[str, Sequence[int]]
@@ -28,7 +57,7 @@ Tensors = Mapping[str, Any]
 
 def _count(what: str, number: int) -> int:
     if not isinstance(number, Integral) or number < 0:
-        raise Error(f"{what} must be a whole number that is not negative, and is {number!r}")
+        raise OptionError(f"{what} must be a whole number that is not negative, and is {number!r}")
     return number
 
 
@@ -81,7 +110,7 @@ class Binding:
         self._context.enqueue(self._stream, self._inputs, self._outputs, False)
 
     def synchronize(self) -> None:
-        """Waits for what was queued, and raises `Error` if an index was out of range."""
+        """Waits for what was queued, and raises `InputError` if an index was out of range."""
         self._context.synchronize()
 
 

@@ -5,6 +5,7 @@ use crate::statistics::{Bin, Histogram};
 use anyhow::{Context, Result};
 use std::fmt;
 use std::str::FromStr;
+use truexec_error::ErrorKind;
 
 /// The share of values that `percentile` keeps unless it is told another.
 const USUAL_PERCENTILE: f64 = 99.999;
@@ -117,9 +118,9 @@ impl FromStr for Calibrator {
                 let percent = other.strip_prefix("percentile:").and_then(|percent| percent.parse().ok());
                 let percent = percent.filter(|percent| (50.0..=100.0).contains(percent));
                 Self::Percentile(
-                    percent.context(
+                    percent.context(ErrorKind::BadOption.error(
                         "choose mse, max, entropy, percentile, or percentile:P with P from 50 to 100",
-                    )?,
+                    ))?,
                 )
             }
         })

@@ -1,8 +1,9 @@
 //! A float model with what is known about its tensors, and the products in it that 8 bits could serve.
 
 use crate::weights::Weights;
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use std::collections::{BTreeMap, HashMap};
+use truexec_error::{ErrorKind, Opt, OrKind};
 use truexec_import::{Bindings, Facts, import, labels};
 use truexec_model::InputShapes;
 use truexec_onnx::{Model, Node};
@@ -49,9 +50,11 @@ impl Network {
         let graph = &model.graph;
         ensure!(
             !model.is_quantized(),
-            "the model is quantized already; build it as it is, or start from the float model"
+            ErrorKind::UnsupportedModel
+                .error("the model is quantized already; build it as it is, or start from the float model")
         );
-        let tensors = import(model, bindings, &truexec_cpu::evaluate)?.tensors;
+        let tensors =
+            import(model, bindings, &truexec_cpu::evaluate).or_kind(ErrorKind::UnsupportedModel)?.tensors;
         let input_shape = |name: &String| Some((name.clone(), tensors.get(name)?.shape.clone()));
         let mut network = Self {
             model: model.clone(),
@@ -76,14 +79,14 @@ impl Network {
                 None => {}
             }
         }
-        ensure!(
-            !network.products.is_empty(),
-            "there is nothing to quantize: {}; use --precision fp16",
-            network.unfit.first().map_or(
+        if network.products.is_empty() {
+            let why = network.unfit.first().map_or(
                 "the model's main graph has no convolution, and no matmul with weights".into(),
-                |(node, reason)| format!("node `{}` stays in float because {reason}", network.labels[*node])
-            )
-        );
+                |(node, reason)| format!("node `{}` stays in float because {reason}", network.labels[*node]),
+            );
+            let nothing = ErrorKind::UnsupportedModel.error(format!("there is nothing to quantize: {why}"));
+            bail!(nothing.remedy("use {}", [Opt::Precision.set_to("fp16")]));
+        }
         Ok(network)
     }
 

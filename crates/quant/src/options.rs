@@ -5,6 +5,7 @@ use crate::weights::greater;
 use anyhow::{Context, Result};
 use std::fmt;
 use std::str::FromStr;
+use truexec_error::ErrorKind;
 use truexec_tensor::DType;
 
 /// The choices of a quantization. The default is INT8, with all that lowers the error.
@@ -109,7 +110,9 @@ impl FromStr for Smoothing {
         match text.to_ascii_lowercase().as_str() {
             "off" => Ok(Self::Off),
             "search" => Ok(Self::Search),
-            _ => strength.map(Self::Strength).context("choose search, off, or a strength between 0 and 1"),
+            _ => strength
+                .map(Self::Strength)
+                .context(ErrorKind::BadOption.error("choose search, off, or a strength between 0 and 1")),
         }
     }
 }

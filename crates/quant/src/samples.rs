@@ -7,10 +7,11 @@ use crate::Feed;
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use std::collections::VecDeque;
+use truexec_error::{ErrorKind, OrKind};
 use truexec_onnx::{Dim, Model, ValueInfo};
 use truexec_tensor::{DType, DataReader, Dims, Tensor, Wanted};
 
-/// A stream of inferences' inputs, read from the files that `--calib` names.
+/// A stream of inferences' inputs, read from files of calibration data.
 pub struct Samples {
     inputs: Vec<ValueInfo>,
     reader: DataReader,
@@ -37,14 +38,16 @@ impl Samples {
     /// Opens an `.npz`, a folder of `NAME.npy` files or of one file for each sample, or `name:FILE,...`.
     pub fn open(model: &Model, source: &str) -> Result<Self> {
         let none = Self::none(model);
-        Ok(Self { parts: none.reader.parts(source)?.into(), ..none })
+        Ok(Self { parts: none.reader.parts(source).or_kind(ErrorKind::BadInput)?.into(), ..none })
     }
 
     /// Takes an array for each input, as an `.npz` holds them.
     pub fn from_arrays(model: &Model, arrays: &[(String, Tensor)]) -> Result<Self> {
         let mut samples = Self::none(model);
-        samples.reader.check_constants(|name| arrays.iter().any(|(given, _)| given == name))?;
-        samples.add(arrays).context("cannot calibrate on the data")?;
+        let checked = samples.reader.check_constants(|name| arrays.iter().any(|(given, _)| given == name));
+        checked
+            .and_then(|()| samples.add(arrays).context("cannot calibrate on the data"))
+            .or_kind(ErrorKind::BadInput)?;
         Ok(samples)
     }
 
@@ -178,7 +181,7 @@ impl Iterator for Samples {
     type Item = Result<Feed>;
 
     fn next(&mut self) -> Option<Result<Feed>> {
-        self.next_feed().transpose()
+        self.next_feed().or_kind(ErrorKind::BadInput).transpose()
     }
 }
 
@@ -224,7 +227,7 @@ fn widen(range: &mut InputRange, stack: &Tensor) -> Result<()> {
         for (position, &value) in truexec_cpu::cast(&part, DType::F64)?.values::<f64>()?.iter().enumerate() {
             let sample = || (run * RUN + position) / (stack.len() / stack.shape()[0]);
             // An additive mask may hold minus infinity on purpose.
-            let is_mask = || value < 0.0 && range.name.to_lowercase().contains("mask");
+            let is_mask = || value < 0.0 && truexec_import::is_mask(&range.name);
             ensure!(
                 value.is_finite() || is_mask(),
                 "sample {} of `{}` holds {value}; mend or remove it",

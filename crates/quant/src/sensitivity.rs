@@ -9,7 +9,7 @@ use crate::{Calibration, Feed, Options, Runner};
 use anyhow::Result;
 use itertools::Itertools;
 use truexec_onnx::{Model, Node, ValueInfo};
-use truexec_tensor::{DType, Tensor};
+use truexec_tensor::{DType, Difference, Tensor};
 
 /// A model whose layers are quantized where the input `switches` is true.
 struct Switched {
@@ -73,17 +73,13 @@ impl Calibration {
     }
 }
 
-/// The sum of the squared differences over that of the squares of `exact`. Another shape counts as all wrong.
+/// The square of the relative error. Another shape counts as all wrong.
 fn squared_error(output: &Tensor, exact: &Tensor) -> Result<f64> {
     if output.shape() != exact.shape() {
         return Ok(1.0);
     }
     let (output, exact) = (truexec_cpu::cast(output, DType::F64)?, truexec_cpu::cast(exact, DType::F64)?);
-    let (mut error, mut norm) = (0.0, f64::MIN_POSITIVE);
-    for (output, exact) in
-        output.values::<f64>()?.iter().zip(&*exact.values::<f64>()?).filter(|(_, exact)| exact.is_finite())
-    {
-        (error, norm) = (error + (output - exact).powi(2), norm + exact * exact);
-    }
-    Ok(if error.is_nan() { f64::INFINITY } else { error / norm })
+    let (output, exact) = (output.values::<f64>()?, exact.values::<f64>()?);
+    let pairs = output.iter().copied().zip(exact.iter().copied()).filter(|(_, exact)| exact.is_finite());
+    Ok(pairs.collect::<Difference>().relative_error().powi(2))
 }

@@ -22,7 +22,6 @@ mod findings;
 mod json;
 mod load;
 mod mix;
-mod plan;
 mod plan_difference;
 mod profile;
 mod render;
@@ -39,11 +38,11 @@ pub use compare::{Comparison, Side};
 pub use explain::Explanation;
 pub use findings::{Code, Finding};
 pub use json::to_json;
-pub use load::{Arrivals, Load, Transfers};
+pub use load::{Arrivals, Load};
 pub use mix::MixedShape;
-pub use plan::{DeviceKind, DeviceSummary, KernelKind, KernelSummary, PlanSummary, Precision, TensorSummary};
+
 pub use plan_difference::KernelChange;
-pub use profile::{Bound, KernelTime, Profile, Roofline};
+pub use profile::{Bound, KernelTime, Profile};
 pub use render::Render;
 pub use report::{Check, ColdStart, InputOrigin, PrecisionSummary, Report, Stop};
 pub use samples::{Sample, Samples, Summary};
@@ -51,5 +50,9 @@ pub use saved::Saved;
 pub use sweep::{Curve, Point, Setting, Sweep};
 pub use telemetry::{Process, Reading, Telemetry};
 pub use truexec_stats::Verdict;
+pub use truexec_summary::{
+    DeviceKind, DeviceSummary, KernelKind, KernelSummary, PlanSummary, Precision, Roofline, TensorSummary,
+    Transfers,
+};
 #[doc(hidden)]
 pub use words::{printable, some_of};

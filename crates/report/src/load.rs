@@ -3,6 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use truexec_summary::Transfers;
 
 /// When requests arrive.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -34,20 +35,6 @@ impl Arrivals {
             Self::Pipelined | Self::Serial => None,
         }
     }
-}
-
-/// Where inputs come from and outputs go to on each request.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum Transfers {
-    /// Page-locked host memory, which the GPU copies while it computes.
-    #[default]
-    Pinned,
-    /// Ordinary host memory, as most applications have.
-    Pageable,
-    /// They stay on the device.
-    None,
 }
 
 /// The shape of a benchmark's load.
@@ -100,6 +87,7 @@ impl fmt::Display for Load {
             Transfers::Pinned => ", with pinned copies",
             Transfers::Pageable => ", with pageable copies",
             Transfers::None => ", no copies",
+            _ => "",
         })?;
         formatter.write_str(if self.cuda_graph { ", CUDA graph" } else { "" })?;
         formatter.write_str(if self.cold_cache { ", cold L2" } else { "" })

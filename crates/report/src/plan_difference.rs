@@ -7,8 +7,8 @@ use std::collections::{HashMap, HashSet};
 use itertools::Itertools;
 use serde::Serialize;
 
-use crate::plan::{KernelSummary, PlanSummary, Precision};
 use crate::report::Report;
+use truexec_summary::{KernelSummary, PlanSummary, Precision};
 
 /// A kernel that changed precision, fusion or time. Each pair is `[base, new]`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]

@@ -1,22 +1,9 @@
 //! Each kernel's time, set against what the device could do at best.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
-use crate::plan::{KernelSummary, PlanSummary, Precision};
 use crate::samples::Summary;
-
-/// The most that a device was measured to do.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Roofline {
-    /// The bandwidth of its main memory.
-    pub bytes_per_second: f64,
-    /// The rate of a large matrix product, in each precision measured.
-    pub flops_per_second: BTreeMap<Precision, f64>,
-}
+use truexec_summary::{KernelSummary, PlanSummary, Roofline};
 
 /// The limit that a kernel would reach first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,17 +16,15 @@ pub enum Bound {
     Memory,
 }
 
-impl Roofline {
-    /// The least time that a kernel could take. Unknown for a matrix product whose peak was not measured.
-    fn least_ms(&self, kernel: &KernelSummary) -> Option<(f64, Bound)> {
-        let memory = 1e3 * kernel.bytes as f64 / self.bytes_per_second;
-        let compute = match kernel.kind.is_heavy() {
-            true => 1e3 * kernel.flops as f64 / self.flops_per_second.get(&kernel.precision)?,
-            false => 0.0,
-        };
-        let least = if compute > memory { (compute, Bound::Compute) } else { (memory, Bound::Memory) };
-        least.0.is_finite().then_some(least)
-    }
+/// The min time that a kernel could take. Unknown for a GEMM whose peak was not measured.
+fn min_ms(roofline: &Roofline, kernel: &KernelSummary) -> Option<(f64, Bound)> {
+    let memory = 1e3 * kernel.bytes as f64 / roofline.bytes_per_second;
+    let compute = match kernel.kind.is_heavy() {
+        true => 1e3 * kernel.flops as f64 / roofline.flops_per_second.get(&kernel.precision)?,
+        false => 0.0,
+    };
+    let limit = if compute > memory { (compute, Bound::Compute) } else { (memory, Bound::Memory) };
+    limit.0.is_finite().then_some(limit)
 }
 
 /// The time of the plan's kernel at the same position.
@@ -96,11 +81,11 @@ impl Profile {
 
     pub(crate) fn analyze(&mut self, plan: &PlanSummary, compute_ms: Option<f64>) {
         for (time, kernel) in self.kernels.iter_mut().zip(&plan.kernels) {
-            let least = self.roofline.as_ref().and_then(|roofline| roofline.least_ms(kernel));
-            let least = least.filter(|_| time.ms > 0.0);
+            let limit = self.roofline.as_ref().and_then(|roofline| min_ms(roofline, kernel));
+            let limit = limit.filter(|_| time.ms > 0.0);
             time.name.clone_from(&kernel.name);
-            time.roofline_share = least.map(|(least_ms, _)| least_ms / time.ms);
-            time.bound = least.map(|(_, bound)| bound);
+            time.roofline_share = limit.map(|(min_ms, _)| min_ms / time.ms);
+            time.bound = limit.map(|(_, bound)| bound);
         }
         self.total_ms = self.kernels.iter().map(|time| time.ms).sum();
         self.gap_ms = compute_ms.map(|compute_ms| compute_ms - self.total_ms);

@@ -11,10 +11,10 @@ use crate::findings::{self, Finding};
 use crate::json::Schema;
 use crate::load::Load;
 use crate::mix::{self, MixedShape};
-use crate::plan::{DeviceKind, DeviceSummary, KernelSummary, PlanSummary, Precision, shares};
 use crate::profile::{KernelTime, Profile};
 use crate::samples::{Samples, Summary};
 use crate::telemetry::Telemetry;
+use truexec_summary::{DeviceKind, DeviceSummary, KernelSummary, PlanSummary, Precision, shares};
 
 /// One benchmark run.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

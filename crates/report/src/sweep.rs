@@ -8,9 +8,9 @@ use truexec_stats::Line;
 
 use crate::findings::{Code, Finding};
 use crate::json::Schema;
-use crate::plan::Precision;
 use crate::report::Report;
 use crate::words::{self, figure, milliseconds, percent};
+use truexec_summary::Precision;
 
 /// The knee is the smallest batch that reaches this share of a curve's best throughput.
 const KNEE_SHARE: f64 = 0.9;

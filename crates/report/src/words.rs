@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use truexec_tensor::Dims;
 
 use itertools::Itertools;
 
-use crate::plan::{Precision, TensorSummary};
 use crate::telemetry::Process;
+use truexec_summary::{Precision, TensorSummary};
 
 /// A number with three significant digits, or all of its whole ones.
 pub(crate) fn figure(value: f64) -> String {
@@ -80,8 +81,7 @@ pub(crate) fn requested(precision: Option<Precision>) -> &'static str {
 }
 
 pub(crate) fn shapes(tensors: &[TensorSummary]) -> String {
-    let sizes = |shape: &[usize]| if shape.is_empty() { "scalar".into() } else { shape.iter().join("x") };
-    tensors.iter().map(|tensor| format!("{}:{}", tensor.name, sizes(&tensor.shape))).join(", ")
+    tensors.iter().map(|tensor| format!("{}:{}", tensor.name, Dims(&tensor.shape))).join(", ")
 }
 
 pub(crate) fn processes(processes: &[Process]) -> String {

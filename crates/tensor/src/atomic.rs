@@ -1,10 +1,11 @@
 //! Writing files so that a reader sees the old content or the new, and a failure leaves the old.
 
+use crate::staging::Staged;
 use anyhow::{Context, Result, ensure};
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
-use tempfile::NamedTempFile;
+use truexec_error::{ErrorKind, OrKind};
 
 /// Replaces the file at `path` with what `write` writes, or leaves it as it was.
 ///
@@ -38,18 +39,17 @@ pub fn write_atomically(
             fill(&stream.map_or_else(|| File::options().write(true).open(path), Ok)?)
         }
         Some((staged, target)) => {
-            fill(staged.as_file())?;
-            staged.persist(target).map_err(|failure| failure.error)?;
-            Ok(())
+            fill(&staged.file)?;
+            Ok(staged.replace(&target)?)
         }
     };
-    replace().with_context(|| cannot_write(path))
+    replace().with_context(|| cannot_write(path)).or_kind(ErrorKind::Io)
 }
 
 /// Fails as [`write_atomically`] would, so that a command can give up before its long work.
 pub fn check_writable(path: impl AsRef<Path>) -> Result<()> {
     let path = path.as_ref();
-    stage(path).map(drop).with_context(|| cannot_write(path))
+    stage(path).map(drop).with_context(|| cannot_write(path)).or_kind(ErrorKind::Io)
 }
 
 fn cannot_write(path: &Path) -> String {
@@ -72,7 +72,7 @@ fn standard_stream(_: &fs::Metadata) -> Option<File> {
 }
 
 /// An empty file beside the one that `path` leads to, and that one's path. `None` if that cannot be replaced.
-fn stage(path: &Path) -> Result<Option<(NamedTempFile, PathBuf)>> {
+fn stage(path: &Path) -> Result<Option<(Staged, PathBuf)>> {
     let existing = fs::metadata(path).ok();
     let names_folder = path.as_os_str().to_string_lossy().ends_with(std::path::is_separator);
     ensure!(
@@ -85,11 +85,9 @@ fn stage(path: &Path) -> Result<Option<(NamedTempFile, PathBuf)>> {
     let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
     let folder = target.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     ensure!(folder.is_dir(), "the folder {} does not exist; create it first", folder.display());
-    // Opened by hand because a temporary file's own default is private to its owner.
-    let create = |staged: &Path| File::options().write(true).create_new(true).open(staged);
-    let staged = tempfile::Builder::new().prefix(".truexec-").make_in(folder, create)?;
+    let staged = Staged::new(folder)?;
     if let Some(metadata) = existing {
-        staged.as_file().set_permissions(metadata.permissions())?;
+        staged.file.set_permissions(metadata.permissions())?;
     }
     Ok(Some((staged, target)))
 }

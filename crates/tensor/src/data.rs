@@ -11,6 +11,7 @@ use bytes::Bytes;
 use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::path::{Path, PathBuf};
+use truexec_error::{ErrorKind, Opt, OrKind};
 
 const EXTENSIONS: [&str; 5] = ["npy", "npz", "pb", "bin", "raw"];
 
@@ -92,6 +93,10 @@ impl DataReader {
 
     /// Reads the data that `source` names. It may leave out some of the wanted tensors, but not all.
     pub fn read(&self, source: &str) -> Result<Data> {
+        self.read_and_convert(source).or_kind(ErrorKind::BadInput)
+    }
+
+    fn read_and_convert(&self, source: &str) -> Result<Data> {
         let path = Path::new(source);
         let mut data = if path.is_dir() {
             self.read_folder(path)?
@@ -171,7 +176,7 @@ impl DataReader {
         let mut rest = source;
         while !rest.is_empty() {
             let Some((wanted, after)) = self.leading_name(rest) else {
-                ensure!(rest.contains(':'), "{rest} does not exist");
+                ensure!(rest.contains(':'), ErrorKind::Io.error(format!("{rest} does not exist")));
                 bail!("`{rest}` is no file, and starts with none of the model's names: {}", self.names());
             };
             let ends_path = |&comma: &usize| {
@@ -311,7 +316,8 @@ fn decode_raw(wanted: &Wanted, bytes: Bytes, notes: &mut Vec<String>) -> Result<
     let Wanted { name, dtype, shape } = wanted;
     let free = shape.iter().flatten().filter(|size| size.is_none()).count();
     let Some(shape) = shape.as_ref().filter(|_| free <= 1) else {
-        bail!("raw bytes do not say which shape `{name}` has; give --shapes, or save it with numpy.save");
+        let open = ErrorKind::BadInput.error(format!("raw bytes do not say which shape `{name}` has"));
+        bail!(open.remedy("give {}, or save it with numpy.save", [Opt::Shapes]));
     };
     let unit = shape.iter().flatten().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
     let count = if free == 1 { (bytes.len() / unit.max(1)).max(1) } else { 1 };

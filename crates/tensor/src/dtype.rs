@@ -48,7 +48,7 @@ impl DType {
         self != Self::Bool && !self.is_float()
     }
 
-    /// The least and the greatest value of an integer type.
+    /// The min and the max value of an integer type.
     pub fn integer_range(self) -> Option<(i128, i128)> {
         let bits = 8 * self.size();
         match self {

@@ -10,6 +10,8 @@
 
 mod atomic;
 mod data;
+mod difference;
+mod dims;
 mod dtype;
 mod mapping;
 mod numpy;
@@ -17,20 +19,24 @@ mod paths;
 mod precision;
 mod scalar;
 mod source_file;
+mod staging;
 mod tensor;
 
 pub use bytes::Bytes;
 pub use data::{Data, DataReader, Wanted};
+pub use dims::Dims;
 pub use dtype::{DType, Element};
 pub use half::{bf16, f16};
 pub use numpy::{read_npy, read_npz, write_npy, write_npz};
 pub use precision::Precision;
 pub use scalar::Scalar;
-pub use tensor::{Dims, Tensor};
+pub use tensor::Tensor;
 #[doc(hidden)]
 pub use {
     atomic::{check_writable, write_atomically},
-    mapping::{map_file, release_pages},
+    difference::Difference,
+    dims::{parse_dims, parse_named_dims},
+    mapping::{MIN_MAPPED_BYTES, map_file, release_pages},
     paths::{identity, names_file},
     source_file::SourceFile,
 };

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use std::io::{self, Cursor, Read, Write};
 use std::path::Path;
+use truexec_error::{ErrorKind, OrKind};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
@@ -17,7 +18,7 @@ const QUOTES: [char; 2] = ['\'', '"'];
 /// Reads an `.npy` file.
 pub fn read_npy(path: impl AsRef<Path>) -> Result<Tensor> {
     let path = path.as_ref();
-    decode_npy(read_file(path)?).with_context(|| cannot_read(path))
+    decode_npy(read_file(path)?).with_context(|| cannot_read(path)).or_kind(ErrorKind::BadInput)
 }
 
 /// Reads every array of an `.npz` file, in the file's order.
@@ -28,7 +29,7 @@ pub fn read_npz(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
         let names = archive.names().to_vec();
         names.into_iter().enumerate().map(|(index, name)| Ok((name, archive.array(index)?))).collect()
     };
-    read(read_file(path)?).with_context(|| cannot_read(path))
+    read(read_file(path)?).with_context(|| cannot_read(path)).or_kind(ErrorKind::BadInput)
 }
 
 /// Writes an `.npy` file atomically. Types that NumPy lacks are widened to `float32`.

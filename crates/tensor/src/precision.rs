@@ -5,6 +5,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::str::FromStr;
+use truexec_error::ErrorKind;
 
 /// The number format that enters a kernel's arithmetic. Ordered from widest to narrowest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -42,7 +43,7 @@ impl Precision {
         }
     }
 
-    /// The bits of an operand that take part in a product.
+    /// The bits of an operand that take part in a multiplication.
     pub fn bits(self) -> u32 {
         match self {
             Self::Fp32 => 32,
@@ -52,7 +53,7 @@ impl Precision {
         }
     }
 
-    /// The type in which a product's operands are stored.
+    /// The type in which a GEMM's operands are stored.
     pub fn operand_type(self) -> DType {
         match self {
             Self::Fp32 | Self::Tf32 => DType::F32,
@@ -81,6 +82,8 @@ impl FromStr for Precision {
     fn from_str(text: &str) -> Result<Self> {
         let known = Self::ALL.iter().copied().find(|precision| precision.name().eq_ignore_ascii_case(text));
         let names = || Self::ALL.iter().map(|precision| precision.name()).collect::<Vec<_>>().join(", ");
-        known.with_context(|| format!("unknown precision `{text}`; choose from {}", names()))
+        known.with_context(|| {
+            ErrorKind::BadOption.error(format!("unknown precision `{text}`; choose from {}", names()))
+        })
     }
 }

@@ -75,7 +75,7 @@ impl Scalar {
     /// Encodes one little-endian element, with the conversions of [`Scalar::cast`].
     pub fn write(self, dtype: DType, bytes: &mut [u8]) {
         let bits = match (dtype, dtype.integer_range(), self) {
-            (_, Some((least, greatest)), Self::Float(_)) => self.to_int().clamp(least, greatest) as u64,
+            (_, Some((min, max)), Self::Float(_)) => self.to_int().clamp(min, max) as u64,
             (_, Some(_), _) => self.to_int() as u64,
             (DType::Bool, ..) => self.to_bool().into(),
             (DType::F8E4M3, ..) => F8E4M3::from_f64(self.to_f64().clamp(-448.0, 448.0)).to_bits().into(),

@@ -1,6 +1,6 @@
 //! Immutable row-major tensors in host memory.
 
-use crate::{DType, Element, Scalar};
+use crate::{DType, Dims, Element, Scalar};
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use std::borrow::Cow;
@@ -130,10 +130,10 @@ impl Tensor {
         if dtype == self.dtype {
             return Ok(self.clone());
         }
-        let greatest = Scalar::Float(f64::MAX).cast(dtype).to_f64();
+        let max = Scalar::Float(f64::MAX).cast(dtype).to_f64();
         let survives = |before: Scalar, after: Scalar| match (before, after) {
             (Scalar::Float(before), Scalar::Float(after)) => {
-                before.is_nan() || before.is_finite() == after.is_finite() && before.abs() <= greatest
+                before.is_nan() || before.is_finite() == after.is_finite() && before.abs() <= max
             }
             _ => before.to_int() == after.to_int() && before.to_f64() == after.to_f64(),
         };
@@ -154,16 +154,5 @@ impl fmt::Debug for Tensor {
         let shown: Vec<_> = self.scalars().take(SHOWN).map(|value| value.to_string()).collect();
         let more = if self.len() > SHOWN { ", ..." } else { "" };
         write!(formatter, "{} {} [{}{more}]", self.dtype, Dims(&self.shape), shown.join(", "))
-    }
-}
-
-/// Shows a shape as the command line spells it: `1x3x224x224`, or `scalar`.
-#[derive(Clone, Copy, Debug)]
-pub struct Dims<'a>(pub &'a [usize]);
-
-impl fmt::Display for Dims<'_> {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let sizes: Vec<_> = self.0.iter().map(usize::to_string).collect();
-        formatter.pad(&if sizes.is_empty() { "scalar".into() } else { sizes.join("x") })
     }
 }

@@ -73,7 +73,7 @@ fn raw_bytes_settle_one_free_size() -> Result<()> {
     fs::write(&raw, [0; 24])?;
     let read = |shape| DataReader::new([Wanted::new("x", DType::F32, Some(shape))]).read(&raw);
     assert_eq!(read(vec![None, Some(3)])?.tensors[0].1.shape(), [2, 3]);
-    assert_fails(read(vec![None, None]), "give --shapes");
+    assert_fails(read(vec![None, None]), "give the option shapes");
     Ok(())
 }
 

@@ -39,8 +39,12 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     let model = arguments.files.load()?;
     let shapes = arguments.sizes.settle_if_possible(&model)?;
     let (from, to) = (names(&model.graph, &arguments.from), names(&model.graph, &arguments.to));
-    let part =
-        extract(&model, &from, &to, shapes.as_ref().map_or(&InputShapes::new(), |(shapes, _)| &shapes.0))?;
+    let part = extract(
+        &model,
+        &from,
+        &to,
+        shapes.as_ref().map_or(&InputShapes::new(), |settled| &settled.shapes.0),
+    )?;
     if let (Err(open), true) = (&shapes, part.graph.outputs.iter().any(|output| output.dtype.is_none())) {
         note(format!("the part does not declare the types of its outputs, because {open}"));
     }

@@ -2,6 +2,7 @@
 
 use super::line::Line;
 use super::log::{general, info, warn};
+use super::spelling::TrtexecFlags;
 use super::{precision, shapes, values};
 use crate::console;
 use crate::open::{Opened, data_reader};
@@ -49,7 +50,7 @@ pub fn open(line: &Line, path: &Path, device: &Device) -> Result<(Opened, Shapes
         if line.has("loadEngine") { "deserialized" } else { "built" },
         general(seconds)
     ))?;
-    engine.summary().notes.iter().for_each(warn);
+    engine.notes().iter().for_each(|note| warn(note.spell(&TrtexecFlags)));
     if let Some(target) = line.path("saveEngine") {
         engine.save(&target)?;
         info(format!(

@@ -28,26 +28,7 @@ pub fn error(text: impl Display) {
 fn complain(severity: char, text: impl Display) {
     console::clear_progress();
     // There is nowhere left to report a failure to.
-    let _ = std::io::stderr().write_all(stamped(severity, in_dialect(&text.to_string())).as_bytes());
-}
-
-/// The engine's remedies name truexec's own options. This gives the ones that work here.
-fn in_dialect(message: &str) -> String {
-    const SPELLINGS: [(&str, &str); 4] = [
-        ("--dim batch=N sets it", "--shapes sets it"),
-        ("--shapes must lie", "--optShapes must lie"),
-        ("--min-shapes", "--minShapes"),
-        ("--max-shapes", "--maxShapes"),
-    ];
-    let message =
-        SPELLINGS.iter().fold(message.to_owned(), |text, (ours, theirs)| text.replace(ours, theirs));
-    match message
-        .split_once("give them with ")
-        .and_then(|(start, rest)| Some((start, rest.split_once("--shapes ")?.1)))
-    {
-        Some((start, shapes)) => format!("{start}give them with --shapes={shapes}"),
-        None => message,
-    }
+    let _ = std::io::stderr().write_all(stamped(severity, text).as_bytes());
 }
 
 /// The line that opens or closes a run. It names this program, so that no log is taken for TensorRT's.

@@ -12,6 +12,7 @@ mod log;
 mod manual;
 mod precision;
 mod shapes;
+mod spelling;
 mod summary;
 mod values;
 
@@ -20,10 +21,12 @@ use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use line::Line;
 use log::{general, info, warn};
+use spelling::TrtexecFlags;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use truexec_bench::{Inputs, Length, Options};
 use truexec_engine::{Device, Transfers};
+use truexec_error::spell;
 use truexec_report::Arrivals;
 
 /// The whole command, if it is in trtexec's dialect: under trtexec's name, or with a flag for its first word.
@@ -40,7 +43,7 @@ pub fn main(words: &[String]) -> u8 {
         Ok(line) if arguments.is_empty() || line.has("help") => console::print(manual::help()),
         parsed => {
             let outcome = log::banner("RUNNING", &command).and_then(|()| run(&parsed?));
-            outcome.as_ref().err().into_iter().for_each(|error| log::error(format!("{error:#}")));
+            outcome.as_ref().err().into_iter().for_each(|error| log::error(spell(error, &TrtexecFlags)));
             log::banner(if outcome.is_ok() { "PASSED" } else { "FAILED" }, &command).and(outcome)
         }
     };

@@ -3,6 +3,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use truexec_engine::DType;
+use truexec_tensor::parse_named_dims;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Grammar {
@@ -79,8 +80,8 @@ impl Grammar {
     }
 }
 
-fn is_number_up_to(text: &str, most: f64) -> bool {
-    text.parse().is_ok_and(|number| (0.0..=most).contains(&number))
+fn is_number_up_to(text: &str, max: f64) -> bool {
+    text.parse().is_ok_and(|number| (0.0..=max).contains(&number))
 }
 
 /// `name:value,...`. A name ends at the last colon, unless it is quoted.
@@ -98,13 +99,7 @@ pub fn pairs(text: &str) -> Result<Vec<(&str, &str)>> {
 }
 
 pub fn shapes(text: &str) -> Result<Vec<(&str, Vec<usize>)>> {
-    let sizes = |text: &str| match text {
-        "" | "scalar" => Some(Vec::new()),
-        _ => text.split(['x', 'X']).map(|size| size.parse().ok()).collect(),
-    };
-    let shapes = pairs(text)
-        .ok()
-        .and_then(|pairs| pairs.into_iter().map(|(name, text)| Some((name, sizes(text)?))).collect());
+    let shapes = parse_named_dims(text).ok().filter(|shapes| shapes.iter().all(|(name, _)| !name.is_empty()));
     shapes.context("write shapes like input:1x3x224x224,mask:1x128")
 }
 

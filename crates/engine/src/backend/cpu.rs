@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use truexec_plan::{BufferId, Plan, Work};
-use truexec_report::{DeviceKind, DeviceSummary, Precision, Roofline};
+use truexec_summary::{DeviceKind, DeviceSummary, Precision, Roofline};
 use truexec_tensor::Tensor;
 
 #[derive(Default)]

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 use truexec_gpu::{Context, Copies};
 use truexec_plan::BufferId;
-use truexec_report::{DeviceKind, DeviceSummary, Precision, Roofline, Transfers};
+use truexec_summary::{DeviceKind, DeviceSummary, Precision, Roofline, Transfers};
 use truexec_tensor::Tensor;
 
 pub struct Cuda(Arc<truexec_gpu::Device>);

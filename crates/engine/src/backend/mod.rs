@@ -14,7 +14,7 @@ use anyhow::{Result, bail};
 use bytes::Bytes;
 use std::sync::Arc;
 use truexec_plan::{BufferId, Plan};
-use truexec_report::{DeviceSummary, Precision, Roofline};
+use truexec_summary::{DeviceSummary, Precision, Roofline};
 use truexec_tensor::Tensor;
 
 /// What an executable is built from. [`truexec_cpu::Weights`] gives the plan's weights, and keys to share them by.

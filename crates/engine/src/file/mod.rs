@@ -28,6 +28,6 @@ fn hash(bytes: &[u8]) -> blake3::Hash {
 }
 
 fn update<'a>(hasher: &'a mut blake3::Hasher, bytes: &[u8]) -> &'a mut blake3::Hasher {
-    const PARALLEL_FROM: usize = 1 << 20;
-    if bytes.len() < PARALLEL_FROM { hasher.update(bytes) } else { hasher.update_rayon(bytes) }
+    const MIN_PARALLEL_BYTES: usize = 1 << 20;
+    if bytes.len() < MIN_PARALLEL_BYTES { hasher.update(bytes) } else { hasher.update_rayon(bytes) }
 }

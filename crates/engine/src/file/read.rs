@@ -3,6 +3,8 @@
 use super::header::{Blob, Header, Shape, StoredTensor};
 use super::write::model_hash;
 use super::{FORMAT, MAGIC, PAGE, PREFIX_BYTES, hash};
+use crate::compiled::Footprint;
+use crate::engine::Wanted;
 use crate::range::Range;
 use crate::source::Source;
 use crate::specialization::Values;
@@ -14,11 +16,11 @@ use rayon::prelude::*;
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use truexec_error::{ErrorKind, OrKind};
 use truexec_onnx::{Model, dtype_from_code};
-use truexec_report::PlanSummary;
-use truexec_tensor::{DType, SourceFile, Tensor, map_file};
+use truexec_summary::PlanSummary;
+use truexec_tensor::{DType, MIN_MAPPED_BYTES, SourceFile, Tensor, map_file};
 
-const MAPPED_FROM: u64 = 1 << 20;
 const REMEDY: &str = "copy it again, or rebuild it with `truexec build`";
 
 /// An engine's file, opened without a device and without reading its weights.
@@ -72,10 +74,10 @@ impl EngineFile {
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let open = || {
-            let (bytes, file) = map_file(path, MAPPED_FROM)?;
+            let (bytes, file) = map_file(path, MIN_MAPPED_BYTES)?;
             anyhow::Ok(Self { file: Some(file), ..Self::from_bytes(bytes)? })
         };
-        open().with_context(|| format!("cannot load {}", path.display()))
+        open().with_context(|| format!("cannot load {}", path.display())).or_kind(ErrorKind::BadModel)
     }
 
     /// Like [`EngineFile::open`], for a file's contents.
@@ -150,6 +152,7 @@ impl EngineFile {
 
     /// The model, with its weights in the types that they are stored in.
     pub fn model(&self) -> Result<Model> {
+        self.check_unchanged()?;
         self.check("its graph", &self.header.graph)?;
         Model::from_parts(self.bytes(&self.header.graph), self.tensors(&self.header.weights)?)
     }
@@ -164,17 +167,15 @@ impl EngineFile {
 
     /// Reads the whole file, on all cores, and checks every hash.
     pub fn verify(&self) -> Result<()> {
+        self.check_unchanged()?;
         self.blobs().par_iter().try_for_each(|(what, blob)| self.check(what, blob))
     }
 
-    /// Fails if the weights and one context take more than `limit` bytes, at the usual or the greatest shapes.
+    /// Fails if the weights and one context take more than `limit` bytes, at the opt or the max shapes.
     #[doc(hidden)]
     pub fn check_memory(&self, limit: u64) -> Result<()> {
-        let needed = self.summary.weight_bytes.saturating_add(self.summary.arena_bytes);
-        ensure!(
-            needed <= limit,
-            "the engine needs {needed} bytes, and the limit is {limit}; raise it, or build a smaller engine"
-        );
+        Footprint { weight_bytes: self.summary.weight_bytes, context_bytes: self.summary.arena_bytes }
+            .check_limit(limit)?;
         let mut source = self.source()?;
         source.options.memory_limit = Some(limit);
         source.check_ends_of_range(&self.tensors(&self.header.prepared[0].bound_inputs)?)
@@ -199,13 +200,20 @@ impl EngineFile {
         })
     }
 
-    /// The shapes, the bound inputs and the back end's cache of each prepared specialization.
-    pub(crate) fn specializations(&self) -> Result<Vec<(Shapes, Values, Option<Bytes>)>> {
+    pub(crate) fn specializations(&self) -> Result<Vec<Wanted>> {
         let prepared = self.header.prepared.iter().map(|prepared| {
-            let cache = Some(self.bytes(&prepared.cache)).filter(|cache| !cache.is_empty());
-            Ok((shapes(&prepared.shapes), self.tensors(&prepared.bound_inputs)?, cache))
+            let saved = Some(self.bytes(&prepared.cache)).filter(|cache| !cache.is_empty());
+            Ok(Wanted {
+                shapes: shapes(&prepared.shapes),
+                values: self.tensors(&prepared.bound_inputs)?,
+                saved,
+            })
         });
         prepared.collect()
+    }
+
+    fn check_unchanged(&self) -> Result<()> {
+        self.file.iter().try_for_each(SourceFile::check_unchanged)
     }
 
     fn blobs(&self) -> Vec<(String, &Blob)> {
@@ -222,7 +230,10 @@ impl EngineFile {
 
     fn check(&self, what: &str, blob: &Blob) -> Result<()> {
         if hash(&self.bytes(blob)) != blob.blake3[..] {
-            bail!("the engine is damaged: the checksum of {what} does not match; {REMEDY}");
+            bail!(
+                ErrorKind::BadModel
+                    .error(format!("the engine is damaged: the checksum of {what} does not match; {REMEDY}"))
+            );
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ use truexec_tensor::{DType, Tensor, release_pages, write_atomically};
 
 const BLOB_ALIGNMENT: usize = 64;
 /// A smaller weight saves nothing worth having, and may be folded into a kernel as it is.
-const LEAST_NARROWED_BYTES: usize = 1024;
+const MIN_NARROWED_BYTES: usize = 1024;
 
 /// What follows the header: tensors, each with the type that it is stored in.
 #[derive(Default)]
@@ -126,7 +126,7 @@ pub fn save(engine: &Shared, path: &Path) -> Result<()> {
     };
     let graph = payload.add_bytes(graph)?;
     let stored = weights.iter().map(|(name, tensor)| {
-        let narrow = narrowed.get(name.as_str()).filter(|_| tensor.bytes().len() >= LEAST_NARROWED_BYTES);
+        let narrow = narrowed.get(name.as_str()).filter(|_| tensor.bytes().len() >= MIN_NARROWED_BYTES);
         let [dtype, model_dtype] =
             [narrow, source.weight_types.get(name)].map(|dtype| dtype.copied().unwrap_or(tensor.dtype()));
         payload.add_tensor(name, tensor, dtype, model_dtype)

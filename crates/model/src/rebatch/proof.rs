@@ -83,14 +83,10 @@ impl Distance {
     }
 
     fn between(found: &Tensor, wanted: &Tensor) -> Self {
-        let (mut gap, mut size) = (0.0, 0.0);
-        for (found, wanted) in found.scalars().zip(wanted.scalars()) {
-            let (a, b) = (found.to_f64(), wanted.to_f64());
-            gap += if found == wanted || a.is_nan() && b.is_nan() { 0.0 } else { (a - b).powi(2) };
-            size += if b.is_finite() { b * b } else { 0.0 };
-        }
-        let relative = if gap == 0.0 { 0.0 } else { (gap / size).sqrt() };
-        let is_alike = found.len() == wanted.len() && !relative.is_nan();
+        let pairs =
+            found.scalars().zip(wanted.scalars()).map(|(found, wanted)| (found.to_f64(), wanted.to_f64()));
+        let (relative, is_alike) =
+            (pairs.collect::<truexec_tensor::Difference>().relative_error(), found.len() == wanted.len());
         Self { relative: if is_alike { relative } else { f64::INFINITY }, dtype: wanted.dtype() }
     }
 }
@@ -203,7 +199,7 @@ fn invent(
 ) -> Tensor {
     let (batch, run) = axis.map_or((1, 1), |axis| (shape[axis], shape[axis + 1..].iter().product()));
     let seed = name.bytes().fold(0u64, |hash, byte| hash.wrapping_mul(257) ^ u64::from(byte));
-    let is_mask = name.to_lowercase().contains("mask") || dtype == DType::Bool;
+    let is_mask = truexec_import::is_mask(name) || dtype == DType::Bool;
     let width = shape.last().copied().unwrap_or(1);
     Tensor::from_fn(dtype, shape, |position| {
         let sample = axis.map_or(0, |_| first + position / run % batch);

@@ -1,10 +1,11 @@
 //! Findings about what sets the pace: the host, the copies, the arrivals, or a miscount.
 
 use super::{Code, Finding};
-use crate::load::{Arrivals, Transfers};
+use crate::load::Arrivals;
 use crate::report::Report;
 use crate::samples::Summary;
 use crate::words::{figure, milliseconds};
+use truexec_summary::Transfers;
 
 fn median(summary: &Option<Summary>) -> Option<f64> {
     summary.as_ref().map(|summary| summary.median)

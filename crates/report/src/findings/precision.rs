@@ -3,9 +3,9 @@
 use itertools::Itertools;
 
 use super::{Code, Finding};
-use crate::plan::{KernelSummary, PlanSummary, Precision};
 use crate::report::Report;
 use crate::words::{self, percent};
+use truexec_summary::{KernelSummary, PlanSummary, Precision};
 
 /// Attention and a network's first and last layers stay wide by design, and come to less than this.
 const NOTABLE_SHARE: f64 = 0.10;

@@ -6,10 +6,10 @@ use itertools::Itertools;
 use super::csv::{self, Sheet};
 use super::document::Column::{Number, Text};
 use super::document::{Block, Table, cell};
-use crate::plan::{KernelKind, KernelSummary};
-use crate::profile::{Bound, KernelTime, Profile, Roofline};
+use crate::profile::{Bound, KernelTime, Profile};
 use crate::report::Report;
 use crate::words::{self, count, figure, milliseconds, percent, scaled};
+use truexec_summary::{KernelKind, KernelSummary, Roofline};
 
 type Timed<'a> = (&'a KernelSummary, &'a KernelTime);
 

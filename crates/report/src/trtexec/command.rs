@@ -2,9 +2,11 @@
 //! so a log that has lost either gives the same answer.
 
 use std::collections::HashMap;
+use truexec_tensor::{parse_dims, parse_named_dims};
 
-use crate::load::{Load, Transfers};
-use crate::plan::{Precision, TensorSummary};
+use crate::load::Load;
+use truexec_summary::Transfers;
+use truexec_summary::{Precision, TensorSummary};
 
 #[derive(Default)]
 pub(super) struct Setup {
@@ -112,16 +114,13 @@ impl Setup {
     }
 
     pub(super) fn shapes(&self) -> Vec<TensorSummary> {
-        let pairs = self.value("shapes").or(self.value("optShapes")).unwrap_or_default().split(',');
-        pairs
-            .filter_map(|pair| pair.rsplit_once(':'))
-            .filter_map(|(name, sizes)| input(name, sizes))
-            .collect()
+        let text = self.value("shapes").or(self.value("optShapes")).unwrap_or_default();
+        let shapes = parse_named_dims(text).unwrap_or_default();
+        shapes.into_iter().map(|(name, shape)| TensorSummary::new(name, "", shape)).collect()
     }
 }
 
 /// An input from its name and sizes, such as `1x3x224x224`.
 pub(super) fn input(name: &str, sizes: &str) -> Option<TensorSummary> {
-    let shape: Option<Vec<usize>> = sizes.trim().split('x').map(|size| size.parse().ok()).collect();
-    Some(TensorSummary::new(name.trim().trim_matches(['\'', '\\']), "", shape?))
+    Some(TensorSummary::new(name.trim().trim_matches(['\'', '\\']), "", parse_dims(sizes)?))
 }

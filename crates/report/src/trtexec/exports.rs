@@ -5,10 +5,10 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::layers;
-use crate::load::Transfers;
-use crate::plan::{DeviceKind, KernelSummary};
 use crate::report::Report;
 use crate::samples::{Sample, Samples};
+use truexec_summary::Transfers;
+use truexec_summary::{DeviceKind, KernelSummary};
 
 pub(crate) enum Export {
     /// `--exportTimes`, with the wall time in seconds.

@@ -1,8 +1,8 @@
 //! TensorRT's layers as the kernels of a plan. Their FLOPs and bytes are never told, and stay zero.
 
-use crate::plan::{KernelKind, KernelSummary, PlanSummary, Precision};
 use crate::profile::Profile;
 use crate::report::Report;
+use truexec_summary::{KernelKind, KernelSummary, PlanSummary, Precision};
 
 /// How `Format/Datatype` and the verbose log name the types.
 const TYPE_NAMES: [(&str, Precision); 10] = [

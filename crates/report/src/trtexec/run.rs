@@ -6,10 +6,10 @@ use truexec_stats::samples_needed;
 use super::command::{self, Setup};
 use super::layers;
 use super::messages::{Message, Stage, Topic, number_between};
-use crate::load::Transfers;
-use crate::plan::{DeviceKind, DeviceSummary, KernelSummary, PlanSummary, Precision, TensorSummary};
 use crate::report::{PrecisionSummary, Report};
 use crate::samples::{Samples, Summary};
+use truexec_summary::Transfers;
+use truexec_summary::{DeviceKind, DeviceSummary, KernelSummary, PlanSummary, Precision, TensorSummary};
 
 const MOST_ITEMS: usize = 100_000;
 const MOST_WARNINGS: usize = 3;
@@ -185,8 +185,9 @@ impl Run {
         };
         // The options list them in no fixed order.
         inputs.sort_by(|left, right| left.name.cmp(&right.name));
-        let (device, requested) = (report.device.clone(), report.precision.requested);
-        report.plan = Some(PlanSummary { device, requested, inputs, ..PlanSummary::default() });
+        let plan = report.plan.insert(PlanSummary::default());
+        (plan.device, plan.requested, plan.inputs) =
+            (report.device.clone(), report.precision.requested, inputs);
     }
 
     fn describe_times(&self, report: &mut Report) {

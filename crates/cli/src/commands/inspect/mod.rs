@@ -6,6 +6,7 @@ pub use page::describe_port;
 
 use crate::Status;
 use crate::console::{note, print};
+use crate::flags::Flags;
 use crate::open::ShapeArgs;
 use crate::results::{check_targets, is_standard_output, write};
 use anyhow::Result;
@@ -73,7 +74,7 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
 fn inspect_file(path: &Path, sizes: &ShapeArgs) -> Result<Inspection> {
     let model = Model::load(path)?;
     let (shapes, notes) = match sizes.settle_if_possible(&model)? {
-        Ok((shapes, notes)) => (shapes.0, notes),
+        Ok(settled) => (settled.shapes.0.clone(), settled.notes().map(|note| note.spell(&Flags)).collect()),
         Err(open) => (
             InputShapes::new(),
             vec![format!("FLOPs, hazards and faulty nodes are not known, because {open}")],

@@ -7,50 +7,14 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-pub use truexec_tensor::Precision;
-
-/// The back end that runs an engine.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum DeviceKind {
-    /// The host's processor.
-    #[default]
-    Cpu,
-    /// An NVIDIA GPU.
-    Cuda,
-}
-
-/// The device that an engine runs on.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct DeviceSummary {
-    /// The back end.
-    pub kind: DeviceKind,
-    /// The product name, such as `NVIDIA H200`.
-    pub name: String,
-    /// The CUDA ordinal of a GPU.
-    pub index: Option<usize>,
-    /// A GPU's architecture, such as `sm_90`.
-    pub architecture: Option<String>,
-    /// The CUDA version that a GPU's driver supports, such as `13.0`.
-    pub driver: Option<String>,
-}
-
-impl DeviceSummary {
-    /// A device of which only the kind and the name are known.
-    pub fn new(kind: DeviceKind, name: impl Into<String>) -> Self {
-        Self { kind, name: name.into(), ..Self::default() }
-    }
-}
+use crate::{DeviceSummary, Precision};
 
 /// What sort of work a kernel does.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum KernelKind {
-    /// A matrix product with its epilogue.
+    /// A GEMM with its epilogue.
     MatMul,
     /// A convolution with its epilogue.
     Conv,
@@ -79,7 +43,7 @@ impl KernelKind {
         }
     }
 
-    /// Whether the kernel is made of matrix products, which is the work that a precision applies to.
+    /// Whether the kernel is made of GEMMs, which is the work that a precision applies to.
     pub fn is_heavy(self) -> bool {
         matches!(self, Self::MatMul | Self::Conv | Self::Attention)
     }
@@ -117,7 +81,8 @@ impl KernelSummary {
     }
 
     /// How a sentence refers to it: by its ONNX nodes, which the user knows, if it has any.
-    pub(crate) fn label(&self) -> String {
+    #[doc(hidden)]
+    pub fn label(&self) -> String {
         match self.nodes.as_slice() {
             [] => self.name.clone(),
             [only] => only.clone(),
@@ -177,7 +142,8 @@ pub struct PlanSummary {
 
 impl PlanSummary {
     /// Whether an engine wrote it. One pieced together from trtexec's files has no batch, FLOPs or bytes.
-    pub(crate) fn is_complete(&self) -> bool {
+    #[doc(hidden)]
+    pub fn is_complete(&self) -> bool {
         self.batch > 0 || self.flops() > 0
     }
 
@@ -186,7 +152,7 @@ impl PlanSummary {
         self.kernels.iter().fold(0, |total, kernel| total.saturating_add(kernel.flops))
     }
 
-    /// The kernels that a requested precision applies to: the matrix products, or all the kernels of a
+    /// The kernels that a requested precision applies to: the GEMMs, or all the kernels of a
     /// plan that has none. Element-wise arithmetic is FP32 in every mode, so it says nothing.
     pub fn arithmetic_kernels(&self) -> impl Iterator<Item = &KernelSummary> {
         let has_heavy = self.kernels.iter().any(|kernel| kernel.kind.is_heavy());
@@ -200,7 +166,7 @@ impl PlanSummary {
 }
 
 /// Sums the amounts of each precision and divides by the total. Precisions with no amount are left out.
-pub(crate) fn shares(amounts: impl Iterator<Item = (Precision, f64)>) -> BTreeMap<Precision, f64> {
+pub fn shares(amounts: impl Iterator<Item = (Precision, f64)>) -> BTreeMap<Precision, f64> {
     let mut sums = BTreeMap::new();
     for (precision, amount) in amounts.filter(|&(_, amount)| amount > 0.0) {
         *sums.entry(precision).or_insert(0.0) += amount;
