@@ -1,10 +1,8 @@
 //! Compiled plans against the naive evaluator, on the device that `TRUEXEC_TEST_DEVICE` names.
 
-mod kernels;
-
 use anyhow::{Context, Result, ensure};
 use libtest_mimic::{Arguments, Trial};
-use truexec_engine::{BuildOptions, Compiled, Device};
+use truexec_engine::{BuildOptions, Compiled, Device, DeviceKind};
 use truexec_ir::{Value, evaluate};
 use truexec_report::Precision;
 use truexec_tensor::{DType, Tensor};
@@ -18,6 +16,7 @@ fn main() -> Result<()> {
         let device = device.clone();
         Trial::test(name, move || test(&device).map_err(|error| format!("{error:#}").into()))
     };
+    let is_cpu = device.summary().kind == DeviceKind::Cpu;
     let cases = truexec_tests::cases().into_iter();
     let mut trials: Vec<_> =
         cases.map(|case| trial(&case.name.clone(), Box::new(move |device| run(&case, device)))).collect();
@@ -30,20 +29,27 @@ fn main() -> Result<()> {
             "scatter/out_of_range",
             Box::new(|device| out_of_range(device, |sketch, x, at| sketch.scatter(None, x, at, x))),
         ),
-        trial("kernels/agree_with_the_cpu", Box::new(kernels_agree_with_the_cpu)),
+        trial("kernels/agree_with_the_cpu", Box::new(kernels_agree_with_the_cpu))
+            .with_ignored_flag(is_cpu)
+            .with_kind(if is_cpu { "needs a GPU" } else { "" }),
     ]);
-    trials.extend(kernels::TESTS.map(|(name, test)| trial(name, Box::new(move |_| test()))));
-    let [shard, shards] = shard()?;
-    libtest_mimic::run(&Arguments::from_args(), trials.into_iter().skip(shard).step_by(shards).collect())
+    let Shard { index, count } = shard()?;
+    libtest_mimic::run(&Arguments::from_args(), trials.into_iter().skip(index).step_by(count).collect())
         .exit()
 }
 
+struct Shard {
+    index: usize,
+    count: usize,
+}
+
 /// `TRUEXEC_TEST_SHARD`, such as `0/8`, leaves this process the first of every eight tests.
-fn shard() -> Result<[usize; 2]> {
-    let Ok(text) = std::env::var("TRUEXEC_TEST_SHARD") else { return Ok([0, 1]) };
-    let numbers =
-        text.split_once('/').and_then(|(shard, all)| Some([shard.parse().ok()?, all.parse().ok()?]));
-    numbers.filter(|[shard, all]| shard < all).context("write TRUEXEC_TEST_SHARD like 0/8")
+fn shard() -> Result<Shard> {
+    let Ok(text) = std::env::var("TRUEXEC_TEST_SHARD") else { return Ok(Shard { index: 0, count: 1 }) };
+    let numbers = text
+        .split_once('/')
+        .and_then(|(index, count)| Some(Shard { index: index.parse().ok()?, count: count.parse().ok()? }));
+    numbers.filter(|shard| shard.index < shard.count).context("write TRUEXEC_TEST_SHARD like 0/8")
 }
 
 /// `TRUEXEC_TEST_ARCHITECTURE`, such as `80`, keeps a GPU to that architecture's instructions.
@@ -77,8 +83,8 @@ fn out_of_range(device: &Device, index: fn(&mut Sketch, Value, Value) -> Result<
 }
 
 fn kernels_agree_with_the_cpu(device: &Device) -> Result<()> {
-    let wanted = ["attention/two_layers/fp16", "concat/in_place/fp16"];
-    for case in truexec_tests::cases().iter().filter(|case| wanted.contains(&case.name.as_str())) {
+    for name in ["attention/two_layers/fp16", "concat/in_place/fp16"] {
+        let case = truexec_tests::case(name)?;
         let (graph, inputs) = case.graph()?;
         let compiled = Compiled::new(&graph, device, &restricted(case.options())?)?;
         let checks = compiled.check_kernels(&inputs)?;

@@ -123,11 +123,13 @@ fn run(
             _ => bail!("a host cannot supply {field:?}"),
         })?;
         // SAFETY: this is the signature that `EXPORT` gives, and every pointer is to a buffer of the plan's size.
-        unsafe {
-            let function = library
-                .get::<unsafe extern "C" fn(*const u8, u32, u32)>(format!("launch_k{number}_{kernel}"))?;
-            function(parameter.as_ptr(), launch.grid.blocks as u32, launch.grid.threads as u32);
-        }
+        let early_stores = unsafe {
+            let function = library.get::<unsafe extern "C" fn(*const u8, u32, u32) -> u32>(format!(
+                "launch_k{number}_{kernel}"
+            ))?;
+            function(parameter.as_ptr(), launch.grid.ctas as u32, launch.grid.threads as u32)
+        };
+        ensure!(early_stores == 0, "the {} stores before it waits", plan.kernels[kernel].work);
     }
     ensure!(fault == [0; 3], "an index was out of range");
     let outputs = plan.buffers.iter().zip(own).filter_map(|(buffer, chunks)| {

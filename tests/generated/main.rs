@@ -2,11 +2,12 @@
 
 mod host;
 mod nvrtc;
+mod tactics;
 
 use libtest_mimic::{Arguments, Trial};
 
 fn main() {
-    let trials = nvrtc::trials().into_iter().chain(host::trials()).collect();
+    let trials = [tactics::trials, nvrtc::trials, host::trials].iter().flat_map(|trials| trials()).collect();
     libtest_mimic::run(&Arguments::from_args(), trials).exit()
 }
 

@@ -15,7 +15,9 @@ const SAMPLED: usize = 17;
 pub fn trials() -> Vec<Trial> {
     let missing = Nvrtc::get().is_err().then_some("NVRTC");
     let sampled = if std::env::var_os("TRUEXEC_TEST_ALL_KERNELS").is_some() { 1 } else { SAMPLED };
-    let mut trials = Vec::new();
+    let mut trials = vec![crate::trial("nvrtc/named_cases_exist".into(), None, || {
+        EVERYWHERE.iter().chain(&FROM_ADA).try_for_each(|name| truexec_tests::case(name).map(drop))
+    })];
     for architecture in [75, 80, 86, 87, 89, 90, 100, 120] {
         for (number, case) in truexec_tests::cases().into_iter().enumerate() {
             let name = case.name.as_str();

@@ -1,4 +1,4 @@
-// Lets the kernels that use no tensor cores compile and run on the host. A block's threads are fibers
+// Lets the kernels that use no tensor cores compile and run on the host. A CTA's threads are fibers
 // that take turns wherever one would wait for another.
 
 #undef _FORTIFY_SOURCE  // it forbids jumps between stacks
@@ -15,6 +15,11 @@
 
 struct Coordinate { unsigned x; };
 static Coordinate threadIdx, blockIdx;
+
+// Under PDL, a store before the wait would race with the kernel before.
+constexpr int MAX_THREADS = 1024;
+static bool has_waited[MAX_THREADS];
+static unsigned early_stores;
 
 template <class To, class From> To with_bits_of(From from) {
   To to;
@@ -34,9 +39,10 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   return word;
 }
 
-inline void admit_next_kernel() {}
-inline void await_previous_kernel() {}
+inline void pdl_trigger() {}
+inline void pdl_wait() { has_waited[threadIdx.x] = true; }
 template <int BYTES> void write_if(bool condition, void* to, const void* from) {
+  early_stores += !has_waited[threadIdx.x];
   if (condition) memcpy(to, from, BYTES);
 }
 inline float widen_half(unsigned word, int lane) {
@@ -57,13 +63,13 @@ inline float fast_tanh(float x) { return tanhf(x); }
 
 namespace fibers {
 
-constexpr int MOST = 1024, STACK_BYTES = 256 << 10;
-static jmp_buf places[MOST], scheduler;
-static bool is_done[MOST];
+constexpr int STACK_BYTES = 256 << 10;
+static jmp_buf places[MAX_THREADS], scheduler;
+static bool is_done[MAX_THREADS];
 static unsigned count;
 static void (*kernel)(const void*);
 static const void* parameter;
-static unsigned long long lanes[MOST];
+static unsigned long long lanes[MAX_THREADS];
 
 inline void yield() {
   if (!_setjmp(places[threadIdx.x])) _longjmp(scheduler, 1);
@@ -79,7 +85,7 @@ struct Barrier {
   }
 };
 
-static Barrier block, warps[MOST / 32];
+static Barrier block, warps[MAX_THREADS / 32];
 
 inline void thread() {
   for (;;) yield(), kernel(parameter), is_done[threadIdx.x] = true;
@@ -104,6 +110,7 @@ inline void launch(void (*function)(const void*), const void* argument, unsigned
   for (; count < threads; count++) start(count);
   for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
     memset(is_done, 0, sizeof is_done);
+    memset(has_waited, 0, sizeof has_waited);
     for (bool goes_on = true; goes_on;) {
       goes_on = false;
       for (unsigned number = 0; number < threads; number++) {
@@ -139,7 +146,8 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
 }
 
 #define EXPORT(name)                                                                                  \
-  extern "C" void launch_##name(const void* parameter, unsigned blocks, unsigned threads) {           \
-    fibers::threads = threads;                                                                        \
+  extern "C" unsigned launch_##name(const void* parameter, unsigned blocks, unsigned threads) {       \
+    fibers::threads = threads, early_stores = 0;                                                                      \
     fibers::launch([](const void* p) { name::kernel(*(const name::Params*)p); }, parameter, blocks, threads); \
+    return early_stores;                                                                              \
   }

@@ -59,7 +59,7 @@ fn biased(sketch: &mut Sketch, scores: Value) -> Result<Value> {
     sketch.map(ScalarOp::Add, &[scores, bias])
 }
 
-/// Every hundred keys, the scores leap beyond what a weight could hold under the peak so far.
+/// Every hundred keys, the scores leap beyond what a weight could hold under the row max so far.
 fn rising(sketch: &mut Sketch, scores: Value) -> Result<Value> {
     let keys = sketch.shape(scores)[3];
     let stairs =

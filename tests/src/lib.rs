@@ -1,9 +1,9 @@
 //! The graphs that every back end is tested on, and the rule by which results are judged.
 
 mod attention;
+mod gemms;
 mod judge;
 mod norms;
-mod products;
 mod random;
 mod scalars;
 mod sketch;
@@ -12,7 +12,7 @@ mod structure;
 pub use judge::judge;
 pub use sketch::Sketch;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use truexec_engine::{BuildOptions, Device};
 use truexec_ir::{Graph, Value};
 use truexec_plan::Plan;
@@ -66,10 +66,15 @@ impl Case {
 
 /// Every case.
 pub fn cases() -> Vec<Case> {
-    [products::cases, attention::cases, norms::cases, structure::cases, scalars::cases, random::cases]
+    [gemms::cases, attention::cases, norms::cases, structure::cases, scalars::cases, random::cases]
         .iter()
         .flat_map(|cases| cases())
         .collect()
+}
+
+/// The case of this name.
+pub fn case(name: &str) -> Result<Case> {
+    cases().into_iter().find(|case| case.name == name).with_context(|| format!("there is no case {name}"))
 }
 
 /// The device that `TRUEXEC_TEST_DEVICE` names, or the CPU.

@@ -10,7 +10,7 @@ use truexec_report::Precision;
 use truexec_tensor::DType;
 
 const GRAPHS: usize = 150;
-const MOST_ELEMENTS: usize = 6000;
+const MAX_ELEMENTS: usize = 6000;
 
 /// `TRUEXEC_TEST_GRAPHS` asks for another number of graphs.
 pub fn cases() -> Vec<Case> {
@@ -35,7 +35,7 @@ fn graph(sketch: &mut Sketch) -> Result<Vec<Value>> {
         let reach = if sketch.rng.u8(..4) == 0 { values.len() } else { 2 };
         let x = values[values.len() - 1 - sketch.rng.usize(..reach)];
         let result = step(sketch, x, &values)?;
-        if sketch.graph()[result].elements() <= MOST_ELEMENTS && !sketch.shape(result).is_empty() {
+        if sketch.graph()[result].elements() <= MAX_ELEMENTS && !sketch.shape(result).is_empty() {
             values.push(result);
         }
     }

@@ -80,7 +80,7 @@ impl Sketch {
         self.weight(&name, tensor)
     }
 
-    /// Floats that enter the multipliers of the sketch's precision unchanged: in 8 bits, dequantized data.
+    /// Floats that enter the MMAs of the sketch's precision unchanged: in 8 bits, dequantized data.
     ///
     /// A weight has a scale for each position on its first axis.
     pub fn operand(&mut self, shape: &[usize], is_weight: bool) -> Result<Value> {
@@ -115,8 +115,8 @@ impl Sketch {
     /// A matmul with a bias, whose results are about as large as its input.
     pub fn linear(&mut self, x: Value, columns: usize) -> Result<Value> {
         let last = self.shape(x).len() - 1;
-        let depth = self.shape(x)[last];
-        let weights = self.weights(&[depth, columns], (2.0 / depth as f64).sqrt());
+        let k = self.shape(x)[last];
+        let weights = self.weights(&[k, columns], (2.0 / k as f64).sqrt());
         let product = self.matmul(x, weights)?;
         self.per_channel(ScalarOp::Add, product, last)
     }
@@ -187,8 +187,8 @@ impl Sketch {
     ) -> Result<Value> {
         let [queries, keys, values] = operands.map(|operand| self.split_heads(operand, heads));
         let (queries, shape) = (queries?, self.shape(operands[0]).to_vec());
-        let products = self.matmul_transposed(queries, keys?)?;
-        let scores = self.map_scalar(ScalarOp::Mul, products, (heads as f64 / shape[2] as f64).sqrt())?;
+        let qk = self.matmul_transposed(queries, keys?)?;
+        let scores = self.map_scalar(ScalarOp::Mul, qk, (heads as f64 / shape[2] as f64).sqrt())?;
         let scores = mask(self, scores)?;
         let weights = self.softmax(scores, &[3])?;
         let mixed = self.matmul(weights, values?)?;
@@ -225,14 +225,14 @@ impl Sketch {
         let sum = self.map(ScalarOp::Add, &[projected, x])?;
         let x = self.norm(sum, &[2], 1e-5)?;
 
-        let wide = self.linear(x, 4 * channels)?;
-        let gelu = self.gelu(wide)?;
-        let narrow = self.linear(gelu, channels)?;
-        let sum = self.map(ScalarOp::Add, &[narrow, x])?;
+        let up = self.linear(x, 4 * channels)?;
+        let gelu = self.gelu(up)?;
+        let down = self.linear(gelu, channels)?;
+        let sum = self.map(ScalarOp::Add, &[down, x])?;
         self.norm(sum, &[2], 1e-5)
     }
 
-    /// A bottleneck block of ResNet. It has a projection on its shortcut if it changes the shape.
+    /// A bottleneck block of ResNet. It has a projection on its residual if it changes the shape.
     pub fn residual_block(&mut self, x: Value, outputs: usize, stride: usize) -> Result<Value> {
         let mut y = x;
         for (taps, stride) in [(1, 1), (3, stride)] {
@@ -240,9 +240,9 @@ impl Sketch {
             y = self.map_scalar(ScalarOp::Max, y, 0.0)?;
         }
         y = self.conv_norm(y, outputs, 1, 1, 1)?;
-        let shortcut =
+        let residual =
             if self.shape(x) == self.shape(y) { x } else { self.conv_norm(x, outputs, 1, stride, 1)? };
-        let sum = self.map(ScalarOp::Add, &[y, shortcut])?;
+        let sum = self.map(ScalarOp::Add, &[y, residual])?;
         self.map_scalar(ScalarOp::Max, sum, 0.0)
     }
 }

@@ -19,7 +19,7 @@ const VECTOR_BYTES: usize = 16;
 /// A batch, a row and a column.
 pub type Point = [Index; 3];
 
-/// Points that are evaluated together, the lanes, and what is known at each so far.
+/// Points that are evaluated together, the lanes of a vector, and what is known at each so far.
 pub struct Frame {
     points: Vec<Point>,
     values: HashMap<Register, Vec<String>>,
@@ -254,9 +254,9 @@ impl<'a, 'source> Body<'a, 'source> {
     ) -> (usize, Vec<String>) {
         let addresses = frame.at_each_lane(address);
         let are_vectors = |&lanes: &usize| {
-            let is_vector = |run: &[Index]| {
-                run[0].is_multiple_of(lanes)
-                    && (0..lanes).all(|lane| run.get(lane) == Some(&(run[0].clone() + lane as i64)))
+            let is_vector = |vector: &[Index]| {
+                vector[0].is_multiple_of(lanes)
+                    && (0..lanes).all(|lane| vector.get(lane) == Some(&(vector[0].clone() + lane as i64)))
             };
             addresses.chunks(lanes).all(is_vector)
         };
@@ -276,7 +276,7 @@ impl<'a, 'source> Body<'a, 'source> {
         let (kind, suffix) = if is_long(index) { ("i64", "ll") } else { ("int", "") };
         let mut terms = Vec::new();
         for (atom, factor) in index.terms() {
-            let is_stride = matches!(atom, Atom::Var(var) if self.variables[var.id] != "run");
+            let is_stride = matches!(atom, Atom::Var(var) if self.variables[var.id] != "access");
             let factor = match (self.lifts_strides && is_stride && *factor != 1, is_long(index)) {
                 (true, false) => self.source.parameters.lifted(Field::Int(*factor as i32)),
                 (true, true) => self.source.parameters.lifted(Field::Long(*factor)),
@@ -308,6 +308,6 @@ impl<'a, 'source> Body<'a, 'source> {
 
 /// Whether 32 bits may not hold every partial sum.
 fn is_long(index: &Index) -> bool {
-    let (least, greatest) = index.range();
-    least.abs().max(greatest.abs()).max(index.offset().abs()) >= 1 << 30
+    let (min, max) = index.range();
+    min.abs().max(max.abs()).max(index.offset().abs()) >= 1 << 30
 }

@@ -4,7 +4,7 @@
 //! reduction to the next; a long one is read again for each.
 
 use crate::body::{Body, Frame, counter_type, is_direct_load};
-use crate::epilogue::greatest_lanes;
+use crate::epilogue::vector_width;
 use crate::scalar::{held_type, literal, operation};
 use crate::source::Source;
 use crate::{Field, Generator, Grid, Launch, Tactic};
@@ -14,13 +14,13 @@ use truexec_ir::{Atom, Index, ReduceOp};
 use truexec_plan::{Action, COLUMN, Fused, Program, ROW, Register};
 
 /// The most points that one thread holds at once.
-const MOST_UNROLLED: usize = 96;
+const MAX_UNROLLED: usize = 96;
 /// Up to this many points, a thread issues all its loads before it uses any.
-const MOST_PRELOADED: usize = 32;
+const MAX_PRELOADED: usize = 32;
 
 /// How a domain is dealt to threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Spread {
+pub struct Config {
     /// Whether a thread's lanes, and neighbouring threads, take neighbouring rows and not columns.
     is_across: bool,
     lanes: usize,
@@ -29,16 +29,20 @@ pub struct Spread {
     is_unrolled: bool,
 }
 
-const PLAIN: Spread = Spread { is_across: true, lanes: 1, group: 1, is_unrolled: false };
+const PLAIN: Config = Config { is_across: true, lanes: 1, group: 1, is_unrolled: false };
 
-impl fmt::Display for Spread {
+impl fmt::Display for Config {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} {} a thread", self.lanes, if self.is_across { "rows" } else { "columns" })?;
-        if self.group > 1 { write!(formatter, ", {} threads a row", self.group) } else { Ok(()) }
+        let Self { lanes, group, .. } = self;
+        match (self.is_across, group) {
+            (true, 1) => write!(formatter, "thread per row, v{lanes}"),
+            (true, _) => write!(formatter, "column reduce v{lanes} t{group}"),
+            (false, _) => write!(formatter, "row reduce v{lanes} t{group}"),
+        }
     }
 }
 
-impl Spread {
+impl Config {
     /// The lanes along rows and along columns.
     fn shape(self) -> [usize; 2] {
         if self.is_across { [self.lanes, 1] } else { [1, self.lanes] }
@@ -58,11 +62,11 @@ pub fn tactics(generator: &Generator, fused: &Fused) -> Vec<Tactic> {
     let accesses = program.loads().chain(program.stores()).collect_vec();
     let narrowest = accesses.iter().map(|(buffer, _)| generator.buffers[buffer.0].dtype.size()).min();
     let widest = (16 / narrowest.unwrap_or(4)).clamp(2, 8);
-    let spread = |is_across, lanes, group| {
-        let spread = Spread { is_across, lanes, group, is_unrolled: false };
-        Spread { is_unrolled: spread.turns(*columns) * lanes <= MOST_UNROLLED, ..spread }
+    let config = |is_across, lanes, group| {
+        let config = Config { is_across, lanes, group, is_unrolled: false };
+        Config { is_unrolled: config.turns(*columns) * lanes <= MAX_UNROLLED, ..config }
     };
-    let enough_threads = generator.machine.multiprocessors * 1024;
+    let enough_threads = generator.machine.sm_count * 1024;
     let moves_along = |(_, address): &&(_, &Index)| address.uses(COLUMN) && address.uses(ROW);
     let is_contiguous = |(_, address): &(_, &Index)| {
         address.substitute(&|var| i64::from(var.id == COLUMN).into()).offset()
@@ -70,25 +74,24 @@ pub fn tactics(generator: &Generator, fused: &Fused) -> Vec<Tactic> {
     };
     let is_along = *columns >= 8 && accesses.iter().filter(moves_along).all(is_contiguous);
 
-    let spreads = if *columns == 1 {
-        let lanes =
-            periods(program).filter(|period| rows % period == 0).chain([greatest_lanes(*rows, widest)]);
-        lanes.map(|lanes| spread(true, lanes, 1)).collect_vec()
+    let configs = if *columns == 1 {
+        let lanes = periods(program).filter(|period| rows % period == 0).chain([vector_width(*rows, widest)]);
+        lanes.map(|lanes| config(true, lanes, 1)).collect_vec()
     } else if is_along {
-        let lanes = greatest_lanes(*columns, widest);
+        let lanes = vector_width(*columns, widest);
         let whole = (columns / lanes).next_power_of_two();
         let turns: &[usize] = if rows * whole > enough_threads { &[4, 2, 1] } else { &[1, 2] };
-        turns.iter().map(|turns| spread(false, lanes, (whole / turns).clamp(1, 1024))).collect()
+        turns.iter().map(|turns| config(false, lanes, (whole / turns).clamp(1, 1024))).collect()
     } else {
-        let lanes = greatest_lanes(*rows, widest);
+        let lanes = vector_width(*rows, widest);
         let wanted = (enough_threads / (rows / lanes)).min(columns / 4).clamp(1, 64).next_power_of_two();
-        let alone = (*columns <= 256).then(|| spread(true, lanes, 1));
-        [spread(true, lanes, wanted), spread(true, lanes.div_ceil(2), wanted)]
+        let alone = (*columns <= 256).then(|| config(true, lanes, 1));
+        [config(true, lanes, wanted), config(true, lanes.div_ceil(2), wanted)]
             .into_iter()
             .chain(alone)
             .collect()
     };
-    spreads.into_iter().unique().map(Tactic::Spread).collect()
+    configs.into_iter().unique().map(Tactic::Fused).collect()
 }
 
 /// Short periods of the rows, such as a pixel's channels. A thread that takes a whole one needs no division within it.
@@ -111,35 +114,35 @@ fn periods(program: &Program) -> impl Iterator<Item = usize> {
 }
 
 pub fn launch(generator: &Generator, fused: &Fused, tactic: Tactic) -> Launch {
-    let spread = if let Tactic::Spread(spread) = tactic { spread } else { PLAIN };
-    let (threads, row_runs) = (spread.threads(), fused.rows / spread.shape()[0]);
-    let rows_in_block = threads / spread.group;
-    let blocks = row_runs.div_ceil(rows_in_block);
+    let config = if let Tactic::Fused(config) = tactic { config } else { PLAIN };
+    let (threads, row_runs) = (config.threads(), fused.rows / config.shape()[0]);
+    let rows_per_cta = threads / config.group;
+    let ctas = row_runs.div_ceil(rows_per_cta);
     let mut source = Source::new(generator);
     source.parameters.add("backwards", Field::Backwards);
     source.constants([("THREADS", threads)]);
-    source.append(include_str!("cuda/combine.cu"));
+    source.append(include_str!("cuda/block_reduce.cu"));
 
     let mut body = Body::new(&mut source, &fused.program, false);
-    let (member, local, stride) = match spread.is_across {
-        true => (format!("/ {rows_in_block}"), format!("% {rows_in_block}"), rows_in_block),
-        false => (format!("% {}", spread.group), format!("/ {}", spread.group), 1),
+    let (member, local, stride) = match config.is_across {
+        true => (format!("/ {rows_per_cta}"), format!("% {rows_per_cta}"), rows_per_cta),
+        false => (format!("% {}", config.group), format!("/ {}", config.group), 1),
     };
     let counter = counter_type(row_runs);
-    body.line("admit_next_kernel();");
-    body.line(format!("const u32 block = in_turn(blockIdx.x, {blocks}, p.backwards);"));
+    body.line("pdl_trigger();");
+    body.line(format!("const u32 cta = serpentine(blockIdx.x, {ctas}, p.backwards);"));
     body.line(format!("const int member = threadIdx.x {member};"));
-    body.line(format!("const {counter} wanted = ({counter})block * {rows_in_block} + threadIdx.x {local};"));
-    body.line(format!("const {counter} row = lesser<{counter}>(wanted, {});", row_runs - 1));
+    body.line(format!("const {counter} wanted = ({counter})cta * {rows_per_cta} + threadIdx.x {local};"));
+    body.line(format!("const {counter} row = minimum<{counter}>(wanted, {});", row_runs - 1));
     let row = body.variable("row", row_runs);
-    let mut writer = Writer { generator, fused, spread, stride, row, totals: Vec::new(), kept: Vec::new() };
+    let mut writer = Writer { generator, fused, config, stride, row, totals: Vec::new(), kept: Vec::new() };
     writer.start(&mut body);
     for reductions in passes(&fused.program) {
         writer.reduce(&mut body, &reductions);
     }
     writer.store(&mut body);
     body.finish("KERNEL(THREADS, 1)");
-    source.finish(Grid::new(blocks, threads))
+    source.finish(Grid::new(ctas, threads))
 }
 
 /// The reductions, grouped so that each group needs only the results of earlier ones.
@@ -164,7 +167,7 @@ type Turn = (Frame, Option<String>);
 struct Writer<'a> {
     generator: &'a Generator<'a>,
     fused: &'a Fused,
-    spread: Spread,
+    config: Config,
     /// The distance between the threads of a group.
     stride: usize,
     row: Index,
@@ -175,7 +178,7 @@ struct Writer<'a> {
 
 impl Writer<'_> {
     fn frame(&self, column_run: &Index) -> Frame {
-        let [down, across] = self.spread.shape().map(|lanes| lanes as i64);
+        let [down, across] = self.config.shape().map(|lanes| lanes as i64);
         let point = |(y, x)| [Index::default(), self.row.clone() * down + y, column_run.clone() * across + x];
         let mut frame = Frame::new((0..down).cartesian_product(0..across).map(point).collect());
         self.totals.iter().for_each(|(register, values)| frame.set(*register, values.clone()));
@@ -183,22 +186,22 @@ impl Writer<'_> {
     }
 
     fn column_runs(&self) -> usize {
-        self.fused.columns / self.spread.shape()[1]
+        self.fused.columns / self.config.shape()[1]
     }
 
     /// Sets up an unrolled row, and waits for the kernel before. Constants are loaded ahead of that.
     fn start(&mut self, body: &mut Body) {
-        let (runs, group, program) = (self.column_runs(), self.spread.group, &self.fused.program);
-        for first in (0..runs).step_by(group).filter(|_| self.spread.is_unrolled) {
+        let (runs, group, program) = (self.column_runs(), self.config.group, &self.fused.program);
+        for first in (0..runs).step_by(group).filter(|_| self.config.is_unrolled) {
             let (run, condition) = if first + group <= runs {
                 (body.variable("member", group) + first as i64, None)
             } else {
-                let name = body.name("int", format!("least(member + {first}, {})", runs - 1));
+                let name = body.name("int", format!("imin(member + {first}, {})", runs - 1));
                 (body.variable(&name, runs), Some(format!("member < {}", runs - first)))
             };
             self.kept.push((self.frame(&run), condition));
         }
-        let preloads = self.kept.len() * self.spread.lanes <= MOST_PRELOADED;
+        let preloads = self.kept.len() * self.config.lanes <= MAX_PRELOADED;
         for are_constant in [true, false] {
             for (register, instruction) in
                 program.iter().filter(|(register, _)| is_direct_load(program, *register))
@@ -211,16 +214,16 @@ impl Writer<'_> {
                     .for_each(|(frame, _)| _ = body.load(frame, register));
             }
             if are_constant {
-                body.line("await_previous_kernel();");
+                body.line("pdl_wait();");
             }
         }
     }
 
     fn each_turn(&mut self, body: &mut Body, mut visit: impl FnMut(&mut Body, &mut Turn)) {
-        if self.spread.is_unrolled {
+        if self.config.is_unrolled {
             return self.kept.iter_mut().for_each(|turn| visit(body, turn));
         }
-        let (runs, group) = (self.column_runs(), self.spread.group);
+        let (runs, group) = (self.column_runs(), self.config.group);
         let run = body.variable("column", runs);
         let head =
             format!("for ({} column = member; column < {runs}; column += {group})", counter_type(runs));
@@ -228,7 +231,7 @@ impl Writer<'_> {
     }
 
     fn reduce(&mut self, body: &mut Body, reductions: &[(Register, ReduceOp, Register)]) {
-        let (program, [down, _]) = (&self.fused.program, self.spread.shape());
+        let (program, [down, _]) = (&self.fused.program, self.config.shape());
         let step = |register: Register, op: ReduceOp, x: &str, y: &str| {
             operation(op.step(), &[x, y], program[register].dtype, program[register].dtype, false)
         };
@@ -257,11 +260,11 @@ impl Writer<'_> {
             }
         });
         for &(register, op, _) in reductions {
-            let (kind, group, stride) = (held_type(program[register].dtype), self.spread.group, self.stride);
+            let (kind, group, stride) = (held_type(program[register].dtype), self.config.group, self.stride);
             let step =
                 format!("[]({kind} x, {kind} y) -> {kind} {{ return {}; }}", step(register, op, "x", "y"));
             if group > 1 {
-                body.line(format!("combine<{group}, {stride}>(total{}, {step});", register.0));
+                body.line(format!("all_reduce<{group}, {stride}>(total{}, {step});", register.0));
             }
             let values = (0..down).map(|lane| total(register, lane)).collect_vec();
             self.kept.iter_mut().for_each(|(frame, _)| frame.set(register, values.clone()));

@@ -19,21 +19,21 @@ pub struct Launch {
 /// The threads of a launch, all along `x`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Grid {
-    /// The number of blocks.
-    pub blocks: usize,
-    /// The threads of a block.
+    /// The number of CTAs.
+    pub ctas: usize,
+    /// The threads of a CTA.
     pub threads: usize,
-    /// A block's dynamic shared memory.
+    /// A CTA's dynamic shared memory.
     pub shared_bytes: usize,
-    /// The blocks of a cluster.
+    /// The CTAs of a cluster.
     pub cluster: usize,
-    /// Whether blocks loop over the work, so that only as many need be launched as run at once.
+    /// Whether CTAs loop over the work, so that only as many need be launched as run at once.
     pub is_persistent: bool,
 }
 
 impl Grid {
-    pub(crate) fn new(blocks: usize, threads: usize) -> Self {
-        Self { blocks, threads, shared_bytes: 0, cluster: 1, is_persistent: false }
+    pub(crate) fn new(ctas: usize, threads: usize) -> Self {
+        Self { ctas, threads, shared_bytes: 0, cluster: 1, is_persistent: false }
     }
 }
 

@@ -2,60 +2,81 @@
 //!
 //! [`Generator::tactics`] lists the ways to run a kernel, and [`Generator::launch`] spells one out. A
 //! kernel's text is hand-written templates from `cuda/`, after definitions generated from its programs.
-//! Addresses, scales and a heavy kernel's sizes are parameters, so that layers share their text.
+//! Addresses, scales and a GEMM's sizes are parameters, so that layers share their text.
 
 mod attention;
 mod body;
 mod epilogue;
 mod fused;
 mod gates;
+mod gemm;
 mod launch;
 mod parameters;
-mod product;
+mod rows;
 mod scalar;
-mod sequential;
 mod source;
 mod tactic;
-mod warpgroup;
+mod wgmma;
 
 pub use launch::{Grid, KERNEL_NAME, Launch};
-pub use parameters::{Field, MapAxis, MapWindow, TensorMap};
+pub use parameters::{Field, Im2colAxis, MapAxis, TensorMap};
 pub use scalar::storage_type;
 pub use tactic::Tactic;
 
-use truexec_plan::{Buffer, Plan, Work};
+use truexec_plan::{Buffer, Plan, Precision, Work};
 
 /// What code is generated for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Machine {
     /// The compute capability whose instructions may be used: 90 for Hopper.
     pub architecture: u32,
-    /// The number of multiprocessors.
-    pub multiprocessors: usize,
-    /// The most shared memory that a block may have.
+    /// The number of SMs.
+    pub sm_count: usize,
+    /// The most shared memory that a CTA may have.
     pub shared_bytes: usize,
 }
 
 impl Machine {
     /// A GPU of this architecture, with the shared memory that all of its kind have.
-    pub fn new(architecture: u32, multiprocessors: usize) -> Self {
+    pub fn new(architecture: u32, sm_count: usize) -> Self {
         let kibibytes = match architecture {
             ..80 => 64,
             80 | 87 => 163,
             90..120 => 227,
             _ => 99,
         };
-        Self { architecture, multiprocessors, shared_bytes: kibibytes << 10 }
+        Self { architecture, sm_count, shared_bytes: kibibytes << 10 }
     }
 
     /// Only Hopper has `wgmma`; its successors do not.
-    fn has_warpgroups(self) -> bool {
+    fn has_wgmma(self) -> bool {
         self.architecture == 90
     }
 
-    /// The shared memory of each of `blocks` blocks on one multiprocessor. The driver keeps 1 KiB for each.
-    fn shared_bytes_each(self, blocks: usize) -> usize {
-        (self.shared_bytes + 1024) / blocks - 1024
+    /// Whether `mma.sync` multiplies in `precision` on tensor cores. Data-centre Blackwell takes its FP8 form,
+    /// but converts the operands and multiplies in FP16; see [`Machine::executed`].
+    fn has_mma(self, precision: Precision) -> bool {
+        match precision {
+            Precision::Fp16 | Precision::Int8 => self.architecture >= 75,
+            Precision::Tf32 | Precision::Bf16 => self.architecture >= 80,
+            Precision::Fp8 => self.architecture >= 89,
+            _ => false,
+        }
+    }
+
+    /// The precision of the instructions that multiply, when `tactic` runs a kernel planned in `planned`.
+    pub fn executed(self, tactic: Tactic, planned: Precision) -> Precision {
+        let has_fp8_mma_sync = self.architecture == 89 || self.architecture >= 120;
+        match (tactic, planned) {
+            (Tactic::GemmMma(_), Precision::Fp8) if !has_fp8_mma_sync => Precision::Fp16,
+            _ if tactic.uses_tensor_cores() => planned,
+            _ => Precision::Fp32,
+        }
+    }
+
+    /// The shared memory of each of `ctas` CTAs on one SM. The driver keeps 1 KiB for each.
+    fn shared_bytes_per_cta(self, ctas: usize) -> usize {
+        (self.shared_bytes + 1024) / ctas - 1024
     }
 }
 
@@ -85,9 +106,9 @@ impl<'a> Generator<'a> {
     pub fn tactics(&self, work: &Work) -> Vec<Tactic> {
         let tactics = match work {
             Work::Fused(fused) => fused::tactics(self, fused),
-            Work::Product(product) => product::tactics(self, product),
+            Work::Gemm(gemm) => gemm::tactics(self, gemm),
             Work::Attention(attention) => attention::tactics(self.machine, attention),
-            Work::Scan(..) | Work::Sort(..) | Work::Scatter(_) => Vec::new(),
+            Work::Scan(_) | Work::Sort(_) | Work::Scatter(_) => Vec::new(),
         };
         if tactics.is_empty() { vec![Tactic::Plain] } else { tactics }
     }
@@ -96,11 +117,11 @@ impl<'a> Generator<'a> {
     pub fn launch(&self, work: &Work, tactic: Tactic) -> Launch {
         match work {
             Work::Fused(fused) => fused::launch(self, fused, tactic),
-            Work::Product(product) => product::launch(self, product, tactic),
+            Work::Gemm(gemm) => gemm::launch(self, gemm, tactic),
             Work::Attention(attention) => attention::launch(self, attention, tactic),
-            Work::Scan(op, rows) => sequential::scan(self, *op, rows),
-            Work::Sort(descending, rows) => sequential::sort(self, *descending, rows),
-            Work::Scatter(scatter) => sequential::scatter(self, scatter),
+            Work::Scan(scan) => rows::scan(self, scan),
+            Work::Sort(sort) => rows::sort(self, sort),
+            Work::Scatter(scatter) => rows::scatter(self, scatter),
         }
     }
 }

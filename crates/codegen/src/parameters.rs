@@ -21,7 +21,7 @@ pub enum Field {
         /// Whether the kernel stores through it. It then never loads anything that it has not stored.
         is_written: bool,
     },
-    /// The 128 bytes of a tensor map.
+    /// The 128 bytes of a TMA tensor map.
     Map(TensorMap),
     /// The address of three `i64`: one more than [`Field::Number`], an index out of range, and that range.
     Fault,
@@ -29,13 +29,13 @@ pub enum Field {
     Number,
     /// An `i32` that says whether to go through the work backwards.
     Backwards,
-    /// The address of weights that a later kernel reads, and that this one may bring into the cache.
-    Upcoming,
+    /// The address of weights that a later kernel reads, and that this one may prefetch into L2.
+    NextWeights,
     /// Their size as an `i64`, a multiple of 16. Zero means none.
-    UpcomingBytes,
+    NextWeightsBytes,
 }
 
-/// A tensor as the copy engine is to see it.
+/// A tensor as TMA is to see it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TensorMap {
     /// The buffer that holds it.
@@ -46,15 +46,31 @@ pub struct TensorMap {
     pub is_tf32: bool,
     /// From the innermost out.
     pub axes: Vec<MapAxis>,
-    /// For images of channels, width, height and number: how a filter moves over the width and the height.
-    pub windows: Option<[MapWindow; 2]>,
+    /// For the im2col mode, on NHWC images: how the filter moves over the width and the height.
+    pub im2col: Option<[Im2colAxis; 2]>,
 }
 
-/// The size of an axis, the bytes between its positions, and how many of them one copy takes.
-pub type MapAxis = [usize; 3];
+/// An axis of a tensor map.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MapAxis {
+    /// The number of positions.
+    pub size: usize,
+    /// The bytes between them.
+    pub stride: usize,
+    /// How many of them one load takes.
+    pub box_size: usize,
+}
 
-/// Where a filter's corner starts from the first pixel, where it may end from the last, and its stride.
-pub type MapWindow = [i32; 3];
+/// The bounding box of a filter's corner along one axis of an image.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Im2colAxis {
+    /// Where the corner starts, from the first pixel.
+    pub lower_corner: i32,
+    /// Where it may end, from the last.
+    pub upper_corner: i32,
+    /// Its step.
+    pub stride: i32,
+}
 
 pub struct Parameters<'a> {
     buffers: &'a [Buffer],
@@ -106,7 +122,7 @@ impl<'a> Parameters<'a> {
         let member = |(name, field): &(String, Field)| {
             let kind = match field {
                 Field::Int(_) | Field::Number | Field::Backwards => "int".into(),
-                Field::Long(_) | Field::UpcomingBytes => "i64".into(),
+                Field::Long(_) | Field::NextWeightsBytes => "i64".into(),
                 Field::Float(_) => "float".into(),
                 Field::Pointer { buffer, is_written, .. } => {
                     let qualifier = if *is_written { "" } else { "const " };
@@ -114,7 +130,7 @@ impl<'a> Parameters<'a> {
                 }
                 Field::Map(_) => "TensorMap".into(),
                 Field::Fault => "Fault*".into(),
-                Field::Upcoming => "const char*".into(),
+                Field::NextWeights => "const char*".into(),
             };
             format!("  {kind} {name};\n")
         };

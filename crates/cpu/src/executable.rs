@@ -12,7 +12,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use truexec_plan::{BufferId, Kernel, Place, Plan, Product, Work};
+use truexec_plan::{BufferId, Gemm, Kernel, Place, Plan, Work};
 use truexec_tensor::Tensor;
 
 /// The weights that the executables of one model have in common. It keeps none of them alive.
@@ -37,23 +37,24 @@ impl Executable {
         let read = read.filter(|&id| plan[id].is_constant()).unique().collect_vec();
         let weight = |id: BufferId| Ok((id, shared.plain.get_or_make(source.key(id), || source.bytes(id))?));
         let weights: HashMap<_, _> = read.into_par_iter().map(weight).collect::<Result<_>>()?;
-        let pack = |product: &Product| {
-            let (packing, id) = (Packing::of(product), product.b.buffer);
+        let pack = |gemm: &Gemm| {
+            let (packing, id) = (Packing::of(gemm), gemm.b.buffer);
             shared.packed.get_or_make((source.key(id), packing), || match weights.get(&id) {
                 Some(bytes) => packing.pack(Span::readable(bytes)),
                 None => packing.pack(Span::readable(&source.bytes(id)?)),
             })
         };
-        let prepare = |kernel| Ok(Runnable::new(kernel, packable(&plan, kernel).map(pack).transpose()?));
+        let prepare =
+            |kernel| Ok(Runnable::new(&plan, kernel, packable(&plan, kernel).map(pack).transpose()?));
         let kernels = plan.kernels.par_iter().map(prepare).collect::<Result<_>>()?;
         Ok(Self { plan, kernels, weights })
     }
 }
 
-/// The product of `kernel`, if its `b` can be packed once for all runs.
-fn packable<'a>(plan: &Plan, kernel: &'a Kernel) -> Option<&'a Product> {
+/// The GEMM of `kernel`, if its `b` can be packed once for all runs.
+fn packable<'a>(plan: &Plan, kernel: &'a Kernel) -> Option<&'a Gemm> {
     match &kernel.work {
-        Work::Product(product) if plan[product.b.buffer].is_constant() => Some(product),
+        Work::Gemm(gemm) if plan[gemm.b.buffer].is_constant() => Some(gemm),
         _ => None,
     }
 }
@@ -107,7 +108,7 @@ impl Context {
             let (started, runnable) = (Instant::now(), &runnables[position]);
             let memory: Memory =
                 runnable.buffers.iter().map(|&id| Ok((id, span(id)?))).collect::<Result<_>>()?;
-            runnable.run(plan, &plan.kernels[position], &memory)?;
+            runnable.run(&memory)?;
             Ok(started.elapsed())
         };
         // From inside the pool, a kernel starts without waking a thread.

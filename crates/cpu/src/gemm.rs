@@ -1,184 +1,117 @@
-//! The `f32` matrix product that serves every precision.
-//!
-//! A row of the left side is a list of runs that may lie anywhere, so a convolution reads its image in
-//! place. A library's product wants each row in one piece, which copies the image once for every tap.
+//! Matmuls and convolutions, a tile at a time, with the epilogue run while the tile is in the cache.
 
-use crate::memory::Block;
+use crate::interpreter::{Routine, Tile, even_share, nth_run};
+use crate::memory::Memory;
+use crate::microkernel::{Packed, ROW_UNIT, TILE_ROWS};
+use crate::operand::{Operand, with_scratch};
+use crate::panels::{EXACT_K, Panels};
+use crate::winograd;
 use anyhow::Result;
-use bytemuck::cast_slice;
-use rten_simd::ops::{BitOps, NumOps};
-use rten_simd::{Isa, SimdOp};
+use bytemuck::{cast_slice, cast_slice_mut};
+use rayon::prelude::*;
+use std::ops::Range;
+use truexec_plan::{Gemm, Precision, Window};
 
-/// The rows whose sums are in registers together.
-pub const ROW_UNIT: usize = 6;
-/// The rows that are multiplied by a panel while it is in the cache.
-pub const TILE_ROWS: usize = 11 * ROW_UNIT;
-/// The most columns that a panel has on any processor.
-const WIDEST: usize = 32;
-const UNROLLED: usize = 4;
+/// Jobs for each thread, so that none waits long for the last.
+const JOBS_PER_THREAD: usize = 6;
+/// Fewer multiplications than this are not worth waking another thread for.
+const MIN_JOB: usize = 1 << 18;
 
-/// The right side of a product: panels of columns, each with a row for every element that is summed.
-pub struct Packed {
-    panels: Block,
-    depth: usize,
-    columns: usize,
-}
-
-/// The columns of a panel: two vectors, or four where they are short and registers are many.
-#[inline(always)]
-fn panel_width(lanes: usize) -> usize {
-    (2 * lanes).max(16)
-}
-
-struct Lanes;
-
-impl SimdOp for Lanes {
-    type Output = usize;
-
-    fn eval<I: Isa>(self, isa: I) -> usize {
-        isa.f32().len()
+pub fn run(gemm: &Gemm, panels: &Panels, epilogue: &Routine, memory: &Memory) -> Result<()> {
+    if let Some(window) = gemm.window.filter(|_| winograd::suits(gemm)) {
+        return winograd::run(gemm, &window, panels, epilogue, memory);
     }
-}
+    let (batches, rows, k) = (gemm.batches, gemm.m, gemm.k());
+    let (height, width) = (even_share(rows, TILE_ROWS, ROW_UNIT), panels.widest());
+    let (down, across) = (rows.div_ceil(height), panels.of_batch(0).len());
+    // A job gathers its rows once, so it takes as many columns as leaves every thread enough jobs.
+    let wanted = (rayon::current_num_threads() * JOBS_PER_THREAD).div_ceil(batches * down);
+    let tiles_per_job = across.div_ceil(wanted);
+    let groups = across.div_ceil(tiles_per_job);
+    let (span, zeros) = (memory[&gemm.a.buffer], vec![0.0; gemm.channels]);
+    let is_in_place = gemm.precision == Precision::Fp32 && span.is_aligned_for::<f32>();
+    let in_place = |address: usize| cast_slice(span.part(4 * address, 4 * gemm.channels).bytes());
 
-impl Packed {
-    /// Packs a matrix of `shape`: the elements that are summed, and the columns.
-    pub fn new(elements: &[f32], [depth, columns]: [usize; 2], strides: [usize; 2]) -> Result<Self> {
-        let width = panel_width(Lanes.dispatch());
-        let count = columns.next_multiple_of(width) * depth;
-        let mut panels = Block::zeroed(count * size_of::<f32>())?;
-        for (panel, first) in
-            panels.first(count).chunks_exact_mut(width * depth).zip((0..columns).step_by(width))
-        {
-            for (k, row) in panel.chunks_exact_mut(width).enumerate() {
-                for (cell, column) in row.iter_mut().zip(first..columns) {
-                    *cell = elements[k * strides[0] + column * strides[1]];
+    let job = |job: usize| {
+        let (batch, rows) = (job / down / groups, nth_run(rows, height, job % down));
+        let addresses = addresses(gemm, batch, rows.clone());
+        let widened = if is_in_place { 0 } else { rows.len() * k };
+        with_scratch([widened, height * width, height * width], |[widened, accumulators, part]| {
+            let operand = Operand { span, precision: gemm.precision };
+            for (run, address) in widened.chunks_exact_mut(gemm.channels).zip(&addresses) {
+                match address {
+                    Some(address) => operand.read(*address, run),
+                    None => run.fill(0.0),
                 }
             }
-        }
-        Ok(Self { panels, depth, columns })
-    }
-
-    /// Fills the dense `target` with the product of `rows`, which are `stride` apart, and this matrix.
-    pub fn multiply(&self, rows: &[f32], stride: usize, target: &mut [f32]) {
-        let runs: Vec<_> =
-            (0..target.len() / self.columns).map(|row| &rows[row * stride..][..self.depth]).collect();
-        self.multiply_runs(&runs, target);
-    }
-
-    /// The same for rows that each come as an equal number of equally long runs.
-    pub fn multiply_runs(&self, runs: &[&[f32]], target: &mut [f32]) {
-        Multiplication { right: self, runs, target }.dispatch();
-    }
-}
-
-struct Multiplication<'a> {
-    right: &'a Packed,
-    runs: &'a [&'a [f32]],
-    target: &'a mut [f32],
-}
-
-/// A few rows and one panel.
-struct Patch<'a> {
-    runs: &'a [&'a [f32]],
-    panel: &'a [f32],
-    /// Memory that is fetched into the cache meanwhile, and the elements by which that goes on at each step.
-    ahead: (*const f32, usize),
-    /// Starts at the patch's first sum.
-    target: &'a mut [f32],
-    row_stride: usize,
-    columns: usize,
-}
-
-impl SimdOp for Multiplication<'_> {
-    type Output = ();
-
-    #[inline(always)]
-    fn eval<I: Isa>(self, isa: I) {
-        let (&Packed { ref panels, depth, columns }, lanes) = (self.right, isa.f32().len());
-        let (width, rows) = (panel_width(lanes), self.target.len() / columns);
-        let (runs_per_row, groups) = (self.runs.len() / rows, rows.div_ceil(ROW_UNIT));
-        for (position, panel) in cast_slice::<_, f32>(panels.as_ref()).chunks_exact(width * depth).enumerate()
-        {
-            for (group, runs) in self.runs.chunks(ROW_UNIT * runs_per_row).enumerate() {
-                // Weights come from main memory, so each group fetches its share of the next panel.
-                let ahead = panel.as_ptr().wrapping_add(panel.len() + panel.len() / groups * group);
-                let patch = Patch {
-                    runs,
-                    panel,
-                    ahead: (ahead, (UNROLLED * width).div_ceil(groups)),
-                    target: &mut self.target[group * ROW_UNIT * columns + position * width..],
-                    row_stride: columns,
-                    columns: width.min(columns - position * width),
-                };
-                macro_rules! for_rows {
-                    ($($rows:literal)*) => {
-                        match (rows - group * ROW_UNIT).min(ROW_UNIT) {
-                            $($rows if width == 2 * lanes => patch.sum::<I, $rows, 2>(isa),
-                            $rows => patch.sum::<I, $rows, 4>(isa),)*
-                            _ => unreachable!("a group has one to six rows"),
-                        }
-                    };
+            let runs: Vec<_> = match is_in_place {
+                true => addresses.iter().map(|address| address.map_or(&zeros[..], in_place)).collect(),
+                false => widened.chunks_exact(k).collect(),
+            };
+            let mut tiles =
+                panels.of_batch(batch).skip(job / down % groups * tiles_per_job).take(tiles_per_job);
+            tiles.try_for_each(|(columns, parts)| {
+                let tile = Tile { batch, rows: rows.clone(), columns };
+                let accumulators = &mut accumulators[..tile.rows.len() * tile.columns.len()];
+                match gemm.precision {
+                    Precision::Int8 => sum_integers(parts, widened, k, part, cast_slice_mut(accumulators)),
+                    _ => parts[0].multiply_runs(&runs, accumulators),
                 }
-                for_rows!(1 2 3 4 5 6);
-            }
-        }
+                epilogue.run_on_accumulators(&tile, cast_slice_mut(accumulators), memory)
+            })
+        })
+    };
+    let min_jobs = MIN_JOB.div_ceil(height * width * tiles_per_job * k);
+    (0..batches * groups * down)
+        .into_par_iter()
+        .with_min_len(min_jobs)
+        .with_max_len(min_jobs)
+        .try_for_each(job)
+}
+
+fn sum_integers(
+    parts: &[Packed],
+    left: &[f32],
+    stride: usize,
+    scratch: &mut [f32],
+    accumulators: &mut [i32],
+) {
+    let scratch = &mut scratch[..accumulators.len()];
+    accumulators.fill(0);
+    for (position, part) in parts.iter().enumerate() {
+        part.multiply(&left[position * EXACT_K..], stride, scratch);
+        accumulators
+            .iter_mut()
+            .zip(&*scratch)
+            .for_each(|(sum, &addend)| *sum = sum.wrapping_add(addend as i32));
     }
 }
 
-impl Patch<'_> {
-    #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "with plain indices the sums stay in registers")]
-    fn sum<I: Isa, const ROWS: usize, const VECTORS: usize>(self, isa: I) {
-        let (ops, (mut ahead, advance)) = (isa.f32(), self.ahead);
-        let (lanes, length, runs_per_row) = (ops.len(), self.runs[0].len(), self.runs.len() / ROWS);
-        let mut sums = [[ops.zero(); VECTORS]; ROWS];
-        for (run, weights) in self.panel.chunks_exact(length * VECTORS * lanes).enumerate() {
-            let mut starts = [std::ptr::null(); ROWS];
-            for row in 0..ROWS {
-                starts[row] = self.runs[row * runs_per_row + run][..length].as_ptr();
-            }
-            macro_rules! step {
-                ($k:expr) => {
-                    let mut right = [ops.zero(); VECTORS];
-                    for vector in 0..VECTORS {
-                        let at = ($k * VECTORS + vector) * lanes;
-                        // SAFETY: `k` is below `length`, and `weights` has that many rows of vectors.
-                        right[vector] = unsafe { ops.load_ptr(weights.as_ptr().add(at)) };
-                    }
-                    for row in 0..ROWS {
-                        // SAFETY: `k` is below `length`, which each run was cut to.
-                        let left = ops.splat(unsafe { *starts[row].add($k) });
-                        for vector in 0..VECTORS {
-                            sums[row][vector] = ops.mul_add(left, right[vector], sums[row][vector]);
-                        }
-                    }
-                };
-            }
-            for block in 0..length / UNROLLED {
-                ops.prefetch(ahead);
-                ahead = ahead.wrapping_add(advance);
-                step!(UNROLLED * block);
-                step!(UNROLLED * block + 1);
-                step!(UNROLLED * block + 2);
-                step!(UNROLLED * block + 3);
-            }
-            for k in length / UNROLLED * UNROLLED..length {
-                step!(k);
-            }
-        }
-        let mut cells = [0.0; WIDEST];
-        for row in 0..ROWS {
-            let target = &mut self.target[row * self.row_stride..][..self.columns];
-            let is_whole = self.columns == VECTORS * lanes;
-            for vector in 0..VECTORS {
-                ops.store(
-                    sums[row][vector],
-                    &mut (if is_whole { &mut *target } else { &mut cells })[vector * lanes..],
-                );
-            }
-            if !is_whole {
-                target.copy_from_slice(&cells[..self.columns]);
+/// For each of `rows` and each of its taps, the address of the channels there, or `None` in the padding.
+fn addresses(gemm: &Gemm, batch: usize, rows: Range<usize>) -> Vec<Option<usize>> {
+    let address = |pixel: usize| gemm.a.offset + batch * gemm.a.batch_stride + pixel * gemm.a.row_stride;
+    let Some(window @ Window { input, taps, axes, .. }) = gemm.window else {
+        return rows.map(|row| Some(address(row))).collect();
+    };
+    let mut addresses = Vec::with_capacity(rows.len() * gemm.taps());
+    for row in rows {
+        let (image, position) = output_pixel(&window, row);
+        let descend = |outer: Option<usize>, axis: usize, tap: usize| {
+            let padded = position[axis] * axes[axis].stride + tap * axes[axis].dilation;
+            let inside = padded.checked_sub(axes[axis].padding[0]).filter(|&inside| inside < input[axis]);
+            Some(outer? * input[axis] + inside?)
+        };
+        for plane in (0..taps[0]).map(|tap| descend(Some(image), 0, tap)) {
+            for line in (0..taps[1]).map(|tap| descend(plane, 1, tap)) {
+                addresses.extend((0..taps[2]).map(|tap| descend(line, 2, tap).map(address)));
             }
         }
     }
+    addresses
+}
+
+/// The image that `row` belongs to, and its place in it.
+fn output_pixel(window: &Window, row: usize) -> (usize, [usize; 3]) {
+    let [depth, height, width] = window.output;
+    (row / width / height / depth, [row / width / height % depth, row / width % height, row % width])
 }

@@ -6,7 +6,7 @@
 //! | module | runs |
 //! |---|---|
 //! | `interpreter` | fused kernels and epilogues, on blocks of about a thousand points |
-//! | `product`, `attention` | the heavy kernels, a tile at a time, on the product in `gemm` |
+//! | `gemm`, `attention` | matmuls, convolutions and attention, a tile at a time, on `microkernel` |
 //! | `winograd` | 3x3 convolutions in FP32, with fewer multiplications |
 //! | `rows` | scans, sorts and scatters |
 
@@ -18,10 +18,10 @@ mod interpreter;
 mod kernel;
 mod math;
 mod memory;
+mod microkernel;
 mod operand;
 mod panels;
 mod pool;
-mod product;
 mod rows;
 mod weights;
 mod winograd;

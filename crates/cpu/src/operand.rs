@@ -1,4 +1,4 @@
-//! What the heavy kernels share: their operands, widened to `f32`, and scratch memory.
+//! What GEMM and attention share: their operands, widened to `f32`, and scratch memory.
 //!
 //! Widening an operand loses nothing, so only the order of the sums differs from a tensor core's.
 
@@ -26,7 +26,7 @@ pub fn with_scratch<T>(lengths: [usize; 3], run: impl FnOnce([&mut [f32]; 3]) ->
     outcome
 }
 
-/// A buffer of a heavy kernel's operands.
+/// A buffer of a GEMM's or attention's operands.
 #[derive(Clone, Copy)]
 pub struct Operand<'a> {
     pub span: Span<'a>,
@@ -34,7 +34,7 @@ pub struct Operand<'a> {
 }
 
 impl Operand<'_> {
-    /// Fills `target` with what enters the multipliers, from the element at `start` on.
+    /// Fills `target` with what a tensor core would be given, from the element at `start` on.
     pub fn read(self, start: usize, target: &mut [f32]) {
         let dtype = self.precision.operand_type();
         let source = self.span.part(start * dtype.size(), target.len() * dtype.size());

@@ -1,19 +1,19 @@
-//! A product's weights, packed a tile of columns at a time.
+//! A GEMM's weights, packed a tile of columns at a time.
 
-use crate::gemm::Packed;
 use crate::interpreter::{even_share, nth_run, runs};
 use crate::memory::Span;
+use crate::microkernel::Packed;
 use crate::operand::{Operand, with_scratch};
 use crate::winograd;
 use anyhow::Result;
 use rayon::prelude::*;
 use std::ops::Range;
-use truexec_plan::{Precision, Product};
+use truexec_plan::{Gemm, Matrix, Precision};
 
-/// With this many columns, a tile's sums are still in the cache when its epilogue runs.
+/// With this many columns, a tile's accumulators are still in the cache when its epilogue runs.
 const TILE_COLUMNS: usize = 128;
 /// A sum of this many products of 8-bit integers is exact in `f32`.
-pub const EXACT_DEPTH: usize = 1024;
+pub const EXACT_K: usize = 1024;
 
 /// All that packing `b` depends on. It leaves out the rows, so that engines for several shapes share it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -23,22 +23,33 @@ pub struct Packing {
     columns: usize,
     taps: usize,
     channels: usize,
-    /// The offset, the batch stride and the row stride.
-    strides: [usize; 3],
+    offset: usize,
+    batch_stride: usize,
+    row_stride: usize,
     is_winograd: bool,
 }
 
-/// `b`, packed: for each batch and tile of columns, the parts of the sum, or Winograd's points.
+/// `b`, packed: for each batch and tile of columns, the slices of K, or Winograd's points.
 pub struct Panels {
     packing: Packing,
     tiles: Vec<Vec<Packed>>,
 }
 
 impl Packing {
-    pub fn of(product: &Product) -> Self {
-        let &Product { precision, domain: [batches, _, columns], channels, b, .. } = product;
-        let (strides, is_winograd) = ([b.offset, b.batch_stride, b.row_stride], winograd::suits(product));
-        Self { precision, batches, columns, taps: product.taps(), channels, strides, is_winograd }
+    pub fn of(gemm: &Gemm) -> Self {
+        let &Gemm { precision, batches, n: columns, channels, b, .. } = gemm;
+        let (Matrix { offset, batch_stride, row_stride, .. }, is_winograd) = (b, winograd::suits(gemm));
+        Self {
+            precision,
+            batches,
+            columns,
+            taps: gemm.taps(),
+            channels,
+            offset,
+            batch_stride,
+            row_stride,
+            is_winograd,
+        }
     }
 
     fn tile_columns(&self) -> usize {
@@ -50,19 +61,19 @@ impl Packing {
     }
 
     pub fn pack(self, span: Span) -> Result<Panels> {
-        let ([offset, batch_stride, row_stride], depth) = (self.strides, self.taps * self.channels);
+        let (Self { offset, batch_stride, row_stride, .. }, k) = (self, self.taps * self.channels);
         let operand = Operand { span, precision: self.precision };
         let pack_tile = |tile: usize| {
             let columns = nth_run(self.columns, self.tile_columns(), tile % self.column_tiles());
             let start =
                 offset + tile / self.column_tiles() * batch_stride + columns.start * self.taps * row_stride;
-            with_scratch([columns.len() * depth, 0, 0], |[dense, ..]| {
+            with_scratch([columns.len() * k, 0, 0], |[dense, ..]| {
                 operand.read_rows(start, row_stride, self.channels, dense);
                 if self.is_winograd {
                     return winograd::pack(dense, self.channels);
                 }
-                runs(0..depth, if self.precision == Precision::Int8 { EXACT_DEPTH } else { depth })
-                    .map(|part| Packed::new(&dense[part.start..], [part.len(), columns.len()], [1, depth]))
+                runs(0..k, if self.precision == Precision::Int8 { EXACT_K } else { k })
+                    .map(|part| Packed::new(&dense[part.start..], [part.len(), columns.len()], [1, k]))
                     .collect()
             })
         };

@@ -4,8 +4,8 @@ use crate::memory::Memory;
 use anyhow::Result;
 use itertools::Itertools;
 use rayon::prelude::*;
-use truexec_ir::{ReduceOp, resolve_subscript};
-use truexec_plan::{Rows, Scatter};
+use truexec_ir::resolve_subscript;
+use truexec_plan::{Rows, Scan, Scatter, Sort};
 use truexec_tensor::{DType, Scalar};
 
 fn for_each_row(
@@ -15,14 +15,14 @@ fn for_each_row(
     result: impl Fn(&[u8]) -> Vec<u8> + Sync,
 ) -> Result<()> {
     let (input, output) = (memory[&rows.input].bytes(), memory[&rows.output]);
-    input.par_chunks_exact(rows.shape[1] * dtype.size()).enumerate().for_each(|(position, row)| {
+    input.par_chunks_exact(rows.length * dtype.size()).enumerate().for_each(|(position, row)| {
         let bytes = result(row);
         output.write(position * bytes.len(), &bytes);
     });
     Ok(())
 }
 
-pub fn scan(op: ReduceOp, rows: &Rows, dtype: DType, memory: &Memory) -> Result<()> {
+pub fn scan(Scan { op, rows }: &Scan, dtype: DType, memory: &Memory) -> Result<()> {
     let wide = if dtype.is_float() { DType::F64 } else { dtype };
     for_each_row(rows, dtype, memory, |row| {
         let (mut result, mut total) = (row.to_vec(), op.identity(wide));
@@ -34,7 +34,7 @@ pub fn scan(op: ReduceOp, rows: &Rows, dtype: DType, memory: &Memory) -> Result<
     })
 }
 
-pub fn sort(descending: bool, rows: &Rows, dtype: DType, memory: &Memory) -> Result<()> {
+pub fn sort(Sort { descending, rows }: &Sort, dtype: DType, memory: &Memory) -> Result<()> {
     let key = |bytes: &[u8]| {
         let rank = match Scalar::read(dtype, bytes) {
             Scalar::Float(x) if x.is_nan() => i128::MAX,
@@ -42,7 +42,7 @@ pub fn sort(descending: bool, rows: &Rows, dtype: DType, memory: &Memory) -> Res
             Scalar::Float(x) => i128::from(x.abs().to_bits()) * if x < 0.0 { -1 } else { 1 },
             other => other.to_int(),
         };
-        if descending { -rank } else { rank }
+        if *descending { -rank } else { rank }
     };
     for_each_row(rows, dtype, memory, |row| {
         let keyed = row.chunks_exact(dtype.size()).map(key).zip(0i64..);
@@ -51,7 +51,7 @@ pub fn sort(descending: bool, rows: &Rows, dtype: DType, memory: &Memory) -> Res
 }
 
 pub fn scatter(scatter: &Scatter, dtype: DType, memory: &Memory) -> Result<()> {
-    let (Rows { shape: [height, width], input, output }, size) = (scatter.rows, dtype.size());
+    let (Rows { count: height, length: width, input, output }, size) = (scatter.rows, dtype.size());
     let mut result = memory[&input].bytes().to_vec();
     let subscripts = memory[&scatter.subscripts].bytes().chunks_exact(size_of::<i64>());
     for (subscript, update) in subscripts.zip(memory[&scatter.updates].bytes().chunks_exact(width * size)) {

@@ -98,7 +98,7 @@ impl<'a> Weights<'a> {
         }
         let mut blocks = HashMap::new();
         for kernel in recipe.iter().map(|&position| &plan.setup[position]) {
-            let (runnable, written) = (Runnable::new(kernel, None), kernel.writes());
+            let (runnable, written) = (Runnable::new(plan, kernel, None), kernel.writes());
             let (mut memory, mut lent) = (Memory::new(), Vec::new());
             for &buffer in runnable.buffers.iter().unique() {
                 match ready.get(&buffer).filter(|_| !written.contains(&buffer)) {
@@ -111,7 +111,7 @@ impl<'a> Weights<'a> {
                 }
             }
             memory.extend(lent.iter_mut().map(|(buffer, block)| (*buffer, Span::writable(block.as_mut()))));
-            runnable.run(plan, kernel, &memory)?;
+            runnable.run(&memory)?;
             drop(memory);
             blocks.extend(lent);
         }

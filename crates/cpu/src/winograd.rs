@@ -1,12 +1,12 @@
 //! 3x3 convolutions by Winograd's F(2x2, 3x3), which takes 16 multiplications for every 36.
 //!
 //! The image is cut into squares of 2x2 results. The 4x4 pixels under a square and the filter are each
-//! transformed into 16 points, each point is a matrix product over the channels, and the 16 products are
+//! transformed into 16 points, each point is a GEMM over the channels, and the 16 products are
 //! transformed back. Larger squares would save more, but their transforms lose digits.
 
-use crate::gemm::{Packed, ROW_UNIT};
 use crate::interpreter::{Routine, Tile, even_share, nth_run};
 use crate::memory::Memory;
+use crate::microkernel::{Packed, ROW_UNIT};
 use crate::operand::{Operand, with_scratch};
 use crate::panels::Panels;
 use anyhow::Result;
@@ -15,7 +15,7 @@ use rayon::prelude::*;
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 use std::ops::Range;
-use truexec_plan::{Precision, Product, Window};
+use truexec_plan::{Gemm, Precision, Window};
 
 const POINTS: usize = 16;
 /// The longest vector of any processor, and a cache line.
@@ -23,12 +23,12 @@ const LANES: usize = 16;
 /// With this many squares at a time, their points stay in the second-level cache.
 const JOB_SQUARES: usize = 6 * ROW_UNIT;
 
-/// Whether `product` is a convolution that gains.
+/// Whether `gemm` is a convolution that gains.
 ///
 /// Narrower precisions keep to the plain sums, as a GPU's are. With fewer pixels than channels, reading
 /// the larger filters would cost more than is saved.
-pub fn suits(product: &Product) -> bool {
-    let &Product { precision, domain: [_, rows, columns], channels, window, .. } = product;
+pub fn suits(gemm: &Gemm) -> bool {
+    let &Gemm { precision, m: rows, n: columns, channels, window, .. } = gemm;
     let is_dense = |window: Window| {
         window.taps == [1, 3, 3]
             && window.input[0] == window.output[0]
@@ -46,11 +46,13 @@ pub fn pack(filters: &[f32], channels: usize) -> Result<Vec<Packed>> {
     let columns = filters.len() / (9 * channels);
     let pack_point = |point: usize| {
         let mut matrix = vec![0.0; columns * channels];
-        for (sums, filter) in matrix.chunks_exact_mut(channels).zip(filters.chunks_exact(9 * channels)) {
+        for (accumulators, filter) in
+            matrix.chunks_exact_mut(channels).zip(filters.chunks_exact(9 * channels))
+        {
             for (tap, weights) in filter.chunks_exact(channels).enumerate() {
                 let factor = FACTORS[point / 4][tap / 3] * FACTORS[point % 4][tap % 3];
                 if factor != 0.0 {
-                    sums.iter_mut().zip(weights).for_each(|(sum, weight)| *sum += factor * weight);
+                    accumulators.iter_mut().zip(weights).for_each(|(sum, weight)| *sum += factor * weight);
                 }
             }
         }
@@ -69,15 +71,8 @@ struct Strip {
     skipped: usize,
 }
 
-pub fn run(
-    product: &Product,
-    window: &Window,
-    panels: &Panels,
-    epilogue: &Routine,
-    memory: &Memory,
-) -> Result<()> {
-    let (&Product { domain: [batches, rows, _], channels, .. }, [_, height, width]) =
-        (product, window.output);
+pub fn run(gemm: &Gemm, window: &Window, panels: &Panels, epilogue: &Routine, memory: &Memory) -> Result<()> {
+    let (&Gemm { batches, m: rows, channels, .. }, [_, height, width]) = (gemm, window.output);
     let squares = rows / height / width * height.div_ceil(2) * width.div_ceil(2);
     let each = even_share(squares, JOB_SQUARES, ROW_UNIT);
     let (jobs, widest) = (squares.div_ceil(each), panels.widest());
@@ -89,28 +84,32 @@ pub fn run(
         let pitch = |size: usize| count * size + LANES;
         let pixels = (4 * (2 * count + 2) * channels).max(4 * count * widest);
         let lengths = [pixels, POINTS * pitch(channels), POINTS * pitch(widest)];
-        with_scratch(lengths, |[pixels, points, sums]| {
+        with_scratch(lengths, |[pixels, points, accumulators]| {
             for strip in &strips {
                 let lines = &mut pixels[..4 * (2 * strip.squares.len() + 2) * channels];
-                read_lines(product, window, batch, strip, memory, lines);
+                read_lines(gemm, window, batch, strip, memory, lines);
                 Forward { lines, points, skipped: strip.skipped, channels }.dispatch();
             }
             panels.of_batch(batch).try_for_each(|(columns, matrices)| {
                 let size = columns.len();
-                let sums = &mut sums[..POINTS * pitch(size)];
+                let accumulators = &mut accumulators[..POINTS * pitch(size)];
                 for (point, matrix) in matrices.iter().enumerate() {
-                    let target = &mut sums[point * pitch(size)..][..count * size];
+                    let target = &mut accumulators[point * pitch(size)..][..count * size];
                     matrix.multiply(&points[point * pitch(channels)..], channels, target);
                 }
                 strips.iter().try_for_each(|strip| {
                     let (first, length) = (2 * strip.squares.start, 2 * strip.squares.len());
                     let lines = &mut pixels[..2 * length * size];
-                    Backward { sums, lines, skipped: strip.skipped, columns: size }.dispatch();
+                    Backward { accumulators, lines, skipped: strip.skipped, columns: size }.dispatch();
                     (strip.y..height).zip(lines.chunks_exact_mut(length * size)).try_for_each(|(y, line)| {
                         let (start, inside) =
                             ((strip.image * height + y) * width + first, length.min(width - first));
                         let tile = Tile { batch, rows: start..start + inside, columns: columns.clone() };
-                        epilogue.run_on_sums(&tile, cast_slice_mut(&mut line[..inside * size]), memory)
+                        epilogue.run_on_accumulators(
+                            &tile,
+                            cast_slice_mut(&mut line[..inside * size]),
+                            memory,
+                        )
                     })
                 })
             })
@@ -134,15 +133,8 @@ fn strips(window: &Window, squares: Range<usize>) -> Vec<Strip> {
 }
 
 /// Fills `lines` with the four lines of pixels under `strip`, and with zeros outside the image.
-fn read_lines(
-    product: &Product,
-    window: &Window,
-    batch: usize,
-    strip: &Strip,
-    memory: &Memory,
-    lines: &mut [f32],
-) {
-    let (&Product { a, channels, precision, .. }, [_, height, width]) = (product, window.input);
+fn read_lines(gemm: &Gemm, window: &Window, batch: usize, strip: &Strip, memory: &Memory, lines: &mut [f32]) {
+    let (&Gemm { a, channels, precision, .. }, [_, height, width]) = (gemm, window.input);
     let [_, top, left] = window.axes.map(|axis| axis.padding[0]);
     let (first, length) = (2 * strip.squares.start, lines.len() / 4 / channels);
     let inside = left.clamp(first, first + length)..(left + width).clamp(first, first + length);
@@ -169,9 +161,9 @@ struct Forward<'a> {
     channels: usize,
 }
 
-/// Turns the sums of the squares that follow the `skipped` ones into two lines of results.
+/// Turns the accumulators of the squares that follow the `skipped` ones into two lines of results.
 struct Backward<'a> {
-    sums: &'a [f32],
+    accumulators: &'a [f32],
     lines: &'a mut [f32],
     skipped: usize,
     columns: usize,
@@ -218,8 +210,8 @@ impl SimdOp for Backward<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
-        let (ops, Self { sums, lines, skipped, columns }) = (isa.f32(), self);
-        let (line_pitch, point_pitch) = (lines.len() / 2, sums.len() / POINTS);
+        let (ops, Self { accumulators, lines, skipped, columns }) = (isa.f32(), self);
+        let (line_pitch, point_pitch) = (lines.len() / 2, accumulators.len() / POINTS);
         macro_rules! transformed {
             ($values:expr) => {{
                 let [a, b, c, d] = $values;
@@ -232,8 +224,10 @@ impl SimdOp for Backward<'_> {
                 for y in 0..4 {
                     let mut cells = [ops.zero(); 4];
                     for x in 0..4 {
-                        cells[x] = ops
-                            .load(&sums[(4 * y + x) * point_pitch + (skipped + square) * columns + column..]);
+                        cells[x] = ops.load(
+                            &accumulators
+                                [(4 * y + x) * point_pitch + (skipped + square) * columns + column..],
+                        );
                     }
                     halves[y] = transformed!(cells);
                 }

@@ -3,7 +3,7 @@
 use crate::compiled::Compiled;
 use truexec_ir::ScalarOp;
 use truexec_plan::{Action, Kernel, Port, Work};
-use truexec_summary::{KernelKind, KernelSummary, Precision, TensorSummary};
+use truexec_summary::{KernelKind, KernelSummary, TensorSummary};
 
 pub fn tensors(ports: &[Port]) -> Vec<TensorSummary> {
     ports.iter().map(|port| TensorSummary::new(&port.name, port.dtype, &port.shape[..])).collect()
@@ -17,8 +17,9 @@ pub fn kernels(compiled: &Compiled) -> Vec<KernelSummary> {
         summary.wider_because = kernel.fallback.clone();
         (summary.flops, summary.bytes) = (kernel.flops, kernel.bytes);
         summary.tactic = compiled.executable.tactic(position);
-        if compiled.executable.lacks_tensor_cores(position) {
-            let wanted = std::mem::replace(&mut summary.precision, Precision::Fp32);
+        let executed = compiled.executable.executed_precision(position);
+        if let Some(executed) = executed.filter(|&executed| executed != summary.precision) {
+            let wanted = std::mem::replace(&mut summary.precision, executed);
             summary.wider_because = Some(format!("this GPU has no {wanted} tensor-core kernel for it"));
         }
         summary
@@ -35,15 +36,15 @@ fn kind(kernel: &Kernel) -> KernelKind {
         _ => true,
     };
     match &kernel.work {
-        Work::Product(product) if product.window.is_none() => KernelKind::MatMul,
-        Work::Product(_) => KernelKind::Conv,
+        Work::Gemm(gemm) if gemm.window.is_none() => KernelKind::MatMul,
+        Work::Gemm(_) => KernelKind::Conv,
         Work::Attention(_) => KernelKind::Attention,
-        // A depthwise convolution, or a product of a type that tensor cores do not take.
+        // A depthwise convolution, or a matmul of a type that tensor cores do not take.
         Work::Fused(_) if kernel.flops > 0 => KernelKind::Conv,
         Work::Fused(fused) if fused.program.iter().all(|(_, step)| only_moves(&step.action)) => {
             KernelKind::Convert
         }
         Work::Fused(_) => KernelKind::Fused,
-        Work::Scan(..) | Work::Sort(..) | Work::Scatter(_) => KernelKind::Other,
+        _ => KernelKind::Other,
     }
 }

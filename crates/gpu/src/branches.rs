@@ -7,23 +7,30 @@ use std::collections::BTreeSet;
 use truexec_cuda::{Gpu, Graph, GraphBuilder};
 use truexec_plan::{BufferId, Place, Plan};
 
-const MOST_STREAMS: usize = 6;
+const MAX_STREAMS: usize = 6;
 /// Finding the dependencies takes quadratic time.
-const MOST_KERNELS: usize = 1000;
+const MAX_KERNELS: usize = 1000;
 
-/// For each kernel, its stream and the kernels on other streams that it waits for.
+/// Where each kernel runs.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Branches(Vec<(usize, Vec<usize>)>);
+pub struct Branches(Vec<Slot>);
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+struct Slot {
+    stream: usize,
+    /// The kernels on other streams that it waits for.
+    awaited: Vec<usize>,
+}
 
 impl Branches {
     /// All kernels on one stream.
     pub fn serial(kernels: usize) -> Self {
-        Self(vec![(0, Vec::new()); kernels])
+        Self(vec![Slot::default(); kernels])
     }
 
     pub fn parallel(plan: &Plan) -> Self {
         let kernels = plan.kernels.len();
-        if kernels > MOST_KERNELS { Self::serial(kernels) } else { Self::of(&dependencies(plan)) }
+        if kernels > MAX_KERNELS { Self::serial(kernels) } else { Self::of(&dependencies(plan)) }
     }
 
     fn of(dependencies: &[Vec<usize>]) -> Self {
@@ -35,7 +42,7 @@ impl Branches {
             // The stream whose last kernel must be awaited anyway, or a new one, or the longest unused.
             let continued =
                 lasts.iter().positions(|last| before.contains(last)).max_by_key(|&stream| lasts[stream]);
-            let unused = (lasts.len() < MOST_STREAMS).then_some(lasts.len());
+            let unused = (lasts.len() < MAX_STREAMS).then_some(lasts.len());
             let stream = continued.or(unused).or(lasts.iter().position_min()).unwrap_or(0);
             let mut ordered: BTreeSet<_> = lasts.get(stream).into_iter().flat_map(implied).collect();
             let mut awaited = Vec::new();
@@ -47,7 +54,7 @@ impl Branches {
             }
             before.extend(ordered);
             ancestors.push(before);
-            places.push((stream, awaited));
+            places.push(Slot { stream, awaited });
             lasts.resize(lasts.len().max(stream + 1), 0);
             lasts[stream] = kernel;
         }
@@ -55,13 +62,13 @@ impl Branches {
     }
 
     pub fn streams(&self) -> usize {
-        self.0.iter().map(|(stream, _)| stream + 1).max().unwrap_or(1)
+        self.0.iter().map(|slot| slot.stream + 1).max().unwrap_or(1)
     }
 
     /// Makes one graph of the kernels.
     pub fn graph<'a>(&self, gpu: &Gpu, kernels: impl IntoIterator<Item = &'a Bound>) -> Result<Graph> {
-        let (mut graph, mut lasts) = (GraphBuilder::new(gpu)?, [None; MOST_STREAMS]);
-        for (position, (kernel, (stream, awaited))) in kernels.into_iter().zip(&self.0).enumerate() {
+        let (mut graph, mut lasts) = (GraphBuilder::new(gpu)?, [None; MAX_STREAMS]);
+        for (position, (kernel, Slot { stream, awaited })) in kernels.into_iter().zip(&self.0).enumerate() {
             let after = lasts[*stream].replace(position).into_iter().chain(awaited.iter().copied());
             kernel.add_to(&mut graph, &after.collect_vec(), awaited.is_empty())?;
         }
@@ -96,7 +103,8 @@ mod tests {
     #[test]
     fn a_diamond_forks_and_joins() {
         let branches = Branches::of(&[vec![], vec![0], vec![0], vec![0, 1, 2]]);
-        assert_eq!(branches.0, [(0, vec![]), (0, vec![]), (1, vec![0]), (1, vec![1])]);
+        let slots = branches.0.iter().map(|slot| format!("{} after {:?}", slot.stream, slot.awaited));
+        assert_eq!(slots.collect_vec(), ["0 after []", "0 after []", "1 after [0]", "1 after [1]"]);
     }
 
     #[test]
@@ -107,9 +115,9 @@ mod tests {
             let dependencies = (0..40).map(needs).collect_vec();
             let Branches(places) = Branches::of(&dependencies);
             let mut finished_before = Vec::<BTreeSet<usize>>::new();
-            for (kernel, (stream, awaited)) in places.iter().enumerate() {
-                let direct =
-                    (0..kernel).filter(|earlier| places[*earlier].0 == *stream || awaited.contains(earlier));
+            for (kernel, Slot { stream, awaited }) in places.iter().enumerate() {
+                let direct = (0..kernel)
+                    .filter(|earlier| places[*earlier].stream == *stream || awaited.contains(earlier));
                 let all = direct
                     .flat_map(|earlier| finished_before[earlier].iter().copied().chain([earlier]))
                     .collect();

@@ -1,11 +1,12 @@
 //! Decides among close tactics by timing the whole plan.
 //!
-//! A kernel that follows itself does not show how it shares the multiprocessors with its real neighbours,
-//! what it finds in the cache, or what its power draw does to the clock.
+//! A kernel that follows itself does not show how it shares the SMs with its real neighbours,
+//! what it finds in L2, or what its power draw does to the clock.
 
 use crate::branches::Branches;
+use crate::finalists::winner;
 use crate::kernel::Bound;
-use crate::stopwatch::Stopwatch;
+use crate::timer::Timer;
 use crate::tune::{Progress, Tuner};
 use crate::workspace::Addresses;
 use anyhow::Result;
@@ -19,32 +20,29 @@ const ROUNDS: usize = 3;
 
 /// Tries each problem's finalists in turn, the problems that take the most time first, until the budget is spent.
 pub fn refine(tuner: &mut Tuner, stream: &Stream, addresses: &Addresses, progress: Progress) -> Result<()> {
-    let (device, counts) = (tuner.library.device, tuner.posed.iter().copied().counts());
-    let total_ms = |number: &usize| tuner.problems[*number].finalists[0].1 * counts[number] as f64;
+    let (device, counts) = (tuner.library.device, tuner.problem_of.iter().copied().counts());
+    let total_ms = |number: &usize| tuner.problems[*number].finalists[0].ms * counts[number] as f64;
     let open = tuner.problems.iter().positions(|problem| problem.finalists.len() > 1);
     let open = open.sorted_by(|a, b| total_ms(b).total_cmp(&total_ms(a))).collect_vec();
-    if open.is_empty() || tuner.posed.len() < 3 {
+    if open.is_empty() || tuner.problem_of.len() < 3 {
         return Ok(());
     }
-    let (gpu, serial, _quiet) = (&device.gpu, Branches::serial(tuner.posed.len()), device.quiet());
+    let (gpu, serial, _quiet) = (&device.gpu, Branches::serial(tuner.problem_of.len()), device.quiet());
     let bind = |position| tuner.chosen(position)?.bind_in_chain(gpu, addresses, position);
-    let mut chain: Vec<_> = (0..tuner.posed.len()).map(bind).try_collect()?;
-    let (stopwatch, started) = (Stopwatch::new(gpu, stream)?, Instant::now());
+    let mut chain: Vec<_> = (0..tuner.problem_of.len()).map(bind).try_collect()?;
+    let (timer, started) = (Timer::new(gpu, stream)?, Instant::now());
     for (done, &number) in open.iter().enumerate().take_while(|_| started.elapsed() < BUDGET) {
         progress("Tuning the chain", done, open.len());
-        let tactics = tuner.problems[number].finalists.iter().map(|finalist| finalist.0).collect_vec();
+        let tactics =
+            tuner.problems[number].finalists.iter().map(|finalist| finalist.candidate).collect_vec();
         let mut chains = vec![chain];
         for &tactic in &tactics[1..] {
             chains.push(with_tactic(tuner, addresses, &chains[0], number, tactic)?);
         }
         let graphs: Vec<_> = chains.iter().map(|chain| serial.graph(gpu, chain)).try_collect()?;
         // SAFETY: the addresses are borrowed, and the chains keep their kernels loaded.
-        let times = unsafe { stopwatch.samples(&graphs, ROUNDS) }?;
-        // A clock that a power limit moves about must not decide, so every run has to be faster.
-        let slowest = times.iter().map(|times| times[times.len() - 1]);
-        let best =
-            slowest.enumerate().filter(|&(_, time)| time < times[0][0]).min_by(|a, b| a.1.total_cmp(&b.1));
-        let best = best.map_or(0, |(best, _)| best);
+        let times = unsafe { timer.samples(&graphs, ROUNDS) }?;
+        let best = winner(&times);
         for (tactic, times) in tactics.iter().zip(&times).filter(|_| device.settings.logs) {
             eprintln!("chain\t{number}\t{tactic}\t{times:.4?} ms");
         }
@@ -62,7 +60,7 @@ fn with_tactic(
     tactic: Tactic,
 ) -> Result<Vec<Bound>> {
     let (gpu, mut chain) = (&tuner.library.device.gpu, chain.to_vec());
-    for position in tuner.posed.iter().positions(|&posed| posed == problem) {
+    for position in tuner.problem_of.iter().positions(|&problem_of| problem_of == problem) {
         chain[position] = tuner.kernel(position, tactic)?.bind_in_chain(gpu, addresses, position)?;
     }
     Ok(chain)

@@ -1,6 +1,6 @@
 //! Checks a tactic against the plain kernel, on the GPU and on the same inputs.
 
-use crate::kernel::{Kernel, Setting};
+use crate::kernel::{Kernel, Placement};
 use crate::library::Library;
 use crate::workspace::Addresses;
 use anyhow::Result;
@@ -13,6 +13,16 @@ use truexec_tensor::DType;
 pub fn comparison_source(dtype: DType) -> String {
     let (prelude, element) = (truexec_codegen::prelude(), truexec_codegen::storage_type(dtype));
     format!("{prelude}typedef {element} Element;\n{}", include_str!("compare.cu"))
+}
+
+/// How a buffer differs from its reference, as `compare.cu` sums it up.
+#[derive(Clone, Copy, Default)]
+struct Totals {
+    error_squares: f64,
+    reference_squares: f64,
+    max_error: f64,
+    max_reference: f64,
+    not_finite: f64,
 }
 
 /// What the plain kernel wrote.
@@ -58,7 +68,7 @@ impl<'a> Reference<'a> {
         let bound = kernel.bind(
             gpu,
             self.addresses,
-            Setting { position: self.position, upcoming: None, diverted },
+            Placement { position: self.position, next_weights: None, diverted },
         )?;
         // SAFETY: the addresses are borrowed, and the new buffers live until the stream is idle.
         unsafe { bound.launch(self.stream, false) }?;
@@ -70,8 +80,9 @@ impl<'a> Reference<'a> {
         self.stream.fill(&buffer, 0, bytes, 0).map(|()| buffer)
     }
 
-    fn compare(&self, dtype: DType, wanted: &DeviceBuffer, got: &DeviceBuffer) -> Result<[f64; 5]> {
-        let (module, totals) = (self.library.get(&comparison_source(dtype))?, self.zeros(5 * 8)?);
+    fn compare(&self, dtype: DType, wanted: &DeviceBuffer, got: &DeviceBuffer) -> Result<Totals> {
+        let (module, totals) =
+            (self.library.get(&comparison_source(dtype))?, self.zeros(size_of::<Totals>())?);
         let (count, mut arguments) = (wanted.bytes() / dtype.size(), Arguments::default());
         arguments.push(
             [wanted.address(), got.address(), count as u64, totals.address()].map(u64::to_le_bytes).concat(),
@@ -80,17 +91,19 @@ impl<'a> Reference<'a> {
         // SAFETY: the arguments are those of `compare.cu`, and `read` waits for the kernel.
         unsafe { module.function.launch(self.stream, geometry, &arguments) }?;
         let bytes = self.stream.read(&totals, 0, totals.bytes())?;
-        Ok(std::array::from_fn(|total| f64::from_le_bytes(bytes.as_chunks().0[total])))
+        let [error_squares, reference_squares, max_error, max_reference, not_finite] =
+            std::array::from_fn(|total| f64::from_le_bytes(bytes.as_chunks().0[total]));
+        Ok(Totals { error_squares, reference_squares, max_error, max_reference, not_finite })
     }
 }
 
 /// Sums in another order may flip a rounding, and so move any element by one step of its type.
-fn judge(dtype: DType, totals: [f64; 5]) -> Option<String> {
-    let [error_squares, reference_squares, greatest_error, greatest_reference, not_finite] = totals;
+fn judge(dtype: DType, totals: Totals) -> Option<String> {
+    let Totals { error_squares, reference_squares, max_error, max_reference, not_finite } = totals;
     let (overall, anywhere) = match dtype {
-        DType::F8E4M3 | DType::F8E5M2 => (0.04, 0.26 * greatest_reference),
+        DType::F8E4M3 | DType::F8E5M2 => (0.04, 0.26 * max_reference),
         DType::I8 | DType::U8 => (0.04, 2.0),
-        _ if dtype.is_float() => (0.01, 0.03 * greatest_reference),
+        _ if dtype.is_float() => (0.01, 0.03 * max_reference),
         // A comparison or an index may turn on the last bit of a sum.
         _ => (0.1, f64::INFINITY),
     };
@@ -98,9 +111,8 @@ fn judge(dtype: DType, totals: [f64; 5]) -> Option<String> {
     if not_finite > 0.0 {
         Some(format!("{not_finite} of its results are not finite"))
     } else {
-        (relative > overall || greatest_error > anywhere).then(|| {
-            format!("its results are off by {relative:.2e} overall, and one by {greatest_error:.2e}")
-        })
+        (relative > overall || max_error > anywhere)
+            .then(|| format!("its results are off by {relative:.2e} overall, and one by {max_error:.2e}"))
     }
 }
 
@@ -110,9 +122,10 @@ mod tests {
 
     #[test]
     fn one_wrong_element_is_not_lost_among_many_right_ones() {
-        assert_eq!(judge(DType::F16, [1e-2, 1e6, 4e-3, 5.0, 0.0]), None);
-        assert_eq!(judge(DType::F16, [0.0; 5]), None);
-        assert!(judge(DType::F16, [1.0, 1e6, 1.0, 5.0, 0.0]).is_some());
-        assert!(judge(DType::F16, [0.0, 1e6, 0.0, 5.0, 1.0]).is_some());
+        let exact = Totals { reference_squares: 1e6, max_reference: 5.0, ..Totals::default() };
+        assert_eq!(judge(DType::F16, Totals { error_squares: 1e-2, max_error: 4e-3, ..exact }), None);
+        assert_eq!(judge(DType::F16, Totals::default()), None);
+        assert!(judge(DType::F16, Totals { error_squares: 1.0, max_error: 1.0, ..exact }).is_some());
+        assert!(judge(DType::F16, Totals { not_finite: 1.0, ..exact }).is_some());
     }
 }

@@ -1,7 +1,7 @@
 // Sums up how a buffer differs from its reference. The host defines Element.
 
 struct Totals {
-  double error_squares, reference_squares, greatest_error, greatest_reference, unlike;
+  double error_squares, reference_squares, max_error, max_reference, not_finite;
 };
 
 struct Params {
@@ -11,7 +11,7 @@ struct Params {
 };
 
 // Doubles that are not negative have the order of their bits.
-INLINE void raise(double* greatest, double value) { atomicMax((i64*)greatest, __double_as_longlong(value)); }
+INLINE void raise(double* max, double value) { atomicMax((i64*)max, __double_as_longlong(value)); }
 
 KERNEL(256, 1) {
   Totals own = {};
@@ -19,15 +19,15 @@ KERNEL(256, 1) {
     const double wanted = get(load<1>(p.reference + i), 0), got = get(load<1>(p.result + i), 0);
     if (!isfinite(wanted)) continue;
     const double error = isfinite(got) ? fabs(got - wanted) : 0;
-    own.unlike += !isfinite(got);
+    own.not_finite += !isfinite(got);
     own.error_squares += error * error;
     own.reference_squares += wanted * wanted;
-    own.greatest_error = fmax(own.greatest_error, error);
-    own.greatest_reference = fmax(own.greatest_reference, fabs(wanted));
+    own.max_error = fmax(own.max_error, error);
+    own.max_reference = fmax(own.max_reference, fabs(wanted));
   }
   atomicAdd(&p.totals->error_squares, own.error_squares);
   atomicAdd(&p.totals->reference_squares, own.reference_squares);
-  atomicAdd(&p.totals->unlike, own.unlike);
-  raise(&p.totals->greatest_error, own.greatest_error);
-  raise(&p.totals->greatest_reference, own.greatest_reference);
+  atomicAdd(&p.totals->not_finite, own.not_finite);
+  raise(&p.totals->max_error, own.max_error);
+  raise(&p.totals->max_reference, own.max_reference);
 }

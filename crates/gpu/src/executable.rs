@@ -5,7 +5,7 @@ use crate::cache::{Key, key};
 use crate::kernel::{Bound, Kernel};
 use crate::library::Library;
 use crate::saved::{Entry, Saved};
-use crate::stopwatch::Stopwatch;
+use crate::timer::Timer;
 use crate::tune::{Progress, Tuner};
 use crate::weights::{self, Weights};
 use crate::workspace::{Addresses, Ports, Workspace, invent_inputs};
@@ -15,7 +15,7 @@ use itertools::Itertools;
 use prost::Message;
 use rayon::prelude::*;
 use std::sync::Arc;
-use truexec_codegen::Tactic;
+use truexec_codegen::Machine;
 use truexec_cuda::{Address, Stream};
 use truexec_plan::{Plan, Precision};
 
@@ -40,6 +40,7 @@ pub struct Executable {
     pub(crate) device: Arc<Device>,
     pub(crate) kernels: Vec<Kernel>,
     pub(crate) branches: Branches,
+    machine: Machine,
     weights: Weights,
     /// Dropped after the weights, which its tensors name.
     pub(crate) plan: Arc<Plan>,
@@ -52,6 +53,8 @@ impl Executable {
     pub fn build(device: &Arc<Device>, job: Job) -> Result<Self> {
         let Job { plan, progress, .. } = job;
         let (machine, target) = device.target(job.architecture)?;
+        let sm_count = machine.sm_count.min(device.settings.max_sms.unwrap_or(usize::MAX));
+        let machine = Machine { sm_count, ..machine };
         let saved = job.saved.and_then(|bytes| Saved::decode(bytes).ok()).unwrap_or_default();
         let library = Library { device, target, saved: &saved };
         progress("Preparing weights", 0, 0);
@@ -86,7 +89,7 @@ impl Executable {
             (choices.collect(), tuner.notes, Branches::serial(plan.kernels.len()));
 
         let mut executable =
-            Self { device: device.clone(), kernels, branches, weights, plan, choices, notes };
+            Self { device: device.clone(), kernels, branches, machine, weights, plan, choices, notes };
         executable.choose_branches(&library, job.is_urgent)?;
         executable.notes.extend(device.cache.take_trouble());
         Ok(executable)
@@ -97,11 +100,10 @@ impl Executable {
         self.kernels[position].tactic.to_string()
     }
 
-    /// Whether the kernel at this position multiplies in FP32 what the plan wanted narrower.
-    pub fn lacks_tensor_cores(&self, position: usize) -> bool {
-        let is_narrow =
-            self.plan.kernels[position].precision.is_some_and(|precision| precision != Precision::Fp32);
-        is_narrow && matches!(self.kernels[position].tactic, Tactic::Plain | Tactic::LargeTiles)
+    /// The precision of the instructions that multiply in the kernel at this position.
+    pub fn executed_precision(&self, position: usize) -> Option<Precision> {
+        let planned = self.plan.kernels[position].precision?;
+        Some(self.machine.executed(self.kernels[position].tactic, planned))
     }
 
     /// What the user should know about the build.
@@ -158,7 +160,7 @@ impl Executable {
         let bound = self.bind(&trial.workspace, &trial.ports)?;
         let graphs = [self.branches.graph(gpu, &bound)?, parallel.graph(gpu, &bound)?];
         // SAFETY: the trial owns the memory, and `self` the kernels.
-        let times = unsafe { Stopwatch::new(gpu, &trial.stream)?.graphs(&graphs, 5) }?;
+        let times = unsafe { Timer::new(gpu, &trial.stream)?.graphs(&graphs, 5) }?;
         if device.settings.logs {
             eprintln!(
                 "branches\t1 stream {:.4} ms\t{} streams {:.4} ms",

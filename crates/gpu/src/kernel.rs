@@ -4,7 +4,7 @@ use crate::library::Module;
 use crate::workspace::Addresses;
 use anyhow::Result;
 use std::sync::Arc;
-use truexec_codegen::{Field, Launch, Machine, Tactic};
+use truexec_codegen::{Field, Im2colAxis, Launch, Machine, Tactic};
 use truexec_cuda::{
     Address, Arguments, Geometry, Gpu, GraphBuilder, MapAxis, MapElement, MapWindow, Stream, TensorMap,
 };
@@ -20,10 +20,10 @@ pub struct Kernel {
 
 /// What a kernel is told of its place in the plan.
 #[derive(Clone, Copy, Default)]
-pub struct Setting<'a> {
+pub struct Placement<'a> {
     pub position: usize,
-    /// Weights to bring into the cache for a later kernel.
-    pub upcoming: Option<BufferId>,
+    /// Weights to prefetch into L2 for a later kernel.
+    pub next_weights: Option<BufferId>,
     /// Where to store instead of in these buffers.
     pub diverted: &'a [(BufferId, Address)],
 }
@@ -37,41 +37,55 @@ pub struct Bound {
 }
 
 impl Kernel {
-    pub fn new(tactic: Tactic, mut launch: Launch, module: Arc<Module>, machine: Machine) -> Result<Self> {
+    pub fn new(
+        gpu: &Gpu,
+        machine: Machine,
+        tactic: Tactic,
+        mut launch: Launch,
+        module: Arc<Module>,
+    ) -> Result<Self> {
         let grid = launch.grid;
-        let mut geometry = Geometry::new(grid.blocks, grid.threads);
+        let mut geometry = Geometry::new(grid.ctas, grid.threads);
         (geometry.shared_bytes, geometry.cluster) = (grid.shared_bytes, grid.cluster);
         geometry.overlaps = machine.architecture >= 90;
         if tactic.uses_tensor_cores() {
             module.function.prefer_shared_memory()?;
         }
         if grid.is_persistent {
-            geometry.blocks = grid.blocks.min(module.function.resident_blocks(geometry)?.max(grid.cluster));
+            // A machine that has fewer SMs than the GPU leaves each CTA more tiles.
+            let resident = module.function.resident_blocks(geometry)? * machine.sm_count
+                / gpu.properties().multiprocessors;
+            geometry.blocks = grid.ctas.min((resident / grid.cluster).max(1) * grid.cluster);
         }
         launch.source = String::new();
         Ok(Self { tactic, module, launch, geometry })
     }
 
-    /// Binds the kernel as the one at `position` in the plan.
-    pub fn bind_in_chain(&self, gpu: &Gpu, addresses: &Addresses, position: usize) -> Result<Bound> {
-        let upcoming = upcoming(addresses.plan, position, gpu.properties().cache_bytes as u64 / 2);
-        self.bind(gpu, addresses, Setting { position, upcoming, diverted: &[] })
+    /// The most tiles that one CTA computes, which only a persistent kernel has more than one of.
+    pub fn tiles_per_cta(&self) -> usize {
+        self.launch.grid.ctas.div_ceil(self.geometry.blocks)
     }
 
-    pub fn bind(&self, gpu: &Gpu, addresses: &Addresses, setting: Setting) -> Result<Bound> {
+    /// Binds the kernel as the one at `position` in the plan.
+    pub fn bind_in_chain(&self, gpu: &Gpu, addresses: &Addresses, position: usize) -> Result<Bound> {
+        let next_weights = next_weights(addresses.plan, position, gpu.properties().cache_bytes as u64 / 2);
+        self.bind(gpu, addresses, Placement { position, next_weights, diverted: &[] })
+    }
+
+    pub fn bind(&self, gpu: &Gpu, addresses: &Addresses, placement: Placement) -> Result<Bound> {
         let parameter = self.launch.parameter(|field| {
             let word = match *field {
                 Field::Map(ref map) => return Ok(encode(gpu, map, addresses.of(map.buffer))?.to_bytes()),
-                Field::Number => return anyhow::Ok((setting.position as i32).to_le_bytes().into()),
-                Field::Backwards => return Ok((setting.position as i32 % 2).to_le_bytes().into()),
+                Field::Number => return anyhow::Ok((placement.position as i32).to_le_bytes().into()),
+                Field::Backwards => return Ok((placement.position as i32 % 2).to_le_bytes().into()),
                 Field::Pointer { buffer, offset, is_written } => {
-                    let diverted = setting.diverted.iter().find(|(id, _)| is_written && *id == buffer);
+                    let diverted = placement.diverted.iter().find(|(id, _)| is_written && *id == buffer);
                     diverted.map_or(addresses.of(buffer), |(_, address)| *address).wrapping_add_signed(offset)
                 }
                 Field::Fault => addresses.workspace.fault_address(),
-                Field::Upcoming => setting.upcoming.map_or(0, |id| addresses.of(id)),
-                Field::UpcomingBytes => {
-                    setting.upcoming.map_or(0, |id| addresses.plan[id].bytes() as u64 / 16 * 16)
+                Field::NextWeights => placement.next_weights.map_or(0, |id| addresses.of(id)),
+                Field::NextWeightsBytes => {
+                    placement.next_weights.map_or(0, |id| addresses.plan[id].bytes() as u64 / 16 * 16)
                 }
                 Field::Int(_) | Field::Long(_) | Field::Float(_) => unreachable!("numbers need no binding"),
             };
@@ -84,34 +98,34 @@ impl Kernel {
 }
 
 impl Bound {
-    /// Enqueues the kernel. With `may_overlap`, its prologue runs during the kernel before it in the stream.
+    /// Enqueues the kernel. With `uses_pdl`, its prologue runs during the kernel before it in the stream.
     ///
     /// # Safety
     /// The memory that it was bound to must stay allocated until it is done.
-    pub unsafe fn launch(&self, stream: &Stream, may_overlap: bool) -> Result<()> {
+    pub unsafe fn launch(&self, stream: &Stream, uses_pdl: bool) -> Result<()> {
         let mut geometry = self.geometry;
-        geometry.overlaps &= may_overlap;
+        geometry.overlaps &= uses_pdl;
         // SAFETY: the text and the arguments come from one `Launch`, and the caller vouches for the memory.
         unsafe { self.module.function.launch(stream, geometry, &self.arguments) }
     }
 
-    /// Adds the kernel to a graph. With `may_overlap`, its prologue runs during the one kernel that it follows.
-    pub fn add_to(&self, graph: &mut GraphBuilder, after: &[usize], may_overlap: bool) -> Result<()> {
+    /// Adds the kernel to a graph. With `uses_pdl`, its prologue runs during the one kernel that it follows.
+    pub fn add_to(&self, graph: &mut GraphBuilder, after: &[usize], uses_pdl: bool) -> Result<()> {
         let mut geometry = self.geometry;
-        geometry.overlaps &= may_overlap;
+        geometry.overlaps &= uses_pdl;
         // SAFETY: the text and the arguments come from one `Launch`.
         unsafe { graph.add(&self.module.function, geometry, &self.arguments, after) }
     }
 }
 
-/// The weights of the next product, if they would still be in a cache of `room` bytes when it starts.
-fn upcoming(plan: &Plan, position: usize, room: u64) -> Option<BufferId> {
+/// The weights of the next GEMM, if they would still be in a cache of `room` bytes when it starts.
+fn next_weights(plan: &Plan, position: usize, room: u64) -> Option<BufferId> {
     let mut traffic = plan.kernels[position].bytes;
     for kernel in plan.kernels[position + 1..].iter().take(4) {
-        if let Work::Product(product) = &kernel.work {
-            let weights = &plan[product.b.buffer];
+        if let Work::Gemm(gemm) = &kernel.work {
+            let weights = &plan[gemm.b.buffer];
             return (weights.is_constant() && traffic + weights.bytes() as u64 <= room)
-                .then_some(product.b.buffer);
+                .then_some(gemm.b.buffer);
         }
         traffic += kernel.bytes;
     }
@@ -121,8 +135,16 @@ fn upcoming(plan: &Plan, position: usize, room: u64) -> Option<BufferId> {
 fn encode(gpu: &Gpu, map: &truexec_codegen::TensorMap, buffer: Address) -> Result<TensorMap> {
     let (element, address) =
         (if map.is_tf32 { MapElement::Tf32 } else { MapElement::Byte }, buffer + map.offset as Address);
-    let axes: Vec<_> = map.axes.iter().map(|&[size, stride, tile]| MapAxis { size, stride, tile }).collect();
-    let Some(windows) = map.windows else { return TensorMap::tiled(gpu, element, address, &axes) };
-    let windows = windows.map(|[lower, upper, stride]| MapWindow { lower, upper, stride: stride as u32 });
+    let axes: Vec<_> = map
+        .axes
+        .iter()
+        .map(|axis| MapAxis { size: axis.size, stride: axis.stride, tile: axis.box_size })
+        .collect();
+    let Some(windows) = map.im2col else { return TensorMap::tiled(gpu, element, address, &axes) };
+    let windows = windows.map(|Im2colAxis { lower_corner: lower, upper_corner: upper, stride }| MapWindow {
+        lower,
+        upper,
+        stride: stride as u32,
+    });
     TensorMap::im2col(gpu, element, address, axes[..].try_into()?, windows)
 }

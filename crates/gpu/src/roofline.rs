@@ -1,7 +1,7 @@
-//! Measures the most that a GPU does: the bandwidth of a large copy, and the rate of a large product.
+//! Measures the most that a GPU does: the bandwidth of a large copy, and the rate of a large GEMM.
 
 use crate::executable::Trial;
-use crate::stopwatch::Stopwatch;
+use crate::timer::Timer;
 use crate::{Device, Executable, Job};
 use anyhow::Result;
 use std::sync::Arc;
@@ -16,25 +16,25 @@ pub fn bandwidth(device: &Device) -> Result<f64> {
     let bytes = (8 * gpu.properties().cache_bytes).max(64 << 20).min(gpu.free_bytes()? / 4);
     let (stream, from, to) =
         (Stream::new(gpu)?, DeviceBuffer::new(gpu, bytes)?, DeviceBuffer::new(gpu, bytes)?);
-    let stopwatch = Stopwatch::new(gpu, &stream)?;
-    // SAFETY: both buffers have this size, and the stopwatch waits for the copy.
+    let timer = Timer::new(gpu, &stream)?;
+    // SAFETY: both buffers have this size, and the timer waits for the copy.
     let copy = || unsafe { stream.copy(to.address(), from.address(), bytes) };
-    let mut times = (0..5).map(|_| stopwatch.time(copy)).collect::<Result<Vec<_>>>()?;
+    let mut times = (0..5).map(|_| timer.time(copy)).collect::<Result<Vec<_>>>()?;
     times.sort_by(f64::total_cmp);
     Ok(2e3 * bytes as f64 / times[times.len() / 2])
 }
 
-/// The operations that the GPU does in a second. The first time, this tunes one product.
-pub fn product_rate(device: &Arc<Device>, precision: Precision) -> Result<f64> {
-    // Every multiprocessor gets the same number of tiles.
-    let (rows, columns, depth) = (128 * device.gpu.properties().multiprocessors, 1024, 4096);
+/// The operations that the GPU does in a second. The first time, this tunes one GEMM.
+pub fn gemm_rate(device: &Arc<Device>, precision: Precision) -> Result<f64> {
+    // Every SM gets the same number of tiles.
+    let (m, n, k) = (128 * device.gpu.properties().multiprocessors, 1024, 4096);
     let mut builder = Builder::default();
-    let a = builder.input("a", precision.operand_type(), &[rows, depth]);
-    let b = builder.input("b", precision.operand_type(), &[columns, depth]);
-    let product = builder.matmul_transposed(a, b)?;
-    let product = builder.cast(product, DType::Bf16)?;
+    let a = builder.input("a", precision.operand_type(), &[m, k]);
+    let b = builder.input("b", precision.operand_type(), &[n, k]);
+    let c = builder.matmul_transposed(a, b)?;
+    let c = builder.cast(c, DType::Bf16)?;
     let options = Options { precision: Some(precision), ..Options::default() };
-    let plan = Arc::new(truexec_plan::compile(&builder.finish([("product".into(), product)]), &options)?);
+    let plan = Arc::new(truexec_plan::compile(&builder.finish([("c".into(), c)]), &options)?);
 
     let job = Job {
         plan: plan.clone(),
@@ -47,6 +47,6 @@ pub fn product_rate(device: &Arc<Device>, precision: Precision) -> Result<f64> {
     let (kernels, _quiet) = (executable.bind(&trial.workspace, &trial.ports)?, device.quiet());
     let graph = executable.branches.graph(&device.gpu, &kernels)?;
     // SAFETY: the trial owns the memory, and the executable the kernels.
-    let times = unsafe { Stopwatch::new(&device.gpu, &trial.stream)?.graphs(&[graph], 9) }?;
-    Ok(2e3 * (rows * columns * depth) as f64 / times[0])
+    let times = unsafe { Timer::new(&device.gpu, &trial.stream)?.graphs(&[graph], 9) }?;
+    Ok(2e3 * (m * n * k) as f64 / times[0])
 }

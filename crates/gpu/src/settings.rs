@@ -1,4 +1,4 @@
-//! What `TRUEXEC_TUNING` asks of the tuner: a comma-separated list of a number, `log` and `check`.
+//! What `TRUEXEC_TUNING` asks of the tuner: a comma-separated list of a number, `log`, `check` and `sms=N`.
 
 use anyhow::{Context, Result};
 
@@ -12,6 +12,8 @@ pub struct Settings {
     pub logs: bool,
     /// For tests: candidates come from all over the list, each is checked, and a wrong one is an error.
     pub checks_all: bool,
+    /// For tests: as if the GPU had no more SMs than this, so that small problems give a CTA several tiles.
+    pub max_sms: Option<usize>,
 }
 
 impl Settings {
@@ -26,11 +28,16 @@ impl Settings {
                 "log" => settings.logs = true,
                 "check" => settings.checks_all = true,
                 _ => {
-                    let count = word.parse().ok().filter(|&count| count > 0);
-                    let wrong = || {
-                        format!("{VARIABLE} holds `{word}`; it takes a number of tactics, `log` and `check`")
+                    let (field, number) = match word.strip_prefix("sms=") {
+                        Some(number) => (&mut settings.max_sms, number),
+                        None => (&mut settings.candidates, word),
                     };
-                    settings.candidates = Some(count.with_context(wrong)?);
+                    let wrong = || {
+                        format!(
+                            "{VARIABLE} holds `{word}`; it takes a number of tactics, `log`, `check` and `sms=N`"
+                        )
+                    };
+                    *field = Some(number.parse().ok().filter(|&count| count > 0).with_context(wrong)?);
                 }
             }
         }
@@ -44,8 +51,11 @@ mod tests {
 
     #[test]
     fn words_combine_and_a_stray_one_is_named() {
-        let settings = Settings::parse("log, 40").unwrap();
-        assert_eq!(settings, Settings { candidates: Some(40), logs: true, checks_all: false });
+        let settings = Settings::parse("log, 40,sms=3").unwrap();
+        assert_eq!(
+            settings,
+            Settings { candidates: Some(40), logs: true, checks_all: false, max_sms: Some(3) }
+        );
         assert!(Settings::parse("0").unwrap_err().to_string().contains("holds `0`"));
     }
 }

@@ -2,9 +2,10 @@
 
 use crate::cache::{Key, key};
 use crate::check::{Reference, comparison_source};
-use crate::kernel::{Kernel, Setting};
+use crate::finalists::{Timed, finalists};
+use crate::kernel::{Kernel, Placement};
 use crate::library::{Library, Module};
-use crate::stopwatch::Stopwatch;
+use crate::timer::Timer;
 use crate::workspace::Addresses;
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
@@ -19,9 +20,6 @@ use truexec_plan::{Plan, Work};
 const KIND: &str = "tactics";
 const CANDIDATES: usize = 14;
 const ROUNDS: usize = 3;
-const FINALISTS: usize = 4;
-/// A tactic this many times slower than the best when alone will not beat it among other kernels.
-const CLOSE: f64 = 1.25;
 
 /// Reports a stage, the steps done, and all its steps.
 pub type Progress<'a> = &'a (dyn Fn(&str, usize, usize) + Sync);
@@ -34,8 +32,8 @@ pub struct Problem {
     /// What is still to be timed; or, once there is a choice, nothing.
     candidates: Vec<Tactic>,
     pub choice: Option<Tactic>,
-    /// If it was tuned in this build: the right tactics that came close, the best first, with their milliseconds.
-    pub finalists: Vec<(Tactic, f64)>,
+    /// If it was tuned in this build: the right tactics that came close, the best first.
+    pub finalists: Vec<Timed<Tactic>>,
 }
 
 pub struct Tuner<'a> {
@@ -44,7 +42,7 @@ pub struct Tuner<'a> {
     pub library: &'a Library<'a>,
     pub problems: Vec<Problem>,
     /// For each kernel, its problem.
-    pub posed: Vec<usize>,
+    pub problem_of: Vec<usize>,
     /// Keeps what has been compiled loaded.
     modules: Vec<Arc<Module>>,
     pub notes: Vec<String>,
@@ -53,16 +51,23 @@ pub struct Tuner<'a> {
 impl<'a> Tuner<'a> {
     /// Groups the kernels into problems, and looks up earlier choices.
     pub fn new(plan: &'a Plan, machine: Machine, library: &'a Library) -> Self {
-        let mut tuner =
-            Self { plan, machine, library, problems: vec![], posed: vec![], modules: vec![], notes: vec![] };
+        let mut tuner = Self {
+            plan,
+            machine,
+            library,
+            problems: vec![],
+            problem_of: vec![],
+            modules: vec![],
+            notes: vec![],
+        };
         let keys: Vec<_> = plan.kernels.par_iter().map(|kernel| tuner.key(&kernel.work)).collect();
         let mut numbers = HashMap::new();
         for (position, key) in keys.into_iter().enumerate() {
             let number = *numbers.entry(key).or_insert(tuner.problems.len());
             if number == tuner.problems.len() {
-                tuner.problems.push(tuner.pose(position, key));
+                tuner.problems.push(tuner.problem(position, key));
             }
-            tuner.posed.push(number);
+            tuner.problem_of.push(number);
         }
         tuner
     }
@@ -120,15 +125,16 @@ impl<'a> Tuner<'a> {
             .map_or(0, |last| last.position + 1);
         for position in 0..last {
             progress("Tuning", position, last);
-            let number = self.posed[position];
+            let number = self.problem_of[position];
             if self.problems[number].choice.is_none() {
                 let kernel = &self.plan.kernels[position];
                 let place = || format!("in the {} of {}", kernel.work, kernel.origins.join(", "));
                 let finalists = self.finalists(number, stream, addresses).with_context(place)?;
-                self.problems[number].choice = Some(finalists.first().map_or(Tactic::Plain, |best| best.0));
+                self.problems[number].choice =
+                    Some(finalists.first().map_or(Tactic::Plain, |best| best.candidate));
                 self.problems[number].finalists = finalists;
             }
-            let bound = self.chosen(position)?.bind(&device.gpu, addresses, Setting::default())?;
+            let bound = self.chosen(position)?.bind(&device.gpu, addresses, Placement::default())?;
             // SAFETY: the addresses are borrowed until the stream is idle.
             unsafe { bound.launch(stream, false) }?;
         }
@@ -145,7 +151,7 @@ impl<'a> Tuner<'a> {
 
     /// The kernel at `position` with its problem's tactic.
     pub fn chosen(&self, position: usize) -> Result<Kernel> {
-        self.kernel(position, self.problems[self.posed[position]].choice.unwrap_or(Tactic::Plain))
+        self.kernel(position, self.problems[self.problem_of[position]].choice.unwrap_or(Tactic::Plain))
     }
 
     fn finalists(
@@ -153,14 +159,14 @@ impl<'a> Tuner<'a> {
         number: usize,
         stream: &Stream,
         addresses: &Addresses,
-    ) -> Result<Vec<(Tactic, f64)>> {
+    ) -> Result<Vec<Timed<Tactic>>> {
         let (device, candidates) =
             (self.library.device, std::mem::take(&mut self.problems[number].candidates));
         let (position, settings, _quiet) = (self.problems[number].position, device.settings, device.quiet());
         let kernels: Vec<_> = candidates.iter().map(|&tactic| self.kernel(position, tactic)).try_collect()?;
         let bound: Vec<_> = kernels
             .iter()
-            .map(|kernel| kernel.bind(&device.gpu, addresses, Setting::default()))
+            .map(|kernel| kernel.bind(&device.gpu, addresses, Placement::default()))
             .try_collect()?;
         let reference = Reference::new(
             self.library,
@@ -178,25 +184,20 @@ impl<'a> Tuner<'a> {
         }
         let rounds = if settings.checks_all { 1 } else { ROUNDS };
         // SAFETY: the addresses are borrowed.
-        let times =
-            unsafe { Stopwatch::new(&device.gpu, stream)?.kernels(&bound.iter().collect_vec(), rounds) }?;
+        let times = unsafe { Timer::new(&device.gpu, stream)?.kernels(&bound.iter().collect_vec(), rounds) }?;
         let work = &self.plan.kernels[position].work;
         for (kernel, time) in kernels.iter().zip(&times).filter(|_| settings.logs) {
-            eprintln!("tuning\t{position}\t{work}\t{}\t{:.2} us", kernel.tactic, time * 1e3);
+            let (tactic, tiles) = (kernel.tactic, kernel.tiles_per_cta());
+            eprintln!("tuning\t{position}\t{work}\t{tactic}\t{tiles} tiles/CTA\t{:.2} us", time * 1e3);
         }
-        let mut finalists = Vec::<(Tactic, f64)>::new();
-        for (kernel, time) in kernels.iter().zip(times).sorted_by(|a, b| a.1.total_cmp(&b.1)) {
-            if finalists.len() == FINALISTS || finalists.first().is_some_and(|best| time > CLOSE * best.1) {
-                break;
-            }
-            match reference.fault_of(kernel)? {
-                None => finalists.push((kernel.tactic, time)),
-                Some(fault) => self
-                    .notes
-                    .push(format!("the {work} does not use the tactic `{}`: {fault}", kernel.tactic)),
-            }
-        }
-        Ok(finalists)
+        let timed = kernels.iter().zip(times).map(|(candidate, ms)| Timed { candidate, ms });
+        let finalists = finalists(timed, |kernel| {
+            let fault = reference.fault_of(kernel)?;
+            let note = |fault| format!("the {work} does not use the tactic `{}`: {fault}", kernel.tactic);
+            self.notes.extend(fault.as_ref().map(note));
+            Ok(fault.is_none())
+        })?;
+        Ok(finalists.iter().map(|timed| Timed { candidate: timed.candidate.tactic, ms: timed.ms }).collect())
     }
 
     fn generator(&self) -> Generator<'a> {
@@ -207,7 +208,7 @@ impl<'a> Tuner<'a> {
     pub fn kernel(&self, position: usize, tactic: Tactic) -> Result<Kernel> {
         let launch = self.generator().launch(&self.plan.kernels[position].work, tactic);
         let module = self.library.get(&launch.source)?;
-        Kernel::new(tactic, launch, module, self.machine)
+        Kernel::new(&self.library.device.gpu, self.machine, tactic, launch, module)
     }
 
     /// The plain kernel's text and sizes say all that matters about a problem.
@@ -220,7 +221,7 @@ impl<'a> Tuner<'a> {
         key(&[env!("CARGO_PKG_VERSION"), &self.library.device.gpu.properties().name, &facts, &plain.source])
     }
 
-    fn pose(&self, position: usize, key: Key) -> Problem {
+    fn problem(&self, position: usize, key: Key) -> Problem {
         let (device, tactics) =
             (self.library.device, self.generator().tactics(&self.plan.kernels[position].work));
         let earlier = self.library.choice(KIND, &key);

@@ -3,7 +3,7 @@
 use crate::layout::{Arrangement, Layout};
 use crate::lower::Lowering;
 use crate::operands::Operands;
-use crate::precision::{feeds_a_product, needs_exact_division, storage_types};
+use crate::precision::{feeds_a_gemm, needs_exact_division, storage_types};
 use crate::rewrite::{Rewritten, rewrite};
 use crate::schedule::schedule;
 use crate::sites::Sites;
@@ -26,7 +26,7 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<Plan> {
     place_concatenations(&mut layout, sites, storage);
     let mut operands = Operands { layout: &mut layout, sites, storage, options };
     let anchors = graph.values().filter(|&value| sites.get(value).is_some_and(|site| site.anchor == value));
-    let problems = &anchors.map(|anchor| (anchor, operands.pose(anchor))).collect();
+    let problems = &anchors.map(|anchor| (anchor, operands.problem(anchor))).collect();
     let schedule = &schedule(&mut layout, sites, storage, options);
 
     let lowering = Lowering { layout: &layout, sites, schedule, options, problems, model_flops };
@@ -63,14 +63,14 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<Plan> {
 
 /// Each part is written to each of its places, and a few nodes that double a tensor make any number of those.
 fn check_concatenations(graph: &Graph) -> Result<()> {
-    const MOST_PARTS: usize = 1 << 17;
+    const MAX_PARTS: usize = 1 << 17;
     let mut parts = Vec::with_capacity(graph.nodes.len());
     for node in &graph.nodes {
         let count =
             if let Op::Concat(_) = node.op { node.inputs.iter().map(|part| parts[part.0]).sum() } else { 1 };
         ensure!(
-            count <= MOST_PARTS,
-            "node `{}` joins {count} parts, and the limit is {MOST_PARTS}; repeat a tensor with Tile",
+            count <= MAX_PARTS,
+            "node `{}` joins {count} parts, and the limit is {MAX_PARTS}; repeat a tensor with Tile",
             node.origins.join(", ")
         );
         parts.push(count);
@@ -81,7 +81,7 @@ fn check_concatenations(graph: &Graph) -> Result<()> {
 /// Concatenations are placed before anything else, so that their parts are only ever written in place.
 fn place_concatenations(layout: &mut Layout, sites: &Sites, storage: &[DType]) {
     let graph = layout.graph;
-    let is_operand = feeds_a_product(graph);
+    let is_operand = feeds_a_gemm(graph);
     for value in graph.values().rev() {
         if matches!(graph[value].op, Op::Concat(_))
             && !graph[value].is_constant
@@ -100,7 +100,7 @@ fn drop_unread(kernels: &mut Vec<(bool, Kernel)>, layout: &Layout) {
         let is_needed = |buffer: &BufferId| {
             read.contains(buffer) || matches!(layout.buffers[buffer.0].place, Place::Output(_))
         };
-        if let Some(program) = kernel.work.storing_program_mut() {
+        if let Some(program) = kernel.work.epilogue_mut() {
             program.retain(|_, instruction| matches!(&instruction.action, Action::Store(buffer, ..) if is_needed(buffer)));
         }
         if !kernel.writes().is_empty() {
@@ -113,22 +113,21 @@ fn drop_unread(kernels: &mut Vec<(bool, Kernel)>, layout: &Layout) {
 /// Each store takes an address, and a GPU bounds a kernel's parameters. So a kernel that writes a tensor to
 /// very many places runs several times, for a share of them each.
 fn with_few_stores(kernel: Kernel) -> Vec<Kernel> {
-    const MOST_STORES: usize = 256;
-    let instructions =
-        kernel.work.storing_program().into_iter().flat_map(|(program, _)| &program.instructions);
+    const MAX_STORES: usize = 256;
+    let instructions = kernel.work.epilogue().into_iter().flat_map(|program| &program.instructions);
     let stores = instructions.positions(|step| matches!(step.action, Action::Store(..))).collect_vec();
-    if stores.len() <= MOST_STORES {
+    if stores.len() <= MAX_STORES {
         return vec![kernel];
     }
     let part = |(number, share): (usize, &[usize])| {
         let (flops, bytes) = (if number == 0 { kernel.flops } else { 0 }, kernel.bytes / stores.len() as u64);
         let mut part = Kernel { flops, bytes: bytes * share.len() as u64, ..kernel.clone() };
-        if let Some(program) = part.work.storing_program_mut() {
+        if let Some(program) = part.work.epilogue_mut() {
             program.retain(|register, _| share.binary_search(&register.0).is_ok());
         }
         part
     };
-    stores.chunks(MOST_STORES).enumerate().map(part).collect()
+    stores.chunks(MAX_STORES).enumerate().map(part).collect()
 }
 
 /// The weights of which only a rounded copy is ever used.

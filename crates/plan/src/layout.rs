@@ -5,7 +5,7 @@ use crate::{Buffer, BufferId, COLUMN_GROUP, Place};
 use truexec_ir::{Graph, Index, Op, Value};
 use truexec_tensor::DType;
 
-/// What the rows of a heavy node's operand are aligned to, in bytes.
+/// What the rows of a GEMM's operand are aligned to, in bytes.
 pub const ROW_ALIGNMENT: usize = 16;
 
 /// A place for all elements of a node.

@@ -4,10 +4,10 @@
 //!
 //! | module | decides |
 //! |---|---|
-//! | `rewrite` | an equivalent graph whose heavy nodes suit the kernels |
-//! | `precision` | what enters the multipliers, and how wide each tensor is stored |
+//! | `rewrite` | an equivalent graph whose matmuls and convolutions suit the kernels |
+//! | `precision` | the type of each GEMM's operands, and how wide each tensor is stored |
 //! | `sites` | which kernel could compute each node on its way |
-//! | `layout` | where outputs, concatenations and the operands of heavy nodes lie |
+//! | `layout`, `operands` | where outputs, concatenations and the operands of GEMMs lie |
 //! | `schedule` | which other nodes are stored, and which are computed again where they are read |
 //! | `emit`, `lower` | the programs and the kernels |
 //! | `arena` | which buffers share memory |
@@ -29,9 +29,10 @@ mod sites;
 
 pub use compile::compile;
 pub use kernel::{
-    Attention, COLUMN_GROUP, Fused, Heads, Kernel, Matrix, Product, Rows, Scatter, Window, Work,
+    Attention, COLUMN_GROUP, Fused, Gemm, Heads, Kernel, Matrix, Problem, Rows, Scan, Scatter, Sort, Window,
+    Work,
 };
 pub use options::Options;
 pub use plan::{ALIGNMENT, Buffer, BufferId, Place, Plan, Port};
-pub use program::{Action, BATCH, COLUMN, Instruction, Program, ROW, Register, register_type};
+pub use program::{Action, BATCH, COLUMN, Domain, Instruction, Program, ROW, Register, register_type};
 pub use truexec_tensor::Precision;

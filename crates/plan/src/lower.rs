@@ -1,15 +1,15 @@
-//! Makes a kernel of a posed problem and the nodes that it must store.
+//! Makes a kernel of a problem and the nodes that it must store.
 
 use crate::emit::Emitter;
 use crate::layout::Layout;
 use crate::precision::fallback;
 use crate::schedule::{KernelId, Root, Schedule, score_site};
 use crate::sites::Sites;
-use crate::{Attention, Buffer, Fused, Kernel, Options, Precision, Product, Program, Work};
+use crate::{Fused, Kernel, Options, Precision, Program, Work};
 use itertools::Itertools;
 use std::collections::HashMap;
 use std::sync::Arc;
-use truexec_ir::{Index, Op, Value};
+use truexec_ir::{Op, Value};
 use truexec_tensor::DType;
 
 pub struct Lowering<'a> {
@@ -44,7 +44,7 @@ impl Lowering<'_> {
             };
             root.locations.iter().for_each(|location| emitter.store(register, location, &root.site));
         }
-        if let Some(program) = work.storing_program_mut() {
+        if let Some(program) = work.epilogue_mut() {
             *program = emitter.take_program(None);
         }
 
@@ -56,15 +56,10 @@ impl Lowering<'_> {
             .filter(|node| node.is_constant != id.is_runtime);
         let origins = nodes.flat_map(|node| node.origins.iter().cloned()).unique().collect();
         let flops = if id.is_copy { 0 } else { self.flops(anchor) };
-        let precision = match &work {
-            Work::Product(Product { precision, .. }) | Work::Attention(Attention { precision, .. }) => {
-                Some(*precision)
-            }
-            _ => (flops > 0 && crate::register_type(graph[anchor].dtype) == DType::F32)
-                .then_some(Precision::Fp32),
-        };
+        let is_fp32 = flops > 0 && crate::register_type(graph[anchor].dtype) == DType::F32;
+        let precision = work.problem().precision().or(is_fp32.then_some(Precision::Fp32));
         let fallback = if flops > 0 { fallback(graph, anchor, precision, self.options) } else { None };
-        Kernel { bytes: traffic(&work, &self.layout.buffers), work, origins, flops, precision, fallback }
+        Kernel { bytes: work.bytes(&self.layout.buffers), work, origins, flops, precision, fallback }
     }
 
     fn flops(&self, anchor: Value) -> u64 {
@@ -75,30 +70,4 @@ impl Lowering<'_> {
             _ => graph.flops(anchor),
         }
     }
-}
-
-fn traffic(work: &Work, buffers: &[Buffer]) -> u64 {
-    let direct = match work {
-        Work::Fused(_) => 0,
-        Work::Product(product) => {
-            let rows =
-                product.pixels().min(product.domain[1] * product.taps()) + product.domain[2] * product.taps();
-            product.domain[0] * rows * product.channels * product.precision.operand_type().size()
-        }
-        Work::Attention(Attention {
-            domain: [batches, rows, columns], length, channels, precision, ..
-        }) => batches * (rows * channels + length * (channels + columns)) * precision.operand_type().size(),
-        Work::Scan(_, rows) | Work::Sort(_, rows) | Work::Scatter(crate::Scatter { rows, .. }) => {
-            work.operands().iter().chain([&rows.output]).map(|buffer| buffers[buffer.0].bytes()).sum()
-        }
-    };
-    let touched =
-        |address: &Index| address.vars().iter().fold(1usize, |count, var| count.saturating_mul(var.extent));
-    let points = work.storing_program().map_or(0, |(_, domain)| domain.iter().product());
-    let accesses = work.programs().flat_map(|program| program.loads().chain(program.stores()));
-    let bytes = accesses.map(|(id, address)| {
-        let buffer = &buffers[id.0];
-        touched(address).min(buffer.elements).min(points) * buffer.dtype.size()
-    });
-    (direct + bytes.sum::<usize>()) as u64
 }

@@ -1,12 +1,12 @@
-//! Poses each anchor's problem: finds its operands where they already lie, or has them written anew.
+//! Describes each anchor's problem: finds its operands where they already lie, or has them written anew.
 
 use crate::layout::{Arrangement, Layout, Location, ROW_ALIGNMENT};
-use crate::precision::product_precision;
-use crate::sites::{Sites, domain, image_coordinates, matrix_coordinates, point};
+use crate::precision::gemm_precision;
+use crate::sites::{Sites, domain, image_coordinates, matrix_coordinates};
 use crate::{
-    Attention, BATCH, BufferId, COLUMN, COLUMN_GROUP, Fused, Heads, Matrix, Options, Place, Precision,
+    Attention, BATCH, BufferId, COLUMN, COLUMN_GROUP, Domain, Fused, Heads, Matrix, Options, Place, Precision,
 };
-use crate::{Product, Program, ROW, Rows, Scatter, Window, Work};
+use crate::{Gemm, Program, ROW, Rows, Scan, Scatter, Sort, Window, Work};
 use truexec_ir::{Index, Op, Value, WindowAxis};
 use truexec_tensor::DType;
 
@@ -35,18 +35,18 @@ struct Need {
 
 impl Operands<'_, '_> {
     /// The work of the kernel that `anchor` anchors, with its programs still empty.
-    pub fn pose(&mut self, anchor: Value) -> Work {
+    pub fn problem(&mut self, anchor: Value) -> Work {
         let graph = self.layout.graph;
         let node = &graph[anchor];
-        let is_heavy = matches!(node.op, Op::MatMul | Op::Conv { .. } | Op::Attention { .. });
-        match (&node.op, is_heavy.then(|| product_precision(graph, anchor, self.options)).flatten()) {
-            (Op::MatMul, Some(precision)) => Work::Product(self.matmul(anchor, precision)),
-            (Op::Conv { window, .. }, Some(precision)) => Work::Product(self.conv(anchor, precision, window)),
+        let has_mma = matches!(node.op, Op::MatMul | Op::Conv { .. } | Op::Attention { .. });
+        match (&node.op, has_mma.then(|| gemm_precision(graph, anchor, self.options)).flatten()) {
+            (Op::MatMul, Some(precision)) => Work::Gemm(self.matmul(anchor, precision)),
+            (Op::Conv { window, .. }, Some(precision)) => Work::Gemm(self.conv(anchor, precision, window)),
             (&Op::Attention { zero_if_masked }, Some(precision)) => {
                 Work::Attention(self.attention(anchor, precision, zero_if_masked))
             }
-            (&Op::Scan(op), _) => Work::Scan(op, self.rows(anchor)),
-            (&Op::Sort { descending }, _) => Work::Sort(descending, self.rows(anchor)),
+            (&Op::Scan(op), _) => Work::Scan(Scan { op, rows: self.rows(anchor) }),
+            (&Op::Sort { descending }, _) => Work::Sort(Sort { descending, rows: self.rows(anchor) }),
             (&Op::Scatter(op), _) => Work::Scatter(Scatter {
                 op,
                 rows: self.rows(anchor),
@@ -55,7 +55,7 @@ impl Operands<'_, '_> {
                 updates: self.layout.whole(node.inputs[2], crate::register_type(node.dtype)),
             }),
             _ => {
-                let [_, rows, columns] = domain(graph, anchor);
+                let Domain { rows, columns, .. } = domain(graph, anchor);
                 Work::Fused(Fused { rows, columns, program: Program::default() })
             }
         }
@@ -70,7 +70,8 @@ impl Operands<'_, '_> {
             [node.inputs[0], anchor].map(|value| crate::register_type(self.layout.graph[value].dtype));
         let output = self.layout.locate(anchor, output_type, Arrangement::row_major(&node.shape), place);
         let rows = Rows {
-            shape: [node.elements() / length, length],
+            count: node.elements() / length,
+            length,
             input: self.layout.whole(node.inputs[0], input_type),
             output: output.buffer,
         };
@@ -78,9 +79,9 @@ impl Operands<'_, '_> {
         rows
     }
 
-    fn matmul(&mut self, anchor: Value, precision: Precision) -> Product {
+    fn matmul(&mut self, anchor: Value, precision: Precision) -> Gemm {
         let graph = self.layout.graph;
-        let domain @ [batches, rows, columns] = domain(graph, anchor);
+        let Domain { batches, rows: m, columns: n } = domain(graph, anchor);
         let (a, b) = (graph[anchor].inputs[0], graph[anchor].inputs[1]);
         let (left, right) = (&graph[a].shape, &graph[b].shape);
         let channels = left[left.len() - 1];
@@ -95,31 +96,34 @@ impl Operands<'_, '_> {
         let weights = Arrangement::Weights { innermost: right.len() - 1, outer_axis: right.len() - 2 };
         let a = need(
             a,
-            matrix_coordinates(left, [batches, rows, channels]),
+            matrix_coordinates(left, Domain { batches, rows: m, columns: channels }),
             Arrangement::Aligned(left.len() - 1),
         );
-        let b = need(b, matrix_coordinates(right, [batches, columns, channels]), weights);
-        let (a, b) = (self.satisfy(&a).matrix, self.satisfy_weights(&b, columns));
-        Product { precision, domain, channels, window: None, a, b, epilogue: Program::default() }
+        let b = need(b, matrix_coordinates(right, Domain { batches, rows: n, columns: channels }), weights);
+        let (a, b) = (self.satisfy(&a).matrix, self.satisfy_weights(&b, n));
+        Gemm { precision, batches, m, n, channels, window: None, a, b, epilogue: Program::default() }
     }
 
-    fn conv(&mut self, anchor: Value, precision: Precision, axes: &[WindowAxis]) -> Product {
+    fn conv(&mut self, anchor: Value, precision: Precision, axes: &[WindowAxis]) -> Gemm {
         let graph = self.layout.graph;
-        let (node, domain @ [groups, _, columns]) = (&graph[anchor], domain(graph, anchor));
+        let (node, Domain { batches: groups, rows: m, columns: n }) = (&graph[anchor], domain(graph, anchor));
         let (image, filter) = (&graph[node.inputs[0]].shape, &graph[node.inputs[1]].shape);
         let (channels, taps) = (filter[1], filter[2..].iter().product::<usize>());
         let pixels = image.iter().product::<usize>() / image[1];
         let a = Need {
             value: node.inputs[0],
             dtype: precision.operand_type(),
-            coordinates: image_coordinates(image, [groups, pixels, channels]),
+            coordinates: image_coordinates(
+                image,
+                Domain { batches: groups, rows: pixels, columns: channels },
+            ),
             columns: channels,
             arrangement: Arrangement::Aligned(1),
             is_grouped: groups > 1,
         };
-        let [group, row, channel] = point([groups, columns * taps, channels]);
-        let mut coordinates = row.unflatten(&[&[columns], &filter[2..]].concat());
-        coordinates[0] = group * columns as i64 + coordinates[0].clone();
+        let [group, row, channel] = Domain { batches: groups, rows: n * taps, columns: channels }.variables();
+        let mut coordinates = row.unflatten(&[&[n], &filter[2..]].concat());
+        coordinates[0] = group * n as i64 + coordinates[0].clone();
         coordinates.insert(1, channel);
         let arrangement = Arrangement::Weights { innermost: 1, outer_axis: 0 };
         let b = Need { value: node.inputs[1], coordinates, arrangement, is_grouped: false, ..a };
@@ -134,15 +138,15 @@ impl Operands<'_, '_> {
             taps: padded(&filter[2..], 1),
             axes: padded(axes, WindowAxis::DENSE),
         });
-        let (a, b) = (self.satisfy(&a).matrix, self.satisfy_weights(&b, columns));
-        Product { precision, domain, channels, window, a, b, epilogue: Program::default() }
+        let (a, b) = (self.satisfy(&a).matrix, self.satisfy_weights(&b, n));
+        Gemm { precision, batches: groups, m, n, channels, window, a, b, epilogue: Program::default() }
     }
 
     fn attention(&mut self, anchor: Value, precision: Precision, zero_if_masked: bool) -> Attention {
         let graph = self.layout.graph;
-        let (node, domain @ [batches, ..]) = (&graph[anchor], domain(graph, anchor));
-        let product = &graph[node.inputs[2]];
-        let values = [product.inputs[0], product.inputs[1], node.inputs[1]];
+        let (node, Domain { batches, rows: q_len, columns: v_dim }) = (&graph[anchor], domain(graph, anchor));
+        let qk = &graph[node.inputs[2]];
+        let values = [qk.inputs[0], qk.inputs[1], node.inputs[1]];
         let needs = |heads: usize| {
             values.map(|value| {
                 let shape = &graph[value].shape;
@@ -168,13 +172,18 @@ impl Operands<'_, '_> {
         };
         let heads = (1..=batches).filter(|heads| batches % heads == 0).min_by_key(copies).unwrap_or(1);
         let keys = &graph[values[1]].shape;
+        let [q, k, v] = needs(heads).map(|need| self.satisfy(&need));
         Attention {
             precision,
-            domain,
+            batches,
             heads,
-            length: keys[keys.len() - 2],
-            channels: keys[keys.len() - 1],
-            operands: needs(heads).map(|need| self.satisfy(&need)),
+            q_len,
+            kv_len: keys[keys.len() - 2],
+            qk_dim: keys[keys.len() - 1],
+            v_dim,
+            q,
+            k,
+            v,
             score: Program::default(),
             zero_if_masked,
             epilogue: Program::default(),

@@ -1,4 +1,4 @@
-//! Narrow storage, wide arithmetic: precision decides only what is stored and what enters a product.
+//! Narrow storage, wide arithmetic: precision decides only what is stored and what enters the tensor cores.
 
 use crate::{Options, Precision, register_type};
 use truexec_ir::{Graph, Op, ReduceOp, ScalarOp, Value};
@@ -9,8 +9,8 @@ const LARGE: f64 = 32752.0;
 /// A sum of more elements than this is a statistic, not a pooled or filtered activation.
 const LONGEST_WINDOW: usize = 64;
 
-/// What enters the multipliers of a heavy node, or `None` if no product kernel takes its type.
-pub fn product_precision(graph: &Graph, value: Value, options: &Options) -> Option<Precision> {
+/// The operands' type in the MMA of a matmul, convolution or attention, or `None` if no GEMM takes its type.
+pub fn gemm_precision(graph: &Graph, value: Value, options: &Options) -> Option<Precision> {
     let node = &graph[value];
     match graph[node.inputs[1]].dtype {
         DType::I8 => Some(Precision::Int8),
@@ -60,7 +60,7 @@ pub fn fallback(
 /// Only activations are narrowed. Masks, statistics, shape arithmetic and whatever may leave the range
 /// of a 16-bit float stay `F32`.
 pub fn storage_types(graph: &Graph, options: &Options) -> Vec<DType> {
-    let mut is_activation = feeds_a_product(graph);
+    let mut is_activation = feeds_a_gemm(graph);
     let mut may_be_huge = vec![false; graph.nodes.len()];
     let mut types = Vec::with_capacity(graph.nodes.len());
     for (value, node) in graph.values().zip(&graph.nodes) {
@@ -98,8 +98,8 @@ pub fn storage_types(graph: &Graph, options: &Options) -> Vec<DType> {
     types
 }
 
-/// Whether each node is an operand of a heavy node, directly or through views and concatenations.
-pub fn feeds_a_product(graph: &Graph) -> Vec<bool> {
+/// Whether each node is an operand of a GEMM or of attention, directly or through views and concatenations.
+pub fn feeds_a_gemm(graph: &Graph) -> Vec<bool> {
     let mut feeds = vec![false; graph.nodes.len()];
     for value in graph.values().rev() {
         let node = &graph[value];

@@ -15,6 +15,32 @@ pub const ROW: usize = 1;
 /// The id of the variable that counts a domain's columns. Greater ids are subscripts.
 pub const COLUMN: usize = 2;
 
+/// The extents of the variables [`BATCH`], [`ROW`] and [`COLUMN`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs, reason = "the names are the documentation")]
+pub struct Domain {
+    pub batches: usize,
+    pub rows: usize,
+    pub columns: usize,
+}
+
+impl Domain {
+    /// A domain of one batch.
+    pub fn matrix(rows: usize, columns: usize) -> Self {
+        Self { batches: 1, rows, columns }
+    }
+
+    /// The number of points.
+    pub fn points(self) -> usize {
+        self.batches * self.rows * self.columns
+    }
+
+    /// The variables, each at its id.
+    pub fn variables(self) -> [Index; 3] {
+        [Index::var(BATCH, self.batches), Index::var(ROW, self.rows), Index::var(COLUMN, self.columns)]
+    }
+}
+
 /// The result of the instruction at this position.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Register(pub usize);
@@ -40,7 +66,7 @@ pub enum Action {
     Position(Index),
     /// Whether the expression lies in `0..size`.
     Within(Index, usize),
-    /// The heavy kernel's own result at this point: `F32`, or `I32` for a product of integers.
+    /// What the kernel's mainloop computed at this point: `F32`, or `I32` in an integer GEMM.
     Accumulator,
     /// An element of a buffer. The address is always in bounds.
     Load(BufferId, Index),

@@ -4,7 +4,7 @@
 
 use crate::layout::{Arrangement, Layout, Location};
 use crate::sites::{Site, Sites, coordinates_in_order, domain, matrix_coordinates};
-use crate::{COLUMN, Options, Place, ROW};
+use crate::{COLUMN, Domain, Options, Place, ROW};
 use itertools::Itertools;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
@@ -16,9 +16,9 @@ const STORE_COST: usize = 24;
 /// A kernel launch takes about as long as this many operations.
 const LAUNCH_COST: usize = 1 << 20;
 /// Bounds what one node may bring into a program, and with it the compiler's time and stack.
-const MOST_INLINED: usize = 96;
+const MAX_INLINED: usize = 96;
 /// A lookup table of at least this many elements is a weight, and is stored as narrow as the others.
-const LEAST_TABLE_ELEMENTS: usize = 1 << 16;
+const MIN_TABLE_ELEMENTS: usize = 1 << 16;
 
 /// Tells kernels apart. A node that is both an anchor and copied has two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -67,10 +67,10 @@ struct Scheduler<'a, 'graph> {
 /// The site at which an attention kernel evaluates its scores.
 pub fn score_site(graph: &Graph, attention: Value) -> Site {
     let scores = &graph[graph[attention].inputs[0]].shape;
-    let [batches, rows, _] = domain(graph, attention);
+    let domain = Domain { columns: scores[scores.len() - 1], ..domain(graph, attention) };
     // The first matmul anchors nothing else, so it can name the score's program.
     let anchor = graph[attention].inputs[2];
-    Site { anchor, coordinates: matrix_coordinates(scores, [batches, rows, scores[scores.len() - 1]]) }
+    Site { anchor, coordinates: matrix_coordinates(scores, domain) }
 }
 
 pub fn schedule<'a>(
@@ -101,7 +101,7 @@ fn inlining_costs(graph: &Graph, sites: &Sites) -> Vec<usize> {
     for (value, node) in graph.values().zip(&graph.nodes) {
         let inlined =
             node.inputs.iter().unique().filter(|&&input| graph[input].is_constant == node.is_constant);
-        let inherited: usize = inlined.map(|input| costs[input.0]).filter(|&cost| cost <= MOST_INLINED).sum();
+        let inherited: usize = inlined.map(|input| costs[input.0]).filter(|&cost| cost <= MAX_INLINED).sum();
         costs.push(match node.op {
             Op::View { fill: None, .. } => inherited,
             Op::Map(_) | Op::View { .. } | Op::Gather { .. } if sites.get(value).is_none() => inherited + 1,
@@ -215,9 +215,9 @@ impl Scheduler<'_, '_> {
     /// A narrow copy of a lookup table, or a depthwise filter with its channels side by side.
     fn rearranged_weights(&mut self, value: Value, demands: &[Demand]) -> Option<Location> {
         let node = &self.graph[value];
-        if self.is_table[value.0] && node.dtype == DType::F32 && node.elements() >= LEAST_TABLE_ELEMENTS {
+        if self.is_table[value.0] && node.dtype == DType::F32 && node.elements() >= MIN_TABLE_ELEMENTS {
             let dtype = self.options.float_precision(node, node.dtype).operand_type();
-            // A table that is also a product's weights has such a copy already.
+            // A table that is also a GEMM's weights has such a copy already.
             let tied =
                 self.layout.locations(value).find(|&at| self.layout.buffer(at).dtype == dtype).cloned();
             let arrangement = Arrangement::row_major(&node.shape);
@@ -254,7 +254,7 @@ impl Scheduler<'_, '_> {
         let repeated = points.saturating_sub(node.elements()).saturating_mul(cost);
         let copies = demands.iter().counts_by(|demand| demand.site.anchor).into_values().max().unwrap_or(0);
         let launch = if self.sites.get(value).is_some() { 0 } else { LAUNCH_COST };
-        cost * copies <= MOST_INLINED && copies <= 4 && repeated <= node.elements() * STORE_COST + launch
+        cost * copies <= MAX_INLINED && copies <= 4 && repeated <= node.elements() * STORE_COST + launch
     }
 
     /// Whether a few steps lead from what the kernel of `anchor` stores anyway, or could store in a
@@ -272,7 +272,7 @@ impl Scheduler<'_, '_> {
         is_own && matches!(node.op, Op::Map(_) | Op::View { .. }) && node.inputs.iter().all(is_at_hand)
     }
 
-    /// Whether a few steps lead to `value` from a product's operand and the statistics of its rows, as from
+    /// Whether a few steps lead to `value` from a GEMM's operand and the statistics of its rows, as from
     /// those of a folded norm. The kernel of `anchor` then stores one number for each row, and no more.
     fn follows_from_statistics(&self, value: Value, anchor: Value, steps: usize) -> bool {
         let (node, own) = (&self.graph[value], &self.graph[anchor]);

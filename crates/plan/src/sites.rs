@@ -1,16 +1,16 @@
 //! Finds, for each node, the kernel that could compute it without storing its inputs first.
 //!
-//! Every heavy node and most reductions anchor a kernel. A later node has a *site* in that kernel if
+//! Every matmul, convolution and attention, and most reductions, anchor a kernel. A later node has a *site* in that kernel if
 //! each of its elements belongs to one point of the kernel's domain, and all else that it reads is
 //! ready before the kernel starts. Epilogues, softmax and the norms all follow from this one rule.
 
-use crate::{BATCH, COLUMN, ROW};
+use crate::{COLUMN, Domain, ROW};
 use itertools::Itertools;
 use std::collections::HashSet;
 use truexec_ir::{Graph, Index, Op, Value};
 
 /// Bounds the length of a program, and with it the compiler's time and stack.
-const MOST_MEMBERS: usize = 160;
+const MAX_MEMBERS: usize = 160;
 
 /// Where a node is computed.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -31,11 +31,6 @@ pub struct Sites {
     pub scores: HashSet<Value>,
 }
 
-/// The variables of a domain of batches, rows and columns.
-pub fn point(domain: [usize; 3]) -> [Index; 3] {
-    [BATCH, ROW, COLUMN].map(|id| Index::var(id, domain[id]))
-}
-
 /// The axes of a tensor from outermost to innermost.
 pub fn axis_order(rank: usize, innermost: usize) -> Vec<usize> {
     (0..rank).sorted_by_key(|&axis| axis == innermost).collect()
@@ -47,36 +42,38 @@ pub fn coordinates_in_order(position: &Index, shape: &[usize], order: &[usize]) 
     order.iter().zip(digits).sorted_by_key(|(axis, _)| **axis).map(|(_, digit)| digit).collect()
 }
 
-/// The batches, rows and columns of the kernel that `anchor` anchors.
-pub fn domain(graph: &Graph, anchor: Value) -> [usize; 3] {
+/// The domain of the kernel that `anchor` anchors.
+pub fn domain(graph: &Graph, anchor: Value) -> Domain {
     let (node, elements) = (&graph[anchor], graph[anchor].elements());
     match (&node.op, node.shape.last_chunk()) {
-        (Op::Conv { groups, .. }, _) => [*groups, elements / node.shape[1], node.shape[1] / groups],
+        (&Op::Conv { groups, .. }, _) => {
+            Domain { batches: groups, rows: elements / node.shape[1], columns: node.shape[1] / groups }
+        }
         (Op::MatMul, Some(&[_, columns])) if graph[node.inputs[1]].shape.len() == 2 => {
-            [1, elements / columns, columns]
+            Domain::matrix(elements / columns, columns)
         }
         (Op::MatMul | Op::Attention { .. }, Some(&[rows, columns])) => {
-            [elements / rows / columns, rows, columns]
+            Domain { batches: elements / rows / columns, rows, columns }
         }
-        (Op::Reduce(_), _) => [1, elements, graph[node.inputs[0]].elements() / elements],
-        _ => [1, elements, 1],
+        (Op::Reduce(_), _) => Domain::matrix(elements, graph[node.inputs[0]].elements() / elements),
+        _ => Domain::matrix(elements, 1),
     }
 }
 
 /// The coordinates of a stack of matrices at each point of `domain`. Rows may run on through the stack.
-pub fn matrix_coordinates(shape: &[usize], domain: [usize; 3]) -> Vec<Index> {
-    let [batch, row, column] = point(domain);
+pub fn matrix_coordinates(shape: &[usize], domain: Domain) -> Vec<Index> {
+    let [batch, row, column] = domain.variables();
     let leading = &shape[..shape.len() - 1];
-    let mut coordinates = Index::dot(&[batch, row], &[domain[ROW], 1]).unflatten(leading);
+    let mut coordinates = Index::dot(&[batch, row], &[domain.rows, 1]).unflatten(leading);
     coordinates.push(column);
     coordinates
 }
 
 /// The coordinates of images at each point of a domain of groups, pixels and channels.
-pub fn image_coordinates(shape: &[usize], domain: [usize; 3]) -> Vec<Index> {
-    let [group, pixel, channel] = point(domain);
+pub fn image_coordinates(shape: &[usize], domain: Domain) -> Vec<Index> {
+    let [group, pixel, channel] = domain.variables();
     let mut coordinates = pixel.unflatten(&[&shape[..1], &shape[2..]].concat());
-    coordinates.insert(1, group * domain[COLUMN] as i64 + channel);
+    coordinates.insert(1, group * domain.columns as i64 + channel);
     coordinates
 }
 
@@ -91,7 +88,7 @@ impl Sites {
             let latest = awaited.filter_map(|input| sites.latest[input.0]).max();
             wishes.push(sites.wished_innermost(graph, value, &wishes));
             sites.innermost.push(wishes[value.0].unwrap_or(node.shape.len().saturating_sub(1)));
-            let joined = latest.filter(|anchor| members[anchor.0] < MOST_MEMBERS);
+            let joined = latest.filter(|anchor| members[anchor.0] < MAX_MEMBERS);
             let site = match sites.scores.contains(&value) {
                 true => None,
                 false => joined
@@ -147,7 +144,7 @@ impl Sites {
             Op::MatMul | Op::Attention { .. } => matrix_coordinates(&node.shape, domain),
             Op::Reduce(_) | Op::Scan(_) | Op::Sort { .. } | Op::Scatter(_) => {
                 let order = axis_order(node.shape.len(), self.innermost[value.0]);
-                coordinates_in_order(&point(domain)[ROW], &node.shape, &order)
+                coordinates_in_order(&Index::var(ROW, domain.rows), &node.shape, &order)
             }
             _ => return None,
         };
@@ -162,7 +159,7 @@ impl Sites {
         }
         let site_of = |input: Value| self.get(input).filter(|site| site.anchor == anchor);
         let uses_column = |coordinates: &[Index]| coordinates.iter().any(|index| index.uses(COLUMN));
-        let [_, rows, columns] = domain(graph, anchor);
+        let own @ Domain { columns, .. } = domain(graph, anchor);
         let coordinates = match &node.op {
             Op::Map(_) => {
                 let inside = node.inputs.iter().filter(|input| self.latest[input.0] == Some(anchor));
@@ -187,7 +184,7 @@ impl Sites {
                 }
                 point
             }
-            Op::Reduce(_) if is_reduction && domain(graph, value) == [1, rows, columns] => {
+            Op::Reduce(_) if is_reduction && domain(graph, value) == own => {
                 let kept = &site_of(node.inputs[0])?.coordinates[..node.shape.len()];
                 (!uses_column(kept)).then(|| kept.to_vec())?
             }
@@ -226,9 +223,9 @@ impl Sites {
 fn scores(graph: &Graph) -> HashSet<Value> {
     let mut scores = HashSet::new();
     for node in graph.nodes.iter().filter(|node| matches!(node.op, Op::Attention { .. })) {
-        let (product, last) = (node.inputs[2], node.inputs[0]);
-        let mut between = HashSet::from([product]);
-        for value in (product.0..=last.0).map(Value) {
+        let (qk, last) = (node.inputs[2], node.inputs[0]);
+        let mut between = HashSet::from([qk]);
+        for value in (qk.0..=last.0).map(Value) {
             if graph[value].inputs.iter().any(|input| between.contains(input)) {
                 between.insert(value);
             }

@@ -6,14 +6,14 @@ constexpr float LOG2_E = 1.44269504f;
 template <class T> constexpr bool IS_SIGNED = (T)-1 < (T)1;
 
 // NaN passes through both.
-template <class T> INLINE T greater(T x, T y) { return x > y || x != x ? x : y; }
-template <class T> INLINE T lesser(T x, T y) { return x < y || x != x ? x : y; }
+template <class T> INLINE T maximum(T x, T y) { return x > y || x != x ? x : y; }
+template <class T> INLINE T minimum(T x, T y) { return x < y || x != x ? x : y; }
 
 template <class T> INLINE T clamped(T x, T size) { return x < 0 ? 0 : x >= size ? size - 1 : x; }
 
 template <class T, class Float> INLINE T saturated(Float x) {
-  constexpr T GREATEST = ~0ull >> (64 - 8 * sizeof(T) + IS_SIGNED<T>), LEAST = ~GREATEST;
-  return x != x ? 0 : x <= (Float)LEAST ? LEAST : x >= (Float)GREATEST ? GREATEST : (T)x;
+  constexpr T MAX = ~0ull >> (64 - 8 * sizeof(T) + IS_SIGNED<T>), MIN = ~MAX;
+  return x != x ? 0 : x <= (Float)MIN ? MIN : x >= (Float)MAX ? MAX : (T)x;
 }
 
 template <class T> INLINE T quotient(T x, T y) {

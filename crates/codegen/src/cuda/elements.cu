@@ -18,12 +18,12 @@ struct bf16 { u16 bits; };
 template <bool FIRST, class A, class B> struct Choice { typedef A Type; };
 template <class A, class B> struct Choice<false, A, B> { typedef B Type; };
 
-constexpr int least(int a, int b) { return a < b ? a : b; }
-constexpr int most(int a, int b) { return a > b ? a : b; }
+constexpr int imin(int a, int b) { return a < b ? a : b; }
+constexpr int imax(int a, int b) { return a > b ? a : b; }
 
 // N neighbours, moved by one instruction. Narrow ones stay packed until they are used.
 template <class T, int N> struct alignas(sizeof(T) * N) Pack {
-  static constexpr int BYTES = sizeof(T) * N, PER_WORD = sizeof(T) >= 4 ? 1 : least(N, 4 / sizeof(T));
+  static constexpr int BYTES = sizeof(T) * N, PER_WORD = sizeof(T) >= 4 ? 1 : imin(N, 4 / sizeof(T));
   typedef typename Choice<BYTES == 1, u8, typename Choice<BYTES == 2, u16, u32>::Type>::Type Narrow;
   typename Choice<sizeof(T) >= 4, T, Narrow>::Type words[N / PER_WORD];
 };
@@ -49,10 +49,10 @@ INLINE float widen(e4m3, u32 word, int lane) {
 }
 
 // Rounds to nearest even and saturates, for GPUs that have no instruction for it.
-template <int MANTISSA, int BIAS> INLINE u32 narrow_byte(float x, float greatest) {
+template <int MANTISSA, int BIAS> INLINE u32 narrow_byte(float x, float max) {
   if (x != x) return 0x7f;
-  const float magnitude = fminf(fabsf(x), greatest);
-  const int exponent = most((__float_as_uint(magnitude) >> 23) - 127, 1 - BIAS);
+  const float magnitude = fminf(fabsf(x), max);
+  const int exponent = imax((__float_as_uint(magnitude) >> 23) - 127, 1 - BIAS);
   const int steps = rintf(magnitude * __uint_as_float((127 + MANTISSA - exponent) << 23));
   return (__float_as_uint(x) >> 24 & 0x80) | (((exponent + BIAS - 1) << MANTISSA) + steps);
 }

@@ -5,8 +5,8 @@
 #define INLINE __forceinline__
 #define IN_GLOBAL_MEMORY(pointer) __builtin_assume(__isGlobal(pointer))
 
-// Lets the next kernel start its prologue while this one runs.
-INLINE void admit_next_kernel() {
+// Programmatic dependent launch (PDL): lets the next kernel start its prologue while this one runs.
+INLINE void pdl_trigger() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
@@ -14,7 +14,7 @@ INLINE void admit_next_kernel() {
 
 // Until this returns, only constants may be touched. Every kernel must call it, or the order
 // between its neighbours is lost.
-INLINE void await_previous_kernel() {
+INLINE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
@@ -85,12 +85,12 @@ INLINE float fast_tanh(float x) {
 }
 
 #if __CUDA_ARCH__ >= 800
-INLINE float greater(float x, float y) {
+INLINE float maximum(float x, float y) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
   return x;
 }
 
-INLINE float lesser(float x, float y) {
+INLINE float minimum(float x, float y) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
   return x;
 }

@@ -1,12 +1,12 @@
-// A block for each row. Each thread scans one stretch, starting from the total of those before it.
+// A CTA for each row. Each thread scans one stretch, starting from the total of those before it.
 // The host defines THREADS, Held, IDENTITY and step.
 
 KERNEL(THREADS, 1) {
   __shared__ Held totals[THREADS];
-  admit_next_kernel();
-  await_previous_kernel();
+  pdl_trigger();
+  pdl_wait();
   const i64 stretch = (p.length + THREADS - 1) / THREADS, row = blockIdx.x * p.length;
-  const i64 first = threadIdx.x * stretch, end = lesser(first + stretch, p.length);
+  const i64 first = threadIdx.x * stretch, end = minimum(first + stretch, p.length);
   Held total = IDENTITY;
   for (i64 i = first; i < end; i++) total = step(total, get(load<1>(p.input + row + i), 0));
   totals[threadIdx.x] = total;

@@ -2,11 +2,11 @@
 // is the same in every run, however often a row is named. The host defines THREADS, Held and step.
 
 KERNEL(THREADS, 1) {
-  admit_next_kernel();
-  await_previous_kernel();
+  pdl_trigger();
+  pdl_wait();
   const int lane = threadIdx.x % 32;
   const i64 first = ((i64)blockIdx.x * THREADS + threadIdx.x) / 32 * p.rows_each;
-  const i64 end = lesser(first + p.rows_each, p.rows);
+  const i64 end = minimum(first + p.rows_each, p.rows);
   for (i64 i = first * p.length + lane; i < end * p.length; i += 32) p.output[i] = p.input[i];
   __syncwarp();
   for (i64 start = 0; start < p.count; start += 32) {

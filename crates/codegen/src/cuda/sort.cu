@@ -1,9 +1,9 @@
-// A block for each row sorts its positions with a bitonic network. All exchanges go one way, so the
+// A CTA for each row sorts its positions with a bitonic network. All exchanges go one way, so the
 // length need not be a power of two. The host defines THREADS and DESCENDING.
 
 KERNEL(THREADS, 1) {
-  admit_next_kernel();
-  await_previous_kernel();
+  pdl_trigger();
+  pdl_wait();
   const auto* keys = p.input + blockIdx.x * p.length;
   i64* order = p.output + blockIdx.x * p.length;
   auto is_below = [](auto x, auto y) { return x < y || (x == x && y != y); };

@@ -19,8 +19,8 @@ struct Lowering {
     transposes: bool,
 }
 
-/// `reduced` is the axis that reductions combine. With `writes_sums`, the last register is the result.
-pub fn lower(program: &Program, reduced: Axes, writes_sums: bool) -> Routine {
+/// `reduced` is the axis that reductions combine. With `writes_accumulators`, the last register is the result.
+pub fn lower(program: &Program, reduced: Axes, writes_accumulators: bool) -> Routine {
     let mut lowering = Lowering::default();
     let mut registers = Vec::with_capacity(program.instructions.len());
     for instruction in &program.instructions {
@@ -28,9 +28,9 @@ pub fn lower(program: &Program, reduced: Axes, writes_sums: bool) -> Routine {
             instruction.action.operands().iter().map(|register| registers[register.0]).collect_vec();
         registers.push(lowering.instruction(instruction, &operands, reduced));
     }
-    if let Some(&last) = registers.last().filter(|_| writes_sums) {
+    if let Some(&last) = registers.last().filter(|_| writes_accumulators) {
         let result = lowering.spread(last, Axes::BOTH);
-        lowering.push(Operation::WriteSums, &[result], DType::F32, Axes::NONE);
+        lowering.push(Operation::WriteAccumulators, &[result], DType::F32, Axes::NONE);
     }
     lowering.finish()
 }
@@ -49,7 +49,7 @@ impl Lowering {
                 let index = self.index(index);
                 self.push(Operation::Within(*size), &[index], DType::Bool, index.axes)
             }
-            Action::Accumulator => self.push(Operation::ReadSums, &[], dtype, Axes::BOTH),
+            Action::Accumulator => self.push(Operation::ReadAccumulators, &[], dtype, Axes::BOTH),
             Action::Load(buffer, index) => {
                 let (address, parts, axes) = self.address(index);
                 // A stored `Bool` may be any byte; a register holds zero or one.
@@ -187,8 +187,8 @@ impl Lowering {
                 && !matches!(
                     operation,
                     Operation::Counter(ROW)
-                        | Operation::ReadSums
-                        | Operation::WriteSums
+                        | Operation::ReadAccumulators
+                        | Operation::WriteAccumulators
                         | Operation::Store(..)
                 );
             self.steps.push(Step { operation, operands: operands.to_vec(), result, is_invariant });
@@ -200,8 +200,10 @@ impl Lowering {
     fn finish(self) -> Routine {
         let mut last_uses = vec![None; self.steps.len()];
         for (position, step) in self.steps.iter().enumerate().rev() {
-            if matches!(step.operation, Operation::Store(..) | Operation::WriteSums | Operation::Subscript(_))
-            {
+            if matches!(
+                step.operation,
+                Operation::Store(..) | Operation::WriteAccumulators | Operation::Subscript(_)
+            ) {
                 last_uses[position].get_or_insert(position);
             }
             if last_uses[position].is_some() {

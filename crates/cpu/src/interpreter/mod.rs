@@ -48,24 +48,24 @@ pub struct Tile {
 }
 
 impl Routine {
-    /// A program that stores what it makes of a heavy kernel's sums.
+    /// A program that stores what it makes of a GEMM's or attention's accumulators.
     pub fn epilogue(program: &Program) -> Self {
         lower(program, Axes::NONE, false)
     }
 
-    /// A program whose last register replaces the sums.
+    /// A program whose last register replaces the accumulators.
     pub fn score(program: &Program) -> Self {
         lower(program, Axes::NONE, true)
     }
 
-    /// Runs at every point of `tile`. `sums` holds its rows one after the other, four bytes a point.
-    pub fn run_on_sums(&self, tile: &Tile, sums: &mut [u8], memory: &Memory) -> Result<()> {
+    /// Runs at every point of `tile`. `accumulators` holds its rows one after the other, four bytes a point.
+    pub fn run_on_accumulators(&self, tile: &Tile, accumulators: &mut [u8], memory: &Memory) -> Result<()> {
         let (width, height) = (tile.columns.len(), (LANES / tile.columns.len()).max(1));
         self.with_slots(height * width, |slots| {
-            runs(tile.rows.clone(), height).zip(sums.chunks_mut(4 * height * width)).try_for_each(
-                |(rows, sums)| {
+            runs(tile.rows.clone(), height).zip(accumulators.chunks_mut(4 * height * width)).try_for_each(
+                |(rows, accumulators)| {
                     let follows = rows.start > tile.rows.start;
-                    Frame { tile: Tile { rows, ..tile.clone() }, sums, slots, memory, follows }
+                    Frame { tile: Tile { rows, ..tile.clone() }, accumulators, slots, memory, follows }
                         .run(&self.steps)
                 },
             )
@@ -156,7 +156,7 @@ impl Sweep {
                         columns: nth_run(self.domain[COLUMN], width, block % across),
                     };
                     let follows = across == 1 && tile.rows.start > 0 && block > job * per_job;
-                    Frame { tile, sums: &mut [], slots, memory, follows }.run(&self.routine.steps)
+                    Frame { tile, accumulators: &mut [], slots, memory, follows }.run(&self.routine.steps)
                 })
             })
         })
@@ -165,7 +165,7 @@ impl Sweep {
 
 /// The lengths of runs of rows along which some address may be linear.
 fn run_lengths(fused: &Fused) -> Vec<usize> {
-    const MOST_TRIED: usize = 4;
+    const MAX_TRIED: usize = 4;
     fn collect(index: &Index, lengths: &mut Vec<usize>) {
         for (atom, _) in index.terms() {
             match atom {
@@ -186,7 +186,7 @@ fn run_lengths(fused: &Fused) -> Vec<usize> {
         .for_each(|index| collect(index, &mut lengths));
     let dividing =
         lengths.into_iter().filter(|&length| length < fused.rows && fused.rows.is_multiple_of(length));
-    dividing.sorted().dedup().take(MOST_TRIED).chain([fused.rows]).collect()
+    dividing.sorted().dedup().take(MAX_TRIED).chain([fused.rows]).collect()
 }
 
 /// The size of the fewest equal parts of `total` that are about `most` at most, as a multiple of `unit`.

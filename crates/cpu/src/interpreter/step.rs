@@ -72,8 +72,8 @@ pub enum Operation {
     Apply(ScalarOp),
     /// Combines an operand of both axes along the one that the result lacks.
     Reduce(ReduceOp),
-    ReadSums,
-    WriteSums,
+    ReadAccumulators,
+    WriteAccumulators,
     /// The operands are those of the address.
     Load(BufferId, Address),
     /// The operands are those of the address, and then the value.
@@ -109,7 +109,7 @@ impl Step {
 /// One block while a routine runs on it.
 pub struct Frame<'a> {
     pub tile: Tile,
-    pub sums: &'a mut [u8],
+    pub accumulators: &'a mut [u8],
     pub slots: &'a mut [Block],
     pub memory: &'a Memory<'a>,
     /// Whether the slots are as the block just above left them, so that invariant steps need not run.
@@ -195,8 +195,8 @@ impl<'a> Frame<'a> {
                 apply(op, operands[last].dtype, arguments, lanes.dtype, target);
             }
             &Operation::Reduce(op) => reduce(op, lanes.dtype, operand(0), lanes.axes, target),
-            Operation::ReadSums => target.copy_from_slice(self.sums),
-            Operation::WriteSums => self.sums.copy_from_slice(operand(0)),
+            Operation::ReadAccumulators => target.copy_from_slice(self.accumulators),
+            Operation::WriteAccumulators => self.accumulators.copy_from_slice(operand(0)),
             Operation::Load(buffer, address) | Operation::Store(buffer, address) => {
                 let table = if *address == Address::Table { integers(1) } else { &[] };
                 let rows = access::Rows { address: *address, starts: integers(0), table, shape };

@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use truexec_plan::{BufferId, Plan, Work};
+use truexec_plan::{BufferId, Plan};
 use truexec_summary::{DeviceKind, DeviceSummary, Precision, Roofline};
 use truexec_tensor::Tensor;
 
@@ -58,12 +58,8 @@ impl Backend for Cpu {
 
 impl Executable for CpuExecutable {
     fn tactic(&self, kernel: usize) -> String {
-        match self.plan.kernels[kernel].work {
-            Work::Product(_) | Work::Attention(_) => "gemm",
-            Work::Fused(_) => "blocks",
-            Work::Scan(..) | Work::Sort(..) | Work::Scatter(_) => "rows",
-        }
-        .into()
+        let has_gemm = self.plan.kernels[kernel].work.problem().precision().is_some();
+        if has_gemm { "packed GEMM" } else { "blocked loops" }.into()
     }
 
     fn session(self: Arc<Self>) -> Result<Box<dyn Session>> {

@@ -32,7 +32,7 @@ impl Backend for Cuda {
         let mut roofline = Roofline::default();
         roofline.bytes_per_second = truexec_gpu::bandwidth(&self.0)?;
         for &precision in precisions {
-            roofline.flops_per_second.insert(precision, truexec_gpu::product_rate(&self.0, precision)?);
+            roofline.flops_per_second.insert(precision, truexec_gpu::gemm_rate(&self.0, precision)?);
         }
         Ok(Some(roofline))
     }
@@ -58,8 +58,8 @@ impl Executable for truexec_gpu::Executable {
         self.tactic(kernel)
     }
 
-    fn lacks_tensor_cores(&self, kernel: usize) -> bool {
-        self.lacks_tensor_cores(kernel)
+    fn executed_precision(&self, kernel: usize) -> Option<Precision> {
+        self.executed_precision(kernel)
     }
 
     fn notes(&self) -> Vec<String> {

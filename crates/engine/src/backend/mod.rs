@@ -44,9 +44,9 @@ pub trait Executable: Send + Sync {
     /// The implementation of the plan's kernel at this position.
     fn tactic(&self, kernel: usize) -> String;
 
-    /// Whether a GPU multiplies in FP32 here, although the plan asked for something narrower.
-    fn lacks_tensor_cores(&self, _kernel: usize) -> bool {
-        false
+    /// The precision that the device's instructions multiply in here, if it may differ from the plan's.
+    fn executed_precision(&self, _kernel: usize) -> Option<Precision> {
+        None
     }
 
     /// What the user should know, such as that saved tactics were stale.

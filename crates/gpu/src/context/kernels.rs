@@ -1,7 +1,7 @@
 //! Looks at an inference one kernel at a time.
 
 use super::Context;
-use crate::stopwatch::Stopwatch;
+use crate::timer::Timer;
 use anyhow::{Result, bail};
 use itertools::Itertools;
 use truexec_plan::{BufferId, Place};
@@ -10,9 +10,9 @@ impl Context {
     /// Runs one inference, and returns the milliseconds that each kernel takes when it follows itself.
     pub fn profile(&mut self) -> Result<Vec<f64>> {
         self.use_first_slot()?;
-        let stopwatch = Stopwatch::new(&self.executable.device.gpu, &self.streams[1])?;
+        let timer = Timer::new(&self.executable.device.gpu, &self.streams[1])?;
         // SAFETY: `self` owns the memory. No kernel reads what it writes, so repeating one changes nothing.
-        let times = self.slots[0].kernels.iter().map(|kernel| unsafe { stopwatch.kernels(&[kernel], 1) });
+        let times = self.slots[0].kernels.iter().map(|kernel| unsafe { timer.kernels(&[kernel], 1) });
         let times = times.flatten_ok().try_collect()?;
         self.workspace.take_fault(&self.executable.plan).map(|()| times)
     }

@@ -4,7 +4,7 @@
 //! small constants are folded. Large constants stay as nodes: whoever needs one evaluates it.
 
 mod elementwise;
-mod products;
+mod matmuls;
 mod structure;
 mod views;
 
@@ -22,7 +22,7 @@ use truexec_tensor::{DType, Dims, Scalar, Tensor};
 /// Constants of up to this many elements are folded at once: shapes, scalars and the like.
 const FOLDED_ELEMENTS: usize = 16;
 /// Keeps every product of a size, a stride and an element width far inside 64 bits.
-const MOST_ELEMENTS: usize = 1 << 40;
+const MAX_ELEMENTS: usize = 1 << 40;
 
 /// A graph under construction.
 #[derive(Debug, Default)]
@@ -227,7 +227,7 @@ impl Builder {
 fn check_size(shape: &[usize]) -> Result<()> {
     let elements = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
     ensure!(
-        elements.is_some_and(|count| count <= MOST_ELEMENTS),
+        elements.is_some_and(|count| count <= MAX_ELEMENTS),
         "the shape {} has over 2^40 elements",
         Dims(shape)
     );

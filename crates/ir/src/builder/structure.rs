@@ -100,8 +100,8 @@ impl Builder {
 
     /// The softmax over `axes`, spelled the way that attention is recognized by.
     pub fn softmax(&mut self, x: Value, axes: &[usize]) -> Result<Value> {
-        let peak = self.reduce(ReduceOp::Max, x, axes, true)?;
-        let shifted = self.map(ScalarOp::Sub, &[x, peak])?;
+        let max = self.reduce(ReduceOp::Max, x, axes, true)?;
+        let shifted = self.map(ScalarOp::Sub, &[x, max])?;
         let weights = self.map(ScalarOp::Exp, &[shifted])?;
         let total = self.reduce(ReduceOp::Sum, weights, axes, true)?;
         self.map(ScalarOp::Div, &[weights, total])

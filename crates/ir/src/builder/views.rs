@@ -7,7 +7,7 @@ use itertools::Itertools;
 use truexec_tensor::{Dims, Scalar};
 
 /// Keeps a long chain of views linear. A report lists the nodes before these as folded away.
-const MOST_INHERITED_ORIGINS: usize = 32;
+const MAX_INHERITED_ORIGINS: usize = 32;
 
 impl Builder {
     /// A tensor of `shape` that reads `x` at `coordinates`, which are written in [`Index::axes`] of `shape`.
@@ -110,7 +110,7 @@ impl Builder {
                     source.inputs[0],
                     *inner_fill,
                 );
-                let latest = &source.origins[source.origins.len().saturating_sub(MOST_INHERITED_ORIGINS)..];
+                let latest = &source.origins[source.origins.len().saturating_sub(MAX_INHERITED_ORIGINS)..];
                 let both = latest.iter().chain(&self.origins).unique().cloned().collect();
                 let own = std::mem::replace(&mut self.origins, both);
                 let view = self.view_or(base, shape, composed, fill);

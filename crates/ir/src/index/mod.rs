@@ -88,17 +88,17 @@ impl Index {
 
     /// Bounds on the least and the greatest value.
     pub fn range(&self) -> (i64, i64) {
-        self.terms.iter().fold((self.offset, self.offset), |(least, greatest), (atom, factor)| {
+        self.terms.iter().fold((self.offset, self.offset), |(min, max), (atom, factor)| {
             let (low, high) = atom.range();
             let (a, b) = (low * factor, high * factor);
-            (least + a.min(b), greatest + a.max(b))
+            (min + a.min(b), max + a.max(b))
         })
     }
 
     /// Whether the value is known to lie in `0..size`.
     pub fn is_within(&self, size: usize) -> bool {
-        let (least, greatest) = self.range();
-        least >= 0 && greatest < size as i64
+        let (min, max) = self.range();
+        min >= 0 && max < size as i64
     }
 
     /// The variables that occur, in order and once each.
@@ -184,8 +184,8 @@ impl Atom {
         match self {
             Self::Var(var) => (0, var.extent as i64 - 1),
             Self::Div(inner, divisor) => {
-                let (least, greatest) = inner.range();
-                (least / divisor, greatest / divisor)
+                let (min, max) = inner.range();
+                (min / divisor, max / divisor)
             }
             Self::Mod(_, size) | Self::Clamp(_, size) => (0, size - 1),
         }

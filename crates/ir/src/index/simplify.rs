@@ -47,12 +47,12 @@ impl Index {
 
     /// The nearest value in `0..size`.
     pub fn clamped(&self, size: usize) -> Self {
-        let ((least, greatest), last) = (self.range(), size as i64 - 1);
+        let ((min, max), last) = (self.range(), size as i64 - 1);
         if self.is_within(size) {
             self.clone()
-        } else if greatest <= 0 || last <= 0 {
+        } else if max <= 0 || last <= 0 {
             Self::default()
-        } else if least >= last {
+        } else if min >= last {
             last.into()
         } else {
             Atom::Clamp(self.clone(), size as i64).into()
@@ -157,10 +157,10 @@ mod tests {
         let points = EXTENTS.iter().map(|&extent| 0..extent as i64).multi_cartesian_product().collect_vec();
         for seed in 0..4000 {
             let (index, values) = random(&mut fastrand::Rng::with_seed(seed), &points, 6);
-            let (least, greatest) = index.range();
+            let (min, max) = index.range();
             for (point, value) in points.iter().zip(values) {
                 assert_eq!(index.evaluate(point), value, "seed {seed}: {index} at {point:?}");
-                assert!((least..=greatest).contains(&value), "seed {seed}: {index} leaves its range");
+                assert!((min..=max).contains(&value), "seed {seed}: {index} leaves its range");
             }
         }
     }

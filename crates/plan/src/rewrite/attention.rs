@@ -1,16 +1,16 @@
 //! Recognizes `softmax(f(queries * keys^T)) * values`, where `f` is any elementwise function.
 
 use super::{Pass, viewed_in_order};
-use crate::precision::product_precision;
+use crate::precision::gemm_precision;
 use crate::{Options, Precision};
 use anyhow::Result;
 use std::collections::BTreeSet;
 use truexec_ir::{Graph, Index, Op, ReduceOp, ScalarOp, Value};
 
 /// Wider heads do not fit the kernels' registers, and run as two matmuls.
-const MOST_HEAD_CHANNELS: usize = 256;
+const MAX_HEAD_CHANNELS: usize = 256;
 /// How many nodes may lie between the first matmul and the softmax.
-pub const MOST_SCORE_NODES: usize = 24;
+pub const MAX_SCORE_NODES: usize = 24;
 
 pub fn fuse(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<Value>> {
     let (old, node) = (pass.old, &pass.old[value]);
@@ -19,17 +19,17 @@ pub fn fuse(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<V
     }
     let mut pattern = Pattern { graph: old, inside: BTreeSet::new(), searched: BTreeSet::new() };
     let Some((scores, zero_if_masked)) = pattern.softmax_input(node.inputs[0]) else { return Ok(None) };
-    let Some(product) = pattern.product(scores, MOST_SCORE_NODES) else { return Ok(None) };
+    let Some(product) = pattern.product(scores, MAX_SCORE_NODES) else { return Ok(None) };
 
     let is_private = |inner: &Value| {
         let stays_inside = |user: &Value| *user == value || pattern.inside.contains(user);
         !pass.is_output[inner.0] && pass.users[inner.0].iter().all(stays_inside)
     };
-    let precisions = [product, value].map(|matmul| product_precision(old, matmul, options));
+    let precisions = [product, value].map(|matmul| gemm_precision(old, matmul, options));
     let widths =
         [old[product].inputs[0], value].map(|operand| old[operand].shape[old[operand].shape.len() - 1]);
     let is_suited = matches!(precisions, [Some(first @ (Precision::Fp16 | Precision::Bf16)), Some(second)] if first == second)
-        && widths.iter().all(|&width| width <= MOST_HEAD_CHANNELS && width % 8 == 0);
+        && widths.iter().all(|&width| width <= MAX_HEAD_CHANNELS && width % 8 == 0);
     if !is_suited || !pattern.inside.iter().all(is_private) || pattern.inside.contains(&node.inputs[1]) {
         return Ok(None);
     }

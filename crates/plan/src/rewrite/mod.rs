@@ -34,7 +34,7 @@ pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Resul
     graph = apply(&graph, |pass, value| siblings::merge(pass, value, options))?;
     graph = apply(&graph, elementwise::map_before_concat)?;
     graph = apply(&graph, |pass, value| {
-        let unfolded = unfold::product(pass, value, options)?;
+        let unfolded = unfold::gemm(pass, value, options)?;
         if let (Some(_), Some(origin)) = (unfolded, pass.old[value].origins.first()) {
             *model_flops.entry(origin.clone()).or_default() += pass.old.flops(value);
         }

@@ -4,8 +4,8 @@
 //! queries and keys becomes part of its score.
 
 use super::Pass;
-use super::attention::MOST_SCORE_NODES;
-use crate::precision::product_precision;
+use super::attention::MAX_SCORE_NODES;
+use crate::precision::gemm_precision;
 use crate::{Options, Precision};
 use anyhow::Result;
 use std::ops::RangeInclusive;
@@ -30,7 +30,7 @@ pub fn hoist(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<
         return Ok(Some(product));
     }
     let has_weights = operands.iter().any(|&operand| pass.builder.graph()[operand].is_constant);
-    let movable = match product_precision(pass.old, value, options) {
+    let movable = match gemm_precision(pass.old, value, options) {
         _ if node.op != Op::MatMul || has_weights => return Ok(None),
         // Any other scale may be what keeps an operand within FP16's range.
         Some(Precision::Fp16) if leads_to_softmax(pass, value) => ATTENTION_SCALES,
@@ -45,7 +45,7 @@ fn leads_to_softmax(pass: &Pass, product: Value) -> bool {
     let users = |value: Value| pass.users[value.0].iter().copied();
     let next =
         |&value: &Value| users(value).find(|&user| matches!(pass.old[user].op, Op::Map(_) | Op::View { .. }));
-    let mut readers = std::iter::successors(Some(product), next).take(MOST_SCORE_NODES).flat_map(users);
+    let mut readers = std::iter::successors(Some(product), next).take(MAX_SCORE_NODES).flat_map(users);
     readers.any(|user| pass.old[user].op == Op::Reduce(ReduceOp::Max))
 }
 

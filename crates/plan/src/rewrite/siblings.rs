@@ -8,7 +8,7 @@ use truexec_ir::{Op, ScalarOp, Value};
 use truexec_tensor::DType;
 
 /// Each slice names all of its siblings, so merging takes time with the square of their number.
-const MOST_READERS: usize = 64;
+const MAX_READERS: usize = 64;
 
 /// What the merged result goes through next: an operation, and the node of each sibling that takes it.
 struct Step {
@@ -24,7 +24,7 @@ pub fn merge(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<
         return Ok(None);
     }
     let input = old[value].inputs[0];
-    if pass.users[input.0].len() > MOST_READERS {
+    if pass.users[input.0].len() > MAX_READERS {
         return Ok(None);
     }
     let siblings = pass.users[input.0].iter().copied().filter(|&user| can_merge(user)).collect_vec();

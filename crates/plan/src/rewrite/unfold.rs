@@ -1,41 +1,41 @@
-//! Respells the products and reductions that no kernel would run well as they are.
+//! Respells the matmuls, convolutions and reductions that no kernel would run well as they are.
 
 use super::Pass;
 use crate::Options;
-use crate::precision::product_precision;
+use crate::precision::gemm_precision;
 use anyhow::Result;
 use itertools::Itertools;
 use truexec_ir::{Builder, Index, Node, Op, ReduceOp, ScalarOp, Value, WindowAxis};
 
-/// Tensor cores consume this many bytes of a row in one instruction.
-const STEP_BYTES: usize = 32;
-/// A group with fewer channels than this is bound by memory, and gains nothing from a product kernel.
-const LEAST_GROUP_CHANNELS: usize = 8;
+/// Tensor cores consume this many bytes of K in one instruction.
+const MMA_K_BYTES: usize = 32;
+/// A group with fewer channels than this is bound by memory, and gains nothing from a GEMM.
+const MIN_GROUP_CHANNELS: usize = 8;
 
-pub fn product(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<Value>> {
+pub fn gemm(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<Value>> {
     let (old, node) = (pass.old, &pass.old[value]);
     if !matches!(node.op, Op::MatMul | Op::Conv { .. }) {
         return Ok(None);
     }
     let operands = pass.inputs(value)?;
     let (x, weights, builder) = (operands[0], operands[1], &mut pass.builder);
-    let precision = product_precision(old, value, options);
+    let precision = gemm_precision(old, value, options);
     let Op::Conv { groups, window } = &node.op else {
         return precision.is_none().then(|| matmul_as_sum(builder, node, x, weights)).transpose();
     };
     let filter = &old[node.inputs[1]].shape[1..];
-    let is_thin = *groups > 1 && filter[0] < LEAST_GROUP_CHANNELS;
+    let is_thin = *groups > 1 && filter[0] < MIN_GROUP_CHANNELS;
     let Some(precision) = precision.filter(|_| window.len() <= 3 && !is_thin) else {
         return conv_as_sum(builder, node, x, weights, *groups, window).map(Some);
     };
     let size = precision.operand_type().size();
     let has_taps = filter[1..].iter().any(|&taps| taps > 1);
-    if *groups > 1 || !has_taps || 2 * filter[0] * size >= STEP_BYTES {
+    if *groups > 1 || !has_taps || 2 * filter[0] * size >= MMA_K_BYTES {
         return Ok(None);
     }
-    let fits_one_step = filter.iter().product::<usize>() * size <= 2 * STEP_BYTES;
+    let fits_one_step = filter.iter().product::<usize>() * size <= 2 * MMA_K_BYTES;
     let kept = if fits_one_step { 0 } else { window.len() - 1 };
-    with_taps_as_channels(builder, node, x, weights, window, kept, STEP_BYTES / size).map(Some)
+    with_taps_as_channels(builder, node, x, weights, window, kept, MMA_K_BYTES / size).map(Some)
 }
 
 /// Gives a convolution of few channels, such as an image's three, rows long enough for tensor cores:

@@ -9,7 +9,7 @@
 mod pattern;
 
 use super::{Pass, has_weights};
-use crate::precision::{product_precision, storage_types};
+use crate::precision::{gemm_precision, storage_types};
 use crate::sites::Sites;
 use crate::{Options, Precision};
 use anyhow::Result;
@@ -85,7 +85,7 @@ impl<'a> Folder<'a> {
     /// The norm before an FP16 matmul, if the rows are stored in that type anyway, and their statistics wide.
     fn foldable(&self, pass: &Pass, value: Value) -> Option<Norm> {
         let (old, node) = (pass.old, &pass.old[value]);
-        (has_weights(old, value) && product_precision(old, value, self.options)? == Precision::Fp16)
+        (has_weights(old, value) && gemm_precision(old, value, self.options)? == Precision::Fp16)
             .then_some(())?;
         let norm = Norm::ending_at(old, node.inputs[0])?;
         let (sites, storage) =

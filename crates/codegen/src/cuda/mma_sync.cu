@@ -1,11 +1,11 @@
-// The matrix instructions of one warp, from Turing on. Each consumes 32 bytes of 16 rows and 8 columns.
+// cp.async, ldmatrix and mma.sync, with stand-ins for what Turing lacks. An MMA is 16 x 8, over 32 bytes of K.
 
 struct tf32 { u32 bits; };
 
 INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // Copies `bytes`, and fills the rest of 16 with zeros.
-INLINE void copy_chunk(u32 to, const char* from, int bytes) {
+INLINE void cp_async(u32 to, const char* from, int bytes) {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(bytes) : "memory");
 #else
@@ -19,14 +19,14 @@ INLINE void copy_chunk(u32 to, const char* from, int bytes) {
 #endif
 }
 
-INLINE void commit_copies() {
+INLINE void cp_async_commit() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
 
-// Waits for all of the block's committed copies but the PENDING latest.
-template <int PENDING> INLINE void await_copies() {
+// Waits for all of the CTA's committed copies but the PENDING latest.
+template <int PENDING> INLINE void cp_async_wait_and_sync() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
 #endif
@@ -34,12 +34,12 @@ template <int PENDING> INLINE void await_copies() {
 }
 
 // Four matrices of 8 rows of 16 bytes. Each lane names one row.
-INLINE void load_matrices(u32 (&m)[4], u32 row) {
+INLINE void ldmatrix(u32 (&m)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row) : "memory");
 }
 
-INLINE void load_transposed(u32 (&m)[4], u32 row) {
+INLINE void ldmatrix_trans(u32 (&m)[4], u32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3]) : "r"(row) : "memory");
 }
@@ -51,21 +51,21 @@ INLINE void round_operands(tf32, u32 (&m)[4]) {
   for (u32& word : m) asm("cvt.rna.tf32.f32 %0, %0;" : "+r"(word));
 }
 
-#define MULTIPLY(Operand, Total, constraint, instruction)                                                     \
-  INLINE void multiply(Operand, Total* d, const u32* a, const u32* b) {                                       \
+#define MMA(Operand, Accumulator, constraint, instruction)                                                     \
+  INLINE void mma_sync(Operand, Accumulator* d, const u32* a, const u32* b) {                                       \
     asm("mma.sync.aligned." instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"    \
         : constraint(d[0]), constraint(d[1]), constraint(d[2]), constraint(d[3])                              \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));                                  \
   }
 
 #if __CUDA_ARCH__ >= 800
-MULTIPLY(f16, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
-MULTIPLY(bf16, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
-MULTIPLY(tf32, float, "+f", "m16n8k8.row.col.f32.tf32.tf32.f32")
-MULTIPLY(i8, int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
-MULTIPLY(e4m3, float, "+f", "m16n8k32.row.col.f32.e4m3.e4m3.f32")
+MMA(f16, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
+MMA(bf16, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
+MMA(tf32, float, "+f", "m16n8k8.row.col.f32.tf32.tf32.f32")
+MMA(i8, int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
+MMA(e4m3, float, "+f", "m16n8k32.row.col.f32.e4m3.e4m3.f32")
 #else
-INLINE void multiply(f16, float* d, const u32* a, const u32* b) {
+INLINE void mma_sync(f16, float* d, const u32* a, const u32* b) {
   #pragma unroll
   for (int k = 0; k < 2; k++) {
     asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
@@ -73,7 +73,7 @@ INLINE void multiply(f16, float* d, const u32* a, const u32* b) {
   }
 }
 
-INLINE void multiply(i8, int* d, const u32* a, const u32* b) {
+INLINE void mma_sync(i8, int* d, const u32* a, const u32* b) {
   #pragma unroll
   for (int i = 0; i < 4; i++) {
     asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"

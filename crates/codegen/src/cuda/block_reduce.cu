@@ -1,9 +1,9 @@
-// Combines each of N values over GROUP threads that lie STRIDE apart. All of them get the results.
+// An all-reduce of each of N values over GROUP threads that lie STRIDE apart. All of them get the results.
 
-template <int GROUP, int STRIDE, class T, int N, class Step> INLINE void combine(T (&values)[N], Step step) {
-  constexpr int SPAN = GROUP * STRIDE, APART = most(STRIDE, 32);
+template <int GROUP, int STRIDE, class T, int N, class Step> INLINE void all_reduce(T (&values)[N], Step step) {
+  constexpr int SPAN = GROUP * STRIDE, APART = imax(STRIDE, 32);
   #pragma unroll
-  for (int distance = STRIDE; distance < least(SPAN, 32); distance *= 2) {
+  for (int distance = STRIDE; distance < imin(SPAN, 32); distance *= 2) {
     #pragma unroll
     for (int i = 0; i < N; i++) values[i] = step(values[i], (T)__shfl_xor_sync(~0u, +values[i], distance));
   }

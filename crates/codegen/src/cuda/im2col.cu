@@ -1,4 +1,5 @@
-// Which pixel of the input a row of a product reads at each tap. A matmul has images of one pixel.
+// An implicit GEMM's addressing: which pixel of the input a row of A is at each of the filter's taps.
+// A matmul has images of one pixel.
 
 struct Point { int z, y, x; };
 
@@ -33,6 +34,6 @@ struct Tap {
 
   INLINE bool is_inside(const Params& p, Point corner) const {
     return ((u32)(corner.x + at.x) < (u32)p.input_x) & ((u32)(corner.y + at.y) < (u32)p.input_y) &
-           (!IS_DEEP || (u32)(corner.z + at.z) < (u32)p.input_z);
+           (!IS_3D || (u32)(corner.z + at.z) < (u32)p.input_z);
   }
 };

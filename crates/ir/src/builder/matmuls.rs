@@ -1,6 +1,6 @@
-//! The heavy nodes: matmul, convolution and attention.
+//! The nodes that run on tensor cores: matmul, convolution and attention.
 //!
-//! A product of 8-bit integers is `I32`, and one of 8-bit floats is `F32`. Floats up to `F32` and
+//! A matmul of 8-bit integers is `I32`, and one of 8-bit floats is `F32`. Floats up to `F32` and
 //! `I8` have fast kernels; the other types are right but slow.
 
 use super::{Builder, broadcast_shapes};
@@ -12,53 +12,48 @@ impl Builder {
     /// NumPy's `matmul`: batch axes broadcast, and a vector stands for a row or a column.
     pub fn matmul(&mut self, a: Value, b: Value) -> Result<Value> {
         let (left, right) = (self.shape(a).to_vec(), self.shape(b).to_vec());
-        let depths = (left.last(), right.get(right.len().saturating_sub(2)));
-        ensure!(
-            depths.0.is_some() && depths.0 == depths.1,
-            "cannot multiply {} by {}",
-            Dims(&left),
-            Dims(&right)
-        );
+        let ks = (left.last(), right.get(right.len().saturating_sub(2)));
+        ensure!(ks.0.is_some() && ks.0 == ks.1, "cannot multiply {} by {}", Dims(&left), Dims(&right));
         let a = if left.len() == 1 { self.reshape(a, &[1, left[0]])? } else { a };
         let b = match right.len() {
             1 => self.reshape(b, &[1, right[0]])?,
             rank => self.move_axis(b, rank - 2, rank - 1)?,
         };
-        let product = self.matmul_transposed(a, b)?;
-        let mut shape = self.shape(product).to_vec();
+        let result = self.matmul_transposed(a, b)?;
+        let mut shape = self.shape(result).to_vec();
         if left.len() == 1 {
             shape.remove(shape.len() - 2);
         }
         if right.len() == 1 {
             shape.pop();
         }
-        self.reshape(product, &shape)
+        self.reshape(result, &shape)
     }
 
     /// `a[.., M, K]` times the transpose of `b[.., N, K]`, with broadcast batch axes.
     pub fn matmul_transposed(&mut self, a: Value, b: Value) -> Result<Value> {
-        let dtype = self.product_type(a, b)?;
+        let dtype = self.accumulator_type(a, b)?;
         let (left, right) = (self.shape(a).to_vec(), self.shape(b).to_vec());
         let mismatch = || format!("cannot multiply {} by the transpose of {}", Dims(&left), Dims(&right));
-        let (left_batch, &[rows, depth]) = left.split_last_chunk().with_context(mismatch)?;
-        let (right_batch, &[columns, right_depth]) = right.split_last_chunk().with_context(mismatch)?;
-        ensure!(depth == right_depth, mismatch());
+        let (left_batch, &[m, k]) = left.split_last_chunk().with_context(mismatch)?;
+        let (right_batch, &[n, right_k]) = right.split_last_chunk().with_context(mismatch)?;
+        ensure!(k == right_k, mismatch());
         let batch = broadcast_shapes([left_batch, right_batch])?;
-        let batched = |rows, columns| [&batch[..], &[rows, columns]].concat();
-        if depth == 0 {
-            return self.full(dtype, &batched(rows, columns), 0);
+        let batched = |m, n| [&batch[..], &[m, n]].concat();
+        if k == 0 {
+            return self.full(dtype, &batched(m, n), 0);
         }
-        let a = self.broadcast(a, &batched(rows, depth))?;
+        let a = self.broadcast(a, &batched(m, k))?;
         let b = match right_batch.iter().product() {
-            1 => self.reshape(b, &[columns, depth])?,
-            _ => self.broadcast(b, &batched(columns, depth))?,
+            1 => self.reshape(b, &[n, k])?,
+            _ => self.broadcast(b, &batched(n, k))?,
         };
-        self.push(Op::MatMul, &[a, b], dtype, &batched(rows, columns))
+        self.push(Op::MatMul, &[a, b], dtype, &batched(m, n))
     }
 
     /// Convolves `x[N, C, spatial..]` with `weights[O, C / groups, taps..]`.
     pub fn conv(&mut self, x: Value, weights: Value, groups: usize, window: &[WindowAxis]) -> Result<Value> {
-        let dtype = self.product_type(x, weights)?;
+        let dtype = self.accumulator_type(x, weights)?;
         let (image, filter) = (self.shape(x), self.shape(weights));
         let shapes = format!("the input {} and the weights {}", Dims(image), Dims(filter));
         let rank = window.len() + 2;
@@ -92,15 +87,15 @@ impl Builder {
         &mut self,
         scores: Value,
         values: Value,
-        product: Value,
+        qk: Value,
         zero_if_masked: bool,
     ) -> Result<Value> {
         let (left, right) = (self.shape(scores), self.shape(values));
         let shape = [&left[..left.len() - 1], &right[right.len() - 1..]].concat();
-        self.push(Op::Attention { zero_if_masked }, &[scores, values, product], self.dtype(values), &shape)
+        self.push(Op::Attention { zero_if_masked }, &[scores, values, qk], self.dtype(values), &shape)
     }
 
-    fn product_type(&self, a: Value, b: Value) -> Result<DType> {
+    fn accumulator_type(&self, a: Value, b: Value) -> Result<DType> {
         let dtype = self.common_dtype(&[a, b])?;
         ensure!(dtype != DType::Bool, "cannot multiply bool tensors");
         Ok(match dtype {

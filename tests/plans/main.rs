@@ -1,22 +1,12 @@
 //! What plans are made of. A kernel too many here is a slower network on every device.
 
 use anyhow::{Context, Result, ensure};
+use expect_test::{Expect, expect};
 use itertools::Itertools;
 use truexec_ir::{Index, ScalarOp, Value};
 use truexec_plan::{COLUMN, Options, Plan};
 use truexec_report::Precision;
 use truexec_tests::Sketch;
-
-type Test = fn() -> Result<()>;
-
-pub const TESTS: [(&str, Test); 6] = [
-    ("kernels/residual_block", residual_block),
-    ("kernels/transformer_layer", transformer_layer),
-    ("kernels/folded_norms", folded_norms),
-    ("kernels/concatenation", concatenation),
-    ("kernels/many_places", many_places),
-    ("kernels/arena", arena),
-];
 
 fn plan(shape: &[usize], draw: impl FnOnce(&mut Sketch, Value) -> Result<Value>) -> Result<Plan> {
     let mut sketch = Sketch::new(Precision::Fp16, 0);
@@ -26,34 +16,93 @@ fn plan(shape: &[usize], draw: impl FnOnce(&mut Sketch, Value) -> Result<Value>)
     truexec_plan::compile(&sketch.finish(&[y]).0, &options)
 }
 
-/// The first kernel of each plan narrows the input.
-fn check(plan: &Plan, wanted: &str) -> Result<()> {
-    let found = plan.kernels.iter().map(|kernel| kernel.work.kind()).join(" ");
-    ensure!(found == format!("elementwise {wanted}"), "the kernels are: {found}\n{plan}");
+/// Compares the kernels' kinds and sizes with a snapshot, which `UPDATE_EXPECT=1` rewrites.
+fn check(plan: &Plan, kernels: Expect) -> Result<()> {
+    kernels.assert_eq(&plan.kernels.iter().map(|kernel| format!("{}\n", kernel.work)).join(""));
     Ok(())
 }
 
+/// The whole dump, buffers and programs too.
+#[test]
+fn linear_and_relu() -> Result<()> {
+    let plan = plan(&[4, 64], |sketch, x| {
+        let y = sketch.linear(x, 32)?;
+        sketch.map_scalar(ScalarOp::Max, y, 0.0)
+    })?;
+    expect![[r#"
+        b0: 256 x float32, input x0 4x64
+        b1: 2048 x float32, stored
+        b2: 32 x float32, stored
+        b3: 1 x float32, stored
+        b4: 128 x float32, output y0 4x32
+        b5: 256 x float16, arena + 0
+        b6: 2048 x float16, prepared
+        setup elementwise 2048
+          r0: float32 = b1[i1/64 + i1%64*32]
+          b6[i1] = r0
+        elementwise 256
+          r0: float32 = b0[i1]
+          b5[i1] = r0
+        matmul M=4 N=32 K=64, reads b5 b6
+          r0: float32 = accumulator
+          r1: float32 = b2[i2]
+          r2: float32 = Add(r0, r1)
+          r3: float32 = 0.0
+          r4: float32 = Max(r2, r3)
+          b4[i1*32 + i2] = r4
+    "#]]
+    .assert_eq(&plan.to_string());
+    Ok(())
+}
+
+#[test]
 fn residual_block() -> Result<()> {
     let plan = plan(&[2, 64, 14, 14], |sketch, x| {
         let y = sketch.residual_block(x, 128, 2)?;
         sketch.residual_block(y, 128, 1)
     })?;
-    check(&plan, "matmul convolution matmul convolution matmul convolution matmul")
+    check(
+        &plan,
+        expect![[r#"
+        elementwise 25088
+        matmul M=392 N=32 K=64
+        convolution M=98 N=32 K=3x3x32
+        matmul M=98 N=128 K=32
+        convolution M=98 N=128 K=1x1x64
+        matmul M=98 N=32 K=128
+        convolution M=98 N=32 K=3x3x32
+        matmul M=98 N=128 K=32
+    "#]],
+    )
 }
 
+#[test]
 fn transformer_layer() -> Result<()> {
     let plan = plan(&[2, 40, 128], |sketch, x| sketch.transformer_layer(x, 2))?;
     for kernel in &plan.kernels[1..] {
-        let (program, _) = kernel.work.storing_program().context("a kernel has no program")?;
+        let program = kernel.work.epilogue().context("a kernel has no program")?;
         let is_statistic = |address: &Index| program.has_reduction() && !address.uses(COLUMN);
         let mut rows = program.stores().filter(|(_, address)| !is_statistic(address));
         let is_contiguous = rows.all(|(_, address)| address.stride(COLUMN) == Some(1));
         ensure!(is_contiguous, "a row is not stored in one piece by {kernel}");
     }
-    check(&plan, "matmul attention matmul reduction matmul matmul reduction")
+    check(
+        &plan,
+        expect![[r#"
+        elementwise 10240
+        matmul M=80 N=384 K=128
+        attention 4 x Q=40 KV=40 D=64
+        matmul M=80 N=128 K=128
+        reduction 80x128
+        matmul M=80 N=512 K=128
+        matmul M=80 N=128 K=512
+        reduction 80x128
+    "#]],
+    )
 }
 
 /// The kernel of a folded norm stores a few numbers for each row, and nothing for each element.
+#[test]
 fn folded_norms() -> Result<()> {
     for (folder, is_folded) in [("norm/folded/", true), ("norm/whole/", false)] {
         let cases =
@@ -71,6 +120,7 @@ fn folded_norms() -> Result<()> {
     Ok(())
 }
 
+#[test]
 fn concatenation() -> Result<()> {
     let plan = plan(&[1, 32, 10, 10], |sketch, x| {
         let mut parts = vec![x];
@@ -82,10 +132,20 @@ fn concatenation() -> Result<()> {
         let joined = sketch.concat(&parts, 1)?;
         sketch.conv_norm(joined, 32, 1, 1, 1)
     })?;
-    check(&plan, "convolution convolution convolution matmul")
+    check(
+        &plan,
+        expect![[r#"
+        elementwise 3200
+        convolution M=100 N=32 K=3x3x32
+        convolution M=100 N=32 K=3x3x32
+        convolution M=100 N=32 K=3x3x32
+        matmul M=100 N=32 K=128
+    "#]],
+    )
 }
 
 /// A GPU takes the addresses of a few thousand stores at most.
+#[test]
 fn many_places() -> Result<()> {
     let plan = plan(&[3], |sketch, x| sketch.concat(&[x; 5000], 0))?;
     let programs = plan.kernels.iter().flat_map(|kernel| kernel.work.programs());
@@ -95,6 +155,7 @@ fn many_places() -> Result<()> {
 }
 
 /// However long a chain is, two of its tensors are live at a time.
+#[test]
 fn arena() -> Result<()> {
     let plan = plan(&[64, 128], |sketch, x| (0..20).try_fold(x, |y, _| sketch.linear(y, 128)))?;
     ensure!(plan.arena_bytes == 2 * 64 * 128 * 2, "the arena has {} bytes", plan.arena_bytes);

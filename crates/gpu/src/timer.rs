@@ -1,6 +1,7 @@
 //! Times kernels and graphs against each other.
 
 use crate::branches::Branches;
+use crate::finalists::race;
 use crate::kernel::Bound;
 use anyhow::Result;
 use itertools::Itertools;
@@ -8,18 +9,16 @@ use truexec_cuda::{Event, Gpu, Graph, Stream};
 
 /// A graph repeats a kernel until it takes about this long, so that its own launch hardly counts.
 const GRAPH_MS: f64 = 0.25;
-const MOST_REPEATS: usize = 16;
-/// What is this many times slower than the best is not timed again.
-const HOPELESS: f64 = 1.3;
+const MAX_REPEATS: usize = 16;
 
-pub struct Stopwatch<'a> {
+pub struct Timer<'a> {
     gpu: &'a Gpu,
     stream: &'a Stream,
     start: Event,
     end: Event,
 }
 
-impl<'a> Stopwatch<'a> {
+impl<'a> Timer<'a> {
     pub fn new(gpu: &'a Gpu, stream: &'a Stream) -> Result<Self> {
         Ok(Self { gpu, stream, start: Event::new(gpu)?, end: Event::new(gpu)? })
     }
@@ -32,7 +31,7 @@ impl<'a> Stopwatch<'a> {
         let Some(first) = kernels.first() else { return Ok(Vec::new()) };
         // SAFETY: the caller vouches for the memory, and every run ends before this function does.
         let once = self.time(|| unsafe { first.launch(self.stream, true) })?;
-        let repeats = ((GRAPH_MS / once) as usize).clamp(2, MOST_REPEATS);
+        let repeats = ((GRAPH_MS / once) as usize).clamp(2, MAX_REPEATS);
         let repeated = |&kernel| Branches::serial(repeats).graph(self.gpu, std::iter::repeat(kernel));
         let graphs: Vec<_> = kernels.iter().map(repeated).try_collect()?;
         // SAFETY: as above.
@@ -43,29 +42,20 @@ impl<'a> Stopwatch<'a> {
     /// The median milliseconds of each graph.
     ///
     /// # Safety
-    /// As for [`Stopwatch::samples`].
+    /// As for [`Timer::samples`].
     pub unsafe fn graphs(&self, graphs: &[Graph], rounds: usize) -> Result<Vec<f64>> {
         // SAFETY: the caller gives the same promise.
         let samples = unsafe { self.samples(graphs, rounds) }?;
         Ok(samples.iter().map(|times| times[(times.len() - 1) / 2]).collect())
     }
 
-    /// Each graph's milliseconds, sorted. The graphs take turns, so that a change of clocks hits all alike.
+    /// Each graph's milliseconds, sorted.
     ///
     /// # Safety
     /// The kernels of the graphs must be loaded, and their memory allocated.
     pub unsafe fn samples(&self, graphs: &[Graph], rounds: usize) -> Result<Vec<Vec<f64>>> {
-        let mut times = vec![Vec::new(); graphs.len()];
-        let least = |times: &[f64]| times.iter().copied().fold(f64::INFINITY, f64::min);
-        for round in 0..rounds {
-            let bar = if round < 2 { f64::INFINITY } else { HOPELESS * least(&times.concat()) };
-            for (graph, times) in graphs.iter().zip(&mut times).filter(|(_, times)| least(times) <= bar) {
-                // SAFETY: the caller vouches for the memory, and `time` waits for the run.
-                times.push(self.time(|| unsafe { self.stream.replay(graph) })?);
-            }
-        }
-        times.iter_mut().for_each(|times| times.sort_by(f64::total_cmp));
-        Ok(times)
+        // SAFETY: the caller vouches for the memory, and `time` waits for the run.
+        race(graphs.len(), rounds, |graph| self.time(|| unsafe { self.stream.replay(&graphs[graph]) }))
     }
 
     /// The first run keeps the GPU busy while the host enqueues the second, which alone is timed.

@@ -1,0 +1,202 @@
+// Hopper's mbarriers, clusters, TMA and wgmma. Shared memory goes by 32-bit addresses.
+
+INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Swizzle patterns repeat every 1024 bytes, and tiles must start where they do.
+INLINE u32 aligned_dynamic_smem() {
+  extern __shared__ char dynamic_smem[];
+  return (shared_address(dynamic_smem) + 1023) & ~1023;
+}
+
+// The shuffle shows the compiler that the index is warp-uniform.
+INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+
+INLINE bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+template <int REGISTERS> INLINE void setmaxnreg_dec() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(REGISTERS));
+}
+
+template <int REGISTERS> INLINE void setmaxnreg_inc() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(REGISTERS));
+}
+
+// The same address in the distributed shared memory of the cluster's CTA `rank`.
+INLINE u32 in_cta(u32 address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+INLINE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// Named barrier ID for the first warpgroup, and the next for the second. Ids are constants, or a CTA
+// would take all 16 barriers.
+template <int ID, int THREADS> INLINE void named_barrier_sync(int warpgroup) {
+  if (warpgroup == 0) asm volatile("bar.sync %0, %1;" :: "n"(ID), "n"(THREADS) : "memory");
+  else asm volatile("bar.sync %0, %1;" :: "n"(ID + 1), "n"(THREADS) : "memory");
+}
+
+template <int ID, int THREADS> INLINE void named_barrier_arrive(int warpgroup) {
+  if (warpgroup == 0) asm volatile("bar.arrive %0, %1;" :: "n"(ID), "n"(THREADS) : "memory");
+  else asm volatile("bar.arrive %0, %1;" :: "n"(ID + 1), "n"(THREADS) : "memory");
+}
+
+// An mbarrier, or the first of an array of them.
+struct Mbarrier {
+  u32 address;
+
+  INLINE Mbarrier operator[](int index) const { return {address + 8 * index}; }
+
+  INLINE void init(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(address), "r"(arrivals) : "memory");
+  }
+
+  INLINE void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(address) : "memory"); }
+
+  INLINE void arrive_in_cta(int rank) const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(in_cta(address, rank)) : "memory");
+  }
+
+  INLINE void arrive_expect_tx(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(address), "r"(bytes) : "memory");
+  }
+
+  // Tests bound the wait, so that a fault in a protocol is an error and not a hang.
+  INLINE void wait(int phase) const {
+#if BOUNDED_WAITS
+    asm volatile("{ .reg .pred p; .reg .u64 now, end; mov.u64 end, %%globaltimer; add.u64 end, end, 10000000000;\n"
+                 "AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;\n"
+                 "mov.u64 now, %%globaltimer; setp.lt.u64 p, now, end; @p bra AGAIN; trap; DONE: }"
+                 :: "r"(address), "r"(phase) : "memory");
+#else
+    asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
+                 :: "r"(address), "r"(phase) : "memory");
+#endif
+  }
+};
+
+// Makes initialized mbarriers visible to TMA and to the rest of the cluster.
+INLINE void fence_mbarrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// A multistage pipeline in shared memory, and one thread's position in it. A producer acquires a stage and has
+// TMA fill it; consumers wait for the stage, use it, and release it.
+template <int STAGE_BYTES> struct Pipeline {
+  u32 smem;
+  Mbarrier full, empty;
+  int stages, index = 0, phase = 0;
+
+  INLINE u32 stage() const { return smem + index * STAGE_BYTES; }
+
+  INLINE void advance() {
+    if (++index == stages) index = 0, phase ^= 1;
+  }
+
+  INLINE void advance(int count) {
+    phase ^= (index + count) / stages % 2;
+    index = (index + count) % stages;
+  }
+
+  // Waits until the stage is free, and returns the mbarrier that counts the `bytes` to come.
+  INLINE Mbarrier producer_acquire(int bytes) const {
+    empty[index].wait(phase ^ 1);
+    full[index].arrive_expect_tx(bytes);
+    return full[index];
+  }
+
+  // A CTA must not exit while the rest of its cluster still arrives on its mbarriers.
+  INLINE void producer_tail() {
+    for (int i = 0; i < stages; i++, advance()) empty[index].wait(phase ^ 1);
+  }
+
+  INLINE void consumer_wait() const { full[index].wait(phase); }
+
+  // Each consumer warp calls this. It tells the CTAS whose producers multicast into the stage.
+  template <int CTAS = 1> INLINE void consumer_release(int stage_index) const {
+    if (threadIdx.x % 32 >= CTAS) return;
+    if constexpr (CTAS == 1) empty[stage_index].arrive();
+    else empty[stage_index].arrive_in_cta(threadIdx.x % 32);
+  }
+};
+
+INLINE void prefetch_tensor_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory");
+}
+
+INLINE void prefetch_to_l2(const char* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(from), "r"(bytes) : "memory");
+}
+
+#define TMA_LOAD(rank, mode) \
+  "cp.async.bulk.tensor." rank ".shared::cluster.global" mode ".mbarrier::complete_tx::bytes"
+
+INLINE void tma_load(u32 to, const TensorMap& map, Mbarrier done, int x, int y, int z) {
+  asm volatile(TMA_LOAD("3d", "") " [%0], [%1, {%3, %4, %5}], [%2];"
+               :: "r"(to), "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(z) : "memory");
+}
+
+INLINE void tma_load(u32 to, const TensorMap& map, Mbarrier done, int x, int y, int z, int w) {
+  asm volatile(TMA_LOAD("4d", "") " [%0], [%1, {%3, %4, %5, %6}], [%2];"
+               :: "r"(to), "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
+}
+
+// With CTAS over one, the box is multicast to the same place in the cluster's first CTAS.
+template <int CTAS = 1>
+INLINE void tma_load(u32 to, const TensorMap& map, Mbarrier done, int x, int y, int z, int w, int v) {
+  if constexpr (CTAS == 1) {
+    asm volatile(TMA_LOAD("5d", "") " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
+                 :: "r"(to), "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v) : "memory");
+  } else {
+    asm volatile(TMA_LOAD("5d", "") ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;"
+                 :: "r"(to), "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w), "r"(v),
+                    "h"((u16)((1 << CTAS) - 1)) : "memory");
+  }
+}
+
+INLINE void tma_load_im2col(u32 to, const TensorMap& map, Mbarrier done, int channel, int x, int y, int image,
+                            u16 tap_x, u16 tap_y) {
+  asm volatile(TMA_LOAD("4d", ".im2col") " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
+               :: "r"(to), "l"(&map), "r"(done.address), "r"(channel), "r"(x), "r"(y), "r"(image),
+                  "h"(tap_x), "h"(tap_y) : "memory");
+}
+
+INLINE u32 bits_of(float x) { return __float_as_uint(x); }
+INLINE u32 bits_of(int x) { return x; }
+
+// Stores four words in another CTA's shared memory, and counts their bytes on its mbarrier `done`.
+template <class T> INLINE void store_async(u32 to, const T* values, u32 done) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+               :: "r"(to), "r"(done), "r"(bits_of(values[0])), "r"(bits_of(values[1])), "r"(bits_of(values[2])),
+                  "r"(bits_of(values[3])) : "memory");
+}
+
+// wgmma's matrix descriptor for a tile of swizzled rows of ROW_BYTES each. Adding n moves it by 16 n bytes.
+template <int ROW_BYTES> INLINE u64 smem_descriptor(u32 address) {
+  constexpr u64 EIGHT_ROWS = 8 * ROW_BYTES / 16, SWIZZLE = ROW_BYTES == 128 ? 1 : ROW_BYTES == 64 ? 2 : 3;
+  return (address & 0x3ffff) / 16 | 1ull << 16 | EIGHT_ROWS << 32 | SWIZZLE << 62;
+}
+
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING> INLINE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving a use of these registers across the three calls above.
+template <int N> INLINE void fence_registers(float (&values)[N]) {
+  #pragma unroll
+  for (float& value : values) asm volatile("" : "+f"(value) :: "memory");
+}
+
+template <class T, int N> INLINE void fence_registers(T (&values)[N]) {
+  #pragma unroll
+  for (T& value : values) asm volatile("" : "+r"(value) :: "memory");
+}

@@ -1,0 +1,85 @@
+//! Fused attention: two GEMMs around a softmax, whose scores are never stored.
+
+use super::{Matrix, Problem, parts};
+use crate::{Domain, Precision, Program};
+use std::fmt;
+
+/// Gives its epilogue `softmax(score(Q K^T)) V` at each batch, query and column of V.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Attention {
+    /// The operands' type in the MMAs: `Fp32`, `Fp16` or `Bf16`.
+    pub precision: Precision,
+    /// Samples times heads.
+    pub batches: usize,
+    /// The heads of one sample.
+    pub heads: usize,
+    /// The rows of Q.
+    pub q_len: usize,
+    /// The rows of K and V.
+    pub kv_len: usize,
+    /// The head dimension of Q and K.
+    pub qk_dim: usize,
+    /// The head dimension of V.
+    pub v_dim: usize,
+    /// The queries.
+    pub q: Heads,
+    /// The keys.
+    pub k: Heads,
+    /// The values.
+    pub v: Heads,
+    /// Runs at each batch, query and key on the dot product. Its last register is the score.
+    pub score: Program,
+    /// Whether a row whose scores are all minus infinity gives zeros, not NaN.
+    pub zero_if_masked: bool,
+    /// Turns the result into stores.
+    pub epilogue: Program,
+}
+
+/// The matrices of every head. The one of `batch` starts at
+/// `offset + batch / heads * batch_stride + batch % heads * head_stride`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Heads {
+    /// The first head of each sample.
+    pub matrix: Matrix,
+    /// The distance from one head to the next.
+    pub head_stride: usize,
+}
+
+parts!(Attention {
+    operands: [q.matrix.buffer, k.matrix.buffer, v.matrix.buffer],
+    results: [],
+    programs: [score, epilogue],
+});
+
+impl Attention {
+    /// The points that [`Attention::score`] runs at.
+    pub fn score_domain(&self) -> Domain {
+        Domain { columns: self.kv_len, ..self.domain() }
+    }
+}
+
+impl Problem for Attention {
+    fn kind(&self) -> &'static str {
+        "attention"
+    }
+
+    fn domain(&self) -> Domain {
+        Domain { batches: self.batches, rows: self.q_len, columns: self.v_dim }
+    }
+
+    fn precision(&self) -> Option<Precision> {
+        Some(self.precision)
+    }
+
+    fn operand_bytes(&self) -> Option<usize> {
+        let elements = self.q_len * self.qk_dim + self.kv_len * (self.qk_dim + self.v_dim);
+        Some(self.batches * elements * self.precision.operand_type().size())
+    }
+}
+
+impl fmt::Display for Attention {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} x Q={} KV={} D={}", self.batches, self.q_len, self.kv_len, self.qk_dim)?;
+        if self.v_dim == self.qk_dim { Ok(()) } else { write!(formatter, "/{}", self.v_dim) }
+    }
+}
