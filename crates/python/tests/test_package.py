@@ -1,5 +1,7 @@
 """`import truexec`, and the command that comes with it."""
 
+import contextlib
+import ctypes
 import filecmp
 import importlib.metadata
 import json
@@ -11,6 +13,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -222,6 +225,41 @@ def torch():
 def test_pytorch_on_the_host(engine, torch):
     x = torch.tensor(np.tile(X, (16, 1)).T.copy(), requires_grad=True).T
     assert np.array_equal(engine.run({"x": x})["y"], expected(np.tile(X, (16, 1))))
+
+
+def test_a_pytorch_tensor_need_not_be_on_the_current_gpu(engine, monkeypatch):
+    """A stand-in for PyTorch, which exports tensors only from the current GPU."""
+    current = [0]
+
+    @contextlib.contextmanager
+    def device(ordinal):
+        current.append(ordinal)
+        yield
+        current.pop()
+
+    class Tensor:
+        __module__, device, is_cuda = "torch", 7, True
+
+        def detach(self):
+            return self
+
+        def __dlpack_device__(self):
+            return 2, self.device
+
+        def __dlpack__(self, stream):
+            if current[-1] != self.device:
+                raise BufferError("Can't export tensors on a different CUDA device index")
+            capsule = X.__dlpack__()
+            contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+            address = contents(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+            # A DLTensor's device follows its data pointer.
+            (ctypes.c_int32 * 2).from_address(address + 8)[:] = self.__dlpack_device__()
+            return capsule
+
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=SimpleNamespace(device=device)))
+    with pytest.raises(truexec.Error, match="`x` is on cuda:7, and the engine on"):
+        engine.run({"x": Tensor()})
+    assert current == [0]
 
 
 def test_pytorch_on_a_gpu(engine, device, torch):

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,17 @@ def _library(tensor: Any) -> str:
     return next((root for root in roots if root in ("torch", "cupy")), roots[0])
 
 
+def _gpu_of(tensor: Any) -> AbstractContextManager[object]:
+    """Makes the tensor's GPU its library's current one. PyTorch exports tensors from no other."""
+    match _library(tensor):
+        case "torch":
+            return sys.modules["torch"].cuda.device(tensor.device)
+        case "cupy":
+            return tensor.device
+        case _:
+            return nullcontext()
+
+
 def _capsule(tensor: Any) -> object:
     if _library(tensor) == "torch":
         tensor = tensor.detach() if tensor.is_cuda else tensor.detach().contiguous()
@@ -27,8 +39,11 @@ def _capsule(tensor: Any) -> object:
         array = np.asarray(tensor)
         # This copies only what DLPack cannot describe.
         tensor = np.require(array, array.dtype.newbyteorder("="), ["C", "ALIGNED", "WRITEABLE"])
-    # The inference is queued on the caller's own stream, so the producer has nothing to wait for.
-    return tensor.__dlpack__(stream=-1) if is_on_gpu(tensor) else tensor.__dlpack__()
+    if not is_on_gpu(tensor):
+        return tensor.__dlpack__()
+    with _gpu_of(tensor):
+        # The inference is queued on the caller's own stream, so the producer has nothing to wait for.
+        return tensor.__dlpack__(stream=-1)
 
 
 def borrow(tensors: Mapping[str, Any] | None) -> list[_native.Borrowed]:
