@@ -1,13 +1,13 @@
 //! Loaded kernels and their launches.
 
-use crate::driver::Handle;
+use crate::driver::{DRIVER, Handle};
 use crate::{Gpu, Stream, Version};
 use anyhow::Result;
 use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUlaunchAttributeID as Id};
 use std::ffi::{CString, c_void};
 
-/// The first release whose graphs keep the overlap of one launch with the next.
-const OVERLAP_IN_GRAPHS: Version = Version(12, 3);
+/// The first release whose graphs have edges for programmatic dependent launch (PDL).
+const MIN_PDL_VERSION: Version = Version(12, 3);
 
 /// A kernel that is ready to be launched.
 #[derive(Debug)]
@@ -21,26 +21,28 @@ pub struct Function {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Geometry {
-    /// The blocks of the grid.
+    /// The CTAs (thread blocks) of the grid.
     pub blocks: usize,
-    /// The threads of a block.
+    /// The threads of a CTA.
     pub threads: usize,
-    /// A block's dynamic shared memory.
+    /// A CTA's dynamic shared memory.
     pub shared_bytes: usize,
-    /// The blocks of a cluster.
+    /// The CTAs of a cluster.
     pub cluster: usize,
-    /// Whether it may start before the kernel before it ends. It must then execute `griddepcontrol.wait`.
+    /// Programmatic dependent launch (PDL), from sm_90 on: the kernel may start before the one before it ends,
+    /// and must execute `griddepcontrol.wait`. A driver older than CUDA 12.3 launches it as usual.
+    #[doc(alias = "PDL")]
     pub overlaps: bool,
 }
 
 impl Geometry {
-    /// A launch without shared memory, clusters or overlap.
+    /// A launch without shared memory, clusters or PDL.
     pub fn new(blocks: usize, threads: usize) -> Self {
         Self { blocks, threads, shared_bytes: 0, cluster: 1, overlaps: false }
     }
 
-    pub(crate) fn overlaps_on(self, gpu: &Gpu) -> bool {
-        self.overlaps && gpu.properties().driver >= OVERLAP_IN_GRAPHS
+    pub(crate) fn uses_pdl(self, gpu: &Gpu) -> bool {
+        self.overlaps && gpu.properties().driver >= MIN_PDL_VERSION
     }
 
     pub(crate) fn cluster_attribute(self) -> Option<sys::CUlaunchAttribute> {
@@ -79,40 +81,40 @@ impl Function {
         let (image, name) = ([image, &[0]].concat(), CString::new(name)?);
         // SAFETY: the image is whole and terminated, and the driver copies it.
         let module =
-            gpu.query(DOING, |module| unsafe { sys::cuModuleLoadData(module, image.as_ptr().cast()) })?;
+            gpu.query(DOING, |module| unsafe { DRIVER.cuModuleLoadData(module, image.as_ptr().cast()) })?;
         let mut function =
             Self { gpu: gpu.clone(), module: Handle(module), handle: Handle(std::ptr::null_mut()) };
         // SAFETY: the module is alive, and the name is terminated.
         let handle =
-            gpu.query(DOING, |found| unsafe { sys::cuModuleGetFunction(found, module, name.as_ptr()) })?;
+            gpu.query(DOING, |found| unsafe { DRIVER.cuModuleGetFunction(found, module, name.as_ptr()) })?;
         function.handle = Handle(handle);
         // SAFETY: the function is alive, and the driver writes one integer.
-        let fixed = gpu.query(DOING, |bytes| unsafe {
-            sys::cuFuncGetAttribute(bytes, Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle)
+        let static_bytes = gpu.query(DOING, |bytes| unsafe {
+            DRIVER.cuFuncGetAttribute(bytes, Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle)
         })?;
-        let dynamic = gpu.properties().shared_bytes as i32 - fixed;
+        let max_dynamic_bytes = gpu.properties().shared_bytes as i32 - static_bytes;
         // SAFETY: the function is alive.
         gpu.call(DOING, || unsafe {
-            sys::cuFuncSetAttribute(
+            DRIVER.cuFuncSetAttribute(
                 handle,
                 Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                dynamic,
+                max_dynamic_bytes,
             )
         })?;
         Ok(function)
     }
 
-    /// Asks for as much shared memory, and as little L1 cache, as a multiprocessor can have.
+    /// Asks for as much shared memory, and as little L1 cache, as an SM can have.
     ///
-    /// Kernels that want different splits cannot run on one multiprocessor together.
+    /// Kernels that want different splits cannot run on one SM together.
     pub fn prefer_shared_memory(&self) -> Result<()> {
         let attribute = Attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
         // SAFETY: the function is alive.
         self.gpu
-            .call("loading a kernel", || unsafe { sys::cuFuncSetAttribute(self.handle.0, attribute, 100) })
+            .call("loading a kernel", || unsafe { DRIVER.cuFuncSetAttribute(self.handle.0, attribute, 100) })
     }
 
-    /// How many blocks of this geometry the whole GPU runs at once.
+    /// How many CTAs of this geometry the whole GPU runs at once.
     pub fn resident_blocks(&self, geometry: Geometry) -> Result<usize> {
         const DOING: &str = "reading a kernel's occupancy";
         let Geometry { threads, shared_bytes, cluster, .. } = geometry;
@@ -122,20 +124,20 @@ impl Function {
                 config(Geometry { blocks: cluster, ..geometry }, &mut attributes, std::ptr::null_mut());
             // SAFETY: the function and the attributes are alive, and the driver writes one integer.
             let clusters = self.gpu.query(DOING, |count| unsafe {
-                sys::cuOccupancyMaxActiveClusters(count, self.handle.0, &config)
+                DRIVER.cuOccupancyMaxActiveClusters(count, self.handle.0, &config)
             })?;
             return Ok(clusters as usize * cluster);
         }
         // SAFETY: as above.
-        let each = self.gpu.query(DOING, |count| unsafe {
-            sys::cuOccupancyMaxActiveBlocksPerMultiprocessor(
+        let ctas_per_sm = self.gpu.query(DOING, |count| unsafe {
+            DRIVER.cuOccupancyMaxActiveBlocksPerMultiprocessor(
                 count,
                 self.handle.0,
                 threads as i32,
                 shared_bytes,
             )
         })?;
-        Ok(each as usize * self.gpu.properties().multiprocessors)
+        Ok(ctas_per_sm as usize * self.gpu.properties().multiprocessors)
     }
 
     /// Enqueues the kernel.
@@ -148,19 +150,14 @@ impl Function {
         let mut pointers = arguments.pointers();
         // SAFETY: the driver only reads the arguments, before it returns; the caller vouches for the rest.
         self.gpu.call("launching a kernel", || unsafe {
-            sys::cuLaunchKernelEx(&config, self.handle.0, pointers.as_mut_ptr(), std::ptr::null_mut())
+            DRIVER.cuLaunchKernelEx(&config, self.handle.0, pointers.as_mut_ptr(), std::ptr::null_mut())
         })
     }
 
     fn attributes(&self, geometry: Geometry) -> Vec<sys::CUlaunchAttribute> {
-        let mut overlap = blank_attribute(Id::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
-        overlap.value.programmaticStreamSerializationAllowed = 1;
-        geometry
-            .overlaps_on(&self.gpu)
-            .then_some(overlap)
-            .into_iter()
-            .chain(geometry.cluster_attribute())
-            .collect()
+        let mut pdl = blank_attribute(Id::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+        pdl.value.programmaticStreamSerializationAllowed = 1;
+        geometry.uses_pdl(&self.gpu).then_some(pdl).into_iter().chain(geometry.cluster_attribute()).collect()
     }
 }
 
@@ -191,6 +188,6 @@ fn config(
 impl Drop for Function {
     fn drop(&mut self) {
         // SAFETY: the module is ours, and unloading waits for its kernels.
-        self.gpu.release(|| unsafe { sys::cuModuleUnload(self.module.0) });
+        self.gpu.release(|| unsafe { DRIVER.cuModuleUnload(self.module.0) });
     }
 }

@@ -1,8 +1,8 @@
 //! Finds the GPUs, and holds the primary context of one.
 
-use crate::driver::{Handle, check, query};
+use crate::driver::{DRIVER, Driver, Handle, check, query};
 use crate::{Version, driver_version};
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 use std::ffi::{CStr, c_char};
 use std::fmt;
@@ -20,9 +20,9 @@ impl std::str::FromStr for Architecture {
     fn from_str(text: &str) -> Result<Self> {
         let digits = text.trim_start_matches("sm_").trim_end_matches('a').replace('.', "");
         let number = digits.parse().ok().filter(|number| (50..1000).contains(number));
-        number.map(Self).ok_or_else(|| {
-            ErrorKind::BadOption.error(format!("`{text}` is no architecture; write it like sm_80")).into()
-        })
+        let malformed =
+            || ErrorKind::BadOption.error(format!("`{text}` is no architecture; write it like sm_80"));
+        number.map(Self).with_context(malformed)
     }
 }
 
@@ -46,14 +46,18 @@ pub struct Properties {
     pub architecture: Architecture,
     /// The CUDA release that its driver supports.
     pub driver: Version,
-    /// The number of streaming multiprocessors.
+    /// The number of SMs (streaming multiprocessors).
     pub multiprocessors: usize,
-    /// The most shared memory that one block may have.
+    /// The max shared memory of one CTA.
     pub shared_bytes: usize,
     /// The size of the L2 cache.
     pub cache_bytes: usize,
     /// The size of its memory.
     pub memory_bytes: usize,
+    /// Whether that memory is the host's, as on Jetson and DGX Spark.
+    pub is_integrated: bool,
+    /// Its UUID, or that of its MIG instance, without a prefix.
+    pub uuid: String,
 }
 
 /// Describes every visible GPU, without making a context on any.
@@ -64,47 +68,64 @@ pub fn gpus() -> Result<Vec<Properties>> {
 fn count() -> Result<usize> {
     driver_version()?;
     // SAFETY: the driver is initialized, and writes one integer.
-    Ok(query("counting the GPUs", |count| unsafe { sys::cuDeviceGetCount(count) })? as usize)
+    Ok(query("counting the GPUs", |count| unsafe { DRIVER.cuDeviceGetCount(count) })? as usize)
 }
 
 fn device(ordinal: usize) -> Result<sys::CUdevice> {
     let count = count()?;
-    ensure!(
-        ordinal < count,
-        ErrorKind::DeviceUnavailable
-            .error(format!("there is no GPU {ordinal}: {count} are visible, counted from 0"))
-    );
+    let absent = || format!("there is no GPU {ordinal}: {count} are visible, counted from 0");
+    ensure!(ordinal < count, ErrorKind::DeviceUnavailable.error(absent()));
     // SAFETY: as in `count`.
-    query("finding the GPU", |device| unsafe { sys::cuDeviceGet(device, ordinal as i32) })
+    query("finding the GPU", |device| unsafe { DRIVER.cuDeviceGet(device, ordinal as i32) })
 }
 
 fn describe(ordinal: usize, device: sys::CUdevice) -> Result<Properties> {
     const DOING: &str = "describing the GPU";
     let number = |attribute| {
         // SAFETY: the device exists, and the driver writes one integer.
-        query(DOING, |value| unsafe { sys::cuDeviceGetAttribute(value, attribute, device) })
+        query(DOING, |value| unsafe { DRIVER.cuDeviceGetAttribute(value, attribute, device) })
             .map(|value| value as usize)
     };
-    let text = |read: unsafe fn(*mut c_char, i32, sys::CUdevice) -> CUresult| {
+    let text = |read: unsafe fn(&Driver, *mut c_char, i32, sys::CUdevice) -> CUresult| {
         let mut bytes = [0u8; 256];
         // SAFETY: the driver writes at most the length given, which leaves a zero at the end.
-        check(DOING, unsafe { read(bytes.as_mut_ptr().cast(), 255, device) })?;
+        check(DOING, unsafe { read(&DRIVER, bytes.as_mut_ptr().cast(), 255, device) })?;
         anyhow::Ok(CStr::from_bytes_until_nul(&bytes)?.to_string_lossy().into_owned())
     };
     let major = number(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
     let minor = number(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
     Ok(Properties {
         ordinal,
-        name: text(sys::cuDeviceGetName)?,
-        bus_id: text(sys::cuDeviceGetPCIBusId)?,
+        name: text(Driver::cuDeviceGetName)?,
+        bus_id: text(Driver::cuDeviceGetPCIBusId)?,
         architecture: Architecture((10 * major + minor) as u32),
         driver: driver_version()?,
         multiprocessors: number(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
         shared_bytes: number(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         cache_bytes: number(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
         // SAFETY: the device exists, and the driver writes one size.
-        memory_bytes: query(DOING, |bytes| unsafe { sys::cuDeviceTotalMem_v2(bytes, device) })?,
+        memory_bytes: query(DOING, |bytes| unsafe { DRIVER.cuDeviceTotalMem_v2(bytes, device) })?,
+        is_integrated: number(Attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
+        uuid: uuid(device)?,
     })
+}
+
+fn uuid(device: sys::CUdevice) -> Result<String> {
+    // SAFETY: the device exists, and the driver writes 16 bytes.
+    let bytes = query::<[u8; 16]>("describing the GPU", |uuid| unsafe {
+        DRIVER.cuDeviceGetUuid_v2(uuid.cast(), device)
+    })?;
+    let digits = format!("{:032x}", u128::from_be_bytes(bytes));
+    Ok([0..8, 8..12, 12..16, 16..20, 20..32].map(|group| &digits[group]).join("-"))
+}
+
+/// What Linux could give to a new allocation, by dropping its page cache and swapping if it must.
+fn available_bytes(meminfo: &str) -> usize {
+    let counted = meminfo
+        .lines()
+        .filter_map(|line| line.strip_prefix("MemAvailable:").or(line.strip_prefix("SwapFree:")));
+    counted.filter_map(|amount| amount.trim_end_matches("kB").trim().parse::<usize>().ok()).sum::<usize>()
+        * 1024
 }
 
 /// A GPU's primary context, which PyTorch and the CUDA runtime also use. Clones share it.
@@ -125,7 +146,7 @@ impl Gpu {
         let properties = describe(ordinal, device)?;
         // SAFETY: the device exists; `Retained` releases the context.
         let context =
-            query("opening the GPU", |context| unsafe { sys::cuDevicePrimaryCtxRetain(context, device) })?;
+            query("opening the GPU", |context| unsafe { DRIVER.cuDevicePrimaryCtxRetain(context, device) })?;
         Ok(Self(Arc::new(Retained { device, context: Handle(context), properties })))
     }
 
@@ -134,19 +155,25 @@ impl Gpu {
         &self.0.properties
     }
 
-    /// The memory that no process has taken.
+    /// The memory that can still be allocated.
     pub fn free_bytes(&self) -> Result<usize> {
         // SAFETY: the driver writes two sizes.
-        self.query("reading the free memory", |free| unsafe { sys::cuMemGetInfo_v2(free, &mut 0) })
+        let free =
+            self.query("reading the free memory", |free| unsafe { DRIVER.cuMemGetInfo_v2(free, &mut 0) })?;
+        if !self.properties().is_integrated {
+            return Ok(free);
+        }
+        // The driver counts the page cache as taken, though an allocation would evict it.
+        Ok(free.max(available_bytes(&std::fs::read_to_string("/proc/meminfo").unwrap_or_default())))
     }
 
     /// Makes a driver call in this GPU's context, and gives the thread its own context back.
     pub(crate) fn call(&self, doing: &str, call: impl FnOnce() -> CUresult) -> Result<()> {
         // SAFETY: `self` keeps the context alive.
-        check(doing, unsafe { sys::cuCtxPushCurrent_v2(self.0.context.0) })?;
+        check(doing, unsafe { DRIVER.cuCtxPushCurrent_v2(self.0.context.0) })?;
         let status = call();
         // SAFETY: this pops what was pushed above.
-        unsafe { sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut()) };
+        unsafe { DRIVER.cuCtxPopCurrent_v2(&mut std::ptr::null_mut()) };
         check(doing, status)
     }
 
@@ -165,6 +192,17 @@ impl Gpu {
 impl Drop for Retained {
     fn drop(&mut self) {
         // SAFETY: this pairs with the retain in `open`, and everything made in the context held a `Gpu`.
-        unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };
+        unsafe { DRIVER.cuDevicePrimaryCtxRelease_v2(self.device) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_page_cache_and_swap_are_available() {
+        let meminfo = "MemFree:   10 kB\nMemAvailable:   900 kB\nCached:   890 kB\nSwapFree:   100 kB\n";
+        assert_eq!(available_bytes(meminfo), 1000 * 1024);
     }
 }

@@ -3,7 +3,7 @@
 //! They are put together node by node. Capturing a stream would fail, and make the other thread fail too,
 //! whenever any thread of the process synchronized the device meanwhile.
 
-use crate::driver::Handle;
+use crate::driver::{DRIVER, Handle};
 use crate::{Arguments, Function, Geometry, Gpu};
 use anyhow::{Context, Result};
 use cudarc::driver::sys;
@@ -30,13 +30,13 @@ impl GraphBuilder {
     /// An empty graph.
     pub fn new(gpu: &Gpu) -> Result<Self> {
         // SAFETY: the driver writes one handle.
-        let handle = gpu.query(DOING, |graph| unsafe { sys::cuGraphCreate(graph, 0) })?;
+        let handle = gpu.query(DOING, |graph| unsafe { DRIVER.cuGraphCreate(graph, 0) })?;
         Ok(Self { gpu: gpu.clone(), handle: Handle(handle), nodes: Vec::new() })
     }
 
     /// Adds a launch that follows the earlier ones in `after`, which count from 0 as they were added.
     ///
-    /// [`Geometry::overlaps`] applies if it follows exactly one.
+    /// PDL ([`Geometry::overlaps`]) applies if it follows exactly one.
     ///
     /// # Safety
     /// The arguments must match the kernel's parameters.
@@ -50,8 +50,8 @@ impl GraphBuilder {
         let earlier = after.iter().map(|&position| Some(self.nodes.get(position)?.0));
         let earlier: Vec<_> =
             earlier.collect::<Option<_>>().context("a launch can follow only earlier ones")?;
-        let overlaps = earlier.len() == 1 && geometry.overlaps_on(&self.gpu);
-        let awaited = if overlaps { &[][..] } else { &earlier };
+        let is_pdl = earlier.len() == 1 && geometry.uses_pdl(&self.gpu);
+        let dependencies = if is_pdl { &[][..] } else { &earlier };
         let mut pointers = arguments.pointers();
         let parameters = sys::CUDA_KERNEL_NODE_PARAMS {
             func: function.handle.0,
@@ -69,24 +69,24 @@ impl GraphBuilder {
         };
         // SAFETY: the nodes are this graph's, and the driver copies the arguments, which the caller vouches for.
         let node = self.gpu.query(DOING, |node| unsafe {
-            let first = if awaited.is_empty() { null() } else { awaited.as_ptr() };
-            sys::cuGraphAddKernelNode_v2(node, self.handle.0, first, awaited.len(), &parameters)
+            let first = if dependencies.is_empty() { null() } else { dependencies.as_ptr() };
+            DRIVER.cuGraphAddKernelNode_v2(node, self.handle.0, first, dependencies.len(), &parameters)
         })?;
         self.nodes.push(Handle(node));
         if let Some(sys::CUlaunchAttribute { id, value, .. }) = geometry.cluster_attribute() {
             // SAFETY: the node is alive, and the value is of the kind that the id names.
-            self.gpu.call(DOING, || unsafe { sys::cuGraphKernelNodeSetAttribute(node, id, &value) })?;
+            self.gpu.call(DOING, || unsafe { DRIVER.cuGraphKernelNodeSetAttribute(node, id, &value) })?;
         }
-        if overlaps {
+        if is_pdl {
             let edge = sys::CUgraphEdgeData {
                 from_port: sys::CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC as u8,
                 to_port: 0,
                 type_: sys::CUgraphDependencyType::CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC as u8,
                 reserved: [0; 5],
             };
-            // SAFETY: both nodes are this graph's, and a driver that overlaps launches has this function.
+            // SAFETY: both nodes are this graph's, and there is one edge.
             self.gpu.call(DOING, || unsafe {
-                sys::cuGraphAddDependencies_v2(self.handle.0, &earlier[0], &node, &edge, 1)
+                DRIVER.cuGraphAddDependencies_v2(self.handle.0, &earlier[0], &node, &edge, 1)
             })?;
         }
         Ok(())
@@ -97,7 +97,7 @@ impl GraphBuilder {
         // SAFETY: the graph is alive, and the driver copies it.
         let handle = self
             .gpu
-            .query(DOING, |ready| unsafe { sys::cuGraphInstantiateWithFlags(ready, self.handle.0, 0) })?;
+            .query(DOING, |ready| unsafe { DRIVER.cuGraphInstantiateWithFlags(ready, self.handle.0, 0) })?;
         Ok(Graph { gpu: self.gpu.clone(), handle: Handle(handle) })
     }
 }
@@ -105,13 +105,13 @@ impl GraphBuilder {
 impl Drop for GraphBuilder {
     fn drop(&mut self) {
         // SAFETY: the handle is ours.
-        self.gpu.release(|| unsafe { sys::cuGraphDestroy(self.handle.0) });
+        self.gpu.release(|| unsafe { DRIVER.cuGraphDestroy(self.handle.0) });
     }
 }
 
 impl Drop for Graph {
     fn drop(&mut self) {
         // SAFETY: the handle is ours; the driver lets a run in flight finish first.
-        self.gpu.release(|| unsafe { sys::cuGraphExecDestroy(self.handle.0) });
+        self.gpu.release(|| unsafe { DRIVER.cuGraphExecDestroy(self.handle.0) });
     }
 }

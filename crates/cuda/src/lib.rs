@@ -19,6 +19,7 @@ mod memory;
 mod monitor;
 mod nvrtc;
 mod stream;
+mod symbols;
 mod tensor_map;
 
 pub use driver::{Version, driver_version};

@@ -1,7 +1,7 @@
 //! Device memory, and host memory that the GPU can reach without the host's help.
 
 use crate::Gpu;
-use crate::driver::Handle;
+use crate::driver::{DRIVER, Handle};
 use anyhow::{Result, ensure};
 use cudarc::driver::sys;
 
@@ -21,7 +21,7 @@ impl DeviceBuffer {
     pub fn new(gpu: &Gpu, bytes: usize) -> Result<Self> {
         let doing = format!("taking {} MiB of the GPU's memory", bytes.div_ceil(1 << 20));
         // SAFETY: the driver writes one address.
-        let address = gpu.query(&doing, |address| unsafe { sys::cuMemAlloc_v2(address, bytes.max(1)) })?;
+        let address = gpu.query(&doing, |address| unsafe { DRIVER.cuMemAlloc_v2(address, bytes.max(1)) })?;
         Ok(Self { gpu: gpu.clone(), address, bytes })
     }
 
@@ -45,7 +45,7 @@ impl DeviceBuffer {
 impl Drop for DeviceBuffer {
     fn drop(&mut self) {
         // SAFETY: the address came from `cuMemAlloc`, and is freed once.
-        self.gpu.release(|| unsafe { sys::cuMemFree_v2(self.address) });
+        self.gpu.release(|| unsafe { DRIVER.cuMemFree_v2(self.address) });
     }
 }
 
@@ -63,7 +63,7 @@ impl PinnedBuffer {
         let doing = format!("pinning {} MiB of the host's memory", bytes.div_ceil(1 << 20));
         // SAFETY: the driver writes one pointer.
         let start = gpu.query(&doing, |start| unsafe {
-            sys::cuMemHostAlloc(start, bytes.max(1), sys::CU_MEMHOSTALLOC_DEVICEMAP)
+            DRIVER.cuMemHostAlloc(start, bytes.max(1), sys::CU_MEMHOSTALLOC_DEVICEMAP)
         })?;
         // SAFETY: the allocation has at least this size.
         unsafe { start.cast::<u8>().write_bytes(0, bytes) };
@@ -91,6 +91,6 @@ impl PinnedBuffer {
 impl Drop for PinnedBuffer {
     fn drop(&mut self) {
         // SAFETY: the pointer came from `cuMemHostAlloc`, and is freed once.
-        self.gpu.release(|| unsafe { sys::cuMemFreeHost(self.start.0.cast()) });
+        self.gpu.release(|| unsafe { DRIVER.cuMemFreeHost(self.start.0.cast()) });
     }
 }

@@ -4,6 +4,7 @@ use crate::Properties;
 use anyhow::{Context, Result};
 use nvml_wrapper::bitmasks::device::ThrottleReasons;
 use nvml_wrapper::enum_wrappers::device::{Clock, TemperatureSensor};
+use nvml_wrapper::struct_wrappers::device::ProcessInfo;
 use nvml_wrapper::{Device, Nvml};
 
 /// Being idle, and a clock that a user has set, are not among them.
@@ -21,13 +22,15 @@ const THROTTLE_REASONS: [(ThrottleReasons, &str); 6] = [
 pub struct Monitor {
     nvml: Nvml,
     index: u32,
+    /// NVML's name for our MIG instance, if the GPU is partitioned.
+    mig_uuid: Option<String>,
 }
 
 /// A GPU's state at one moment. `None` is a figure that this board does not give.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Reading {
-    /// The clock of the multiprocessors.
+    /// The SMs' clock.
     pub clock_mhz: Option<f64>,
     /// The memory's clock.
     pub memory_clock_mhz: Option<f64>,
@@ -35,7 +38,7 @@ pub struct Reading {
     pub temperature_celsius: Option<f64>,
     /// The board's power.
     pub power_watts: Option<f64>,
-    /// The share of the recent past in which any kernel ran, from 0 to 1.
+    /// The share of the recent past in which any kernel ran, from 0 to 1. A MIG instance has none.
     pub utilization: Option<f64>,
     /// Why the clock is held down, such as `power cap`.
     pub throttle_reasons: Option<Vec<&'static str>>,
@@ -64,7 +67,9 @@ impl Monitor {
             Err(_) if nvml.device_count().is_ok_and(|count| count == 1) => 0,
             found => found.with_context(|| format!("NVML does not know the GPU at {}", gpu.bus_id))?,
         };
-        Ok(Self { nvml, index })
+        let mig_mode = nvml.device_by_index(index).and_then(|device| device.mig_mode());
+        let mig_uuid = mig_mode.is_ok_and(|mode| mode.current != 0).then(|| format!("MIG-{}", gpu.uuid));
+        Ok(Self { nvml, index, mig_uuid })
     }
 
     /// The state now.
@@ -77,12 +82,13 @@ impl Monitor {
                 .map(|(_, name)| *name)
                 .collect()
         };
+        let rates = self.partition().and_then(|partition| partition.utilization_rates().ok());
         Reading {
             clock_mhz: device.clock_info(Clock::SM).ok().map(f64::from),
             memory_clock_mhz: device.clock_info(Clock::Memory).ok().map(f64::from),
             temperature_celsius: device.temperature(TemperatureSensor::Gpu).ok().map(f64::from),
             power_watts: device.power_usage().ok().map(|milliwatts| f64::from(milliwatts) / 1e3),
-            utilization: device.utilization_rates().ok().map(|rates| f64::from(rates.gpu) / 1e2),
+            utilization: rates.map(|rates| f64::from(rates.gpu) / 1e2),
             throttle_reasons: device.current_throttle_reasons().ok().map(named),
         }
     }
@@ -92,22 +98,37 @@ impl Monitor {
         self.device()?.total_energy_consumption().ok().map(|millijoules| millijoules as f64 / 1e3)
     }
 
-    /// The highest clock that the multiprocessors allow.
+    /// The SMs' max clock.
     pub fn max_clock_mhz(&self) -> Option<f64> {
         self.device()?.max_clock_info(Clock::SM).ok().map(f64::from)
     }
 
-    /// The processes on the GPU, unless the driver will not say.
+    /// The processes on the GPU, unless the driver will not say. Under MIG they are those of our own instance:
+    /// the others have SMs and memory of their own.
     pub fn processes(&self) -> Option<Vec<Process>> {
-        let device = self.device()?;
-        let computing = device.running_compute_processes().ok()?.into_iter().map(|info| (info.pid, false));
-        let drawing = device.running_graphics_processes().into_iter().flatten().map(|info| (info.pid, true));
-        let describe =
-            |(pid, graphics)| Process { pid, name: self.nvml.sys_process_name(pid, 128).ok(), graphics };
-        Some(computing.chain(drawing).map(describe).collect())
+        let partition = self.partition()?;
+        let describe = |info: ProcessInfo, graphics| Process {
+            pid: info.pid,
+            name: self.nvml.sys_process_name(info.pid, 128).ok(),
+            graphics,
+        };
+        let computing =
+            partition.running_compute_processes().ok()?.into_iter().map(|info| describe(info, false));
+        let drawing =
+            partition.running_graphics_processes().into_iter().flatten().map(|info| describe(info, true));
+        Some(computing.chain(drawing).collect())
     }
 
+    /// The whole board, whose clocks and power all MIG instances share.
     fn device(&self) -> Option<Device<'_>> {
         self.nvml.device_by_index(self.index).ok()
+    }
+
+    /// The part that our kernels run on.
+    fn partition(&self) -> Option<Device<'_>> {
+        match &self.mig_uuid {
+            Some(uuid) => self.nvml.device_by_uuid(uuid.as_str()).ok(),
+            None => self.device(),
+        }
     }
 }

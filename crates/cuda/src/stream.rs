@@ -1,11 +1,10 @@
 //! Streams, and the events that order and time them.
 
-use crate::driver::Handle;
+use crate::driver::{DRIVER, Handle};
 use crate::{Address, DeviceBuffer, Gpu, Graph};
 use anyhow::Result;
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys;
 use std::ffi::c_void;
-use std::sync::OnceLock;
 
 /// A queue of work on a GPU.
 #[derive(Debug)]
@@ -20,7 +19,8 @@ impl Stream {
     pub fn new(gpu: &Gpu) -> Result<Self> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the driver writes one handle.
-        let handle = gpu.query("making a stream", |stream| unsafe { sys::cuStreamCreate(stream, flags) })?;
+        let handle =
+            gpu.query("making a stream", |stream| unsafe { DRIVER.cuStreamCreate(stream, flags) })?;
         Ok(Self { gpu: gpu.clone(), handle: Handle(handle), is_owned: true })
     }
 
@@ -40,20 +40,20 @@ impl Stream {
     /// Waits until everything enqueued is done.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is alive.
-        self.gpu.call("running on the GPU", || unsafe { sys::cuStreamSynchronize(self.handle.0) })
+        self.gpu.call("running on the GPU", || unsafe { DRIVER.cuStreamSynchronize(self.handle.0) })
     }
 
     /// Has `event` mark this place in the stream.
     pub fn record(&self, event: &Event) -> Result<()> {
         // SAFETY: both handles are alive.
-        self.gpu.call("recording an event", || unsafe { sys::cuEventRecord(event.handle.0, self.handle.0) })
+        self.gpu.call("recording an event", || unsafe { DRIVER.cuEventRecord(event.handle.0, self.handle.0) })
     }
 
     /// Has later work wait for the place that `event` marks now.
     pub fn wait(&self, event: &Event) -> Result<()> {
         // SAFETY: both handles are alive.
         self.gpu
-            .call("joining streams", || unsafe { sys::cuStreamWaitEvent(self.handle.0, event.handle.0, 0) })
+            .call("joining streams", || unsafe { DRIVER.cuStreamWaitEvent(self.handle.0, event.handle.0, 0) })
     }
 
     /// Enqueues a copy between any two kinds of memory.
@@ -65,7 +65,7 @@ impl Stream {
             return Ok(());
         }
         // SAFETY: the caller vouches for the ranges.
-        self.gpu.call("copying", || unsafe { sys::cuMemcpyAsync(to, from, bytes, self.handle.0) })
+        self.gpu.call("copying", || unsafe { DRIVER.cuMemcpyAsync(to, from, bytes, self.handle.0) })
     }
 
     /// Copies `bytes` to `offset` in `buffer`, and waits.
@@ -88,7 +88,7 @@ impl Stream {
     pub fn fill(&self, buffer: &DeviceBuffer, offset: usize, length: usize, byte: u8) -> Result<()> {
         let to = buffer.part(offset, length)?;
         // SAFETY: the range is checked, and freeing the buffer waits for the stream.
-        self.gpu.call("filling memory", || unsafe { sys::cuMemsetD8Async(to, byte, length, self.handle.0) })
+        self.gpu.call("filling memory", || unsafe { DRIVER.cuMemsetD8Async(to, byte, length, self.handle.0) })
     }
 
     /// Enqueues one run of `graph`.
@@ -98,7 +98,7 @@ impl Stream {
     pub unsafe fn replay(&self, graph: &Graph) -> Result<()> {
         // SAFETY: the handles are alive, and the caller vouches for the memory.
         self.gpu
-            .call("launching a CUDA graph", || unsafe { sys::cuGraphLaunch(graph.handle.0, self.handle.0) })
+            .call("launching a CUDA graph", || unsafe { DRIVER.cuGraphLaunch(graph.handle.0, self.handle.0) })
     }
 }
 
@@ -106,7 +106,7 @@ impl Drop for Stream {
     fn drop(&mut self) {
         if self.is_owned {
             // SAFETY: the handle is ours; the driver lets its work finish first.
-            self.gpu.release(|| unsafe { sys::cuStreamDestroy_v2(self.handle.0) });
+            self.gpu.release(|| unsafe { DRIVER.cuStreamDestroy_v2(self.handle.0) });
         }
     }
 }
@@ -122,30 +122,21 @@ impl Event {
     /// An event that marks nothing yet, so that waiting for it returns at once.
     pub fn new(gpu: &Gpu) -> Result<Self> {
         // SAFETY: the driver writes one handle.
-        let handle = gpu.query("making an event", |event| unsafe { sys::cuEventCreate(event, 0) })?;
+        let handle = gpu.query("making an event", |event| unsafe { DRIVER.cuEventCreate(event, 0) })?;
         Ok(Self { gpu: gpu.clone(), handle: Handle(handle) })
     }
 
     /// Waits until the GPU has passed it.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the event is alive.
-        self.gpu.call("running on the GPU", || unsafe { sys::cuEventSynchronize(self.handle.0) })
+        self.gpu.call("running on the GPU", || unsafe { DRIVER.cuEventSynchronize(self.handle.0) })
     }
 
     /// The milliseconds from `start` to this event. The GPU must have passed both.
     pub fn since(&self, start: &Self) -> Result<f64> {
-        type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> CUresult;
-        static ELAPSED: OnceLock<Option<Elapsed>> = OnceLock::new();
-        // The second version, which cudarc would call, first appears in CUDA 12.8.
-        let elapsed = ELAPSED.get_or_init(|| {
-            // SAFETY: the driver is loaded and stays so, and both versions have this signature.
-            let find = |name: &str| unsafe { sys::culib().get::<Elapsed>(name).ok().map(|symbol| *symbol) };
-            find("cuEventElapsedTime_v2").or_else(|| find("cuEventElapsedTime"))
-        });
-        let milliseconds = self.gpu.query("timing", |milliseconds| match elapsed {
-            // SAFETY: both events are alive, and the driver writes one number.
-            Some(elapsed) => unsafe { elapsed(milliseconds, start.handle.0, self.handle.0) },
-            None => CUresult::CUDA_ERROR_NOT_SUPPORTED,
+        // SAFETY: both events are alive, and the driver writes one number.
+        let milliseconds = self.gpu.query("timing", |milliseconds| unsafe {
+            DRIVER.cuEventElapsedTime_v2(milliseconds, start.handle.0, self.handle.0)
         })?;
         Ok(milliseconds.into())
     }
@@ -154,6 +145,6 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: the handle is ours.
-        self.gpu.release(|| unsafe { sys::cuEventDestroy_v2(self.handle.0) });
+        self.gpu.release(|| unsafe { DRIVER.cuEventDestroy_v2(self.handle.0) });
     }
 }

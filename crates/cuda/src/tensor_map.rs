@@ -1,13 +1,15 @@
-//! Descriptions of tensors for the copy engine of Hopper.
+//! Tensor maps, which describe tensors to TMA, the Tensor Memory Accelerator of Hopper and later GPUs.
 
+use crate::driver::DRIVER;
 use crate::{Address, Gpu};
 use anyhow::{Result, bail};
 use cudarc::driver::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwizzle as Swizzle};
 
-const PLAIN: sys::CUtensorMapInterleave = sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE;
-const PROMOTION: sys::CUtensorMapL2promotion =
+const NO_INTERLEAVE: sys::CUtensorMapInterleave = sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE;
+const L2_PROMOTION: sys::CUtensorMapL2promotion =
     sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
-const ZEROS: sys::CUtensorMapFloatOOBfill = sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
+const ZERO_FILL: sys::CUtensorMapFloatOOBfill =
+    sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
 
 /// What the innermost axis of a map counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,26 +24,26 @@ pub enum MapElement {
 /// One axis of a tensor. Axes are listed from the innermost out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MapAxis {
-    /// The number of positions. Copies read zeros beyond it.
+    /// The number of positions. TMA loads zeros beyond it.
     pub size: usize,
     /// The bytes from one position to the next, a multiple of 16. The innermost axis ignores it.
     pub stride: usize,
-    /// How many positions one copy takes. A row of 32, 64 or 128 bytes is swizzled over that width.
+    /// The size of TMA's box along it. A row of 32, 64 or 128 bytes is swizzled over that width.
     pub tile: usize,
 }
 
 /// How a filter moves over the width or the height of an image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MapWindow {
-    /// Where its first tap starts, from the image's first pixel.
+    /// The bounding box's lower corner: where the first tap starts, from the image's first pixel.
     pub lower: i32,
-    /// Where its first tap may end, from the image's last pixel.
+    /// Its upper corner: where the first tap may end, from the image's last pixel.
     pub upper: i32,
-    /// Its step.
+    /// The filter's stride.
     pub stride: u32,
 }
 
-/// A kernel parameter that tells the copy engine how to fetch tiles of a tensor.
+/// A kernel parameter that tells TMA how to fetch tiles of a tensor.
 #[derive(Clone, Copy, Debug)]
 pub struct TensorMap(sys::CUtensorMap);
 
@@ -75,25 +77,35 @@ impl Encoding {
 }
 
 impl TensorMap {
-    /// A map whose copies take a box.
+    /// A map for tiled mode: each TMA load takes a box.
     pub fn tiled(gpu: &Gpu, element: MapElement, address: Address, axes: &[MapAxis]) -> Result<Self> {
         let Encoding { data_type, sizes, strides, swizzle } = Encoding::of(element, axes)?;
         let tile: Vec<_> = axes.iter().map(|axis| axis.tile as u32).collect();
         let (steps, mut map) = (vec![1; axes.len()], Self::blank());
         // SAFETY: each array has the length that the rank asks for, and the address is not read.
-        gpu.call(&format!("describing {axes:?} to the copy engine"), || unsafe {
+        gpu.call(&format!("encoding a TMA tensor map of {axes:?}"), || unsafe {
             let (rank, address) = (axes.len() as u32, address as *mut _);
             let (sizes, strides, tile, steps) =
                 (sizes.as_ptr(), strides.as_ptr(), tile.as_ptr(), steps.as_ptr());
-            sys::cuTensorMapEncodeTiled(
-                &mut map.0, data_type, rank, address, sizes, strides, tile, steps, PLAIN, swizzle, PROMOTION,
-                ZEROS,
+            DRIVER.cuTensorMapEncodeTiled(
+                &mut map.0,
+                data_type,
+                rank,
+                address,
+                sizes,
+                strides,
+                tile,
+                steps,
+                NO_INTERLEAVE,
+                swizzle,
+                L2_PROMOTION,
+                ZERO_FILL,
             )
         })?;
         Ok(map)
     }
 
-    /// A map of channels, width, height and images, whose copies take one tap of a run of output pixels.
+    /// A map for im2col mode, of an NHWC tensor: each TMA load takes one filter tap of a run of output pixels.
     ///
     /// The width's `tile` is the length of that run.
     pub fn im2col(
@@ -107,13 +119,26 @@ impl TensorMap {
         let (lower, upper) = (windows.map(|window| window.lower), windows.map(|window| window.upper));
         let (steps, mut map) = ([1, windows[0].stride, windows[1].stride, 1], Self::blank());
         // SAFETY: as in `tiled`.
-        gpu.call(&format!("describing {axes:?} under {windows:?} to the copy engine"), || unsafe {
+        gpu.call(&format!("encoding a TMA im2col map of {axes:?} under {windows:?}"), || unsafe {
             let (address, channels, pixels) = (address as *mut _, axes[0].tile as u32, axes[1].tile as u32);
             let (sizes, strides, steps) = (sizes.as_ptr(), strides.as_ptr(), steps.as_ptr());
             let (lower, upper) = (lower.as_ptr(), upper.as_ptr());
-            sys::cuTensorMapEncodeIm2col(
-                &mut map.0, data_type, 4, address, sizes, strides, lower, upper, channels, pixels, steps,
-                PLAIN, swizzle, PROMOTION, ZEROS,
+            DRIVER.cuTensorMapEncodeIm2col(
+                &mut map.0,
+                data_type,
+                4,
+                address,
+                sizes,
+                strides,
+                lower,
+                upper,
+                channels,
+                pixels,
+                steps,
+                NO_INTERLEAVE,
+                swizzle,
+                L2_PROMOTION,
+                ZERO_FILL,
             )
         })?;
         Ok(map)

@@ -6,15 +6,15 @@ use crate::region::Block;
 use crate::settings::Settings;
 use anyhow::{Result, ensure};
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use truexec_codegen::Machine;
 use truexec_cpu::{Pool, WeightKey};
 use truexec_cuda::{Architecture, Gpu, Target};
 use truexec_error::{ErrorKind, Opt};
 
 /// The oldest architecture that NVRTC 13 compiles for.
-const OLDEST: u32 = 75;
-const KNOWN: [u32; 11] = [75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121];
+const MIN_ARCHITECTURE: u32 = 75;
+const KNOWN_ARCHITECTURES: [u32; 11] = [75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121];
 
 /// An open GPU.
 pub struct Device {
@@ -24,6 +24,8 @@ pub struct Device {
     pub(crate) cache: Cache,
     pub(crate) modules: Pool<Key, Module>,
     pub(crate) weights: Pool<WeightKey, Block>,
+    /// Set once kernels have had to be PTX, because NVRTC is older than the GPU.
+    pub(crate) ptx_note: OnceLock<String>,
     /// Held while something is timed, so that builds do not disturb each other.
     quiet: Mutex<()>,
 }
@@ -34,9 +36,9 @@ impl Device {
         let gpu = Gpu::open(ordinal)?;
         let (name, architecture) = (&gpu.properties().name, gpu.properties().architecture);
         ensure!(
-            architecture.0 >= OLDEST,
+            architecture.0 >= MIN_ARCHITECTURE,
             ErrorKind::DeviceUnavailable
-                .error(format!("the {name} is {architecture}, and sm_{OLDEST} is needed"))
+                .error(format!("the {name} is {architecture}, and sm_{MIN_ARCHITECTURE} is needed"))
                 .remedy("use {}", [Opt::Device.set_to("cpu")])
         );
         let (settings, cache) = (Settings::from_environment()?, Cache::new(cache));
@@ -46,6 +48,7 @@ impl Device {
             cache,
             modules: Pool::default(),
             weights: Pool::default(),
+            ptx_note: OnceLock::new(),
             quiet: Mutex::new(()),
         }))
     }
@@ -53,13 +56,16 @@ impl Device {
     /// What to generate and compile for, if the build is restricted to `architecture` or not at all.
     pub(crate) fn target(&self, architecture: Option<u32>) -> Result<(Machine, Target)> {
         let properties = self.gpu.properties();
-        let own = properties.architecture;
+        let (name, own) = (&properties.name, properties.architecture);
         let wanted = architecture.unwrap_or(own.0);
         // Hopper's own instructions have no PTX that a later GPU could run.
-        let runs_here = wanted == own.0 || wanted < own.0 && wanted != 90 && KNOWN.contains(&wanted);
+        let runs_here =
+            wanted == own.0 || wanted < own.0 && wanted != 90 && KNOWN_ARCHITECTURES.contains(&wanted);
         ensure!(
             runs_here,
-            ErrorKind::BadOption.error(format!("the {} is {own}, and cannot run code for sm_{wanted}; name an older architecture such as sm_80", properties.name))
+            ErrorKind::BadOption.error(format!(
+                "the {name} is {own}, and cannot run code for sm_{wanted}; name an older architecture such as sm_80"
+            ))
         );
         let machine = Machine::new(wanted, properties.multiprocessors);
         let machine = Machine { shared_bytes: machine.shared_bytes.min(properties.shared_bytes), ..machine };

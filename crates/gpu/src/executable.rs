@@ -92,6 +92,7 @@ impl Executable {
             Self { device: device.clone(), kernels, branches, machine, weights, plan, choices, notes };
         executable.choose_branches(&library, job.is_urgent)?;
         executable.notes.extend(device.cache.take_trouble());
+        executable.notes.extend(device.ptx_note.get().cloned());
         Ok(executable)
     }
 

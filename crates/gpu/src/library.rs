@@ -26,23 +26,24 @@ pub struct Library<'a> {
 impl Library<'_> {
     /// The kernel of `source`, if that takes no compiling.
     pub fn find(&self, source: &str) -> Option<Arc<Module>> {
-        let key = self.key(source);
-        self.device.modules.get(&key).or_else(|| {
-            // An image from a newer NVRTC than this driver takes is compiled again.
-            let saved = self.saved.image(&key).and_then(|image| self.load(key, image.to_vec()).ok());
-            saved.or_else(|| self.load(key, self.device.cache.get(KIND, &key)?).ok())
-        })
+        let key = self.key(self.target, source);
+        let cached = |target| self.load(key, self.device.cache.get(KIND, &self.key(target, source))?).ok();
+        // An image that this driver does not take, being from a newer NVRTC, is compiled again.
+        (self.device.modules.get(&key))
+            .or_else(|| self.load(key, self.saved.image(&key)?.to_vec()).ok())
+            .or_else(|| cached(self.target))
+            .or_else(|| cached(self.fallback(Nvrtc::get().ok()?)?))
     }
 
     pub fn get(&self, source: &str) -> Result<Arc<Module>> {
         if let Some(module) = self.find(source) {
             return Ok(module);
         }
-        let (key, bounded) = (self.key(source), u8::from(self.device.settings.checks_all));
-        let compiled =
-            Nvrtc::get()?.compile(&format!("#define BOUNDED_WAITS {bounded}\n{source}"), self.target)?;
-        self.device.cache.put(KIND, &key, &compiled.image);
-        self.load(key, compiled.image)
+        let (nvrtc, bounded) = (Nvrtc::get()?, u8::from(self.device.settings.checks_all));
+        let target = self.fallback(nvrtc).unwrap_or(self.target);
+        let compiled = nvrtc.compile(&format!("#define BOUNDED_WAITS {bounded}\n{source}"), target)?;
+        self.device.cache.put(KIND, &self.key(target, source), &compiled.image);
+        self.load(self.key(self.target, source), compiled.image)
     }
 
     /// What was chosen for `key` when the engine file was made, or else when the cache's folder `kind` was.
@@ -51,9 +52,16 @@ impl Library<'_> {
         String::from_utf8(choice).ok()
     }
 
+    /// The PTX to compile to, if NVRTC is older than the GPU. It is cached under a key of its own, so that a
+    /// newer NVRTC compiles again.
+    fn fallback(&self, nvrtc: &Nvrtc) -> Option<Target> {
+        _ = self.device.ptx_note.set(nvrtc.fallback_note(self.target)?);
+        Some(nvrtc.nearest(self.target))
+    }
+
     /// NVRTC's version is no part of it, so that an engine loads where there is no NVRTC.
-    fn key(&self, source: &str) -> Key {
-        key(&[&format!("{:?} {}", self.target, self.device.settings.checks_all), source])
+    fn key(&self, target: Target, source: &str) -> Key {
+        key(&[&format!("{target:?} {}", self.device.settings.checks_all), source])
     }
 
     fn load(&self, key: Key, image: Vec<u8>) -> Result<Arc<Module>> {

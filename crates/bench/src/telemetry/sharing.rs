@@ -1,4 +1,4 @@
-//! Whether the GPU has another user. This process never counts as one.
+//! Whether the GPU has another user. This process never counts as one, nor does a MIG neighbour.
 //!
 //! In a container the driver's list of processes may be empty or carry the host's ids, so there is a
 //! second test that needs no list: leave the GPU idle, and see whether it is.
@@ -13,7 +13,7 @@ const POLL: Duration = Duration::from_millis(10);
 /// A Jetson's load is that of an instant, so one reading of zero is not enough.
 const QUIET_POLLS: usize = 4;
 /// NVML averages over as much as a second, which may still hold our own last work.
-const MOST_POLLS: usize = 140;
+const MAX_POLLS: usize = 140;
 const TELLING_POLLS: usize = 20;
 
 /// The utilization that remains once our own work has left the readings. A quiet GPU ends the wait early.
@@ -22,14 +22,14 @@ pub(super) fn idle_utilization(
     sleep: impl Fn(Duration),
 ) -> Option<f64> {
     let mut readings = Vec::new();
-    while readings.len() < MOST_POLLS {
+    while readings.len() < MAX_POLLS {
         readings.push(read()?);
         if readings.ends_with(&[0.0; QUIET_POLLS]) {
             return Some(0.0);
         }
         sleep(POLL);
     }
-    median(readings.split_off(MOST_POLLS - TELLING_POLLS))
+    median(readings.split_off(MAX_POLLS - TELLING_POLLS))
 }
 
 pub(super) fn other_processes(nvml: &Monitor) -> Option<Vec<Process>> {

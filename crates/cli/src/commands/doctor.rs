@@ -8,7 +8,7 @@ use clap::Args;
 use indicatif::BinaryBytes;
 use serde_json::json;
 use std::path::PathBuf;
-use truexec_cuda::{Monitor, Nvrtc, Properties, driver_version, gpus};
+use truexec_cuda::{Monitor, Nvrtc, Properties, Target, driver_version, gpus};
 use truexec_engine::{Device, DeviceChoice, cache_folder};
 use truexec_report::to_json;
 
@@ -56,10 +56,11 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
 
 fn describe(gpu: &Properties) -> String {
     let Properties { name, architecture, multiprocessors, .. } = gpu;
-    format!(
-        "{name}, {architecture}, {multiprocessors} multiprocessors, {}",
-        BinaryBytes(gpu.memory_bytes as u64)
-    )
+    let memory = BinaryBytes(gpu.memory_bytes as u64);
+    let shared = if gpu.is_integrated { " shared with the host" } else { "" };
+    let fallback = Nvrtc::get().ok().and_then(|nvrtc| nvrtc.fallback_note(Target::Cubin(*architecture)));
+    let fallback = fallback.map(|note| format!(". {note}")).unwrap_or_default();
+    format!("{name}, {architecture}, {multiprocessors} SMs, {memory}{shared}{fallback}")
 }
 
 fn nvrtc() -> Result<String> {

@@ -63,7 +63,13 @@ MMA(f16, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
 MMA(bf16, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
 MMA(tf32, float, "+f", "m16n8k8.row.col.f32.tf32.tf32.f32")
 MMA(i8, int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
+#if 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1204
 MMA(e4m3, float, "+f", "m16n8k32.row.col.f32.e4m3.e4m3.f32")
+#else
+template <class T> INLINE void mma_sync(e4m3, T*, const u32*, const u32*) {
+  static_assert(sizeof(T) == 0, "NVRTC 12.4 or later is needed for FP8 on this GPU");
+}
+#endif
 #else
 INLINE void mma_sync(f16, float* d, const u32* a, const u32* b) {
   #pragma unroll

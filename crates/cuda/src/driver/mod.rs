@@ -1,14 +1,27 @@
 //! Loads the driver once, and turns its status codes into errors that name a remedy.
 
+mod functions;
+
 use anyhow::{Result, bail, ensure};
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys::CUresult;
+pub(crate) use functions::Driver;
+use libloading::Library;
 use std::ffi::CStr;
 use std::fmt;
-use std::sync::OnceLock;
+use std::sync::LazyLock;
 use truexec_error::ErrorKind;
 
 /// The first release with tensor maps, clusters and `cuLaunchKernelEx`.
-const OLDEST: Version = Version(12, 0);
+const MIN_VERSION: Version = Version(12, 0);
+/// Every driver installs this name. `libcuda.so` is for linking, and may be the toolkit's stub.
+const LIBRARY_NAME: &str = "libcuda.so.1";
+
+// SAFETY: loading the driver's library runs only its own initializers.
+static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| unsafe { Library::new(LIBRARY_NAME) }.ok());
+
+/// The installed driver's functions.
+pub(crate) static DRIVER: LazyLock<Driver> =
+    LazyLock::new(|| LIBRARY.as_ref().map(Driver::of).unwrap_or_default());
 
 /// A CUDA release: its major and its minor number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -22,28 +35,24 @@ impl fmt::Display for Version {
 
 /// The newest CUDA release that the installed driver supports. Fails if no usable driver is installed.
 pub fn driver_version() -> Result<Version> {
-    static LOADED: OnceLock<Result<Version, String>> = OnceLock::new();
-    LOADED
-        .get_or_init(|| load().map_err(|error| format!("{error:#}")))
-        .clone()
-        .map_err(|why| ErrorKind::DeviceUnavailable.error(why).into())
+    static LOADED: LazyLock<Result<Version, String>> =
+        LazyLock::new(|| load().map_err(|error| format!("{error:#}")));
+    LOADED.clone().map_err(|message| ErrorKind::DeviceUnavailable.error(message).into())
 }
 
 fn load() -> Result<Version> {
-    // SAFETY: loading the driver's library runs only its own initializers.
-    let is_present = unsafe { sys::is_culib_present() };
     ensure!(
-        is_present,
-        "no NVIDIA driver was found (libcuda.so.1); install one for CUDA {OLDEST} or later, or start \
+        LIBRARY.is_some(),
+        "no NVIDIA driver was found ({LIBRARY_NAME}); install one for CUDA {MIN_VERSION} or later, or start \
          the container with --gpus all"
     );
     let version = query("reading the driver's version", |version| {
-        // SAFETY: the library is present, and every driver has this function.
-        unsafe { sys::cuDriverGetVersion(version) }
+        // SAFETY: the driver writes one integer.
+        unsafe { DRIVER.cuDriverGetVersion(version) }
     })?;
     let version = accepted(version)?;
-    // SAFETY: as above.
-    match unsafe { sys::cuInit(0) } {
+    // SAFETY: it may be called any number of times, from any thread.
+    match unsafe { DRIVER.cuInit(0) } {
         CUresult::CUDA_ERROR_NO_DEVICE => {
             bail!("the NVIDIA driver sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")
         }
@@ -54,8 +63,8 @@ fn load() -> Result<Version> {
 fn accepted(number: i32) -> Result<Version> {
     let version = Version(number as u32 / 1000, number as u32 % 1000 / 10);
     ensure!(
-        version >= OLDEST,
-        "the NVIDIA driver supports CUDA {version}, but {OLDEST} is needed; install driver 525 or \
+        version >= MIN_VERSION,
+        "the NVIDIA driver supports CUDA {version}, but {MIN_VERSION} is needed; install driver 525 or \
          later (JetPack 6 on a Jetson)"
     );
     Ok(version)
@@ -69,12 +78,15 @@ pub(crate) fn check(doing: &str, status: CUresult) -> Result<()> {
         CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION | CUresult::CUDA_ERROR_INVALID_IMAGE => {
             "; NVRTC may be newer than the driver, so update the driver or install an older NVRTC"
         }
+        CUresult::CUDA_ERROR_STUB_LIBRARY => {
+            "; libcuda.so.1 is the toolkit's stub, so take its folder out of LD_LIBRARY_PATH"
+        }
         _ => "",
     };
     let mut text = std::ptr::null();
-    // SAFETY: a status exists, so the driver is loaded; it leaves `text` null or points it at a static string.
+    // SAFETY: the driver leaves `text` null or points it at a static string.
     let text = unsafe {
-        sys::cuGetErrorString(status, &mut text);
+        DRIVER.cuGetErrorString(status, &mut text);
         text.as_ref().map_or("unknown error".into(), |text| CStr::from_ptr(text).to_string_lossy())
     };
     bail!(kind(status).error(format!("{doing} failed: {text} ({status:?}){remedy}")))
@@ -89,6 +101,7 @@ fn kind(status: CUresult) -> ErrorKind {
         | CUDA_ERROR_DEVICE_UNAVAILABLE
         | CUDA_ERROR_SYSTEM_NOT_READY
         | CUDA_ERROR_SYSTEM_DRIVER_MISMATCH
+        | CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER
         | CUDA_ERROR_UNSUPPORTED_PTX_VERSION
         | CUDA_ERROR_NO_BINARY_FOR_GPU => ErrorKind::DeviceUnavailable,
         // After any of these, every later call in the context fails too.
