@@ -3,8 +3,9 @@
 //! It uses nothing but the engine's public API, so an application can get the same numbers.
 
 use std::time::{Duration, Instant};
+use truexec_error::{ErrorKind, Opt};
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use truexec_engine::{Context, Engine, Shapes};
 use truexec_report::{Arrivals, Check, DeviceKind, Load, Profile, Report, Sample, Stop};
 use truexec_stats::{Progress, StoppingRule, warm_up_length};
@@ -16,8 +17,8 @@ use crate::phase::{self, Phase, elapsed_ms};
 use crate::telemetry::Sensors;
 
 /// A GPU's clocks take this long to follow a load, up or down.
-const SHORTEST_GPU_WARM_UP_SECONDS: f64 = 0.3;
-const LONGEST_WARM_UP: Duration = Duration::from_secs(1);
+const MIN_GPU_WARM_UP_SECONDS: f64 = 0.3;
+const MAX_WARM_UP: Duration = Duration::from_secs(1);
 const PROFILE_PASSES: usize = 15;
 const PROFILE_TIME: Duration = Duration::from_secs(2);
 
@@ -37,7 +38,14 @@ impl Bench {
         let Completed { tensors, origins, notes } = inputs.complete(engine)?;
         let began = Instant::now();
         let mut context = engine.context()?;
-        let outputs = context.run(&tensors)?;
+        let outputs = context.run(&tensors).map_err(|error| match ErrorKind::of(&error) {
+            ErrorKind::BadInput if inputs.given.len() < tensors.len() => {
+                let unfit = ErrorKind::BadInput
+                    .error(format!("the model does not take the generated inputs: {error:#}"));
+                unfit.remedy("give real ones with {}", [Opt::Inputs]).into()
+            }
+            _ => error,
+        })?;
 
         let mut facts = Report::default();
         facts.cold_start.first_inference_ms = Some(elapsed_ms(began));
@@ -99,6 +107,13 @@ impl Bench {
             report.notes.push("The CPU's caches are not cleared; a cold cache needs a GPU.".into());
         }
         self.contexts.truncate(report.load.streams);
+        let (streams, each) = (report.load.streams, self.contexts[0].summary().arena_bytes);
+        let needed = ((streams - self.contexts.len()) as u64).saturating_mul(each);
+        if let Some(free) = self.engine.device().free_bytes().filter(|&free| needed > free) {
+            bail!(ErrorKind::OutOfMemory.error(format!(
+                "{streams} streams need {needed} more bytes, and {free} are free; use fewer"
+            )));
+        }
         while self.contexts.len() < report.load.streams {
             let another =
                 || self.engine.context().and_then(|mut context| context.run(&self.inputs).map(|_| context));
@@ -110,14 +125,14 @@ impl Bench {
     }
 
     pub(crate) fn warm_up(&mut self, load: &Load, options: &Options) -> Result<Phase> {
-        let shortest =
-            if self.facts.device.kind == DeviceKind::Cpu { 0.0 } else { SHORTEST_GPU_WARM_UP_SECONDS };
-        let length = match options.warm_up.unwrap_or(LONGEST_WARM_UP) {
+        let min_seconds =
+            if self.facts.device.kind == DeviceKind::Cpu { 0.0 } else { MIN_GPU_WARM_UP_SECONDS };
+        let length = match options.warm_up.unwrap_or(MAX_WARM_UP) {
             Duration::ZERO => Length::Iterations(0),
             time => Length::AtLeast(time, load.streams),
         };
         phase::run(&mut self.contexts, (load, length), options, |times, seconds| {
-            options.warm_up.is_none() && seconds >= shortest && warm_up_length(times).is_some()
+            options.warm_up.is_none() && seconds >= min_seconds && warm_up_length(times).is_some()
         })
     }
 
@@ -174,14 +189,19 @@ pub(crate) fn wall_seconds(samples: &[Sample], arrivals: Arrivals) -> f64 {
     }
 }
 
-pub(crate) fn check_finite(outputs: &[(String, Tensor)], context: &Context) -> Check {
+/// How many values of each of `outputs` are NaN or infinite, in words. Empty if none is.
+pub fn non_finite_values(outputs: &[(String, Tensor)]) -> String {
     let faults =
         outputs.iter().filter(|(_, tensor)| tensor.dtype().is_float()).filter_map(|(name, tensor)| {
             let count = tensor.scalars().filter(|value| !value.to_f64().is_finite()).count();
             (count > 0)
                 .then(|| format!("{count} of the {} values of `{name}` are NaN or infinite", tensor.len()))
         });
-    let mut detail = faults.collect::<Vec<_>>().join("; ");
+    faults.collect::<Vec<_>>().join("; ")
+}
+
+pub(crate) fn check_finite(outputs: &[(String, Tensor)], context: &Context) -> Check {
+    let mut detail = non_finite_values(outputs);
     if detail.is_empty() {
         return Check::new("finite", true, "the outputs are finite");
     }

@@ -13,10 +13,10 @@ use crate::telemetry::Sensors;
 
 /// Short enough that clocks and temperature hardly change within a round.
 const TURN: Duration = Duration::from_millis(20);
-const FEWEST_ROUNDS: usize = 16;
+const MIN_ROUNDS: usize = 16;
 /// With fewer, the ratio has no interval at all.
-const FEWEST_ROUNDS_WHEN_SLOW: usize = 6;
-const LONGEST_MS: f64 = 10_000.0;
+const MIN_ROUNDS_WHEN_SLOW: usize = 6;
+const MAX_MS: f64 = 10_000.0;
 
 /// Compares two engines over rounds in which each has a short turn. A change below `threshold`, such as
 /// 0.02, does not count.
@@ -61,11 +61,11 @@ fn is_enough(rounds: &[(f64, f64)], elapsed_ms: f64, length: Length, threshold: 
         Length::AtLeast(time, count) => {
             rounds.len() >= count.max(1) && elapsed_ms >= 1e3 * time.as_secs_f64()
         }
-        Length::Settled if elapsed_ms >= LONGEST_MS => rounds.len() >= FEWEST_ROUNDS_WHEN_SLOW,
+        Length::Settled if elapsed_ms >= MAX_MS => rounds.len() >= MIN_ROUNDS_WHEN_SLOW,
         // Every look at the verdict is another chance to be fooled, so they are few.
         Length::Settled => {
             let is_clear = |ratio: Ratio| ratio.verdict(threshold) != Verdict::Inconclusive;
-            rounds.len() >= FEWEST_ROUNDS
+            rounds.len() >= MIN_ROUNDS
                 && rounds.len().is_power_of_two()
                 && Ratio::of_pairs(rounds).is_some_and(is_clear)
         }

@@ -23,27 +23,24 @@
 
 mod bench;
 mod best;
-mod deviation;
 mod inputs;
 mod interleave;
 mod mix;
 mod options;
-mod overflow;
 mod phase;
 mod schedule;
 mod stream;
 mod sweep;
 mod telemetry;
-mod untuned;
 mod verify;
 
 pub use bench::Bench;
-pub use best::{Budget, Candidate, Choice, choose_precision};
-pub use deviation::{ChannelDeviation, Deviation};
+#[doc(hidden)]
+pub use bench::non_finite_values;
+pub use best::{Budget, Choice, choose_precision};
 pub use inputs::Inputs;
 pub use interleave::interleave;
 pub use options::{Interrupt, Length, Options};
-pub use overflow::{Overflow, find_overflows};
 pub use sweep::{Grid, sweep, sweep_adapted};
-pub use untuned::Untuned;
+pub use truexec_build::{Candidate, ChannelDeviation, Deviation, Overflow, Untuned, find_overflows};
 pub use verify::{Culprit, Verification, usual_error, verify};

@@ -3,9 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
+use truexec_error::{ErrorKind, OrKind};
 
 use anyhow::{Result, ensure};
 use truexec_report::{Arrivals, DeviceKind, Load, Transfers};
+
+/// Each stream is a thread. A GPU has at most 128 kernels under way, so this is far past any gain.
+const MAX_STREAMS: usize = 1024;
 
 /// How long a run lasts, after its warm-up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -57,13 +61,8 @@ pub struct Options {
 impl Options {
     /// The load as this kind of device runs it, so that a report never claims a copy or a graph on the CPU.
     pub fn load_on(&self, device: DeviceKind) -> Result<Load> {
+        self.check().or_kind(ErrorKind::BadOption)?;
         let mut load = self.load;
-        ensure!(load.streams > 0, "a run needs at least one stream");
-        ensure!(self.length != Length::Iterations(0), "a run needs at least one iteration");
-        ensure!(load.idle_ms >= 0.0 && load.idle_ms.is_finite(), "the idle time must be zero or more");
-        if let Some(rate) = load.arrivals.rate() {
-            ensure!(rate > 0.0 && rate.is_finite(), "the rate must be above zero, and is {rate}");
-        }
         let on_cpu = device == DeviceKind::Cpu;
         if on_cpu {
             (load.transfers, load.cuda_graph, load.cold_cache) = (Transfers::None, false, false);
@@ -72,5 +71,21 @@ impl Options {
             load.arrivals = Arrivals::Serial;
         }
         Ok(load)
+    }
+
+    fn check(&self) -> Result<()> {
+        let load = &self.load;
+        ensure!(load.streams > 0, "a run needs at least one stream");
+        ensure!(
+            load.streams <= MAX_STREAMS,
+            "{} streams are too many; the max is {MAX_STREAMS}",
+            load.streams
+        );
+        ensure!(self.length != Length::Iterations(0), "a run needs at least one iteration");
+        ensure!(load.idle_ms >= 0.0 && load.idle_ms.is_finite(), "the idle time must be zero or more");
+        if let Some(rate) = load.arrivals.rate() {
+            ensure!(rate > 0.0 && rate.is_finite(), "the rate must be above zero, and is {rate}");
+        }
+        Ok(())
     }
 }

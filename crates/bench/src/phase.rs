@@ -6,8 +6,9 @@ use std::sync::{Mutex, PoisonError, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use truexec_engine::{Context, Request, Timing};
+use truexec_error::ErrorKind;
 use truexec_report::{Load, Sample};
 
 use crate::options::{Interrupt, Length, Options};
@@ -73,12 +74,18 @@ pub(crate) fn run(
         let start = |(index, context)| {
             let (mut stream, running) =
                 (RealStream { index, context, shared, sender: sender.clone() }, running.clone());
-            scope.spawn(move || {
+            let serve = move || {
                 let _running = running;
                 stream::serve(&mut stream, load).inspect_err(|_| shared.ended.raise())
+            };
+            let started =
+                thread::Builder::new().spawn_scoped(scope, serve).inspect_err(|_| shared.ended.raise());
+            started.with_context(|| {
+                ErrorKind::OutOfMemory
+                    .error(format!("cannot start a thread for stream {}; use fewer", index + 1))
             })
         };
-        let threads: Vec<_> = contexts.iter_mut().enumerate().map(start).collect();
+        let threads: Vec<_> = contexts.iter_mut().enumerate().map(start).collect::<Result<_>>()?;
         drop(running);
 
         let mut compute_ms = Vec::new();

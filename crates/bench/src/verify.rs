@@ -9,9 +9,9 @@ use serde::Serialize;
 use truexec_engine::{Context, DType, KernelCheck, PlanSummary, Precision, Tensor};
 
 /// A calibrated range clips far less than this share of a tensor.
-const MOST_SATURATED: f64 = 0.05;
+const MAX_SATURATED: f64 = 0.05;
 /// An INT8 tensor whose values all lie below this is left with two bits.
-const FEWEST_STEPS: f64 = 4.0;
+const MIN_STEPS: f64 = 4.0;
 
 /// The outcome of [`verify`].
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -112,9 +112,9 @@ fn non_finite(check: &KernelCheck) -> Option<String> {
 
 fn unfit_scale(check: &KernelCheck) -> Option<String> {
     let KernelCheck { dtype, saturated, greatest, .. } = check;
-    let symptom = if *saturated > 1 && *saturated as f64 > MOST_SATURATED * check.elements as f64 {
+    let symptom = if *saturated > 1 && *saturated as f64 > MAX_SATURATED * check.elements as f64 {
         format!("{saturated} of its results are clipped at the end of {dtype}, so their scale is too small")
-    } else if *dtype == DType::I8 && *greatest < FEWEST_STEPS {
+    } else if *dtype == DType::I8 && *greatest < MIN_STEPS {
         format!("its {dtype} results reach only {greatest}, so their scale is too large")
     } else {
         return None;
@@ -123,7 +123,7 @@ fn unfit_scale(check: &KernelCheck) -> Option<String> {
 }
 
 fn fault(check: &KernelCheck) -> Option<String> {
-    // Sums are taken in another order, which now and then tips a rounding of the stored type.
+    // Accumulation runs in another order, which now and then tips a rounding of the stored type.
     let allowed = match check.dtype {
         DType::F32 | DType::F16 => 5e-3,
         DType::Bf16 => 1e-2,

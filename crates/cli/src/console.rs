@@ -38,6 +38,20 @@ impl Display for WrongUsage {
 
 impl std::error::Error for WrongUsage {}
 
+impl WrongUsage {
+    /// A library's refusal of the arguments as such, before anything was read.
+    pub fn of(error: anyhow::Error) -> Self {
+        Self(spell(&error, &Flags))
+    }
+}
+
+/// Writes lines that hold names from a file, which must not steer the terminal.
+pub fn print_lines(lines: impl IntoIterator<Item: AsRef<str>>) -> Result<()> {
+    print(
+        lines.into_iter().map(|line| truexec_report::printable(line.as_ref())).collect::<Vec<_>>().join("\n"),
+    )
+}
+
 /// Writes a result, and ends its last line.
 pub fn print(text: impl Display) -> Result<()> {
     clear_progress();

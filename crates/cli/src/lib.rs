@@ -5,11 +5,10 @@ mod console;
 mod flags;
 mod measure;
 mod open;
-mod precision;
 mod results;
 mod rewriting;
 mod scales;
-mod sources;
+mod search;
 mod trtexec;
 
 use anyhow::Result;

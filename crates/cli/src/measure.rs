@@ -1,13 +1,14 @@
 //! What the commands that measure share: the options of a load, Ctrl-C, and the way from a file to a bench.
 
 use crate::console::note;
-use crate::open::{ModelArgs, Opened};
+use crate::open::{ModelArgs, Opened, ShapeArgs};
 use anyhow::{Context, Result};
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
 use std::path::Path;
 use std::time::Duration;
 use truexec_bench::{Bench, Inputs, Interrupt, Length, Options};
+use truexec_build::parse_positive;
 use truexec_report::{Arrivals, Transfers};
 
 /// What a shell reports of a program that Ctrl-C ended.
@@ -29,7 +30,7 @@ pub struct LoadArgs {
     #[arg(long, conflicts_with = "rate")]
     serial: bool,
     /// Let requests arrive at this rate, and count their wait
-    #[arg(long, value_name = "PER_SECOND", value_parser = above_zero)]
+    #[arg(long, value_name = "PER_SECOND", value_parser = parse_positive)]
     rate: Option<f64>,
     /// Let them arrive at random, at --rate on average
     #[arg(long, requires = "rate")]
@@ -74,13 +75,6 @@ pub fn at_least_one() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=u64::from(u32::MAX))
 }
 
-pub fn above_zero(text: &str) -> Result<f64> {
-    text.parse()
-        .ok()
-        .filter(|&number: &f64| number > 0.0 && number.is_finite())
-        .context("give a number above zero")
-}
-
 fn seconds(text: &str) -> Result<Duration> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     seconds.context("give a number of seconds, such as 2.5")
@@ -122,15 +116,21 @@ impl RunArgs {
 
     /// Builds or loads the engine at `path`, and runs its first inference.
     pub fn open(&self, path: &Path, build: &ModelArgs) -> Result<Bench> {
-        let (sizes, mut inputs) = (build.sizes.options()?, Inputs::default());
         let opened = build.open(path, self.inputs.as_deref())?;
-        // A model was just built for its sizes. An engine has a range, in which they pick a point.
-        if opened.load_ms.is_some() {
-            (inputs.shapes, inputs.dims) = (sizes.shapes, sizes.dims);
-        }
+        let mut inputs = sizes_to_run(&opened, &build.sizes)?;
         inputs.seed = self.load.seed;
         prepare(path, opened, inputs)
     }
+}
+
+/// A model was just built for its sizes. An engine has a range, in which they pick a point.
+pub fn sizes_to_run(opened: &Opened, sizes: &ShapeArgs) -> Result<Inputs> {
+    let mut inputs = Inputs::default();
+    if opened.load_ms.is_some() {
+        let sizes = sizes.options()?;
+        (inputs.shapes, inputs.dims) = (sizes.shapes, sizes.dims);
+    }
+    Ok(inputs)
 }
 
 /// A bench whose reports name the model and its cold start.

@@ -2,20 +2,23 @@
 
 use crate::console::{self, WrongUsage, note};
 use crate::flags::Flags;
-use crate::measure::above_zero;
-use crate::precision::{self, Asked};
 use crate::scales::ScaleArgs;
+use crate::search;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use std::collections::{BTreeMap, HashSet};
 use std::fmt::Display;
 use std::path::Path;
 use std::time::Instant;
+use truexec_build::{
+    Built, Options, PrecisionChoice, Search, parse_assignment, parse_bytes, parse_positive, read_data,
+    read_inputs,
+};
 use truexec_cuda::Architecture;
 use truexec_engine::{BuildOptions, Device, DeviceChoice, Engine, EngineFile, Precision, Settled, Shapes};
 use truexec_error::spell;
-use truexec_onnx::{Dim, Model, ValueInfo};
-use truexec_tensor::{DataReader, Tensor, Wanted};
+use truexec_onnx::{Model, ValueInfo};
+use truexec_tensor::Tensor;
 
 #[derive(Args, Clone, Debug, Default)]
 pub struct DeviceArgs {
@@ -30,7 +33,7 @@ pub struct ShapeArgs {
     #[arg(long)]
     pub shapes: Option<Shapes>,
     /// The size of a named dimension, such as batch=8
-    #[arg(long = "dim", value_name = "NAME=SIZE", value_delimiter = ',', value_parser = assignment::<usize>)]
+    #[arg(long = "dim", value_name = "NAME=SIZE", value_delimiter = ',', value_parser = parse_assignment::<usize>)]
     pub dims: Vec<(String, usize)>,
 }
 
@@ -41,20 +44,20 @@ pub struct ModelArgs {
     pub device: DeviceArgs,
     /// fp32, tf32, fp16, bf16, int8, fp8, or best: the fastest within --max-error [default: the file's own types]
     #[arg(long)]
-    pub precision: Option<Asked>,
+    pub precision: Option<PrecisionChoice>,
     /// The relative error that the outputs may have, such as 0.02, for `--precision best` and for `verify`
-    #[arg(long, value_name = "ERROR", value_parser = above_zero)]
+    #[arg(long, value_name = "ERROR", value_parser = parse_positive)]
     pub max_error: Option<f64>,
     #[command(flatten)]
     pub sizes: ShapeArgs,
     /// Run nodes in another float precision, such as '/head/*=fp32'
-    #[arg(long = "pin", value_name = "NODE=PRECISION", value_parser = assignment::<Precision>)]
+    #[arg(long = "pin", value_name = "NODE=PRECISION", value_parser = parse_assignment::<Precision>)]
     pub pins: Vec<(String, Precision)>,
     /// Keep to the instructions of an older GPU, such as sm_80
     #[arg(long)]
     pub architecture: Option<Architecture>,
     /// Refuse an engine that needs more device memory than this, such as 512M or 2G
-    #[arg(long, value_name = "BYTES", value_parser = byte_count)]
+    #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
     pub memory_limit: Option<u64>,
     #[command(flatten)]
     pub scales: ScaleArgs,
@@ -68,13 +71,9 @@ pub struct Opened {
     pub engine: Engine,
     /// Those of its inputs that were given.
     pub inputs: Vec<(String, Tensor)>,
+    pub search: Option<Search>,
     pub build_ms: Option<f64>,
     pub load_ms: Option<f64>,
-}
-
-fn assignment<T: std::str::FromStr<Err: Display>>(text: &str) -> Result<(String, T)> {
-    let (name, value) = text.rsplit_once('=').context("there is no `=` in it")?;
-    Ok((name.trim().into(), value.trim().parse().map_err(|error| anyhow::anyhow!("{error}"))?))
 }
 
 fn each_once<T: Copy + PartialEq + Display>(
@@ -90,19 +89,6 @@ fn each_once<T: Copy + PartialEq + Display>(
         );
     }
     Ok(by_name)
-}
-
-pub fn byte_count(text: &str) -> Result<u64> {
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let unit = unit.to_ascii_uppercase();
-    let power = ["", "K", "M", "G", "T"]
-        .iter()
-        .position(|known| *known == unit.trim_end_matches('B').trim_end_matches('I'));
-    let number = number.trim().parse().ok().filter(|&number: &f64| number >= 0.0);
-    number
-        .zip(power)
-        .map(|(number, power)| (number * 1024f64.powi(power as i32)) as u64)
-        .context("write it like 512M")
 }
 
 impl DeviceArgs {
@@ -137,76 +123,70 @@ impl ShapeArgs {
 }
 
 impl ModelArgs {
-    pub fn options(&self) -> Result<BuildOptions> {
-        let mut options = self.sizes.options()?;
-        (options.precision, options.pins) =
-            (self.precision.and_then(Asked::fixed), each_once("--pin", &self.pins)?);
-        (options.architecture, options.memory_limit) =
-            (self.architecture.map(|wanted| wanted.0), self.memory_limit);
+    pub fn options(&self) -> Result<Options> {
+        let mut options = Options::default();
+        options.engine = self.sizes.options()?;
+        options.engine.pins = each_once("--pin", &self.pins)?;
+        options.engine.architecture = self.architecture.map(|wanted| wanted.0);
+        (options.engine.memory_limit, options.max_error) = (self.memory_limit, self.max_error);
+        self.precision.into_iter().for_each(|choice| options.set_precision(choice));
+        self.scales.set_in(&mut options);
         Ok(options)
     }
 
     /// Builds the ONNX file or loads the engine at `path`, and reads `inputs`, the text of `--inputs`.
     pub fn open(&self, path: &Path, inputs: Option<&str>) -> Result<Opened> {
-        open(path, inputs, self, self.options()?, |table| {
-            note(table);
-            Ok(())
-        })
+        if EngineFile::is_engine(path) {
+            return self.load(path, inputs, &self.options()?);
+        }
+        let opened = self.build(path, inputs, self.options()?)?;
+        opened.search.iter().map(search::table).for_each(note);
+        Ok(opened)
     }
-}
 
-/// Like [`ModelArgs::open`], with any options. `show` is given the table of `--precision best`.
-pub fn open(
-    path: &Path,
-    inputs: Option<&str>,
-    arguments: &ModelArgs,
-    mut options: BuildOptions,
-    show: impl FnOnce(String) -> Result<()>,
-) -> Result<Opened> {
-    let device = &arguments.device;
-    let milliseconds = |started: Instant| Some(started.elapsed().as_secs_f64() * 1e3);
-    let opened = if EngineFile::is_engine(path) {
+    /// Builds the ONNX file at `path` with `options`, which are these arguments' and perhaps more.
+    pub fn build(&self, path: &Path, inputs: Option<&str>, mut options: Options) -> Result<Opened> {
+        options.check().map_err(WrongUsage::of)?;
+        let model = Model::load(path)?;
+        if let Some(files) = inputs {
+            read_inputs(files, &model, &mut options.engine)?.iter().for_each(note);
+        }
+        if let Some(reason) = self.needs_all_inputs {
+            check_all_are_given(&model.graph.inputs, &options.engine.inputs, reason)?;
+        }
+        options.engine.source = Some(std::path::absolute(path)?);
+        let (device, started) = (self.device.open()?, Instant::now());
+        let Built { engine, notes, search, .. } = truexec_build::build(model, &device, &options)?;
+        let build_ms = Some(1e3 * started.elapsed().as_secs_f64());
+        console::clear_progress();
+        notes.iter().for_each(console::relay);
+        Ok(Opened { engine, inputs: options.engine.inputs, search, build_ms, load_ms: None })
+    }
+
+    fn load(&self, path: &Path, inputs: Option<&str>, asked: &Options) -> Result<Opened> {
         let file = EngineFile::open(path)?;
         let built_with = file.options()?;
-        check_agreement(&options, &built_with)?;
-        options.memory_limit.map_or(Ok(()), |limit| file.check_memory(limit))?;
+        check_agreement(&asked.engine, &built_with)?;
+        self.memory_limit.map_or(Ok(()), |limit| file.check_memory(limit))?;
         ensure!(
-            !arguments.scales.is_given()
-                && arguments.max_error.is_none()
-                && arguments.precision != Some(Asked::Best),
+            !asked.asks_for_scales() && asked.max_error.is_none() && !asked.searches_precision,
             WrongUsage(
                 "an engine's precision and scales were settled when it was built; give its ONNX file".into()
             )
         );
-        let (device, started) = (device.open()?, Instant::now());
-        let (engine, load_ms) = (Engine::load(path, &device)?, milliseconds(started));
+        let (device, started) = (self.device.open()?, Instant::now());
+        let engine =
+            Engine::from_file(&file, &device).with_context(|| format!("cannot load {}", path.display()))?;
+        let load_ms = Some(1e3 * started.elapsed().as_secs_f64());
         let is_fixed = built_with.min_shapes == built_with.max_shapes;
-        let inputs =
-            read_inputs(inputs, &file.model()?, if is_fixed { &built_with.shapes } else { &options.shapes })?;
-        Opened { engine, inputs, build_ms: None, load_ms }
-    } else {
-        let model = Model::load(path)?;
-        let settled = options.input_shapes(&model).ok().filter(|(_, assumed)| assumed.is_empty());
-        options.inputs = read_inputs(inputs, &model, &settled.unwrap_or_default().0)?;
-        if let Some(reason) = arguments.needs_all_inputs {
-            check_all_are_given(&model.graph.inputs, &options.inputs, reason)?;
-        }
-        for (name, tensor) in &options.inputs {
-            let (shape, found) = (options.shapes.0.get(name), truexec_tensor::Dims(tensor.shape()));
-            let may_differ = !options.max_shapes.0.is_empty() || !options.min_shapes.0.is_empty();
-            ensure!(
-                may_differ || shape.is_none_or(|shape| shape == found.0),
-                "the data for `{name}` is {found}, which is not what --shapes says; leave --shapes out"
-            );
-        }
-        options.source = Some(std::path::absolute(path)?);
-        let (device, started) = (device.open()?, Instant::now());
-        let engine = precision::build(model, &device, arguments, &mut options, show)?;
-        Opened { engine, inputs: options.inputs, build_ms: milliseconds(started), load_ms: None }
-    };
-    console::clear_progress();
-    opened.engine.notes().iter().for_each(console::relay);
-    Ok(opened)
+        let shapes = if is_fixed { &built_with.shapes } else { &asked.engine.shapes };
+        let data =
+            inputs.map(|files| read_data(files, engine.graph(), shapes)).transpose()?.unwrap_or_default();
+        console::clear_progress();
+        data.notes.iter().for_each(note);
+        engine.notes().iter().for_each(console::relay);
+        Ok(Opened { engine, inputs: data.tensors, search: None, build_ms: None, load_ms })
+    }
 }
 
 fn check_all_are_given(inputs: &[ValueInfo], given: &[(String, Tensor)], reason: &str) -> Result<()> {
@@ -234,22 +214,4 @@ fn check_agreement(asked: &BuildOptions, built_with: &BuildOptions) -> Result<()
     bail!(WrongUsage(format!(
         "the engine was not built with this {flag}; give its ONNX file, or leave {flag} out"
     )))
-}
-
-/// A reader of data for a model's inputs or outputs. `shapes` are those that raw bytes are read in.
-pub fn data_reader(tensors: &[ValueInfo], shapes: &Shapes) -> DataReader {
-    let wanted = tensors.iter().filter_map(|tensor| {
-        let declared = tensor.shape.as_ref().map(|dims| dims.iter().map(Dim::size).collect());
-        let settled = shapes.0.get(&tensor.name).map(|shape| shape.iter().copied().map(Some).collect());
-        Some(Wanted::new(&tensor.name, tensor.dtype?, settled.or(declared)))
-    });
-    DataReader::new(wanted).with_proto_decoder(|bytes| Ok(truexec_onnx::tensor_from_bytes(bytes)?.1))
-}
-
-fn read_inputs(source: Option<&str>, model: &Model, shapes: &Shapes) -> Result<Vec<(String, Tensor)>> {
-    let (inputs, constants) = (&model.graph.inputs, model.graph.initializers.keys().cloned());
-    let Some(source) = source.filter(|_| !inputs.is_empty()) else { return Ok(Vec::new()) };
-    let data = data_reader(inputs, shapes).refusing_constants(constants).read(source)?;
-    data.notes.iter().for_each(note);
-    Ok(data.tensors)
 }

@@ -3,11 +3,11 @@
 //! Destinations are checked before the work starts. One that fails afterwards does not cost the others.
 
 use crate::console::{WrongUsage, print};
-use crate::sources::is_read;
 use anyhow::{Result, ensure};
 use clap::Args;
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use truexec_build::Sources;
 use truexec_report::{Render, to_json};
 use truexec_tensor::identity;
 
@@ -28,13 +28,18 @@ pub struct ResultArgs {
 /// A file that may be wanted, and the way to its text.
 pub type Document<'a> = (&'a Option<PathBuf>, &'a dyn Fn() -> Result<String>);
 
+/// `files`, and those of the `data` options that were given.
+pub fn sources(files: &[&Path], data: &[&Option<String>]) -> Sources {
+    Sources::new(files.iter().copied().chain(data.iter().copied().flatten().map(Path::new)))
+}
+
 pub fn is_standard_output(path: &Path) -> bool {
     path == "-"
 }
 
 impl ResultArgs {
     /// Fails unless these files and `more` can all be written, and none is among the `sources`.
-    pub fn check(&self, more: &[&Option<PathBuf>], sources: &[&Path]) -> Result<()> {
+    pub fn check(&self, more: &[&Option<PathBuf>], sources: &Sources) -> Result<()> {
         let targets = [&self.json, &self.html, &self.csv].into_iter().chain(more.iter().copied());
         check_targets(targets.flatten().map(PathBuf::as_path), sources)
     }
@@ -57,7 +62,7 @@ impl ResultArgs {
 }
 
 /// Like [`check_targets`], for a binary file.
-pub fn check_output(target: &Path, sources: &[&Path]) -> Result<()> {
+pub fn check_output(target: &Path, sources: &Sources) -> Result<()> {
     ensure!(
         !is_standard_output(target),
         WrongUsage("this result is binary, so it cannot go to standard output; name a file".into())
@@ -65,13 +70,14 @@ pub fn check_output(target: &Path, sources: &[&Path]) -> Result<()> {
     check_targets([target], sources)
 }
 
-/// Fails unless each target can be written, and is neither another nor among the arguments `sources`.
-pub fn check_targets<'a>(targets: impl IntoIterator<Item = &'a Path>, sources: &[&Path]) -> Result<()> {
+/// Fails unless each target can be written, and is neither another nor among the `sources`.
+pub fn check_targets<'a>(targets: impl IntoIterator<Item = &'a Path>, sources: &Sources) -> Result<()> {
     let mut taken = Vec::new();
     for target in targets {
         let (name, same) = (target.display(), identity(target));
-        let is_source = !is_standard_output(target) && is_read(target, sources);
-        ensure!(!is_source, WrongUsage(format!("{name} is being read; write the result to another file")));
+        if !is_standard_output(target) {
+            sources.check(target).map_err(WrongUsage::of)?;
+        }
         ensure!(
             !taken.contains(&same),
             WrongUsage(format!("two results would go to {name}; give each its own file"))

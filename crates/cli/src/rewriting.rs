@@ -5,6 +5,7 @@ use crate::results::check_output;
 use anyhow::{Result, ensure};
 use clap::Args;
 use std::path::PathBuf;
+use truexec_build::Sources;
 use truexec_engine::{EngineFile, Model};
 
 #[derive(Args)]
@@ -25,7 +26,7 @@ impl RewriteArgs {
             "{} is an engine; give its ONNX file",
             self.model.display()
         );
-        check_output(&self.output, &[&self.model])?;
+        check_output(&self.output, &Sources::new([&self.model]))?;
         let model = Model::load(&self.model)?;
         model.notes.iter().for_each(note);
         Ok(model)

@@ -1,7 +1,7 @@
 //! One graph of concrete shapes, planned and built on a device.
 
 use crate::backend::{Backend, Cpu, Executable, Job};
-use crate::{BuildOptions, Device, KernelCheck, Progress, Request};
+use crate::{BuildOptions, Device, KernelCheck, Request};
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use std::sync::Arc;
@@ -41,7 +41,7 @@ impl Compiled {
         history: History,
     ) -> Result<Self> {
         let History { saved, shares_weights, is_urgent } = history;
-        (device.progress)(Progress::new("Planning", 0, 0));
+        device.announce("Planning");
         let plan = Arc::new(plan(graph, options)?);
         check_memory(&plan, device, options.memory_limit, shares_weights)?;
         let job = Job {

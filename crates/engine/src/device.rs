@@ -105,6 +105,17 @@ impl Device {
         Self { progress: Arc::new(report), ..self }
     }
 
+    /// Tells the listener of [`Device::with_progress`] that a stage has begun.
+    #[doc(hidden)]
+    pub fn announce(&self, stage: &str) {
+        (self.progress)(Progress::new(stage, 0, 0));
+    }
+
+    /// The bytes of its memory that could still be taken, if that is known.
+    pub fn free_bytes(&self) -> Option<u64> {
+        self.backend.free_bytes()
+    }
+
     /// Which device this is.
     pub fn summary(&self) -> DeviceSummary {
         self.backend.summary()

@@ -5,7 +5,7 @@ use crate::generate::generate;
 use crate::range::Range;
 use crate::source::Source;
 use crate::specialization::{Specialization, Values};
-use crate::{BuildOptions, Context, Device, EngineFile, GeneratedInput, Progress, Shapes, shapes};
+use crate::{BuildOptions, Context, Device, EngineFile, GeneratedInput, Shapes, shapes};
 use anyhow::{Context as _, Result, ensure};
 use itertools::Itertools;
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -106,7 +106,7 @@ impl Engine {
 
     /// Like [`Engine::load`], for a file that is open already.
     pub fn from_file(file: &EngineFile, device: &Device) -> Result<Self> {
-        (device.progress)(Progress::new("Loading", 0, 0));
+        device.announce("Loading");
         file.verify()?;
         let mut source = file.source().or_kind(ErrorKind::BadModel)?;
         let built_on = &file.summary().device;
@@ -132,7 +132,7 @@ impl Engine {
             ))
         );
         source.check_files()?;
-        (self.0.device.progress)(Progress::new("Saving", 0, 0));
+        self.0.device.announce("Saving");
         crate::file::save(&self.0, path)
     }
 

@@ -1,7 +1,8 @@
 //! Builds, stores and runs inference engines.
 //!
 //! An [`Engine`] is an ONNX model compiled for a [`Device`]. It can be shared between threads, and
-//! each thread runs it in a [`Context`] of its own.
+//! each thread runs it in a [`Context`] of its own. [`Engine::build`] compiles a model as it is; the crate
+//! `truexec-build` also calibrates it and keeps it from overflowing FP16.
 //!
 //! ```
 //! use truexec_engine::{BuildOptions, DType, Device, DeviceChoice, Engine, Model, Tensor, ValueInfo};

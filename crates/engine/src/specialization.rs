@@ -4,7 +4,7 @@ use crate::compiled::{Compiled, Footprint, History};
 use crate::generate::{IntegerUse, integer_uses};
 use crate::options::enclosing_labels;
 use crate::source::Source;
-use crate::{Device, Progress, Shapes, shapes, summary};
+use crate::{Device, Shapes, shapes, summary};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
@@ -39,7 +39,7 @@ impl Specialization {
         mut values: Values,
         history: History,
     ) -> Result<Self> {
-        (device.progress)(Progress::new("Importing", 0, 0));
+        device.announce("Importing");
         let imported = source.import(&shapes, &values).with_context(|| match shapes.0.is_empty() {
             true => "cannot build the model".into(),
             false => format!("cannot build the model for {shapes}"),

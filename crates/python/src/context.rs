@@ -1,7 +1,7 @@
 //! Running an engine on host arrays, or on the caller's GPU memory and stream.
 
 use crate::dlpack::Borrowed;
-use crate::engine::on_host;
+use crate::options::on_host;
 use crate::without_lock;
 use anyhow::{Result, anyhow};
 use pyo3::prelude::*;

@@ -2,7 +2,9 @@
 
 use crate::context::{Array, Context, arrays};
 use crate::dlpack::Borrowed;
-use crate::{OrRaise, without_lock};
+use crate::errors::{Keywords, OrRaise};
+use crate::options::{BuildRequest, GivenShapes, on_host};
+use crate::without_lock;
 use anyhow::{Context as _, Result, ensure};
 use pyo3::prelude::*;
 use std::collections::BTreeMap;
@@ -10,8 +12,9 @@ use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use truexec_bench::{Bench, Inputs, Interrupt, Length, Options};
-use truexec_cuda::Architecture;
-use truexec_engine::{BuildOptions, Device, Model, Shapes, Tensor, Transfers};
+use truexec_build::{Built, Sources, build_file};
+use truexec_engine::{Device, EngineFile, Transfers};
+use truexec_error::{ErrorKind, Message};
 use truexec_report::{Arrivals, to_json};
 
 #[pyclass(frozen)]
@@ -19,28 +22,13 @@ pub struct Engine {
     inner: truexec_engine::Engine,
     /// What it was built or loaded from.
     path: PathBuf,
-}
-
-/// Shapes as the command line spells them, or by name.
-#[derive(FromPyObject)]
-pub enum GivenShapes {
-    Text(String),
-    ByName(BTreeMap<String, Vec<usize>>),
-}
-
-#[derive(FromPyObject)]
-#[pyo3(from_item_all)]
-pub struct BuildRequest {
-    precision: Option<String>,
-    shapes: GivenShapes,
-    dims: BTreeMap<String, usize>,
-    inputs: Vec<Borrowed>,
-    min_shapes: GivenShapes,
-    max_shapes: GivenShapes,
-    prepare: Vec<GivenShapes>,
-    pad: bool,
-    pins: BTreeMap<String, String>,
-    architecture: Option<String>,
+    /// What it must not be saved over.
+    sources: Sources,
+    #[pyo3(get)]
+    notes: Vec<String>,
+    /// What the search for the best precision tried, as JSON.
+    #[pyo3(get)]
+    search: String,
 }
 
 #[derive(FromPyObject)]
@@ -57,49 +45,39 @@ pub struct BenchRequest {
     profile: bool,
 }
 
-impl GivenShapes {
-    fn read(self) -> Result<Shapes> {
-        match self {
-            Self::Text(text) => text.parse(),
-            Self::ByName(shapes) => Ok(Shapes(shapes)),
-        }
-    }
-}
-
-pub fn on_host(tensors: &[Borrowed]) -> Result<Vec<(String, Tensor)>> {
-    tensors.iter().map(Borrowed::on_host).collect()
-}
-
 #[pyfunction]
 pub fn build(py: Python, path: PathBuf, device: &str, request: BuildRequest) -> PyResult<Engine> {
-    let build = || {
-        let mut options = BuildOptions::default();
-        options.precision = request.precision.as_deref().map(str::parse).transpose()?;
-        (options.shapes, options.dims) = (request.shapes.read()?, request.dims);
-        (options.min_shapes, options.max_shapes) = (request.min_shapes.read()?, request.max_shapes.read()?);
-        options.prepared_shapes =
-            request.prepare.into_iter().map(GivenShapes::read).collect::<Result<_>>()?;
-        for (name, precision) in request.pins {
-            options.pins.insert(name, precision.parse()?);
-        }
-        let architecture = request.architecture.as_deref().map(str::parse::<Architecture>).transpose()?;
-        (options.pad_to_prepared, options.architecture) = (request.pad, architecture.map(|wanted| wanted.0));
-        (options.inputs, options.source) = (on_host(&request.inputs)?, Some(std::path::absolute(&path)?));
-        truexec_engine::Engine::build(Model::load(&path)?, &Device::open(device.parse()?)?, &options)
-    };
-    Ok(Engine { inner: without_lock(py, build)?, path })
+    without_lock(py, || {
+        let options = request.options()?;
+        let Built { engine, notes, search, .. } =
+            build_file(&path, &Device::open(device.parse()?)?, &options)?;
+        let sources = Sources::of_build(&path, &options);
+        Ok(Engine { inner: engine, path, sources, notes: spelled(&notes), search: to_json(&search)? })
+    })
 }
 
 #[pyfunction]
 pub fn load(py: Python, path: PathBuf, device: &str) -> PyResult<Engine> {
-    let load = || truexec_engine::Engine::load(&path, &Device::open(device.parse()?)?);
-    Ok(Engine { inner: without_lock(py, load)?, path })
+    without_lock(py, || {
+        let (device, file) = (Device::open(device.parse()?)?, EngineFile::open(&path)?);
+        let inner = truexec_engine::Engine::from_file(&file, &device)
+            .with_context(|| format!("cannot load {}", path.display()))?;
+        let (sources, notes) = (Sources::new(file.origin().source), spelled(inner.notes()));
+        Ok(Engine { inner, path, sources, notes, search: "null".into() })
+    })
+}
+
+fn spelled(notes: &[Message]) -> Vec<String> {
+    notes.iter().map(|note| note.spell(&Keywords)).collect()
 }
 
 #[pymethods]
 impl Engine {
     fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
-        without_lock(py, || self.inner.save(path))
+        without_lock(py, || {
+            self.sources.check(&path).context("the file holds the engine's model or its data")?;
+            self.inner.save(path)
+        })
     }
 
     fn context(&self, py: Python) -> PyResult<Context> {
@@ -140,10 +118,13 @@ impl Engine {
             (inputs.given, inputs.shapes) = (on_host(&request.inputs)?, request.shapes.read()?);
             ensure!(
                 request.iterations.is_none() || request.duration.is_none(),
-                "give iterations or a duration, not both"
+                ErrorKind::BadOption.error("give iterations or a duration, not both")
             );
-            let duration =
-                request.duration.map(Duration::try_from_secs_f64).transpose().context("in the duration")?;
+            let duration = request
+                .duration
+                .map(Duration::try_from_secs_f64)
+                .transpose()
+                .with_context(|| ErrorKind::BadOption.error("in the duration"))?;
             let timed = duration.map(|duration| Length::AtLeast(duration, 1));
             options.length = request.iterations.map(Length::Iterations).or(timed).unwrap_or_default();
             (options.profile, options.interrupt) = (request.profile, interrupt);

@@ -6,6 +6,7 @@ mod context;
 mod dlpack;
 mod engine;
 mod errors;
+mod options;
 mod quantize;
 
 use errors::{Error, OrRaise};

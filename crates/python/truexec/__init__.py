@@ -12,7 +12,8 @@ If the device "auto" has to take the CPU, a `RuntimeWarning` says why.
 import json
 import threading
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from numbers import Integral
 from os import PathLike, fspath
 from typing import Any
@@ -53,6 +54,7 @@ __all__ = [
 Path = str | PathLike[str]
 Shapes = str | Mapping[str, Sequence[int]]
 Tensors = Mapping[str, Any]
+Samples = Path | Tensors | Iterable[Tensors]
 
 
 def _count(what: str, number: int) -> int:
@@ -70,14 +72,27 @@ def _shapes(shapes: Shapes | None) -> str | dict[str, list[int]]:
     }
 
 
-def _samples(calibration: Path | Tensors | Iterable[Tensors]) -> object:
+def _samples(calibration: Samples | None) -> object:
     if isinstance(calibration, str | PathLike):
         return fspath(calibration)
-    return (
-        _tensors.borrow(calibration)
-        if isinstance(calibration, Mapping)
-        else map(_tensors.borrow, calibration)
-    )
+    if calibration is None or isinstance(calibration, Mapping):
+        return None if calibration is None else _tensors.borrow(calibration)
+    return lambda: map(_tensors.borrow, calibration)
+
+
+def _settings(calibration: Samples | None, **options: object) -> dict[str, Any]:
+    """Options in the text that the command takes. A list stands for an option that is repeated."""
+    text = [
+        (name, str(value))
+        for name, values in options.items()
+        for value in (values if isinstance(values, list) else [values])
+        if value is not None
+    ]
+    return {"text": text, "calibration": _samples(calibration)}
+
+
+def _names(patterns: str | Sequence[str]) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns)
 
 
 class Binding:
@@ -152,6 +167,17 @@ class Engine:
         return dict(json.loads(self._native.summary()))
 
     @property
+    def notes(self) -> list[str]:
+        """What its build or load had to say, such as which nodes were pinned because FP16 would overflow."""
+        return self._native.notes
+
+    @property
+    def search(self) -> dict[str, Any] | None:
+        """After a build in the precision "best": the `candidates` that were tried, and the `chosen` one."""
+        search: dict[str, Any] | None = json.loads(self._native.search)
+        return search
+
+    @property
     def metadata(self) -> dict[str, str]:
         """The model's keys and values, such as class names."""
         return self._native.metadata()
@@ -172,7 +198,7 @@ class Engine:
         return context.run(inputs)
 
     def generate_inputs(self, shapes: Shapes | None = None, *, seed: int = 0) -> dict[str, Any]:
-        """Valid inputs: ids within their table, masks of ones, and random numbers."""
+        """Valid inputs: ids within their table, large positions, masks of ones, and random numbers."""
         return _tensors.to_numpy(self._native.generate_inputs(_shapes(shapes), seed))
 
     def bench(
@@ -220,22 +246,47 @@ def build(
     pad: bool = False,
     pins: Mapping[str, str] | None = None,
     architecture: str | int | None = None,
+    memory_limit: str | int | None = None,
+    calibration: Samples | None = None,
+    max_error: float | None = None,
+    synthetic_scales: bool = False,
+    calibrator: str | None = None,
+    smoothing: str | float | None = None,
+    bias_correction: bool = True,
+    include: Sequence[str] = (),
+    exclude: Sequence[str] = (),
 ) -> Engine:
     """Compiles an ONNX file. Each option means what it does for `truexec build`.
 
-    The precisions "int8" and "fp8" need a model with Q/DQ nodes, such as `quantize` writes.
+    `calibration` is as for `quantize`. It gives "int8" and "fp8" their scales, and shows which tensors "fp16"
+    cannot hold. With it and `max_error`, the precision "best" is the fastest within that error.
     """
+    if isinstance(calibration, Iterator):
+        # A build reads them more than once, and a generator may fill the same arrays each time.
+        calibration = list(map(deepcopy, calibration))
+    settings = _settings(
+        calibration,
+        precision=precision,
+        pad=bool(pad),
+        pins=[f"{name}={pinned}" for name, pinned in (pins or {}).items()],
+        architecture=architecture,
+        memory_limit=memory_limit,
+        max_error=max_error,
+        synthetic_scales=bool(synthetic_scales),
+        calibrator=calibrator,
+        smoothing=smoothing,
+        no_bias_correction=not bias_correction,
+        include=_names(include),
+        exclude=_names(exclude),
+    )
     request = {
-        "precision": precision,
+        "settings": settings,
         "shapes": _shapes(shapes),
         "dims": {name: _count(f"the size of `{name}`", size) for name, size in (dims or {}).items()},
         "inputs": _tensors.borrow(inputs),
         "min_shapes": _shapes(min_shapes),
         "max_shapes": _shapes(max_shapes),
         "prepare": [_shapes(one) for one in ([prepare] if isinstance(prepare, str | Mapping) else prepare)],
-        "pad": pad,
-        "pins": dict(pins or {}),
-        "architecture": None if architecture is None else str(architecture),
     }
     return Engine(_native.build(model, device, request))
 
@@ -248,7 +299,7 @@ def load(path: Path, *, device: str = "auto") -> Engine:
 def quantize(
     model: Path,
     output: Path,
-    calibration: Path | Tensors | Iterable[Tensors],
+    calibration: Samples,
     *,
     precision: str = "int8",
     device: str = "auto",
@@ -261,15 +312,14 @@ def quantize(
     `calibration` names files of samples as `--calib` does, or holds all samples of each input as an
     .npz does, or yields each inference's host inputs.
     """
-    request = {
-        "data": _samples(calibration),
-        "precision": precision,
-        "device": device,
-        "calibrator": calibrator,
-        "include": [include] if isinstance(include, str) else include,
-        "exclude": [exclude] if isinstance(exclude, str) else exclude,
-    }
-    layers, notes = _native.quantize(model, output, request)
+    settings = _settings(
+        calibration,
+        precision=precision,
+        calibrator=calibrator,
+        include=_names(include),
+        exclude=_names(exclude),
+    )
+    layers, notes = _native.quantize(model, output, device, settings)
     quantized = [name for name, reason in layers if reason is None]
     return {
         "quantized": quantized,

@@ -7,6 +7,7 @@ use std::fmt;
 use std::io::Read;
 use std::path::Path;
 use std::str::FromStr;
+use truexec_error::{ErrorKind, OrKind};
 
 /// TensorRT takes a cache whose algorithm is its calibrator's, and this is trtexec's.
 const HEADER: &str = "TRT-8601-EntropyCalibration2";
@@ -16,7 +17,7 @@ const BYTE_ORDER_MARK: char = '\u{feff}';
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Cache {
-    /// For each tensor, the real value of one INT8 step.
+    /// For each tensor, the real value of one INT8 step. For a mask it may be infinite or NaN.
     pub scales: BTreeMap<String, f32>,
 }
 
@@ -34,7 +35,21 @@ fn has_header(text: &str) -> bool {
     text.trim_start_matches(BYTE_ORDER_MARK).trim_start().starts_with("TRT-")
 }
 
+/// `name` as a line can hold it. The format has no way to quote a line break, or a space at the start.
+fn on_one_line(name: &str) -> String {
+    name.replace('\n', "\\n").replace('\r', "\\r").trim_start().into()
+}
+
+/// TensorRT gives a tensor that holds infinities or the min float a scale too, which quantizes nothing.
+pub(crate) fn is_usable(scale: f32) -> bool {
+    scale < 1e30
+}
+
 impl Cache {
+    pub(crate) fn scale(&self, name: &str) -> Option<f32> {
+        self.scales.get(name).or_else(|| self.scales.get(&on_one_line(name))).copied()
+    }
+
     /// Whether `path` is a file that starts like a cache.
     pub fn is_cache(path: impl AsRef<Path>) -> bool {
         let mut start = Vec::new();
@@ -46,7 +61,9 @@ impl Cache {
     /// Reads a cache's file.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let read = || decode(&std::fs::read(&path)?).parse();
-        read().with_context(|| format!("cannot read the calibration cache {}", path.as_ref().display()))
+        read()
+            .with_context(|| format!("cannot read the calibration cache {}", path.as_ref().display()))
+            .or_kind(ErrorKind::BadInput)
     }
 
     /// Writes the cache's file, or leaves what was there.
@@ -72,15 +89,21 @@ impl FromStr for Cache {
             let (name, scale) =
                 entry.with_context(|| format!("line {number} is not like `NAME: 3c010a14`"))?;
             // Fewer than seven digits give a subnormal number, and are what is left of a line that was cut.
-            let is_scale = scale == 0.0 || scale.is_normal() && (1e-30..1e30).contains(&scale);
-            ensure!(is_scale, "line {number} gives `{name}` the scale {scale:e}; calibrate again");
+            ensure!(
+                scale == 0.0 || scale >= 1e-30 || scale.is_nan(),
+                "line {number} gives `{name}` the scale {scale:e}; calibrate again"
+            );
             let earlier = cache.scales.insert(name.into(), scale);
             ensure!(
-                earlier.is_none_or(|earlier| earlier == scale),
+                earlier.is_none_or(|earlier| earlier.to_bits() == scale.to_bits()),
                 "line {number} gives `{name}` a second scale"
             );
         }
-        ensure!(!cache.scales.is_empty(), "it holds no scales; calibrate again");
+        let (name, scale) = cache.scales.first_key_value().context("it holds no scales; calibrate again")?;
+        ensure!(
+            cache.scales.values().copied().any(is_usable),
+            "it gives `{name}` the scale {scale:e}, and has no better one; calibrate again"
+        );
         Ok(cache)
     }
 }
@@ -88,8 +111,8 @@ impl FromStr for Cache {
 impl fmt::Display for Cache {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(formatter, "{HEADER}")?;
-        self.scales
-            .iter()
-            .try_for_each(|(name, scale)| writeln!(formatter, "{name}: {:08x}", scale.to_bits()))
+        self.scales.iter().try_for_each(|(name, scale)| {
+            writeln!(formatter, "{}: {:08x}", on_one_line(name), scale.to_bits())
+        })
     }
 }

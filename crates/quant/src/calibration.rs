@@ -1,5 +1,6 @@
 //! A model with the ranges of its activations, and the quantized models that follow from them.
 
+use crate::cache::is_usable;
 use crate::emit::Emitter;
 use crate::measurements::Measurements;
 use crate::network::{Network, Product};
@@ -12,7 +13,8 @@ use crate::{Cache, Feed, Format, Options, Runner};
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use rayon::prelude::*;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
+use truexec_error::{ErrorKind, Opt};
 use truexec_import::{Bindings, matches_pattern};
 use truexec_model::InputShapes;
 use truexec_onnx::Model;
@@ -74,7 +76,9 @@ impl Calibration {
         runner: &dyn Runner,
     ) -> Result<Self> {
         let mut feeds = feeds.into_iter();
-        let first = feeds.next().context("there are no samples to calibrate on")??;
+        let first = feeds
+            .next()
+            .with_context(|| ErrorKind::BadInput.error("there are no samples to calibrate on"))??;
         let network = Network::new(
             model,
             &Bindings { values: first.iter().cloned().collect(), ..Bindings::default() },
@@ -106,9 +110,13 @@ impl Calibration {
     /// The names of the layers that could be quantized and that match any of `patterns`.
     pub fn layers_matching(&self, patterns: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<String> {
         let patterns = patterns.into_iter().collect_vec();
+        let (patterns, exact): (HashSet<_>, HashSet<_>) =
+            patterns.iter().map(AsRef::as_ref).partition(|pattern| pattern.contains('*'));
         let names = self.network.products.iter().map(|product| &self.network.labels[product.node]);
         names
-            .filter(|name| patterns.iter().any(|pattern| matches_pattern(pattern.as_ref(), name)))
+            .filter(|name| {
+                exact.contains(name.as_str()) || patterns.iter().any(|pattern| matches_pattern(pattern, name))
+            })
             .cloned()
             .collect()
     }
@@ -169,8 +177,7 @@ impl Calibration {
                 products.iter().map(|product| product.node).chain(unfit.iter().map(|(node, _)| *node));
             ensure!(
                 names.any(|node| matches_pattern(pattern, &labels[node])),
-                "no convolution or matmul with weights is named `{pattern}`; `*` stands for any text, and the first is `{}`",
-                labels[products[0].node]
+                ErrorKind::BadOption.error(format!("no convolution or matmul with weights is named `{pattern}`; `*` stands for any text, and the first is `{}`", labels[products[0].node]))
             );
         }
         Ok(())
@@ -184,12 +191,29 @@ impl Calibration {
             products.iter().filter(|product| self.float_because(product, options).is_none()).collect_vec();
         if chosen.is_empty() {
             let reason = self.float_because(&products[0], options).unwrap_or_default();
-            bail!(
+            bail!(ErrorKind::UnsupportedModel.error(format!(
                 "there is nothing to quantize: `{}`, for one, stays in float because {reason}",
                 labels[products[0].node]
+            )));
+        }
+        chosen.iter().try_for_each(|product| self.check_cached_scale(product))?;
+        Ok(chosen)
+    }
+
+    fn check_cached_scale(&self, product: &Product) -> Result<()> {
+        let (input, layer) = (&self.network.node(product.node).inputs[0], &self.network.labels[product.node]);
+        if let Ranges::Cached(cache) = &self.ranges
+            && let Some(scale) = cache.scale(input).filter(|&scale| !is_usable(scale))
+        {
+            let unusable =
+                format!("the calibration cache gives `{input}` the scale {scale:e}, and `{layer}` reads it");
+            bail!(
+                ErrorKind::BadInput
+                    .error(unusable)
+                    .remedy("calibrate again, or use {}", [Opt::Exclude.set_to(layer)])
             );
         }
-        Ok(chosen)
+        Ok(())
     }
 
     fn float_because(&self, product: &Product, options: &Options) -> Option<&'static str> {
@@ -206,7 +230,7 @@ impl Calibration {
     }
 
     fn lacks_cached_range(&self, product: &Product) -> bool {
-        matches!(&self.ranges, Ranges::Cached(cache) if !cache.scales.contains_key(&self.network.node(product.node).inputs[0]))
+        matches!(&self.ranges, Ranges::Cached(cache) if cache.scale(&self.network.node(product.node).inputs[0]).is_none())
     }
 
     fn float_layers(&self, options: &Options) -> impl Iterator<Item = (usize, Layer)> {
@@ -268,7 +292,11 @@ impl Calibration {
 
     fn unmeasured_range(&self, group: &Group) -> Option<f32> {
         let Ranges::Cached(cache) = &self.ranges else { return Some(SYNTHETIC_RANGE) };
-        let scales = group.members.iter().filter_map(|member| cache.scales.get(member.name));
+        let scales = group
+            .members
+            .iter()
+            .filter_map(|member| cache.scale(member.name))
+            .filter(|&scale| is_usable(scale));
         scales.map(|scale| scale * Format::Int8.greatest()).reduce(greater)
     }
 

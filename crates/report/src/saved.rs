@@ -1,6 +1,7 @@
 //! The runs in saved files, which are told apart by content: our reports and sweeps, and trtexec's logs
 //! and exports. A file that gives no run gives the reason.
 
+use serde::de::DeserializeOwned;
 use std::fs::File;
 use std::io::{BufRead, Read};
 use std::path::{Path, PathBuf};
@@ -106,11 +107,12 @@ impl Saved {
     }
 
     fn add_json(&mut self, name: &str, text: &str) -> Result<()> {
-        let document: Value = match serde_json::from_str(text) {
+        let mut document: Value = match serde_json::from_str(text) {
             Ok(document) => document,
             Err(error) if error.is_eof() => bail!("it is cut short at line {}; copy it again", error.line()),
             Err(error) => bail!("it is not valid JSON ({error})"),
         };
+        restore_integers(&mut document);
         if let Some(export) = Export::parse(&document)? {
             let is_ours = |run: &Report| run.plan.as_ref().is_some_and(|plan| plan.is_complete());
             match self.runs.last_mut().filter(|run| !is_ours(run) && export.completes(run)) {
@@ -124,15 +126,14 @@ impl Saved {
             Some(other) => bail!("it has schema {other}, and this version reads {SCHEMA}; upgrade truexec"),
             None => bail!("it is JSON, but no report; {REMEDY}"),
         }
-        // Parsed from the text again, so that an error has a line number.
         if document.get("points").is_some() {
-            let mut sweep: Sweep = serde_json::from_str(text)?;
+            let mut sweep: Sweep = parse(&document, text)?;
             sweep.points.iter().flat_map(|point| &point.report).try_for_each(validate)?;
             sweep.analyze();
             self.sweeps.push(sweep);
         } else {
             ensure!(document.get("compute_ms").is_some(), "it holds no run of its own; {REMEDY}");
-            let mut run: Report = serde_json::from_str(text)?;
+            let mut run: Report = parse(&document, text)?;
             validate(&run)?;
             run.analyze();
             self.push(name, None, run);
@@ -144,6 +145,22 @@ impl Saved {
         (run.source, run.source_run) = (Some(source.into()), number);
         self.runs.push(run);
     }
+}
+
+/// JSON has one kind of number, and some tools write 1 as `1.0`.
+fn restore_integers(value: &mut Value) {
+    const MAX_EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+    let is_whole = |number: &f64| number.fract() == 0.0 && number.is_sign_positive() && *number <= MAX_EXACT;
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(restore_integers),
+        Value::Object(entries) => entries.values_mut().for_each(restore_integers),
+        _ => value.as_f64().filter(is_whole).into_iter().for_each(|whole| *value = (whole as u64).into()),
+    }
+}
+
+/// Reads `document`. If that fails, so does its `text`, whose error has a line number.
+fn parse<T: DeserializeOwned>(document: &Value, text: &str) -> Result<T> {
+    Ok(T::deserialize(document).or_else(|_| serde_json::from_str(text))?)
 }
 
 /// The text with the code fences and comments of a paste blanked, so that line numbers still hold.

@@ -1,10 +1,10 @@
 //! `truexec build`: an ONNX file becomes an engine's file.
 
 use crate::Status;
-use crate::console::{note, print};
-use crate::open::{ModelArgs, open};
-use crate::results::check_output;
-use crate::sources::sources;
+use crate::console::{note, print, print_lines};
+use crate::open::{ModelArgs, Opened};
+use crate::results::{check_output, sources};
+use crate::search;
 use anyhow::{Result, ensure};
 use clap::Args;
 use indicatif::DecimalBytes;
@@ -25,10 +25,10 @@ pub struct Arguments {
     /// Example inputs. They settle shapes, and one whose values decide a shape is bound
     #[arg(long, value_name = "DATA")]
     inputs: Option<String>,
-    /// The least shapes that the engine accepts
+    /// The min shapes that the engine accepts
     #[arg(long, value_name = "SHAPES")]
     min_shapes: Option<Shapes>,
-    /// The greatest shapes that the engine accepts
+    /// The max shapes that the engine accepts
     #[arg(long, value_name = "SHAPES")]
     max_shapes: Option<Shapes>,
     /// Also compile these shapes of the range now. It may be repeated
@@ -48,14 +48,15 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     check_output(output, &sources(&[model], &[&arguments.inputs, &arguments.build.scales.calib]))?;
 
     let mut options = arguments.build.options()?;
-    options.min_shapes = arguments.min_shapes.clone().unwrap_or_default();
-    options.max_shapes = arguments.max_shapes.clone().unwrap_or_default();
-    options.prepared_shapes = arguments.prepare.clone();
-    options.pad_to_prepared = arguments.pad;
-    let engine = open(model, arguments.inputs.as_deref(), &arguments.build, options, print)?.engine;
+    options.engine.min_shapes = arguments.min_shapes.clone().unwrap_or_default();
+    options.engine.max_shapes = arguments.max_shapes.clone().unwrap_or_default();
+    options.engine.prepared_shapes = arguments.prepare.clone();
+    options.engine.pad_to_prepared = arguments.pad;
+    let Opened { engine, search, .. } = arguments.build.build(model, arguments.inputs.as_deref(), options)?;
+    search.iter().map(search::table).try_for_each(print)?;
     engine.save(output)?;
     if arguments.dump_plan {
-        print(engine.dump_plan())?;
+        print_lines(engine.dump_plan().lines())?;
     }
 
     let (summary, (min, max)) = (engine.summary(), engine.shape_range());
@@ -65,19 +66,16 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
         .iter()
         .map(|(precision, share)| format!(", {:.0}% {precision}", share * 100.0))
         .collect();
-    print(format!(
-        "Built {} ({}) in {:.1} s for {}\n  shapes   {}\n  kernels  {}{}\n  memory   {} of weights, and {} for each context{}",
-        output.display(),
-        DecimalBytes(output.metadata()?.len()),
-        started.elapsed().as_secs_f64(),
-        engine.device(),
-        if min == max { min.to_string() } else { format!("{min} to {max}") },
-        summary.kernels.len(),
-        shares.concat(),
-        DecimalBytes(summary.weight_bytes),
-        DecimalBytes(summary.arena_bytes),
-        if min == max { "" } else { " at the usual shapes" },
-    ))?;
+    let (size, seconds) = (DecimalBytes(output.metadata()?.len()), started.elapsed().as_secs_f64());
+    let (weights, context) = (DecimalBytes(summary.weight_bytes), DecimalBytes(summary.arena_bytes));
+    let (shapes, at) =
+        if min == max { (min.to_string(), "") } else { (format!("{min} to {max}"), " at the opt shapes") };
+    print_lines([
+        format!("Built {} ({size}) in {seconds:.1} s for {}", output.display(), engine.device()),
+        format!("  shapes   {shapes}"),
+        format!("  kernels  {}{}", summary.kernels.len(), shares.concat()),
+        format!("  memory   {weights} of weights, and {context} for each context{at}"),
+    ])?;
     Ok(Status::Done)
 }
 

@@ -5,15 +5,14 @@ use crate::Status;
 use crate::console::{WrongUsage, note};
 use crate::measure::{RunArgs, catch_ctrl_c};
 use crate::open::ModelArgs;
-use crate::precision::Asked;
-use crate::results::ResultArgs;
-use crate::sources::sources;
+use crate::results::{ResultArgs, sources};
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use itertools::Itertools;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use truexec_bench::{Bench, interleave};
+use truexec_build::PrecisionChoice;
 use truexec_engine::EngineFile;
 use truexec_report::{Comparison, Report, Saved, Verdict};
 
@@ -30,7 +29,7 @@ pub struct Arguments {
     build: ModelArgs,
     /// Build NEW in this precision, and BASE in that of --precision
     #[arg(long, value_name = "PRECISION")]
-    new_precision: Option<Asked>,
+    new_precision: Option<PrecisionChoice>,
     #[command(flatten)]
     run: RunArgs,
     #[command(flatten)]

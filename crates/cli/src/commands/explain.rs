@@ -6,6 +6,7 @@ use crate::results::ResultArgs;
 use anyhow::Result;
 use clap::Args;
 use std::path::{Path, PathBuf};
+use truexec_build::Sources;
 use truexec_report::{Explanation, Saved};
 use truexec_tensor::identity;
 
@@ -27,7 +28,7 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
         is_in_folder && path.is_file() && Saved::default().add_path(path).is_ok()
     };
     let runs = [json, html, csv].into_iter().filter_map(Option::as_deref).filter(is_run_in_folder);
-    arguments.results.check(&[], &files.iter().copied().chain(runs).collect::<Vec<_>>())?;
+    arguments.results.check(&[], &Sources::new(files.iter().copied().chain(runs)))?;
     arguments.results.deliver(&Explanation::of_saved(read(&files)?), &[])?;
     Ok(Status::Done)
 }

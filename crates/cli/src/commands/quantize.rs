@@ -1,22 +1,22 @@
 //! `truexec quantize`: a float model becomes a standard Q/DQ model.
 
 use crate::Status;
-use crate::console::{WrongUsage, note, print};
+use crate::console::{WrongUsage, note, print_lines};
 use crate::open::{DeviceArgs, ShapeArgs};
-use crate::results::{check_output, check_targets};
+use crate::results::{check_output, check_targets, sources};
 use crate::rewriting::RewriteArgs;
-use crate::scales::{ScaleArgs, coverage, format_of};
-use crate::sources::sources;
+use crate::scales::ScaleArgs;
 use anyhow::{Context, Result};
 use clap::Args;
 use itertools::Itertools;
 use std::path::PathBuf;
+use truexec_build::{Calibrated, Options, Sources, calibrate, coverage, format_of};
 use truexec_engine::Precision;
 use truexec_quant::Layer;
-use truexec_report::printable;
+use truexec_report::some_of;
 
 /// How many of the nodes that stay in float for one reason are named.
-const MOST_NAMED: usize = 3;
+const MAX_NAMED: usize = 3;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -49,9 +49,14 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
         targets.map(PathBuf::as_path),
         &sources(&[&arguments.files.model], &[&arguments.scales.calib]),
     )?;
-    arguments.save_cache.iter().try_for_each(|path| check_output(path, &[]))?;
-    let (device, options) = (arguments.device.open()?, arguments.scales.options(format));
-    let (calibration, origin) = arguments.scales.calibrate(&model, &device, &arguments.sizes.options()?)?;
+    arguments.save_cache.iter().try_for_each(|path| check_output(path, &Sources::default()))?;
+    let mut asked = Options::default();
+    (asked.engine, asked.quantization.format) = (arguments.sizes.options()?, format);
+    arguments.scales.set_in(&mut asked);
+    asked.check().map_err(WrongUsage::of)?;
+    let Calibrated { calibration, origin, notes } = calibrate(&model, &arguments.device.open()?, &asked)?;
+    notes.iter().for_each(note);
+    let options = asked.quantization;
     let quantized = calibration.quantize(&options)?;
     quantized.notes.iter().for_each(note);
     quantized.model.save(&arguments.files.output)?;
@@ -76,7 +81,7 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
         ));
     }
     lines.extend(left_in_float(&quantized.layers));
-    print(lines.iter().map(|line| printable(line)).join("\n"))?;
+    print_lines(lines)?;
     Ok(Status::Done)
 }
 
@@ -91,13 +96,7 @@ fn left_in_float(layers: &[Layer]) -> impl Iterator<Item = String> {
         let names = layers
             .iter()
             .filter(|layer| layer.float_because == Some(reason))
-            .map(|layer| format!("`{}`", layer.name))
-            .collect_vec();
-        let more = if names.len() > MOST_NAMED {
-            format!(" and {} more", names.len() - MOST_NAMED)
-        } else {
-            String::new()
-        };
-        format!("  in float   {}{more}: {reason}", names.iter().take(MOST_NAMED).format(", "))
+            .map(|layer| format!("`{}`", layer.name));
+        format!("  in float   {}: {reason}", some_of(names, MAX_NAMED))
     })
 }

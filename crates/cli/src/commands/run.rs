@@ -1,10 +1,9 @@
 //! `truexec run`: one inference, from files to a file.
 
 use crate::Status;
-use crate::console::{WrongUsage, print};
+use crate::console::{WrongUsage, note, print};
 use crate::open::{ModelArgs, Opened};
-use crate::results::check_output;
-use crate::sources::sources;
+use crate::results::{check_output, sources};
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 use std::path::{Path, PathBuf};
@@ -45,6 +44,10 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
         save(path, &outputs)?;
     }
     outputs.iter().try_for_each(|(name, tensor)| print(format!("{}: {tensor:?}", printable(name))))?;
+    let faults = truexec_bench::non_finite_values(&outputs);
+    if !faults.is_empty() {
+        note(format!("{faults}; `truexec verify` finds where they arise"));
+    }
     Ok(Status::Done)
 }
 

@@ -1,18 +1,17 @@
 //! `truexec sweep`: a model over batch sizes, shapes, precisions and streams.
 
 use crate::Status;
-use crate::console::{WrongUsage, note};
-use crate::measure::{LoadArgs, above_zero, at_least_one, catch_ctrl_c, file_name};
-use crate::open::{DeviceArgs, byte_count};
-use crate::precision;
-use crate::results::ResultArgs;
+use crate::console::{WrongUsage, note, relay};
+use crate::measure::{LoadArgs, at_least_one, catch_ctrl_c, file_name};
+use crate::open::DeviceArgs;
+use crate::results::{ResultArgs, sources};
 use crate::scales::ScaleArgs;
-use crate::sources::sources;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use std::path::PathBuf;
 use truexec_bench::{Grid, sweep_adapted};
-use truexec_engine::{EngineFile, Model, Precision, Shapes};
+use truexec_build::{Options, parse_bytes, parse_positive, prepare};
+use truexec_engine::{BuildOptions, EngineFile, Model, Precision, Shapes};
 use truexec_report::Point;
 
 #[derive(Args)]
@@ -36,10 +35,10 @@ pub struct Arguments {
     #[arg(long)]
     shapes: Option<Shapes>,
     /// Choose the best setting among those whose median latency is within this
-    #[arg(long, value_name = "MS", value_parser = above_zero)]
+    #[arg(long, value_name = "MS", value_parser = parse_positive)]
     latency_limit: Option<f64>,
     /// Fail the points whose engine needs more device memory than this, such as 512M or 2G
-    #[arg(long, value_name = "BYTES", value_parser = byte_count)]
+    #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
     memory_limit: Option<u64>,
     #[command(flatten)]
     device: DeviceArgs,
@@ -56,14 +55,26 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     ensure!(!EngineFile::is_engine(path), "a sweep builds an engine for each point; give the ONNX file");
     arguments.results.check(&[], &sources(&[path], &[&arguments.scales.calib]))?;
     let (mut grid, options) = (grid(arguments)?, arguments.load.options());
+    let mut asked = Options::default();
+    arguments.scales.set_in(&mut asked);
+    asked.check().map_err(WrongUsage::of)?;
     let (model, device) = (Model::load(path)?, arguments.device.open()?);
 
-    if let Some(sample) = arguments.scales.first_sample(&model)?.filter(|_| arguments.shapes.is_none()) {
+    if let Some(calib) = asked.calib.as_ref().filter(|_| arguments.shapes.is_none())
+        && let Some(sample) = calib.first_feed(&model)?
+    {
         grid.build.shapes = sample.iter().map(|(name, tensor)| (name, tensor.shape())).collect();
     }
 
     catch_ctrl_c(&options.interrupt)?;
-    let adapt = |model: &Model, build: &mut _| precision::adapt(model, &device, &arguments.scales, build);
+    let adapt = |model: &Model, build: &mut BuildOptions| {
+        asked.engine = build.clone();
+        let mut notes = Vec::new();
+        let prepared = prepare(model, &device, &asked, &mut notes)?;
+        notes.iter().for_each(relay);
+        *build = prepared.engine;
+        Ok(prepared.model)
+    };
     let mut result = sweep_adapted(&model, &device, &grid, &options, adapt, tell_of)?;
     result.model = file_name(path);
     arguments.results.deliver(&result, &[])?;

@@ -2,16 +2,15 @@
 
 use crate::Status;
 use crate::console::{WrongUsage, note, print};
-use crate::measure::prepare;
-use crate::open::{ModelArgs, data_reader};
-use crate::precision::Asked;
-use crate::results::{check_targets, write};
-use crate::sources::sources;
+use crate::measure::{prepare, sizes_to_run};
+use crate::open::ModelArgs;
+use crate::results::{check_targets, sources, write};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use itertools::Itertools;
 use std::path::PathBuf;
-use truexec_bench::{Deviation, Inputs, Verification, usual_error, verify};
+use truexec_bench::{Deviation, Verification, usual_error, verify};
+use truexec_build::{PrecisionChoice, data_reader};
 use truexec_engine::{BuildOptions, Device, Engine, EngineFile, Model, Precision, Tensor};
 use truexec_report::{printable, to_json};
 
@@ -43,7 +42,7 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     let Arguments { model: path, inputs, expected, reference, json, build } = arguments;
     let models = [path.as_path(), reference.as_ref().unwrap_or(path)];
     check_targets(json.as_deref(), &sources(&models, &[inputs, expected, &build.scales.calib]))?;
-    let budget = build.max_error.filter(|_| build.precision == Some(Asked::Best));
+    let budget = build.max_error.filter(|_| build.precision == Some(PrecisionChoice::Best));
     let needs_all_inputs = expected.as_ref().map(|_| INVENTS_NONE);
     let opened =
         ModelArgs { max_error: budget, needs_all_inputs, ..build.clone() }.open(path, inputs.as_deref())?;
@@ -52,11 +51,7 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
         expected.is_none() || given == engine.inputs().len(),
         WrongUsage(format!("{INVENTS_NONE}; name them with --inputs"))
     );
-    let mut wanted = Inputs::default();
-    if opened.load_ms.is_some() {
-        let sizes = build.sizes.options()?;
-        (wanted.shapes, wanted.dims) = (sizes.shapes, sizes.dims);
-    }
+    let wanted = sizes_to_run(&opened, &build.sizes)?;
     let bench = prepare(path, opened, wanted)?;
     if given < engine.inputs().len() {
         note("inputs were generated; errors on real data, which --inputs gives, may differ");
@@ -127,7 +122,7 @@ fn text(verification: &Verification, engine: &Engine, source: &str) -> String {
     let mut lines = vec![
         format!("Outputs on {}, beside {source}", engine.device()),
         format!(
-            "  {:width$}      error  largest difference     cosine   top-1  not finite  worst channel",
+            "  {:width$}      error      max difference     cosine   top-1  not finite  worst channel",
             "output"
         ),
     ];

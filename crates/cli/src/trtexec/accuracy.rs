@@ -3,9 +3,9 @@
 use super::engine::read_inputs;
 use super::line::Line;
 use super::log::{error, info};
-use crate::open::data_reader;
 use anyhow::{Context, Result, ensure};
 use truexec_bench::Bench;
+use truexec_build::data_reader;
 use truexec_engine::{Engine, Shapes, Tensor};
 
 /// Fails before any work is done if the flags do not fit together.

@@ -5,15 +5,18 @@ use super::log::{general, info, warn};
 use super::spelling::TrtexecFlags;
 use super::{precision, shapes, values};
 use crate::console;
-use crate::open::{Opened, data_reader};
+use crate::open::Opened;
 use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 use std::io::Read;
 use std::path::Path;
 use std::time::Instant;
+use truexec_build::{Built, Options, data_reader};
 use truexec_engine::{
-    BuildOptions, DType, Device, DeviceChoice, Engine, EngineFile, Model, Shapes, Tensor, cache_folder,
+    BuildOptions, Device, DeviceChoice, Engine, EngineFile, Model, Shapes, Tensor, cache_folder,
 };
-use truexec_onnx::{Graph, Node, ValueInfo, dtype_to_code};
+use truexec_error::Message;
+use truexec_onnx::ValueInfo;
 
 pub fn device(line: &Line) -> Result<Device> {
     let cache = cache_folder().filter(|_| !line.has("noBuilderCache") && !line.has("noCompilationCache"));
@@ -39,34 +42,55 @@ pub fn device(line: &Line) -> Result<Device> {
     Ok(device.with_progress(console::show_progress))
 }
 
-/// The engine, and the shapes to run it at.
-pub fn open(line: &Line, path: &Path, device: &Device) -> Result<(Opened, Shapes)> {
-    let began = Instant::now();
-    let (engine, built_with) =
-        if line.has("loadEngine") { load(path, device)? } else { build(line, path, device)? };
-    let seconds = began.elapsed().as_secs_f64();
+/// An engine with the inputs that the flags give.
+pub struct Ready {
+    pub opened: Opened,
+    /// The shapes to run it at.
+    pub shapes: Shapes,
+}
+
+pub fn open(line: &Line, path: &Path, device: &Device) -> Result<Ready> {
+    let (began, is_loaded) = (Instant::now(), line.has("loadEngine"));
+    let mut ready = if is_loaded { load(line, path, device)? } else { build(line, path, device)? };
+    let (seconds, opened) = (began.elapsed().as_secs_f64(), &mut ready.opened);
+    *(if is_loaded { &mut opened.load_ms } else { &mut opened.build_ms }) = Some(1e3 * seconds);
     info(format!(
         "Engine {} in {} sec.",
-        if line.has("loadEngine") { "deserialized" } else { "built" },
+        if is_loaded { "deserialized" } else { "built" },
         general(seconds)
     ))?;
-    engine.notes().iter().for_each(|note| warn(note.spell(&TrtexecFlags)));
     if let Some(target) = line.path("saveEngine") {
-        engine.save(&target)?;
+        opened.engine.save(&target)?;
         info(format!(
             "Created engine with size: {} MiB",
             general(target.metadata()?.len() as f64 / f64::from(1 << 20))
         ))?;
     }
+    Ok(ready)
+}
 
-    let sizes = shapes::for_run(line, engine.inputs(), &built_with)?;
-    let usual = engine.summary().inputs.iter().map(|input| (input.name.clone(), input.shape.clone()));
-    let settled = usual.chain(sizes.shapes.0.clone()).collect();
-    let inputs =
-        [sizes.values, read_inputs(&line.groups("refPair")?[0], engine.inputs(), &settled)?].concat();
-    let ms = Some(1e3 * seconds);
-    let (build_ms, load_ms) = if line.has("loadEngine") { (None, ms) } else { (ms, None) };
-    Ok((Opened { engine, inputs, build_ms, load_ms }, sizes.shapes))
+impl Ready {
+    fn new(engine: Engine, run: Run, notes: &[Message]) -> Self {
+        notes.iter().for_each(|note| warn(note.spell(&TrtexecFlags)));
+        let opened = Opened { engine, inputs: run.inputs, search: None, build_ms: None, load_ms: None };
+        Self { opened, shapes: run.shapes }
+    }
+}
+
+/// What the flags say of the inference.
+struct Run {
+    shapes: Shapes,
+    inputs: Vec<(String, Tensor)>,
+}
+
+impl Run {
+    /// Raw bytes are read in the `opt` shapes, unless a flag gives others.
+    fn of(line: &Line, inputs: &[ValueInfo], built_with: &BuildOptions, opt: Shapes) -> Result<Self> {
+        let sizes = shapes::for_run(line, inputs, built_with)?;
+        let settled = opt.0.into_iter().chain(sizes.shapes.0.clone()).collect();
+        let loaded = read_inputs(&line.groups("refPair")?[0], inputs, &settled)?;
+        Ok(Self { shapes: sizes.shapes, inputs: [sizes.values, loaded].concat() })
+    }
 }
 
 /// The files of `--loadInputs`. Raw bytes are read in `shapes`.
@@ -78,7 +102,7 @@ pub fn read_inputs(line: &Line, inputs: &[ValueInfo], shapes: &Shapes) -> Result
     Ok(data.tensors)
 }
 
-fn load(path: &Path, device: &Device) -> Result<(Engine, BuildOptions)> {
+fn load(line: &Line, path: &Path, device: &Device) -> Result<Ready> {
     if !EngineFile::is_engine(path) && is_tensorrt_plan(path) {
         bail!(
             "{0} is a TensorRT plan, which only TensorRT can load. Rebuild it from its ONNX file, with the flags that it \
@@ -88,7 +112,12 @@ fn load(path: &Path, device: &Device) -> Result<(Engine, BuildOptions)> {
             path.with_extension("truexec.engine").display()
         );
     }
-    Ok((Engine::load(path, device)?, EngineFile::open(path)?.options()?))
+    let file = EngineFile::open(path)?;
+    let engine =
+        Engine::from_file(&file, device).with_context(|| format!("cannot load {}", path.display()))?;
+    let built_with = file.options()?;
+    let run = Run::of(line, engine.inputs(), &built_with, built_with.shapes.clone())?;
+    Ok(Ready::new(engine.clone(), run, engine.notes()))
 }
 
 fn is_tensorrt_plan(path: &Path) -> bool {
@@ -99,75 +128,29 @@ fn is_tensorrt_plan(path: &Path) -> bool {
     was_read && truexec_onnx::is_tensorrt_plan(&start)
 }
 
-fn build(line: &Line, path: &Path, device: &Device) -> Result<(Engine, BuildOptions)> {
+fn build(line: &Line, path: &Path, device: &Device) -> Result<Ready> {
     ensure!(!EngineFile::is_engine(path), "{} is an engine; give it to --loadEngine", path.display());
     let began = Instant::now();
-    let mut model = Model::load(path)?;
+    let model = Model::load(path)?;
     info(format!("Finished parsing network model. Parse time: {}", general(began.elapsed().as_secs_f64())))?;
 
-    let mut options = BuildOptions::default();
-    options.source = Some(std::path::absolute(path)?);
-    shapes::set_range(&mut options, line, &model.graph.inputs)?;
-    precision::apply(line, device, &mut model, &mut options)?;
-    cast_ports(line, "inputIOFormats", &mut model.graph)?;
-    cast_ports(line, "outputIOFormats", &mut model.graph)?;
-    Ok((Engine::build(model, device, &options)?, options))
-}
+    let mut options = Options::default();
+    options.engine.source = Some(std::path::absolute(path)?);
+    shapes::set_range(&mut options.engine, line, &model.graph.inputs)?;
+    precision::set_in(&mut options, line, &model)?;
+    let types = |flag| line.text(flag).map_or(Ok(Vec::new()), values::formats);
+    (options.io_types.inputs, options.io_types.outputs) =
+        (types("inputIOFormats")?, types("outputIOFormats")?);
 
-/// Gives the inputs or the outputs the types of `flag`, with a Cast between each and the model.
-fn cast_ports(line: &Line, flag: &str, graph: &mut Graph) -> Result<()> {
-    let Some(formats) = line.text(flag).map(values::formats).transpose()? else { return Ok(()) };
-    let is_input = flag == "inputIOFormats";
-    let mut ports = if is_input { graph.inputs.clone() } else { graph.outputs.clone() };
-    let count = ports.len();
-    ensure!(
-        [1, count].contains(&formats.len()),
-        "--{flag} has {} entries; give one, or one for each of the {count}",
-        formats.len()
-    );
+    // As with `truexec run`, the inputs settle what depends on their values, and show where FP16 overflows.
+    let with_io_types = options.io_types.apply(model.clone(), &mut Vec::new())?;
+    let opt = options.engine.settle_shapes(&model).map(|settled| settled.shapes).unwrap_or_default();
+    let run = Run::of(line, &with_io_types.graph.inputs, &options.engine, opt)?;
+    let examples = options.engine.inputs.iter().chain(&run.inputs).cloned();
+    options.engine.inputs = examples.unique_by(|(name, _)| name.clone()).collect();
 
-    for (port, wanted) in ports.iter_mut().zip(formats.into_iter().cycle()) {
-        let Some((own, wanted)) = port.dtype.zip(wanted).filter(|(own, wanted)| own != wanted) else {
-            continue;
-        };
-        // One entry is often given for all, and ids do not survive a float.
-        if wanted.is_float() && !own.is_float() {
-            warn(format!("`{}` keeps its type {own}, whatever --{flag} says.", port.name));
-            continue;
-        }
-        let inner = format!("{} as {own}", port.name);
-        ensure!(
-            rename(graph, &port.name, &inner, is_input),
-            "the type of `{}` cannot be changed, since the model passes it on as it is",
-            port.name
-        );
-        let cast = |from: &str, to: &str, dtype: DType| {
-            Node::new("Cast", [from], [to]).with("to", dtype_to_code(dtype))
-        };
-        match is_input {
-            true => graph.nodes.insert(0, cast(&port.name, &inner, own)),
-            false => graph.nodes.push(cast(&inner, &port.name, wanted)),
-        }
-        port.dtype = Some(wanted);
-    }
-    *(if is_input { &mut graph.inputs } else { &mut graph.outputs }) = ports;
-    Ok(())
-}
-
-/// Renames a tensor wherever a node has it. False if it is a port on the other side too, or a constant.
-fn rename(graph: &mut Graph, old: &str, new: &str, is_input: bool) -> bool {
-    fn in_nodes(nodes: &mut [Node], old: &str, new: &str) {
-        for node in nodes {
-            node.inputs
-                .iter_mut()
-                .chain(&mut node.outputs)
-                .filter(|name| *name == old)
-                .for_each(|name| *name = new.into());
-            node.subgraphs_mut().for_each(|inner| in_nodes(&mut inner.nodes, old, new));
-        }
-    }
-    in_nodes(&mut graph.nodes, old, new);
-    graph.value_info.retain(|info| info.name != old);
-    let other_side = if is_input { &graph.outputs } else { &graph.inputs };
-    other_side.iter().all(|port| port.name != old) && !graph.has_initializer(old)
+    let Built { engine, notes, .. } = truexec_build::build(model, device, &options)?;
+    let precision = engine.summary().requested.map(|precision| precision.name().to_uppercase());
+    info(format!("Precision: {}", precision.as_deref().unwrap_or("the model's own types")))?;
+    Ok(Ready::new(engine, run, &notes))
 }

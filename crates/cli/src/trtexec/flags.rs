@@ -84,10 +84,10 @@ pub const SECTIONS: &[Section] = &[
         Flags("markDebug markUnfusedTensorsAsDebugTensors", Any, Noted, "`truexec extract` makes any tensor an output"),
     ]},
     Section { title: "Precision", is_for_build: true, flags: &[
-        Flags("fp16 bf16", Switch, Honoured, "runs products in this type; with both, in FP16"),
+        Flags("fp16 bf16", Switch, Honoured, "runs GEMMs in this type; with both, in FP16"),
         Flags("int8 best", Switch, Honoured, "INT8, with FP16 for the rest. Without Q/DQ nodes or --calib the scales are invented, and the engine is marked unfit for use"),
         Flags("fp8", Switch, Honoured, "the same for FP8"),
-        Flags("calib", File, Honoured, "takes the INT8 scales from a TensorRT calibration cache, or calibrates on the samples of an .npz file or a folder"),
+        Flags("calib", File, Honoured, "takes the INT8 scales from a TensorRT calibration cache, or calibrates on the samples of an .npz file or a folder. With --fp16, samples show which tensors would overflow"),
         Flags("noTF32", Switch, Honoured, "keeps an FP32 model in FP32; otherwise a GPU uses TF32"),
         Flags("stronglyTyped", Switch, Honoured, "keeps the model's own types, and cancels the flags above with a warning"),
         Flags("layerPrecisions", Pairs, Honoured, "pins nodes to fp32, fp16 or bf16, whatever --precisionConstraints says"),
@@ -99,8 +99,8 @@ pub const SECTIONS: &[Section] = &[
     Section { title: "Inference", is_for_build: false, flags: &[
         Flags("loadInputs", Pairs, Honoured, "raw, .npy or .pb files. Other inputs are generated, and valid for the model"),
         Flags("warmUp", Number, Honoured, "milliseconds of warm-up (200)"),
-        Flags("duration", Duration, Honoured, "the least seconds to measure (3); -1 is until Ctrl-C"),
-        Flags("iterations", Count, Honoured, "the least queries of each stream (10)"),
+        Flags("duration", Duration, Honoured, "the min seconds to measure (3); -1 is until Ctrl-C"),
+        Flags("iterations", Count, Honoured, "the min queries of each stream (10)"),
         Flags("sleepTime", Number, Honoured, "milliseconds to wait before the start"),
         Flags("idleTime", Number, Honoured, "milliseconds to wait after each query"),
         Flags("infStreams streams", Count, Honoured, "execution contexts that run side by side (1)"),

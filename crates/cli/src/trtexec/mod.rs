@@ -25,6 +25,7 @@ use spelling::TrtexecFlags;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use truexec_bench::{Inputs, Length, Options};
+use truexec_build::Sources;
 use truexec_engine::{Device, Transfers};
 use truexec_error::spell;
 use truexec_report::Arrivals;
@@ -59,15 +60,14 @@ fn run(line: &Line) -> Result<()> {
         "standard output holds the log, so `-` cannot be written to; name a file"
     );
     let sources = ["onnx", "loadEngine", "calib", "loadInputs", "loadRefOutputs"].map(|flag| line.path(flag));
-    let sources = sources.iter().flatten().map(PathBuf::as_path).collect_vec();
-    results::check_targets(targets.iter().map(PathBuf::as_path), &sources)?;
+    results::check_targets(targets.iter().map(PathBuf::as_path), &Sources::new(sources.iter().flatten()))?;
     accuracy::check_flags(line)?;
     announce(line, &path)?;
 
     let device = engine::device(line)?;
     let options = options(line, &device)?;
     summary::device(&device)?;
-    let (opened, shapes) = engine::open(line, &path, &device)?;
+    let engine::Ready { opened, shapes } = engine::open(line, &path, &device)?;
     let engine = opened.engine.clone();
     summary::plan(engine.summary())?;
     exports::of_engine(line, &engine)?;

@@ -64,7 +64,7 @@ pub fn matches(pattern: &str, name: &str) -> bool {
     pattern == name || pattern.split_once('*').is_some_and(around_star)
 }
 
-/// Sets the range that spans all profiles, and has each one's usual shapes compiled.
+/// Sets the range that spans all profiles, and has each one's opt shapes compiled.
 pub fn set_range(options: &mut BuildOptions, line: &Line, inputs: &[ValueInfo]) -> Result<()> {
     let run = Sizes::of(line, "shapes", inputs)?;
     for (position, profile) in line.groups("profile")?.iter().enumerate() {
@@ -98,15 +98,15 @@ fn widen(bound: &mut Shapes, shapes: Shapes, farther: fn(usize, usize) -> usize)
 /// The sizes to run at, given the options that the engine was built with.
 pub fn for_run(line: &Line, inputs: &[ValueInfo], built: &BuildOptions) -> Result<Sizes> {
     let profile: usize = line.number("useProfile").unwrap_or(0);
-    let mut usual = Sizes::default();
+    let mut opt = Sizes::default();
     if profile > 0 {
         let last = built.prepared_shapes.len();
         let shapes = built.prepared_shapes.get(profile - 1);
-        usual.shapes = shapes
+        opt.shapes = shapes
             .with_context(|| format!("there is no profile {profile}; the engine's last is {last}"))?
             .clone();
     } else if !line.has("profile") {
-        usual = Sizes::of(line, "optShapes", inputs)?;
+        opt = Sizes::of(line, "optShapes", inputs)?;
     }
-    Ok(Sizes::of(line, "shapes", inputs)?.or(&usual))
+    Ok(Sizes::of(line, "shapes", inputs)?.or(&opt))
 }

@@ -14,6 +14,7 @@ use clap::Args;
 use page::Page;
 use serde_json::json;
 use std::path::{Path, PathBuf};
+use truexec_build::Sources;
 use truexec_engine::EngineFile;
 use truexec_model::{InputShapes, Inspection, inspect, inspect_narrowed};
 use truexec_onnx::Model;
@@ -35,7 +36,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<Status> {
     let path = &arguments.model;
-    check_targets(arguments.json.as_deref(), &[path])?;
+    check_targets(arguments.json.as_deref(), &Sources::new([path]))?;
     let engine = EngineFile::is_engine(path).then(|| EngineFile::open(path)).transpose()?;
     let inspection = match &engine {
         Some(engine) => {

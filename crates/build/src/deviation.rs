@@ -6,18 +6,18 @@
 use anyhow::Result;
 use itertools::izip;
 use serde::Serialize;
-use truexec_tensor::{DType, Tensor};
+use truexec_tensor::{DType, Difference, Tensor};
 
-/// A channel whose peak is below this share of the output's holds nothing that counts.
+/// A channel whose max magnitude is below this share of the output's holds nothing that counts.
 const NEGLIGIBLE: f64 = 1e-4;
 /// A channel with this relative error has lost what it held.
 const LOST: f64 = 0.75;
 /// Noise alone gives a channel of fewer values any relative error, so it is lost only if it is all zeros.
-const FEWEST_VALUES: usize = 16;
+const MIN_VALUES: usize = 16;
 /// Noise wipes out a few sparse channels. More than this share of them is a fault.
-const MOST_LOST: f64 = 0.1;
+const MAX_LOST_SHARE: f64 = 0.1;
 /// The spread of a reference counts as at least this share of its size.
-const LEAST_SPREAD: f64 = 0.05;
+const MIN_SPREAD: f64 = 0.05;
 
 /// The comparison of one output with its reference.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -32,11 +32,11 @@ pub struct Deviation {
     /// The norm of the differences over that of the reference less its mean, since an offset carries no
     /// information. For integers, the share that differs.
     pub relative_error: f64,
-    /// The greatest difference in one value.
+    /// The max difference in one value.
     pub largest_difference: f64,
     /// The cosine of the angle between the two.
     pub cosine: f64,
-    /// The share of the rows along the last axis whose greatest value is in the same place.
+    /// The share of the rows along the last axis whose max value is in the same place.
     pub top1_agreement: Option<f64>,
     /// The channels of the axis that fared worst: axis 1 or the last.
     pub channels: Option<ChannelDeviation>,
@@ -50,7 +50,7 @@ pub struct Deviation {
 pub struct ChannelDeviation {
     /// The axis.
     pub axis: usize,
-    /// The position on it with the greatest relative error.
+    /// The position on it with the max relative error.
     pub worst: usize,
     /// That error.
     pub worst_error: f64,
@@ -65,37 +65,41 @@ pub struct ChannelDeviation {
 struct Sums {
     count: usize,
     total: f64,
-    errors: f64,
-    values: f64,
-    references: f64,
-    products: f64,
-    peak: f64,
+    difference: Difference,
+    value_squares: f64,
+    dot: f64,
+    amax: f64,
 }
 
 impl Sums {
     fn add(&mut self, value: f64, reference: f64) {
         if value.is_finite() && reference.is_finite() {
             (self.count, self.total) = (self.count + 1, self.total + reference);
-            self.errors += (value - reference).powi(2);
-            self.values += value * value;
-            self.references += reference * reference;
-            self.products += value * reference;
-            self.peak = self.peak.max(reference.abs());
+            self.difference.add(value, reference);
+            self.value_squares += value * value;
+            self.dot += value * reference;
+            self.amax = self.amax.max(reference.abs());
         }
     }
 
     /// Beside a reference of zeros, the error is absolute.
     fn relative_error(&self) -> f64 {
-        (self.errors / if self.references > 0.0 { self.references } else { 1.0 }).sqrt()
+        let squares = self.difference.reference_squares;
+        self.error_beside(if squares > 0.0 { squares } else { 1.0 })
+    }
+
+    fn error_beside(&self, reference_squares: f64) -> f64 {
+        Difference { reference_squares, ..self.difference }.relative_error()
     }
 
     /// A few values, or nearly equal ones, have no spread to measure against.
     fn error_over_spread(&self) -> f64 {
-        if self.count < FEWEST_VALUES || self.references == 0.0 {
+        let squares = self.difference.reference_squares;
+        if self.count < MIN_VALUES || squares == 0.0 {
             return self.relative_error();
         }
-        let spread = self.references - self.total.powi(2) / self.count as f64;
-        (self.errors / spread.max(LEAST_SPREAD.powi(2) * self.references)).sqrt()
+        let spread = squares - self.total.powi(2) / self.count as f64;
+        self.error_beside(spread.max(MIN_SPREAD.powi(2) * squares))
     }
 }
 
@@ -128,8 +132,9 @@ impl Deviation {
                 _ => deviation.not_finite += 1,
             }
         }
-        let norms = (sums.values * sums.references).sqrt();
-        deviation.cosine = if norms > 0.0 { sums.products / norms } else { f64::from(sums.errors == 0.0) };
+        let norms = (sums.value_squares * sums.difference.reference_squares).sqrt();
+        deviation.cosine =
+            if norms > 0.0 { sums.dot / norms } else { f64::from(sums.difference.error_squares == 0.0) };
         if !output.dtype().is_float() || output.is_empty() {
             deviation.relative_error = differing as f64 / output.len().max(1) as f64;
             return Ok(deviation);
@@ -138,7 +143,7 @@ impl Deviation {
         let row = shape.last().copied().filter(|&row| row > 1);
         deviation.top1_agreement = row.map(|row| top1_agreement(&values, &references, row));
         let axes = (0..shape.len()).filter(|&axis| shape[axis] > 1 && (axis == 1 || axis == shape.len() - 1));
-        let along = axes.map(|axis| ChannelDeviation::along(axis, shape, &values, &references, sums.peak));
+        let along = axes.map(|axis| ChannelDeviation::along(axis, shape, &values, &references, sums.amax));
         deviation.channels =
             along.max_by(|a, b| a.lost_share().total_cmp(&b.lost_share()).then(b.counted.cmp(&a.counted)));
         Ok(deviation)
@@ -146,16 +151,18 @@ impl Deviation {
 
     /// Whether the output has NaN or lost channels, which its relative error does not show.
     pub(crate) fn is_broken(&self) -> bool {
-        let hides_loss = self.relative_error < MOST_LOST
-            && self.channels.as_ref().is_some_and(|channels| channels.lost_share() > MOST_LOST);
+        let hides_loss = self.relative_error < MAX_LOST_SHARE
+            && self.channels.as_ref().is_some_and(|channels| channels.lost_share() > MAX_LOST_SHARE);
         self.not_finite > 0 || hides_loss
     }
 
     /// What is wrong with the output, given the relative error that it may have.
     pub fn fault(&self, max_error: f64) -> Option<String> {
         let Self { name, shape, reference_shape: wanted, relative_error, not_finite, .. } = self;
-        let lost =
-            self.channels.as_ref().filter(|channels| channels.lost_share() > MOST_LOST && max_error < LOST);
+        let lost = self
+            .channels
+            .as_ref()
+            .filter(|channels| channels.lost_share() > MAX_LOST_SHARE && max_error < LOST);
         Some(if shape != wanted {
             format!(
                 "`{name}` is {}, and its reference {}",
@@ -176,7 +183,7 @@ impl Deviation {
 }
 
 impl ChannelDeviation {
-    fn along(axis: usize, shape: &[usize], values: &[f64], references: &[f64], peak: f64) -> Self {
+    fn along(axis: usize, shape: &[usize], values: &[f64], references: &[f64], amax: f64) -> Self {
         let (mut channels, run) = (vec![Sums::default(); shape[axis]], shape[axis + 1..].iter().product());
         for (channel, values, references) in
             izip!((0..shape[axis]).cycle(), values.chunks(run), references.chunks(run))
@@ -184,12 +191,12 @@ impl ChannelDeviation {
             izip!(values, references)
                 .for_each(|(&value, &reference)| channels[channel].add(value, reference));
         }
-        let is_dense = values.len() / shape[axis] >= FEWEST_VALUES;
+        let is_dense = values.len() / shape[axis] >= MIN_VALUES;
         let mut deviation = Self { axis, ..Self::default() };
-        for (channel, sums) in channels.iter().enumerate().filter(|(_, sums)| sums.peak > NEGLIGIBLE * peak) {
+        for (channel, sums) in channels.iter().enumerate().filter(|(_, sums)| sums.amax > NEGLIGIBLE * amax) {
             let error = sums.relative_error();
             deviation.counted += 1;
-            deviation.lost += usize::from(sums.values == 0.0 || is_dense && error >= LOST);
+            deviation.lost += usize::from(sums.value_squares == 0.0 || is_dense && error >= LOST);
             if error > deviation.worst_error {
                 (deviation.worst, deviation.worst_error) = (channel, error);
             }

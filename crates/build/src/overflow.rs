@@ -1,4 +1,4 @@
-//! Finds the tensors that FP16 cannot hold, and the pins that keep them wide.
+//! Finds the tensors that FP16 cannot hold, and pins their nodes to TF32.
 //!
 //! The model is run once in BF16. That plan stores the same tensors in 16 bits, but has FP32's range,
 //! so all overflows show in one pass, each with its true size.
@@ -9,10 +9,11 @@ use itertools::Itertools;
 use std::collections::BTreeMap;
 use std::fmt;
 use truexec_engine::{BuildOptions, Device, Magnitude, Model, Precision};
+use truexec_error::Message;
 use truexec_quant::Feed;
 
-/// Half of FP16's greatest number, since other data may go somewhat further than the samples.
-const GREATEST_SAFE: f64 = 32752.0;
+/// Half of FP16's max, since other data may go somewhat further than the samples.
+const MAX_SAFE: f64 = 32752.0;
 
 /// A tensor that is too large, or nearly too large, for FP16.
 #[derive(Clone, Debug, PartialEq)]
@@ -22,21 +23,49 @@ pub struct Overflow {
     pub nodes: Vec<String>,
     /// The nodes of the matmuls and convolutions that read it.
     pub readers: Vec<String>,
-    /// Its greatest magnitude, to two digits.
+    /// Its max magnitude, to two digits. It is infinite if not even BF16 holds it, as with a mask.
     pub greatest: f64,
 }
 
 impl Overflow {
-    /// Adds the pins that keep the tensor wide. TF32 has the digits of FP16 and the range of FP32.
+    /// Pins the nodes that make and read the tensor to TF32, which has the digits of FP16 and the range of FP32.
     /// A node that is pinned already keeps its pin.
     pub fn pin(&self, options: &mut BuildOptions) {
-        let earlier = options.pins.clone();
+        self.pin_unless(&patterns(options), options);
+    }
+
+    /// Returns whether that added a pin.
+    fn pin_unless(&self, patterns: &[String], options: &mut BuildOptions) -> bool {
+        let earlier = options.pins.len();
         for node in self.nodes.iter().chain(&self.readers) {
-            if !earlier.keys().any(|pattern| truexec_import::matches_pattern(pattern, node)) {
-                options.pins.insert(node.clone(), Precision::Tf32);
+            if !patterns.iter().any(|pattern| truexec_import::matches_pattern(pattern, node)) {
+                options.pins.entry(node.clone()).or_insert(Precision::Tf32);
             }
         }
+        options.pins.len() > earlier
     }
+}
+
+/// The pins that stand for several nodes.
+fn patterns(options: &BuildOptions) -> Vec<String> {
+    options.pins.keys().filter(|name| name.contains('*')).cloned().collect()
+}
+
+/// Pins what would overflow on `feeds`, with a note for each tensor, and returns whether that added any pins.
+pub fn pin_overflows(
+    model: &Model,
+    device: &Device,
+    options: &mut BuildOptions,
+    feeds: impl IntoIterator<Item = Result<Feed>>,
+    notes: &mut Vec<Message>,
+) -> Result<bool> {
+    device.announce("Looking for values beyond FP16");
+    let (patterns, earlier) = (patterns(options), options.pins.len());
+    for overflow in find_overflows(model, device, options, feeds)? {
+        let outcome = if overflow.pin_unless(&patterns, options) { ", so it is pinned to tf32" } else { "" };
+        notes.push(format!("{overflow}{outcome}").into());
+    }
+    Ok(options.pins.len() > earlier)
 }
 
 impl fmt::Display for Overflow {
@@ -44,7 +73,9 @@ impl fmt::Display for Overflow {
         let (role, nodes) =
             if self.nodes.is_empty() { ("input", &self.readers) } else { ("result", &self.nodes) };
         let nodes = nodes.iter().format_with(", ", |node, write| write(&format_args!("`{node}`")));
-        write!(formatter, "the {role} of {nodes} reaches about {}, and FP16 ends at 65504", self.greatest)
+        let max =
+            if self.greatest.is_finite() { format!("about {}", self.greatest) } else { "infinity".into() };
+        write!(formatter, "the {role} of {nodes} reaches {max}, and FP16 ends at 65504")
     }
 }
 
@@ -63,12 +94,11 @@ pub fn find_overflows(
         let feed = feed?;
         let context = contexts.for_feed(&feed)?;
         context.set_inputs(&feed)?;
-        for (position, Magnitude { nodes, readers, max: greatest, .. }) in
-            context.magnitudes()?.into_iter().enumerate()
+        for (position, Magnitude { nodes, readers, max, .. }) in context.magnitudes()?.into_iter().enumerate()
         {
-            if greatest > GREATEST_SAFE {
+            if max > MAX_SAFE {
                 let (_, known) = found.entry((nodes, readers)).or_insert((position, 0.0));
-                *known = greatest.max(*known);
+                *known = max.max(*known);
             }
         }
     }
@@ -80,5 +110,5 @@ pub fn find_overflows(
 
 fn two_digits(number: f64) -> f64 {
     let unit = 10f64.powf(number.log10().floor() - 1.0);
-    (number / unit).round() * unit
+    if number.is_finite() { (number / unit).round() * unit } else { number }
 }

@@ -1,0 +1,98 @@
+//! Calibration data in each form that it can be given in, as a stream of inferences' inputs.
+
+use anyhow::{Result, bail};
+use itertools::Itertools;
+use std::fmt;
+use std::sync::Arc;
+use truexec_engine::Model;
+use truexec_quant::{Cache, Feed, InputRange, Samples};
+
+/// The inputs of one inference after another.
+pub type Feeds = Box<dyn Iterator<Item = Result<Feed>>>;
+
+/// What the ranges of a model's tensors are learned from.
+#[derive(Clone)]
+#[non_exhaustive]
+pub enum Calib {
+    /// Files of samples, as [`Samples::open`] takes them, or TensorRT's calibration cache.
+    Files(String),
+    /// An array for each input, whose first axis counts the samples.
+    Arrays(Feed),
+    /// Starts a pass over the same inferences each time that it is called. A build may make several.
+    Feeds(Arc<dyn Fn() -> Feeds + Send + Sync>),
+    /// Nothing: the scales are made up, and the engine is marked as good for timing only.
+    Synthetic,
+}
+
+impl Calib {
+    /// The file of a calibration cache.
+    pub(crate) fn cache(&self) -> Option<&str> {
+        match self {
+            Self::Files(path) if Cache::is_cache(path) => Some(path),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn has_samples(&self) -> bool {
+        !matches!(self, Self::Synthetic) && self.cache().is_none()
+    }
+
+    pub(crate) fn pass(&self, model: &Model) -> Result<Pass> {
+        Ok(match self {
+            Self::Files(source) => Pass::Samples(Samples::open(model, source)?.into()),
+            Self::Arrays(arrays) => Pass::Samples(Samples::from_arrays(model, arrays)?.into()),
+            Self::Feeds(start) => Pass::Feeds(start()),
+            Self::Synthetic => bail!("made-up scales have no samples"),
+        })
+    }
+
+    /// The inputs of the first inference, if it has samples.
+    pub fn first_feed(&self, model: &Model) -> Result<Option<Feed>> {
+        if self.has_samples() { self.pass(model)?.next().transpose() } else { Ok(None) }
+    }
+}
+
+impl fmt::Debug for Calib {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Files(source) => write!(formatter, "Files({source:?})"),
+            Self::Arrays(arrays) => write!(formatter, "Arrays({arrays:?})"),
+            Self::Feeds(_) => formatter.write_str("Feeds(..)"),
+            Self::Synthetic => formatter.write_str("Synthetic"),
+        }
+    }
+}
+
+/// One pass over the samples.
+pub enum Pass {
+    Samples(Box<Samples>),
+    Feeds(Feeds),
+}
+
+impl Pass {
+    /// What the user should be told about the samples so far.
+    pub fn notes(&self) -> Vec<String> {
+        if let Self::Samples(samples) = self { samples.notes() } else { Vec::new() }
+    }
+
+    /// The samples so far, in words.
+    pub fn describe(&self) -> String {
+        let Self::Samples(samples) = self else { return "the given inferences".into() };
+        let range = |InputRange { name, least, greatest, .. }: &InputRange| {
+            format!("`{name}` from {} to {}", *least as f32, *greatest as f32)
+        };
+        let (count, ranges) = (samples.read(), samples.ranges().iter().map(range).join(", "));
+        format!("{count} sample{}, with {ranges}", if count == 1 { "" } else { "s" })
+    }
+}
+
+impl Iterator for Pass {
+    type Item = Result<Feed>;
+
+    fn next(&mut self) -> Option<Result<Feed>> {
+        match self {
+            Self::Samples(samples) => samples.next(),
+            Self::Feeds(feeds) => feeds.next(),
+        }
+    }
+}
