@@ -47,7 +47,7 @@ impl Compiled {
         let job = Job {
             plan: plan.clone(),
             architecture: options.architecture,
-            saved,
+            saved: saved.as_deref(),
             is_urgent,
             progress: &*device.progress,
         };

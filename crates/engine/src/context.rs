@@ -99,8 +99,9 @@ impl Context {
         let Slot { specialization, session } = &mut self.slots[0];
         session.submit(request)?;
         let finished = if specialization.tail.is_some() {
-            let timing = session.collect()?;
-            Some(Timing { compute_ms: timing.compute_ms + self.run_tail()?, ..timing })
+            let mut timing = session.collect()?;
+            timing.compute_ms += self.run_tail()?;
+            Some(timing)
         } else {
             None
         };

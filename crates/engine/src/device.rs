@@ -6,6 +6,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
+use truexec_backend::Progress;
 use truexec_error::{ErrorKind, OrKind};
 use truexec_summary::{DeviceSummary, Precision, Roofline};
 
@@ -38,25 +39,6 @@ impl FromStr for DeviceChoice {
                 })?)
             }
         })
-    }
-}
-
-/// How far a build or a load has come.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Progress<'a> {
-    /// What is being done, such as `Tuning`.
-    pub stage: &'a str,
-    /// The steps of the stage that are done.
-    pub done: usize,
-    /// All of its steps, or zero if they are not counted.
-    pub total: usize,
-}
-
-impl<'a> Progress<'a> {
-    /// A stage that has done `done` of `total` things. A total of zero means that they are not counted.
-    pub fn new(stage: &'a str, done: usize, total: usize) -> Self {
-        Self { stage, done, total }
     }
 }
 

@@ -36,7 +36,6 @@ mod magnitudes;
 mod options;
 mod padding;
 mod range;
-mod request;
 mod shapes;
 mod source;
 mod specialization;
@@ -46,7 +45,7 @@ pub use check::KernelCheck;
 #[doc(hidden)]
 pub use compiled::Compiled;
 pub use context::Context;
-pub use device::{Device, DeviceChoice, Progress, cache_folder};
+pub use device::{Device, DeviceChoice, cache_folder};
 pub use device_tensor::{DeviceTensor, OutputLayout};
 pub use engine::Engine;
 pub use file::{EngineFile, Origin};
@@ -54,10 +53,10 @@ pub use generate::GeneratedInput;
 #[doc(hidden)]
 pub use magnitudes::Magnitude;
 pub use options::BuildOptions;
-pub use request::{Request, Timing};
 #[doc(hidden)]
 pub use shapes::Settled;
 pub use shapes::Shapes;
+pub use truexec_backend::{Progress, Request, Timing};
 pub use truexec_error::ErrorKind;
 pub use truexec_onnx::{Dim, Model, ValueInfo};
 pub use truexec_summary::{

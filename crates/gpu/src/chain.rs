@@ -7,11 +7,12 @@ use crate::branches::Branches;
 use crate::finalists::winner;
 use crate::kernel::Bound;
 use crate::timer::Timer;
-use crate::tune::{Progress, Tuner};
+use crate::tune::Tuner;
 use crate::workspace::Addresses;
 use anyhow::Result;
 use itertools::Itertools;
 use std::time::{Duration, Instant};
+use truexec_backend::{OnProgress, Progress};
 use truexec_codegen::Tactic;
 use truexec_cuda::Stream;
 
@@ -19,7 +20,7 @@ const BUDGET: Duration = Duration::from_millis(2000);
 const ROUNDS: usize = 3;
 
 /// Tries each problem's finalists in turn, the problems that take the most time first, until the budget is spent.
-pub fn refine(tuner: &mut Tuner, stream: &Stream, addresses: &Addresses, progress: Progress) -> Result<()> {
+pub fn refine(tuner: &mut Tuner, stream: &Stream, addresses: &Addresses, progress: OnProgress) -> Result<()> {
     let (device, counts) = (tuner.library.device, tuner.problem_of.iter().copied().counts());
     let total_ms = |number: &usize| tuner.problems[*number].finalists[0].ms * counts[number] as f64;
     let open = tuner.problems.iter().positions(|problem| problem.finalists.len() > 1);
@@ -32,7 +33,7 @@ pub fn refine(tuner: &mut Tuner, stream: &Stream, addresses: &Addresses, progres
     let mut chain: Vec<_> = (0..tuner.problem_of.len()).map(bind).try_collect()?;
     let (timer, started) = (Timer::new(gpu, stream)?, Instant::now());
     for (done, &number) in open.iter().enumerate().take_while(|_| started.elapsed() < BUDGET) {
-        progress("Tuning the chain", done, open.len());
+        progress(Progress::new("Tuning the chain", done, open.len()));
         let tactics =
             tuner.problems[number].finalists.iter().map(|finalist| finalist.candidate).collect_vec();
         let mut chains = vec![chain];

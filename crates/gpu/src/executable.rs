@@ -2,11 +2,12 @@
 
 use crate::branches::Branches;
 use crate::cache::{Key, key};
+use crate::context::Context;
 use crate::kernel::{Bound, Kernel};
 use crate::library::Library;
 use crate::saved::{Entry, Saved};
 use crate::timer::Timer;
-use crate::tune::{Progress, Tuner};
+use crate::tune::Tuner;
 use crate::weights::{self, Weights};
 use crate::workspace::{Addresses, Ports, Workspace, invent_inputs};
 use crate::{Device, chain};
@@ -15,25 +16,12 @@ use itertools::Itertools;
 use prost::Message;
 use rayon::prelude::*;
 use std::sync::Arc;
+use truexec_backend::{Job, Progress, Session};
 use truexec_codegen::Machine;
 use truexec_cuda::{Address, Stream};
 use truexec_plan::{Plan, Precision};
 
 const LAYOUTS: &str = "branches";
-
-/// What an executable is built from.
-pub struct Job<'a> {
-    /// What is to run.
-    pub plan: Arc<Plan>,
-    /// The compute capability whose instructions the kernels must keep to.
-    pub architecture: Option<u32>,
-    /// What [`Executable::save`] gave, perhaps in another release or on another GPU.
-    pub saved: Option<&'a [u8]>,
-    /// Whether a request waits for the build, so that tactics are estimated and not timed.
-    pub is_urgent: bool,
-    /// Takes a stage, the steps done, and all its steps.
-    pub progress: Progress<'a>,
-}
 
 /// A plan's weights and kernels on a GPU. Any number of contexts can run it at once.
 pub struct Executable {
@@ -57,7 +45,7 @@ impl Executable {
         let machine = Machine { sm_count, ..machine };
         let saved = job.saved.and_then(|bytes| Saved::decode(bytes).ok()).unwrap_or_default();
         let library = Library { device, target, saved: &saved };
-        progress("Preparing weights", 0, 0);
+        progress(Progress::new("Preparing weights", 0, 0));
         let weights = weights::upload(device, &plan)?;
 
         let mut tuner = Tuner::new(&plan, machine, &library);
@@ -82,7 +70,11 @@ impl Executable {
             tuner.remember();
         }
         let kernels = (0..plan.kernels.len()).into_par_iter().map(|position| tuner.chosen(position));
-        let kernels = kernels.collect::<Result<_>>()?;
+        let kernels: Vec<_> = kernels.collect::<Result<_>>()?;
+        for (position, kernel) in kernels.iter().enumerate().filter(|_| device.settings.logs) {
+            let (work, tiles) = (&plan.kernels[position].work, kernel.tiles_per_cta());
+            eprintln!("chosen\t{position}\t{work}\t{}\t{tiles} tiles/CTA", kernel.tactic);
+        }
         let choices =
             tuner.problems.iter().filter_map(|problem| Some((problem.key, problem.choice?.to_string())));
         let (choices, notes, branches) =
@@ -94,33 +86,6 @@ impl Executable {
         executable.notes.extend(device.cache.take_trouble());
         executable.notes.extend(device.ptx_note.get().cloned());
         Ok(executable)
-    }
-
-    /// How the kernel at this position is run.
-    pub fn tactic(&self, position: usize) -> String {
-        self.kernels[position].tactic.to_string()
-    }
-
-    /// The precision of the instructions that multiply in the kernel at this position.
-    pub fn executed_precision(&self, position: usize) -> Option<Precision> {
-        let planned = self.plan.kernels[position].precision?;
-        Some(self.machine.executed(self.kernels[position].tactic, planned))
-    }
-
-    /// What the user should know about the build.
-    pub fn notes(&self) -> &[String] {
-        &self.notes
-    }
-
-    /// The tactics and the compiled kernels, which make a later build quick.
-    pub fn save(&self) -> Vec<u8> {
-        let modules = self.kernels.iter().map(|kernel| &kernel.module).unique_by(|module| module.key);
-        let saved = Saved {
-            gpu: self.device.gpu.properties().name.clone(),
-            choices: self.choices.iter().map(|(key, choice)| Entry::new(key, choice.as_bytes())).collect(),
-            images: modules.map(|module| Entry::new(&module.key, &module.image)).collect(),
-        };
-        saved.encode_to_vec()
     }
 
     /// Binds every kernel to a workspace, and to the addresses of the inputs and then the outputs.
@@ -171,6 +136,35 @@ impl Executable {
             );
         }
         Ok(times[1] < times[0] || device.settings.checks_all)
+    }
+}
+
+impl truexec_backend::Executable for Executable {
+    fn tactic(&self, position: usize) -> String {
+        self.kernels[position].tactic.to_string()
+    }
+
+    fn executed_precision(&self, position: usize) -> Option<Precision> {
+        let planned = self.plan.kernels[position].precision?;
+        Some(self.machine.executed(self.kernels[position].tactic, planned))
+    }
+
+    fn notes(&self) -> Vec<String> {
+        self.notes.clone()
+    }
+
+    fn save(&self) -> Vec<u8> {
+        let modules = self.kernels.iter().map(|kernel| &kernel.module).unique_by(|module| module.key);
+        let saved = Saved {
+            gpu: self.device.gpu.properties().name.clone(),
+            choices: self.choices.iter().map(|(key, choice)| Entry::new(key, choice.as_bytes())).collect(),
+            images: modules.map(|module| Entry::new(&module.key, &module.image)).collect(),
+        };
+        saved.encode_to_vec()
+    }
+
+    fn session(self: Arc<Self>) -> Result<Box<dyn Session>> {
+        Ok(Box::new(Context::new(self)?))
     }
 }
 

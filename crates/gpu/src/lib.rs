@@ -1,7 +1,7 @@
 //! Internal to truexec: compiles, tunes and runs a plan on a GPU.
 //!
 //! A [`Device`] builds an [`Executable`]: the plan's weights, a tactic for each kernel, and the streams
-//! that the kernels are spread over. Each [`Context`] has the memory to run it, as one CUDA graph.
+//! that the kernels are spread over. Each of its sessions has the memory to run it, as one CUDA graph.
 
 mod branches;
 mod cache;
@@ -22,7 +22,6 @@ mod tune;
 mod weights;
 mod workspace;
 
-pub use context::{Context, Copies, Request, Timing};
 pub use device::Device;
-pub use executable::{Executable, Job};
+pub use executable::Executable;
 pub use roofline::{bandwidth, gemm_rate};

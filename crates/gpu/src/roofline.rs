@@ -2,9 +2,10 @@
 
 use crate::executable::Trial;
 use crate::timer::Timer;
-use crate::{Device, Executable, Job};
+use crate::{Device, Executable};
 use anyhow::Result;
 use std::sync::Arc;
+use truexec_backend::Job;
 use truexec_cuda::{DeviceBuffer, Stream};
 use truexec_ir::Builder;
 use truexec_plan::{Options, Precision};
@@ -36,13 +37,8 @@ pub fn gemm_rate(device: &Arc<Device>, precision: Precision) -> Result<f64> {
     let options = Options { precision: Some(precision), ..Options::default() };
     let plan = Arc::new(truexec_plan::compile(&builder.finish([("c".into(), c)]), &options)?);
 
-    let job = Job {
-        plan: plan.clone(),
-        architecture: None,
-        saved: None,
-        is_urgent: false,
-        progress: &|_, _, _| (),
-    };
+    let job =
+        Job { plan: plan.clone(), architecture: None, saved: None, is_urgent: false, progress: &|_| () };
     let (executable, trial) = (Executable::build(device, job)?, Trial::new(device, &plan)?);
     let (kernels, _quiet) = (executable.bind(&trial.workspace, &trial.ports)?, device.quiet());
     let graph = executable.branches.graph(&device.gpu, &kernels)?;

@@ -13,6 +13,7 @@ use rayon::prelude::*;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use truexec_backend::{OnProgress, Progress};
 use truexec_codegen::{Field, Generator, Machine, Tactic};
 use truexec_cuda::Stream;
 use truexec_plan::{Plan, Work};
@@ -20,9 +21,6 @@ use truexec_plan::{Plan, Work};
 const KIND: &str = "tactics";
 const CANDIDATES: usize = 14;
 const ROUNDS: usize = 3;
-
-/// Reports a stage, the steps done, and all its steps.
-pub type Progress<'a> = &'a (dyn Fn(&str, usize, usize) + Sync);
 
 /// The kernels that differ only in their addresses and scales, and so share a tactic.
 pub struct Problem {
@@ -94,7 +92,7 @@ impl<'a> Tuner<'a> {
     }
 
     /// Compiles, in parallel, all that tuning and running will need.
-    pub fn compile(&mut self, progress: Progress) -> Result<()> {
+    pub fn compile(&mut self, progress: OnProgress) -> Result<()> {
         let generator = self.generator();
         let sources_of = |problem: &Problem| {
             let kernel = &self.plan.kernels[problem.position];
@@ -108,7 +106,7 @@ impl<'a> Tuner<'a> {
         let sources = sources.iter().unique().sorted_by_key(|source| !source.len()).collect_vec();
         let done = AtomicUsize::new(0);
         let compile = |source: &&String| {
-            progress("Compiling", done.fetch_add(1, Ordering::Relaxed), sources.len());
+            progress(Progress::new("Compiling", done.fetch_add(1, Ordering::Relaxed), sources.len()));
             self.library.get(source)
         };
         self.modules = sources.iter().par_bridge().map(compile).collect::<Result<_>>()?;
@@ -116,7 +114,7 @@ impl<'a> Tuner<'a> {
     }
 
     /// Runs the plan once, and tunes each open problem when its turn comes.
-    pub fn tune(&mut self, stream: &Stream, addresses: &Addresses, progress: Progress) -> Result<()> {
+    pub fn tune(&mut self, stream: &Stream, addresses: &Addresses, progress: OnProgress) -> Result<()> {
         let device = self.library.device;
         let last = self
             .problems
@@ -124,7 +122,7 @@ impl<'a> Tuner<'a> {
             .rfind(|problem| problem.choice.is_none())
             .map_or(0, |last| last.position + 1);
         for position in 0..last {
-            progress("Tuning", position, last);
+            progress(Progress::new("Tuning", position, last));
             let number = self.problem_of[position];
             if self.problems[number].choice.is_none() {
                 let kernel = &self.plan.kernels[position];
@@ -187,8 +185,7 @@ impl<'a> Tuner<'a> {
         let times = unsafe { Timer::new(&device.gpu, stream)?.kernels(&bound.iter().collect_vec(), rounds) }?;
         let work = &self.plan.kernels[position].work;
         for (kernel, time) in kernels.iter().zip(&times).filter(|_| settings.logs) {
-            let (tactic, tiles) = (kernel.tactic, kernel.tiles_per_cta());
-            eprintln!("tuning\t{position}\t{work}\t{tactic}\t{tiles} tiles/CTA\t{:.2} us", time * 1e3);
+            eprintln!("tuning\t{position}\t{work}\t{}\t{:.2} us", kernel.tactic, time * 1e3);
         }
         let timed = kernels.iter().zip(times).map(|(candidate, ms)| Timed { candidate, ms });
         let finalists = finalists(timed, |kernel| {

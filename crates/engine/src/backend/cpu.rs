@@ -81,7 +81,9 @@ impl Session for CpuSession {
 
     fn collect(&mut self) -> Result<Timing> {
         let elapsed = self.finished.pop_front().context("no request is in flight")??;
-        Ok(Timing { compute_ms: milliseconds(elapsed), ..Timing::default() })
+        let mut timing = Timing::default();
+        timing.compute_ms = milliseconds(elapsed);
+        Ok(timing)
     }
 
     fn outputs(&mut self) -> Result<Vec<Tensor>> {

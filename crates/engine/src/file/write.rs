@@ -83,7 +83,7 @@ impl Payload {
         Ok(Prepared {
             shapes: shapes(&specialization.shapes),
             bound_inputs: bound.collect::<Result<_>>()?,
-            cache: self.add_bytes(specialization.compiled.executable.save()?)?,
+            cache: self.add_bytes(specialization.compiled.executable.save())?,
         })
     }
 }

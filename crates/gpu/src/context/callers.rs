@@ -17,7 +17,7 @@ impl Context {
     ///
     /// # Safety
     /// The stream and the memory must be this GPU's, of the plan's sizes, and valid until the inference is done.
-    pub unsafe fn enqueue(&mut self, stream: usize, addresses: &[Address]) -> Result<()> {
+    pub(super) unsafe fn enqueue_for_caller(&mut self, stream: usize, addresses: &[Address]) -> Result<()> {
         let known = self.calls.iter().position(|(known, _)| known == addresses);
         let graph = match known.and_then(|position| self.calls.remove(position)) {
             Some((_, None)) if addresses.iter().all(|address| address % VECTOR_BYTES == 0) => {
@@ -47,11 +47,5 @@ impl Context {
             }
             stream.record(&self.call_done)
         }
-    }
-
-    /// Waits for what [`Context::enqueue`] queued, and fails if an index was out of range.
-    pub fn synchronize(&mut self) -> Result<()> {
-        self.call_done.synchronize()?;
-        self.workspace.take_fault(&self.executable.plan)
     }
 }

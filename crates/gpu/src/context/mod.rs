@@ -1,51 +1,23 @@
 //! Runs an executable: one request's copies overlap with another's kernels, and events time each part.
 
 mod callers;
-mod kernels;
 
 use crate::Executable;
 use crate::kernel::Bound;
 use crate::region::Block;
+use crate::timer::Timer;
 use crate::workspace::{Ports, Workspace};
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, bail};
+use itertools::Itertools;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
+use truexec_backend::{Request, Session, Timing};
 use truexec_cuda::{Address, DeviceBuffer, Event, Graph, PinnedBuffer, Stream};
+use truexec_plan::{BufferId, Place};
+use truexec_summary::Transfers;
 use truexec_tensor::Tensor;
-
-/// Where a request's inputs are copied from, and its outputs to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Copies {
-    /// Nowhere: they stay on the GPU.
-    None,
-    /// Page-locked memory.
-    Pinned,
-    /// Ordinary memory, which the driver copies once more.
-    Pageable,
-}
-
-/// How one inference is run.
-#[derive(Clone, Copy, Debug)]
-pub struct Request {
-    /// What is copied.
-    pub copies: Copies,
-    /// Whether the kernels are launched as one graph.
-    pub as_graph: bool,
-    /// Whether the L2 cache is cleared first.
-    pub cold_cache: bool,
-}
-
-/// The milliseconds that the parts of a request took.
-#[derive(Clone, Copy, Debug)]
-#[allow(missing_docs, reason = "the names are the documentation")]
-pub struct Timing {
-    pub enqueue: f64,
-    pub copy_in: f64,
-    pub compute: f64,
-    pub copy_out: f64,
-}
 
 /// Memory for the inputs and outputs, and the kernels bound to it.
 struct Slot {
@@ -54,19 +26,42 @@ struct Slot {
     graph: Graph,
 }
 
-/// The events before and after the copy in, the kernels, and the copy out.
-type Marks = [[Event; 2]; 3];
+/// One of something for each stage of a request.
+struct Stages<T> {
+    copy_in: T,
+    compute: T,
+    copy_out: T,
+}
+
+impl<T> Stages<T> {
+    fn new(make: impl Fn() -> Result<T>) -> Result<Self> {
+        Ok(Self { copy_in: make()?, compute: make()?, copy_out: make()? })
+    }
+}
+
+/// The events around one stage.
+struct Interval {
+    start: Event,
+    end: Event,
+}
+
+impl Interval {
+    fn ms(&self) -> Result<f64> {
+        self.end.since(&self.start)
+    }
+}
+
+type Marks = Stages<Interval>;
 
 struct InFlight {
     marks: Marks,
-    copies: Copies,
+    transfers: Transfers,
     enqueue_ms: f64,
 }
 
 /// The memory and the streams to run one request at a time, with the next one queued.
 pub struct Context {
-    /// For copies in, kernels, and copies out.
-    streams: [Stream; 3],
+    streams: Stages<Stream>,
     ports: Ports,
     /// The second is made when two requests with copies are first in flight together.
     slots: Vec<Slot>,
@@ -77,8 +72,10 @@ pub struct Context {
     cache_filler: Option<DeviceBuffer>,
     in_flight: VecDeque<InFlight>,
     spare_marks: Vec<Marks>,
-    /// Whether the pinned memory has the latest inputs that the GPU lacks, and the latest outputs.
-    pinned_is_ahead: [bool; 2],
+    /// Whether the pinned memory has inputs that the first slot lacks.
+    has_pending_inputs: bool,
+    /// Whether the pinned memory has the latest outputs.
+    has_pinned_outputs: bool,
     /// Addresses that a caller gave, latest first, and their graph if they came twice.
     calls: VecDeque<(Vec<Address>, Option<Graph>)>,
     call_done: Event,
@@ -90,7 +87,7 @@ impl Context {
     pub fn new(executable: Arc<Executable>) -> Result<Self> {
         let (gpu, ports) = (&executable.device.gpu, Ports::of(&executable.plan));
         let mut context = Self {
-            streams: [Stream::new(gpu)?, Stream::new(gpu)?, Stream::new(gpu)?],
+            streams: Stages::new(|| Stream::new(gpu))?,
             pinned: PinnedBuffer::new(gpu, ports.bytes)?,
             workspace: Workspace::new(gpu, &executable.plan)?,
             call_done: Event::new(gpu)?,
@@ -101,7 +98,8 @@ impl Context {
             cache_filler: None,
             in_flight: VecDeque::new(),
             spare_marks: Vec::new(),
-            pinned_is_ahead: [false; 2],
+            has_pending_inputs: false,
+            has_pinned_outputs: false,
             calls: VecDeque::new(),
             executable,
         };
@@ -109,116 +107,33 @@ impl Context {
         Ok(context)
     }
 
-    /// Takes the plan's inputs, in order. No request may be in flight.
-    pub fn set_inputs(&mut self, inputs: &[Tensor]) -> Result<()> {
-        self.call_done.synchronize()?;
-        for (range, input) in self.ports.inputs.iter().zip(inputs) {
-            self.pinned.as_mut_slice()[range.clone()].copy_from_slice(input.bytes());
-        }
-        self.pageable.clear();
-        self.pinned_is_ahead[0] = true;
-        Ok(())
-    }
-
-    /// Starts an inference. At most one other may be in flight.
-    pub fn submit(&mut self, request: Request) -> Result<()> {
-        let has_copies = request.copies != Copies::None;
-        let number = usize::from(has_copies && !self.in_flight.is_empty() && self.latest_slot == 0);
-        let marks = self.make_ready(request, number)?;
-        let host = if request.copies == Copies::Pageable {
-            self.pageable.as_mut_ptr() as Address
-        } else {
-            self.pinned.address()
-        };
-        let ([inward, compute, outward], slot) = (&self.streams, &self.slots[number]);
-        let copy =
-            |stream: &Stream, [start, end]: &[Event; 2], to: Address, from: Address, span: Range<usize>| {
-                stream.record(start)?;
-                // SAFETY: both blocks hold the span, and neither changes or is freed while a request is in flight.
-                unsafe { stream.copy(to + span.start as Address, from + span.start as Address, span.len()) }?;
-                stream.record(end)
-            };
-
-        let started = Instant::now();
-        if has_copies {
-            copy(inward, &marks[0], slot.block.address(), host, Ports::span(&self.ports.inputs))?;
-            compute.wait(&marks[0][1])?;
-        }
-        if let Some(filler) = self.cache_filler.as_ref().filter(|_| request.cold_cache) {
-            compute.fill(filler, 0, filler.bytes(), 0)?;
-        }
-        compute.record(&marks[1][0])?;
-        // SAFETY: the slot is bound to memory that `self` owns, and dropping `self` waits for the streams.
-        unsafe {
-            match request.as_graph {
-                true => compute.replay(&slot.graph)?,
-                false => slot.kernels.iter().try_for_each(|kernel| kernel.launch(compute, true))?,
-            }
-        }
-        compute.record(&marks[1][1])?;
-        if has_copies {
-            outward.wait(&marks[1][1])?;
-            copy(outward, &marks[2], host, slot.block.address(), Ports::span(&self.ports.outputs))?;
-        }
-        let enqueue_ms = started.elapsed().as_secs_f64() * 1e3;
-
-        self.latest_slot = number;
-        self.pinned_is_ahead = [self.pinned_is_ahead[0] && number > 0, request.copies == Copies::Pinned];
-        self.in_flight.push_back(InFlight { marks, copies: request.copies, enqueue_ms });
-        Ok(())
-    }
-
-    /// Waits for the oldest request in flight.
-    pub fn collect(&mut self) -> Result<Timing> {
-        let InFlight { marks, copies, enqueue_ms } =
-            self.in_flight.pop_front().context("no request is in flight")?;
-        let has_copies = copies != Copies::None;
-        marks[if has_copies { 2 } else { 1 }][1].synchronize()?;
-        let time = |part: usize| {
-            if has_copies || part == 1 { marks[part][1].since(&marks[part][0]) } else { Ok(0.0) }
-        };
-        let timing = Timing { enqueue: enqueue_ms, copy_in: time(0)?, compute: time(1)?, copy_out: time(2)? };
-        self.spare_marks.push(marks);
-        self.workspace.take_fault(&self.executable.plan).map(|()| timing)
-    }
-
-    /// The outputs of the latest request. None may be in flight.
-    pub fn outputs(&self) -> Result<Vec<Tensor>> {
-        let output = |(port, range): (&truexec_plan::Port, &Range<usize>)| {
-            let bytes = match self.pinned_is_ahead[1] {
-                true => self.pinned.as_slice()[range.clone()].to_vec(),
-                false => self.slots[self.latest_slot].block.read(&self.streams[1], range.clone())?,
-            };
-            Tensor::from_bytes(port.dtype, port.shape.clone(), bytes)
-        };
-        self.executable.plan.outputs.iter().zip(&self.ports.outputs).map(output).collect()
-    }
-
     /// Does beforehand whatever a request needs only once, so that none of it is timed.
     fn make_ready(&mut self, request: Request, slot: usize) -> Result<Marks> {
         if slot == self.slots.len() {
             self.add_slot(Block::new(&self.executable.device.gpu, self.ports.bytes)?)?;
         }
-        match request.copies {
-            Copies::None => self.use_first_slot()?,
-            Copies::Pageable if self.pageable.is_empty() => self.pageable = self.pinned.as_slice().to_vec(),
+        match request.transfers {
+            Transfers::None => self.use_first_slot()?,
+            Transfers::Pageable if self.pageable.is_empty() => {
+                self.pageable = self.pinned.as_slice().to_vec()
+            }
             _ => {}
         }
         let gpu = &self.executable.device.gpu;
         if request.cold_cache && self.cache_filler.is_none() {
             self.cache_filler = Some(DeviceBuffer::new(gpu, 2 * gpu.properties().cache_bytes)?);
         }
-        let pair = || anyhow::Ok([Event::new(gpu)?, Event::new(gpu)?]);
-        self.spare_marks.pop().map_or_else(|| Ok([pair()?, pair()?, pair()?]), Ok)
+        let interval = || Ok(Interval { start: Event::new(gpu)?, end: Event::new(gpu)? });
+        self.spare_marks.pop().map_or_else(|| Stages::new(interval), Ok)
     }
 
     /// Leaves the latest inputs in the first slot, for work that copies nothing.
     fn use_first_slot(&mut self) -> Result<()> {
         let span = Ports::span(&self.ports.inputs);
-        if self.pinned_is_ahead[0] {
-            self.slots[0].block.write(&self.streams[1], span.start, &self.pinned.as_slice()[span])?;
+        if self.has_pending_inputs {
+            self.slots[0].block.write(&self.streams.compute, span.start, &self.pinned.as_slice()[span])?;
         }
-        (self.latest_slot, self.pinned_is_ahead) = (0, [false; 2]);
+        (self.latest_slot, self.has_pending_inputs, self.has_pinned_outputs) = (0, false, false);
         Ok(())
     }
 
@@ -235,10 +150,139 @@ impl Context {
     }
 }
 
+impl Session for Context {
+    fn set_inputs(&mut self, inputs: &[Tensor]) -> Result<()> {
+        self.call_done.synchronize()?;
+        for (range, input) in self.ports.inputs.iter().zip(inputs) {
+            self.pinned.as_mut_slice()[range.clone()].copy_from_slice(input.bytes());
+        }
+        self.pageable.clear();
+        self.has_pending_inputs = true;
+        Ok(())
+    }
+
+    fn submit(&mut self, request: Request) -> Result<()> {
+        let has_copies = request.transfers != Transfers::None;
+        let number = usize::from(has_copies && !self.in_flight.is_empty() && self.latest_slot == 0);
+        let marks = self.make_ready(request, number)?;
+        let host = if request.transfers == Transfers::Pageable {
+            self.pageable.as_mut_ptr() as Address
+        } else {
+            self.pinned.address()
+        };
+        let (Stages { copy_in, compute, copy_out }, slot) = (&self.streams, &self.slots[number]);
+        let copy = |stream: &Stream,
+                    Interval { start, end }: &Interval,
+                    to: Address,
+                    from: Address,
+                    span: Range<usize>| {
+            stream.record(start)?;
+            // SAFETY: both blocks hold the span, and neither changes or is freed while a request is in flight.
+            unsafe { stream.copy(to + span.start as Address, from + span.start as Address, span.len()) }?;
+            stream.record(end)
+        };
+
+        let started = Instant::now();
+        if has_copies {
+            copy(copy_in, &marks.copy_in, slot.block.address(), host, Ports::span(&self.ports.inputs))?;
+            compute.wait(&marks.copy_in.end)?;
+        }
+        if let Some(filler) = self.cache_filler.as_ref().filter(|_| request.cold_cache) {
+            compute.fill(filler, 0, filler.bytes(), 0)?;
+        }
+        compute.record(&marks.compute.start)?;
+        // SAFETY: the slot is bound to memory that `self` owns, and dropping `self` waits for the streams.
+        unsafe {
+            match request.cuda_graph {
+                true => compute.replay(&slot.graph)?,
+                false => slot.kernels.iter().try_for_each(|kernel| kernel.launch(compute, true))?,
+            }
+        }
+        compute.record(&marks.compute.end)?;
+        if has_copies {
+            copy_out.wait(&marks.compute.end)?;
+            copy(copy_out, &marks.copy_out, host, slot.block.address(), Ports::span(&self.ports.outputs))?;
+        }
+        let enqueue_ms = started.elapsed().as_secs_f64() * 1e3;
+
+        self.latest_slot = number;
+        self.has_pending_inputs &= number > 0;
+        self.has_pinned_outputs = request.transfers == Transfers::Pinned;
+        self.in_flight.push_back(InFlight { marks, transfers: request.transfers, enqueue_ms });
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Timing> {
+        let InFlight { marks, transfers, enqueue_ms } =
+            self.in_flight.pop_front().context("no request is in flight")?;
+        let mut timing = Timing::default();
+        if transfers == Transfers::None {
+            marks.compute.end.synchronize()?;
+        } else {
+            marks.copy_out.end.synchronize()?;
+            (timing.copy_in_ms, timing.copy_out_ms) = (marks.copy_in.ms()?, marks.copy_out.ms()?);
+        }
+        (timing.enqueue_ms, timing.compute_ms) = (enqueue_ms, marks.compute.ms()?);
+        self.spare_marks.push(marks);
+        self.workspace.take_fault(&self.executable.plan).map(|()| timing)
+    }
+
+    fn outputs(&mut self) -> Result<Vec<Tensor>> {
+        let output = |(port, range): (&truexec_plan::Port, &Range<usize>)| {
+            let bytes = match self.has_pinned_outputs {
+                true => self.pinned.as_slice()[range.clone()].to_vec(),
+                false => self.slots[self.latest_slot].block.read(&self.streams.compute, range.clone())?,
+            };
+            Tensor::from_bytes(port.dtype, port.shape.clone(), bytes)
+        };
+        self.executable.plan.outputs.iter().zip(&self.ports.outputs).map(output).collect()
+    }
+
+    fn profile(&mut self) -> Result<Vec<f64>> {
+        self.use_first_slot()?;
+        let timer = Timer::new(&self.executable.device.gpu, &self.streams.compute)?;
+        // SAFETY: `self` owns the memory. No kernel reads what it writes, so repeating one changes nothing.
+        let times = self.slots[0].kernels.iter().map(|kernel| unsafe { timer.kernels(&[kernel], 1) });
+        let times = times.flatten_ok().try_collect()?;
+        self.workspace.take_fault(&self.executable.plan).map(|()| times)
+    }
+
+    fn run_kernel(&mut self, position: usize) -> Result<()> {
+        self.use_first_slot()?;
+        // SAFETY: `self` owns the memory, and waits.
+        unsafe { self.slots[0].kernels[position].launch(&self.streams.compute, false) }?;
+        self.streams.compute.synchronize()?;
+        self.workspace.take_fault(&self.executable.plan)
+    }
+
+    fn read_buffer(&mut self, id: BufferId) -> Result<Vec<u8>> {
+        let buffer = &self.executable.plan[id];
+        let (block, start) = match buffer.place {
+            Place::Arena(offset) => (&self.workspace.intermediate(offset), 0),
+            Place::Output(position) => {
+                (&self.slots[self.latest_slot].block, self.ports.outputs[position].start)
+            }
+            _ => bail!("{id} is not written by an inference"),
+        };
+        block.read(&self.streams.compute, start..start + buffer.bytes())
+    }
+
+    unsafe fn enqueue(&mut self, stream: usize, inputs: &[Address], outputs: &[Address]) -> Result<()> {
+        // SAFETY: the caller gives the same promise.
+        unsafe { self.enqueue_for_caller(stream, &[inputs, outputs].concat()) }
+    }
+
+    fn synchronize(&mut self) -> Result<()> {
+        self.call_done.synchronize()?;
+        self.workspace.take_fault(&self.executable.plan)
+    }
+}
+
 impl Drop for Context {
     fn drop(&mut self) {
         // A failure here has been, or will be, reported by a call that can return it.
-        self.streams.iter().for_each(|stream| _ = stream.synchronize());
+        let Stages { copy_in, compute, copy_out } = &self.streams;
+        [copy_in, compute, copy_out].iter().for_each(|stream| _ = stream.synchronize());
         _ = self.call_done.synchronize();
     }
 }

@@ -1,0 +1,40 @@
+//! What a back end is asked to build, and how it reports on the way.
+
+use std::sync::Arc;
+use truexec_plan::Plan;
+
+/// What an executable is built from.
+pub struct Job<'a> {
+    /// What is to run.
+    pub plan: Arc<Plan>,
+    /// The compute capability, such as 80, whose instructions the kernels must keep to.
+    pub architecture: Option<u32>,
+    /// What [`crate::Executable::save`] gave for these shapes, perhaps in another release or on another GPU.
+    pub saved: Option<&'a [u8]>,
+    /// Whether a request waits for the build, which should then be quick before it is thorough.
+    pub is_urgent: bool,
+    /// Called from any thread.
+    pub progress: OnProgress<'a>,
+}
+
+/// What a build reports its progress to.
+pub type OnProgress<'a> = &'a (dyn Fn(Progress) + Send + Sync);
+
+/// How far a build or a load has come.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Progress<'a> {
+    /// What is being done, such as `Tuning`.
+    pub stage: &'a str,
+    /// The steps of the stage that are done.
+    pub done: usize,
+    /// All of its steps, or zero if they are not counted.
+    pub total: usize,
+}
+
+impl<'a> Progress<'a> {
+    /// A stage that has done `done` of `total` things. A total of zero means that they are not counted.
+    pub fn new(stage: &'a str, done: usize, total: usize) -> Self {
+        Self { stage, done, total }
+    }
+}

@@ -1,0 +1,81 @@
+//! Internal to truexec: the seam between engines and the devices that run their plans.
+//!
+//! A device builds a [`Job`] into an [`Executable`], which is one plan on that device. A [`Session`] is the memory
+//! of one execution context. Callers have checked names, types and shapes before anything here is called.
+
+mod job;
+mod request;
+
+pub use job::{Job, OnProgress, Progress};
+pub use request::{Request, Timing};
+
+use anyhow::{Result, bail};
+use std::sync::Arc;
+use truexec_error::ErrorKind;
+use truexec_plan::{BufferId, Precision};
+use truexec_tensor::Tensor;
+
+/// A plan's weights and kernels on a device. Any number of sessions can run it at once.
+pub trait Executable: Send + Sync {
+    /// The implementation of the plan's kernel at this position.
+    fn tactic(&self, kernel: usize) -> String;
+
+    /// The precision that the device's instructions multiply in here, if it may differ from the plan's.
+    fn executed_precision(&self, _kernel: usize) -> Option<Precision> {
+        None
+    }
+
+    /// What the user should know, such as that saved tactics were stale.
+    fn notes(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// What makes a later build quick.
+    fn save(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    /// Takes the memory for one more execution context.
+    fn session(self: Arc<Self>) -> Result<Box<dyn Session>>;
+}
+
+/// The memory to run one request at a time, with the next one queued.
+pub trait Session: Send {
+    /// Takes the plan's inputs, in order, and leaves them on the device. No request is in flight.
+    fn set_inputs(&mut self, inputs: &[Tensor]) -> Result<()>;
+
+    /// Starts an inference. At most one other is in flight.
+    fn submit(&mut self, request: Request) -> Result<()>;
+
+    /// Waits for the oldest request in flight, of which there is one.
+    fn collect(&mut self) -> Result<Timing>;
+
+    /// The outputs of the last request. None is in flight.
+    fn outputs(&mut self) -> Result<Vec<Tensor>>;
+
+    /// Runs one inference, and returns the milliseconds of each kernel.
+    fn profile(&mut self) -> Result<Vec<f64>>;
+
+    /// Runs one kernel to its end, on the buffers as they are.
+    fn run_kernel(&mut self, kernel: usize) -> Result<()>;
+
+    /// The contents of an output or of a buffer in the arena.
+    fn read_buffer(&mut self, id: BufferId) -> Result<Vec<u8>>;
+
+    /// Queues an inference on the caller's CUDA stream and device memory, given in the plan's order.
+    ///
+    /// # Safety
+    /// The stream and the memory must be this GPU's, of the plan's sizes, and valid until the inference is done.
+    unsafe fn enqueue(&mut self, _stream: usize, _inputs: &[u64], _outputs: &[u64]) -> Result<()> {
+        bail!(
+            ErrorKind::BadInput.error(
+                "device memory needs an engine on a GPU, and this one runs on the CPU; pass host tensors"
+            )
+        )
+    }
+
+    /// Waits for what `enqueue` queued, and fails if an index was out of range.
+    fn synchronize(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
