@@ -1,15 +1,17 @@
 //! The planner's steps, in order.
 
 use crate::layout::{Arrangement, Layout};
+use crate::limits::{check_concatenations, check_extents};
 use crate::lower::Lowering;
 use crate::operands::Operands;
-use crate::precision::{feeds_a_gemm, needs_exact_division, storage_types};
+use crate::precision::Precisions;
 use crate::rewrite::{Rewritten, rewrite};
 use crate::schedule::schedule;
 use crate::sites::Sites;
+use crate::storage::{Storage, feeds_a_gemm};
 use crate::{Action, BufferId, Kernel, Options, Place, Plan, Port, Program, Register, arena};
-use anyhow::{Result, ensure};
-use itertools::{Either, Itertools};
+use anyhow::Result;
+use itertools::Itertools;
 use std::collections::{HashMap, HashSet};
 use truexec_ir::{Constant, Graph, Op, ScalarOp, Value};
 use truexec_tensor::DType;
@@ -17,25 +19,28 @@ use truexec_tensor::DType;
 /// Turns a graph into kernels and buffers.
 pub fn compile(graph: &Graph, options: &Options) -> Result<Plan> {
     check_concatenations(graph)?;
-    let divides_exactly = needs_exact_division(graph);
-    let Rewritten { graph, model_flops } = &rewrite(graph, options, divides_exactly)?;
-    let storage = &storage_types(graph, options);
+    let divides_exactly = Precisions::new(graph, options).needs_exact_division();
+    let Rewritten { graph, model_flops, near_misses } = &rewrite(graph, options, divides_exactly)?;
+    let precisions = &Precisions::new(graph, options);
+    let storage = &Storage::choose(precisions);
     let sites = &Sites::find(graph);
 
     let mut layout = Layout::new(graph);
-    place_concatenations(&mut layout, sites, storage);
-    let mut operands = Operands { layout: &mut layout, sites, storage, options };
+    place_concatenations(&mut layout, sites, &storage.types);
+    let mut operands = Operands { layout: &mut layout, sites, storage: &storage.types, precisions };
     let anchors = graph.values().filter(|&value| sites.get(value).is_some_and(|site| site.anchor == value));
     let problems = &anchors.map(|anchor| (anchor, operands.problem(anchor))).collect();
-    let schedule = &schedule(&mut layout, sites, storage, options);
+    let schedule = &schedule(&mut layout, sites, storage);
 
-    let lowering = Lowering { layout: &layout, sites, schedule, options, problems, model_flops };
-    let mut kernels: Vec<_> =
-        schedule.kernels.iter().map(|(&id, roots)| (id.is_runtime, lowering.kernel(id, roots))).collect();
-    drop_unread(&mut kernels, &layout);
-    let (kernels, setup): (Vec<_>, _) = kernels.into_iter().partition_map(|(is_runtime, kernel)| {
-        if is_runtime { Either::Left(kernel) } else { Either::Right(kernel) }
+    let lowering = Lowering { layout: &layout, sites, schedule, precisions, problems, model_flops };
+    let [mut setup, mut kernels] = [false, true].map(|is_runtime| {
+        let scheduled = schedule.kernels.iter().filter(|(id, _)| id.is_runtime == is_runtime);
+        scheduled.map(|(&id, roots)| lowering.kernel(id, roots)).collect_vec()
     });
+    let mut read = HashSet::new();
+    drop_unread(&mut kernels, &mut read, &layout);
+    drop_unread(&mut setup, &mut read, &layout);
+    kernels.iter().try_for_each(check_extents)?;
     let kernels = kernels.into_iter().flat_map(with_few_stores).collect();
     let ports = |named: &[(String, Value)]| {
         let port = |(name, value): &(String, Value)| Port {
@@ -55,27 +60,11 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<Plan> {
         narrowed: Vec::new(),
         is_approximate: options.is_narrow(),
         divides_exactly,
+        near_misses: near_misses.clone(),
     };
     plan.narrowed = narrowed_weights(&plan, &layout);
     arena::pack(&mut plan);
     Ok(plan)
-}
-
-/// Each part is written to each of its places, and a few nodes that double a tensor make any number of those.
-fn check_concatenations(graph: &Graph) -> Result<()> {
-    const MAX_PARTS: usize = 1 << 17;
-    let mut parts = Vec::with_capacity(graph.nodes.len());
-    for node in &graph.nodes {
-        let count =
-            if let Op::Concat(_) = node.op { node.inputs.iter().map(|part| parts[part.0]).sum() } else { 1 };
-        ensure!(
-            count <= MAX_PARTS,
-            "node `{}` joins {count} parts, and the limit is {MAX_PARTS}; repeat a tensor with Tile",
-            node.origins.join(", ")
-        );
-        parts.push(count);
-    }
-    Ok(())
 }
 
 /// Concatenations are placed before anything else, so that their parts are only ever written in place.
@@ -93,10 +82,10 @@ fn place_concatenations(layout: &mut Layout, sites: &Sites, storage: &[DType]) {
     }
 }
 
-/// Removes the stores that nothing reads, and the kernels that are left without any.
-fn drop_unread(kernels: &mut Vec<(bool, Kernel)>, layout: &Layout) {
-    let mut read = HashSet::new();
-    for (_, kernel) in kernels.iter_mut().rev() {
+/// Removes the stores that nothing reads, and the kernels that are left without any. `read` has what later
+/// kernels read, and gains what these do.
+fn drop_unread(kernels: &mut Vec<Kernel>, read: &mut HashSet<BufferId>, layout: &Layout) {
+    for kernel in kernels.iter_mut().rev() {
         let is_needed = |buffer: &BufferId| {
             read.contains(buffer) || matches!(layout.buffers[buffer.0].place, Place::Output(_))
         };
@@ -107,7 +96,7 @@ fn drop_unread(kernels: &mut Vec<(bool, Kernel)>, layout: &Layout) {
             read.extend(kernel.reads());
         }
     }
-    kernels.retain(|(_, kernel)| !kernel.writes().is_empty());
+    kernels.retain(|kernel| !kernel.writes().is_empty());
 }
 
 /// Each store takes an address, and a GPU bounds a kernel's parameters. So a kernel that writes a tensor to

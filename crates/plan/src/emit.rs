@@ -1,6 +1,7 @@
 //! Writes the program of one kernel.
 
 use crate::layout::{Layout, Location};
+use crate::schedule::Schedule;
 use crate::sites::{Site, Sites};
 use crate::{Action, COLUMN, Instruction, Program, Register, register_type};
 use itertools::Itertools;
@@ -11,7 +12,7 @@ use truexec_tensor::DType;
 pub struct Emitter<'a> {
     layout: &'a Layout<'a>,
     sites: &'a Sites,
-    homes: &'a [Option<Location>],
+    schedule: &'a Schedule,
     program: Program,
     registers: HashMap<(Value, Site), Register>,
     known: HashMap<Instruction, Register>,
@@ -21,9 +22,9 @@ pub struct Emitter<'a> {
 }
 
 impl<'a> Emitter<'a> {
-    pub fn new(layout: &'a Layout, sites: &'a Sites, homes: &'a [Option<Location>]) -> Self {
+    pub fn new(layout: &'a Layout, sites: &'a Sites, schedule: &'a Schedule) -> Self {
         let (program, registers, known, computed) = Default::default();
-        Self { layout, sites, homes, program, registers, known, subscripts: 0, computed }
+        Self { layout, sites, schedule, program, registers, known, subscripts: 0, computed }
     }
 
     /// Takes the instructions so far that lead to a store or to `result`.
@@ -57,7 +58,7 @@ impl<'a> Emitter<'a> {
     pub fn read(&mut self, value: Value, site: &Site) -> Register {
         let is_here = self.sites.get(value) == Some(site);
         let is_number = self.layout.graph.uniform_value(value).is_some();
-        match &self.homes[value.0] {
+        match &self.schedule.homes[value.0] {
             Some(home) if !is_here && !is_number => self.load(home, &site.coordinates),
             _ => self.compute(value, site),
         }
@@ -99,12 +100,14 @@ impl<'a> Emitter<'a> {
                 let subscripts =
                     operands.iter().zip(sizes).map(|(&operand, &size)| self.subscript(operand, size));
                 let point = at.iter().cloned().chain(subscripts).collect_vec();
-                let table = self.homes[node.inputs[0].0].as_ref().expect("a table has a home");
+                let table = self.schedule.homes[node.inputs[0].0].as_ref().expect("a table has a home");
                 self.load(table, &coordinates.iter().map(|index| index.at(&point)).collect_vec())
             }
             (&Op::Reduce(op), _) => self.push(Action::Reduce(op, operands[0]), dtype),
             _ => self.push(Action::Accumulator, dtype),
         };
+        let rounding = self.schedule.roundings[value.0];
+        let register = rounding.map_or(register, |dtype| self.convert(ScalarOp::Cast, register, dtype));
         self.computed.insert(value);
         self.registers.insert((value, site.clone()), register);
         register

@@ -5,7 +5,8 @@
 //! | module | decides |
 //! |---|---|
 //! | `rewrite` | an equivalent graph whose matmuls and convolutions suit the kernels |
-//! | `precision` | the type of each GEMM's operands, and how wide each tensor is stored |
+//! | `positions`, `precision` | which values must stay exact, and the type of each GEMM's operands |
+//! | `storage` | how wide each tensor is stored |
 //! | `sites` | which kernel could compute each node on its way |
 //! | `layout`, `operands` | where outputs, concatenations and the operands of GEMMs lie |
 //! | `schedule` | which other nodes are stored, and which are computed again where they are read |
@@ -17,15 +18,18 @@ mod compile;
 mod emit;
 mod kernel;
 mod layout;
+mod limits;
 mod lower;
 mod operands;
 mod options;
 mod plan;
+mod positions;
 mod precision;
 mod program;
 mod rewrite;
 mod schedule;
 mod sites;
+mod storage;
 
 pub use compile::compile;
 pub use kernel::{
@@ -33,6 +37,6 @@ pub use kernel::{
     Work,
 };
 pub use options::Options;
-pub use plan::{ALIGNMENT, Buffer, BufferId, Place, Plan, Port};
+pub use plan::{ALIGNMENT, Buffer, BufferId, NearMiss, Place, Plan, Port};
 pub use program::{Action, BATCH, COLUMN, Domain, Instruction, Program, ROW, Register, register_type};
 pub use truexec_tensor::Precision;

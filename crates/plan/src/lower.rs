@@ -2,10 +2,10 @@
 
 use crate::emit::Emitter;
 use crate::layout::Layout;
-use crate::precision::fallback;
+use crate::precision::Precisions;
 use crate::schedule::{KernelId, Root, Schedule, score_site};
 use crate::sites::Sites;
-use crate::{Fused, Kernel, Options, Precision, Program, Work};
+use crate::{Fused, Kernel, Precision, Program, Work};
 use itertools::Itertools;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ pub struct Lowering<'a> {
     pub layout: &'a Layout<'a>,
     pub sites: &'a Sites,
     pub schedule: &'a Schedule,
-    pub options: &'a Options,
+    pub precisions: &'a Precisions<'a>,
     pub problems: &'a HashMap<Value, Work>,
     pub model_flops: &'a HashMap<Arc<str>, u64>,
 }
@@ -24,7 +24,7 @@ pub struct Lowering<'a> {
 impl Lowering<'_> {
     pub fn kernel(&self, id: KernelId, roots: &[Root]) -> Kernel {
         let (graph, anchor) = (self.layout.graph, id.anchor);
-        let mut emitter = Emitter::new(self.layout, self.sites, &self.schedule.homes);
+        let mut emitter = Emitter::new(self.layout, self.sites, self.schedule);
         let mut work = match id.is_copy {
             true => {
                 Work::Fused(Fused { rows: graph[anchor].elements(), columns: 1, program: Program::default() })
@@ -58,7 +58,7 @@ impl Lowering<'_> {
         let flops = if id.is_copy { 0 } else { self.flops(anchor) };
         let is_fp32 = flops > 0 && crate::register_type(graph[anchor].dtype) == DType::F32;
         let precision = work.problem().precision().or(is_fp32.then_some(Precision::Fp32));
-        let fallback = if flops > 0 { fallback(graph, anchor, precision, self.options) } else { None };
+        let fallback = if flops > 0 { self.precisions.fallback(anchor, precision) } else { None };
         Kernel { bytes: work.bytes(&self.layout.buffers), work, origins, flops, precision, fallback }
     }
 

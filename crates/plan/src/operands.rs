@@ -1,10 +1,10 @@
 //! Describes each anchor's problem: finds its operands where they already lie, or has them written anew.
 
 use crate::layout::{Arrangement, Layout, Location, ROW_ALIGNMENT};
-use crate::precision::gemm_precision;
+use crate::precision::Precisions;
 use crate::sites::{Sites, domain, image_coordinates, matrix_coordinates};
 use crate::{
-    Attention, BATCH, BufferId, COLUMN, COLUMN_GROUP, Domain, Fused, Heads, Matrix, Options, Place, Precision,
+    Attention, BATCH, BufferId, COLUMN, COLUMN_GROUP, Domain, Fused, Heads, Matrix, Place, Precision,
 };
 use crate::{Gemm, Program, ROW, Rows, Scan, Scatter, Sort, Window, Work};
 use truexec_ir::{Index, Op, Value, WindowAxis};
@@ -17,7 +17,7 @@ pub struct Operands<'a, 'graph> {
     pub layout: &'a mut Layout<'graph>,
     pub sites: &'a Sites,
     pub storage: &'a [DType],
-    pub options: &'a Options,
+    pub precisions: &'a Precisions<'a>,
 }
 
 /// What a kernel needs of an operand.
@@ -39,7 +39,7 @@ impl Operands<'_, '_> {
         let graph = self.layout.graph;
         let node = &graph[anchor];
         let has_mma = matches!(node.op, Op::MatMul | Op::Conv { .. } | Op::Attention { .. });
-        match (&node.op, has_mma.then(|| gemm_precision(graph, anchor, self.options)).flatten()) {
+        match (&node.op, has_mma.then(|| self.precisions.gemm(anchor)).flatten()) {
             (Op::MatMul, Some(precision)) => Work::Gemm(self.matmul(anchor, precision)),
             (Op::Conv { window, .. }, Some(precision)) => Work::Gemm(self.conv(anchor, precision, window)),
             (&Op::Attention { zero_if_masked }, Some(precision)) => {

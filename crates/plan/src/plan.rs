@@ -25,6 +25,19 @@ pub struct Plan {
     pub is_approximate: bool,
     /// Whether `Div` must be correctly rounded even so, because a quotient is cut to a whole number.
     pub divides_exactly: bool,
+    /// The attentions and norms that run slower than they might.
+    pub near_misses: Vec<NearMiss>,
+}
+
+/// A part of the model that is close to a pattern, but was not rewritten.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct NearMiss {
+    /// What did not happen, such as `attention is not fused`.
+    pub outcome: &'static str,
+    /// The model's node at which the pattern ends, quoted.
+    pub node: String,
+    /// The first condition that fails.
+    pub reason: String,
 }
 
 /// An input or an output.
@@ -129,6 +142,13 @@ impl fmt::Display for Plan {
             writeln!(formatter, "{}: {} x {}, {place}", BufferId(id), buffer.elements, buffer.dtype)?;
         }
         self.setup.iter().try_for_each(|kernel| write!(formatter, "setup {kernel}"))?;
-        self.kernels.iter().try_for_each(|kernel| write!(formatter, "{kernel}"))
+        self.kernels.iter().try_for_each(|kernel| write!(formatter, "{kernel}"))?;
+        self.near_misses.iter().try_for_each(|miss| writeln!(formatter, "near miss: {miss}"))
+    }
+}
+
+impl fmt::Display for NearMiss {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} at {}: {}", self.outcome, self.node, self.reason)
     }
 }

@@ -4,11 +4,12 @@
 
 use crate::layout::{Arrangement, Layout, Location};
 use crate::sites::{Site, Sites, coordinates_in_order, domain, matrix_coordinates};
-use crate::{COLUMN, Domain, Options, Place, ROW};
+use crate::storage::Storage;
+use crate::{COLUMN, Domain, Place, ROW, register_type};
 use itertools::Itertools;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
-use truexec_ir::{Graph, Index, Op, ScalarOp, Value};
+use truexec_ir::{Graph, Index, Node, Op, ScalarOp, Value};
 use truexec_tensor::DType;
 
 /// Storing an element and loading it again takes about as long as this many operations.
@@ -17,8 +18,6 @@ const STORE_COST: usize = 24;
 const LAUNCH_COST: usize = 1 << 20;
 /// Bounds what one node may bring into a program, and with it the compiler's time and stack.
 const MAX_INLINED: usize = 96;
-/// A lookup table of at least this many elements is a weight, and is stored as narrow as the others.
-const MIN_TABLE_ELEMENTS: usize = 1 << 16;
 
 /// Tells kernels apart. A node that is both an anchor and copied has two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -41,6 +40,9 @@ pub struct Schedule {
     pub kernels: BTreeMap<KernelId, Vec<Root>>,
     /// Where kernels other than its own load each node. Without a home, they compute it.
     pub homes: Vec<Option<Location>>,
+    /// The type that each node is rounded to as soon as it is computed, because some reader loads it in that type.
+    /// So all readers see the same bits, in whatever kernel they are.
+    pub roundings: Vec<Option<DType>>,
 }
 
 /// A kernel's need for a node, at a site.
@@ -56,8 +58,7 @@ struct Scheduler<'a, 'graph> {
     graph: &'graph Graph,
     layout: &'a mut Layout<'graph>,
     sites: &'a Sites,
-    storage: &'a [DType],
-    options: &'a Options,
+    storage: &'a Storage,
     costs: Vec<usize>,
     demands: Vec<HashSet<Demand>>,
     is_table: Vec<bool>,
@@ -73,23 +74,21 @@ pub fn score_site(graph: &Graph, attention: Value) -> Site {
     Site { anchor, coordinates: matrix_coordinates(scores, domain) }
 }
 
-pub fn schedule<'a>(
-    layout: &mut Layout<'a>,
-    sites: &Sites,
-    storage: &[DType],
-    options: &Options,
-) -> Schedule {
+pub fn schedule<'a>(layout: &mut Layout<'a>, sites: &Sites, storage: &Storage) -> Schedule {
     let (graph, count) = (layout.graph, layout.graph.nodes.len());
     let mut scheduler = Scheduler {
         graph,
         layout,
         sites,
         storage,
-        options,
         costs: inlining_costs(graph, sites),
         demands: vec![HashSet::new(); count],
         is_table: vec![false; count],
-        schedule: Schedule { kernels: BTreeMap::new(), homes: vec![None; count] },
+        schedule: Schedule {
+            kernels: BTreeMap::new(),
+            homes: vec![None; count],
+            roundings: vec![None; count],
+        },
     };
     graph.values().rev().for_each(|value| scheduler.visit(value));
     scheduler.schedule
@@ -124,6 +123,7 @@ impl Scheduler<'_, '_> {
             && self.layout.stores[value.0].iter().any(is_copied);
         let is_read = self.is_table[value.0] || is_copied || !outside.is_empty();
         self.schedule.homes[value.0] = if is_read { self.home(value, &outside, is_copied) } else { None };
+        self.choose_rounding(value);
         if self.schedule.homes[value.0].is_none() {
             computed.extend(outside);
         }
@@ -147,6 +147,19 @@ impl Scheduler<'_, '_> {
                 };
                 self.demands[input.0].insert(Demand { site, points, ..demand });
             }
+        }
+    }
+
+    /// A narrow home rounds `value`. If that is a view or a concatenation, what it copies is rounded in its place.
+    fn choose_rounding(&mut self, value: Value) {
+        let (node, roundings) = (&self.graph[value], &mut self.schedule.roundings);
+        let home = self.schedule.homes[value.0].as_ref().map(|home| self.layout.buffer(home).dtype);
+        let rounding = home.filter(|&dtype| dtype != register_type(dtype) && dtype.size() > 1);
+        // What is given has no computation to round, and all its readers load it from one home.
+        roundings[value.0] = rounding.or(roundings[value.0]).filter(|_| self.layout.given[value.0].is_none());
+        if let (Some(dtype), Op::View { .. } | Op::Concat(_)) = (roundings[value.0], &node.op) {
+            let sources = node.inputs.iter().filter(|source| self.storage.types[source.0] == dtype);
+            sources.for_each(|source| roundings[source.0] = Some(dtype));
         }
     }
 
@@ -189,7 +202,7 @@ impl Scheduler<'_, '_> {
     }
 
     fn home(&mut self, value: Value, demands: &[Demand], is_copied: bool) -> Option<Location> {
-        let (node, dtype) = (&self.graph[value], self.storage[value.0]);
+        let (node, dtype) = (&self.graph[value], self.storage.types[value.0]);
         if node.is_constant
             && let Some(home) = self.rearranged_weights(value, demands)
         {
@@ -200,9 +213,11 @@ impl Scheduler<'_, '_> {
         if self.sites.scores.contains(&value) || matches!(node.op, Op::View { .. } | Op::Iota) && !is_table {
             return None;
         }
+        // Arithmetic on 16-bit floats is done in FP32, so only some nodes are exact in their own type.
+        let is_rounded = node.is_constant || matches!(node.op, Op::Input(_) | Op::Map(ScalarOp::Cast));
         let is_exact = |location: &&Location| {
-            let buffer = self.layout.buffer(location);
-            buffer.dtype.size() >= dtype.size() || buffer.dtype == node.dtype
+            let held = self.layout.buffer(location).dtype;
+            held == dtype || held.size() > dtype.size() || held == node.dtype && is_rounded
         };
         if let Some(location) = self.layout.locations(value).find(is_exact) {
             return Some(location.clone());
@@ -214,15 +229,13 @@ impl Scheduler<'_, '_> {
 
     /// A narrow copy of a lookup table, or a depthwise filter with its channels side by side.
     fn rearranged_weights(&mut self, value: Value, demands: &[Demand]) -> Option<Location> {
-        let node = &self.graph[value];
-        if self.is_table[value.0] && node.dtype == DType::F32 && node.elements() >= MIN_TABLE_ELEMENTS {
-            let dtype = self.options.float_precision(node, node.dtype).operand_type();
+        let (node, dtype) = (&self.graph[value], self.storage.types[value.0]);
+        if dtype.size() < node.dtype.size() {
             // A table that is also a GEMM's weights has such a copy already.
             let tied =
                 self.layout.locations(value).find(|&at| self.layout.buffer(at).dtype == dtype).cloned();
             let arrangement = Arrangement::row_major(&node.shape);
-            return (dtype != node.dtype)
-                .then(|| tied.unwrap_or_else(|| self.layout.allocate(value, dtype, arrangement)));
+            return Some(tied.unwrap_or_else(|| self.layout.allocate(value, dtype, arrangement)));
         }
         let is_filter = |demand: &Demand| {
             let at = &demand.site.coordinates;
@@ -234,7 +247,7 @@ impl Scheduler<'_, '_> {
         };
         let is_computed_view = matches!(node.op, Op::View { .. });
         (!is_computed_view && demands.iter().any(|demand| demand.at_runtime && is_filter(demand)))
-            .then(|| self.layout.allocate(value, self.storage[value.0], Arrangement::Dense(0)))
+            .then(|| self.layout.allocate(value, dtype, Arrangement::Dense(0)))
     }
 
     fn is_worth_inlining(&self, value: Value, demands: &[Demand]) -> bool {
@@ -244,9 +257,17 @@ impl Scheduler<'_, '_> {
         {
             return false;
         }
+        // A compiler contracts to FMAs as it sees fit, so two kernels need not get the same last bit.
+        let is_arithmetic = matches!(node.op, Op::Map(ScalarOp::Add | ScalarOp::Sub | ScalarOp::Mul));
+        if is_arithmetic && self.storage.is_compared[value.0] {
+            let anchors = demands.iter().map(|demand| &demand.site).chain(self.sites.get(value));
+            if !anchors.map(|site| site.anchor).all_equal() {
+                return false;
+            }
+        }
         let cost = match self.sites.get(value) {
-            Some(site) if self.follows_from_stored(value, site.anchor, 3) => 2,
-            Some(site) if self.follows_from_statistics(value, site.anchor, 6) => 4,
+            Some(site) if self.follows_from_stored(value, site.anchor) => 2,
+            Some(site) if self.follows_from_statistics(value, site.anchor) => 4,
             Some(_) => return false,
             None => self.costs[value.0],
         };
@@ -259,35 +280,50 @@ impl Scheduler<'_, '_> {
 
     /// Whether a few steps lead from what the kernel of `anchor` stores anyway, or could store in a
     /// single byte, to `value`.
-    fn follows_from_stored(&self, value: Value, anchor: Value, steps: usize) -> bool {
-        let node = &self.graph[value];
-        let is_at_hand = |&input: &Value| {
-            self.graph[input].is_constant
-                || !self.layout.stores[input.0].is_empty()
+    fn follows_from_stored(&self, value: Value, anchor: Value) -> bool {
+        let is_step = |node: &Node| matches!(node.op, Op::Map(_) | Op::View { .. });
+        self.follows(value, anchor, 3, &is_step, &|input, user| {
+            !self.layout.stores[input.0].is_empty()
                 || self.demands[input.0].iter().any(|demand| demand.site.anchor != anchor)
-                || self.graph[input].dtype.size() == 1 && node.dtype.size() > 1
-                || steps > 1 && self.follows_from_stored(input, anchor, steps - 1)
-        };
-        let is_own = self.sites.get(value).is_some_and(|site| site.anchor == anchor);
-        is_own && matches!(node.op, Op::Map(_) | Op::View { .. }) && node.inputs.iter().all(is_at_hand)
+                || self.graph[input].dtype.size() == 1 && user.dtype.size() > 1
+        })
     }
 
     /// Whether a few steps lead to `value` from a GEMM's operand and the statistics of its rows, as from
     /// those of a folded norm. The kernel of `anchor` then stores one number for each row, and no more.
-    fn follows_from_statistics(&self, value: Value, anchor: Value, steps: usize) -> bool {
-        let (node, own) = (&self.graph[value], &self.graph[anchor]);
-        let is_own = |value: Value| self.sites.get(value).is_some_and(|site| site.anchor == anchor);
-        let is_at_hand = |&input: &Value| match &self.graph[input] {
-            node if node.is_constant => true,
-            node if is_own(input) && matches!(node.op, Op::View { .. }) => {
-                self.graph[node.inputs[0]].elements() == own.elements()
+    fn follows_from_statistics(&self, value: Value, anchor: Value) -> bool {
+        let (graph, rows) = (self.graph, self.graph[anchor].elements());
+        let is_step = |node: &Node| matches!(node.op, Op::Map(_)) && node.elements() > rows;
+        let is_at_hand = |input: Value, _: &Node| match self.is_in_kernel(input, anchor) {
+            true => {
+                matches!(graph[input].op, Op::View { .. }) && graph[graph[input].inputs[0]].elements() == rows
             }
-            _ if !is_own(input) => self.is_operand(input),
-            _ => steps > 1 && self.follows_from_statistics(input, anchor, steps - 1),
+            false => self.is_operand(input),
         };
-        matches!((&own.op, &node.op), (Op::Reduce(_), Op::Map(_)))
-            && node.elements() > own.elements()
-            && node.inputs.iter().all(is_at_hand)
+        matches!(graph[anchor].op, Op::Reduce(_)) && self.follows(value, anchor, 6, &is_step, &is_at_hand)
+    }
+
+    /// Whether at most `steps` nodes of the kernel of `anchor` lead to `value` from constants and from inputs that
+    /// are at hand for their user.
+    fn follows(
+        &self,
+        value: Value,
+        anchor: Value,
+        steps: usize,
+        is_step: &impl Fn(&Node) -> bool,
+        is_at_hand: &impl Fn(Value, &Node) -> bool,
+    ) -> bool {
+        let node = &self.graph[value];
+        let is_reached = |&input: &Value| {
+            self.graph[input].is_constant
+                || is_at_hand(input, node)
+                || self.follows(input, anchor, steps - 1, is_step, is_at_hand)
+        };
+        steps > 0 && self.is_in_kernel(value, anchor) && is_step(node) && node.inputs.iter().all(is_reached)
+    }
+
+    fn is_in_kernel(&self, value: Value, anchor: Value) -> bool {
+        self.sites.get(value).is_some_and(|site| site.anchor == anchor)
     }
 
     /// Whether `value`, or what it is a cast of, has its place before any demand for it is known.

@@ -1,86 +1,141 @@
 //! Recognizes `softmax(f(queries * keys^T)) * values`, where `f` is any elementwise function.
 
-use super::{Pass, viewed_in_order};
-use crate::precision::gemm_precision;
-use crate::{Options, Precision};
+use super::{Pass, uncast, viewed_in_order};
+use crate::{Precision, register_type};
 use anyhow::Result;
 use std::collections::BTreeSet;
 use truexec_ir::{Graph, Index, Op, ReduceOp, ScalarOp, Value};
+use truexec_tensor::DType;
 
 /// Wider heads do not fit the kernels' registers, and run as two matmuls.
-const MAX_HEAD_CHANNELS: usize = 256;
+const MAX_HEAD_DIM: usize = 256;
 /// How many nodes may lie between the first matmul and the softmax.
 pub const MAX_SCORE_NODES: usize = 24;
 
-pub fn fuse(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<Value>> {
+pub fn fuse(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
     let (old, node) = (pass.old, &pass.old[value]);
     if node.op != Op::MatMul || node.is_constant {
         return Ok(None);
     }
-    let mut pattern = Pattern { graph: old, inside: BTreeSet::new(), searched: BTreeSet::new() };
-    let Some((scores, zero_if_masked)) = pattern.softmax_input(node.inputs[0]) else { return Ok(None) };
-    let Some(product) = pattern.product(scores, MAX_SCORE_NODES) else { return Ok(None) };
-
-    let is_private = |inner: &Value| {
-        let stays_inside = |user: &Value| *user == value || pattern.inside.contains(user);
-        !pass.is_output[inner.0] && pass.users[inner.0].iter().all(stays_inside)
+    let Match { qk, scores, zero_if_masked, inside } = match recognize(pass, value) {
+        Ok(found) => found,
+        Err(reason) => {
+            if follows_a_softmax(old, node.inputs[0]) {
+                pass.near_miss("attention is not fused", value, reason);
+            }
+            return Ok(None);
+        }
     };
-    let precisions = [product, value].map(|matmul| gemm_precision(old, matmul, options));
-    let widths =
-        [old[product].inputs[0], value].map(|operand| old[operand].shape[old[operand].shape.len() - 1]);
-    let is_suited = matches!(precisions, [Some(first @ (Precision::Fp16 | Precision::Bf16)), Some(second)] if first == second)
-        && widths.iter().all(|&width| width <= MAX_HEAD_CHANNELS && width % 8 == 0);
-    if !is_suited || !pattern.inside.iter().all(is_private) || pattern.inside.contains(&node.inputs[1]) {
-        return Ok(None);
-    }
-
-    let [scores, product, transposed] = [scores, product, node.inputs[1]].map(|part| pass.copy(part));
-    pass.stand_for(&pattern.inside.into_iter().chain([value]).collect::<Vec<_>>());
+    let [scores, qk, transposed] = [scores, qk, node.inputs[1]].map(|part| pass.copy(part));
+    pass.stand_for(&inside.into_iter().chain([value]).collect::<Vec<_>>());
     let (builder, weights_shape, rank) = (&mut pass.builder, &old[node.inputs[0]].shape, node.shape.len());
     let scores = builder.reshape(scores?, weights_shape)?;
-    let batched = [&node.shape[..rank - 2], &[widths[1], weights_shape[rank - 1]]].concat();
+    let batched = [&node.shape[..rank - 2], &[node.shape[rank - 1], weights_shape[rank - 1]]].concat();
     let transposed = builder.broadcast(transposed?, &batched)?;
     let values = builder.move_axis(transposed, rank - 2, rank - 1)?;
-    builder.attention(scores, values, product?, zero_if_masked).map(Some)
+    builder.attention(scores, values, qk?, zero_if_masked).map(Some)
+}
+
+struct Match {
+    /// The first matmul.
+    qk: Value,
+    /// The softmax's input.
+    scores: Value,
+    zero_if_masked: bool,
+    /// The nodes that the attention kernel would never store.
+    inside: BTreeSet<Value>,
+}
+
+/// The attention that ends in the matmul `pv`, or the reason why there is none that a kernel can run.
+fn recognize(pass: &Pass, pv: Value) -> Result<Match, String> {
+    let (old, node) = (pass.old, &pass.old[pv]);
+    let mut pattern = Pattern { graph: old, inside: BTreeSet::new(), searched: BTreeSet::new() };
+    let (weights, zero_if_masked) = pattern.without_nan_guard(node.inputs[0]);
+    let scores = pattern.softmax_input(weights).ok_or_else(|| {
+        format!("its left operand, from {}, is not a softmax over the last axis", pass.name(weights))
+    })?;
+    let qk = pattern.first_matmul(scores, MAX_SCORE_NODES).ok_or_else(|| {
+        format!("its scores, from {}, are not an elementwise function of a matmul", pass.name(scores))
+    })?;
+
+    let is_shared = |inner: &&Value| {
+        let stays_inside = |user: &Value| *user == pv || pattern.inside.contains(user);
+        pass.is_output[inner.0] || !pass.users[inner.0].iter().all(stays_inside) || **inner == node.inputs[1]
+    };
+    if let Some(&shared) = pattern.inside.iter().find(is_shared) {
+        return Err(format!("the result of {} is needed elsewhere too", pass.name(shared)));
+    }
+    if register_type(old[scores].dtype) != DType::F32 {
+        return Err(format!("its softmax is in {}", old[scores].dtype));
+    }
+    let precisions = [qk, pv].map(|matmul| pass.precisions().gemm(matmul));
+    if !matches!(precisions, [Some(first @ (Precision::Fp16 | Precision::Bf16)), Some(second)] if first == second)
+    {
+        let [first, second] = precisions.map(|precision| precision.map_or("another type", Precision::name));
+        return Err(format!("its matmuls run in {first} and {second}, not both in fp16 or both in bf16"));
+    }
+    for operand in [old[qk].inputs[0], pv] {
+        let head_dim = old[operand].shape[old[operand].shape.len() - 1];
+        if head_dim > MAX_HEAD_DIM || head_dim % 8 != 0 {
+            return Err(format!(
+                "its head dimension is {head_dim}, not a multiple of 8 up to {MAX_HEAD_DIM}"
+            ));
+        }
+    }
+    Ok(Match { qk, scores, zero_if_masked, inside: pattern.inside })
+}
+
+/// Whether a few elementwise steps lead to `value` from the division of a softmax, over whatever axis.
+fn follows_a_softmax(graph: &Graph, value: Value) -> bool {
+    let before = |&value: &Value| {
+        let node = &graph[value];
+        let is_data = |input: &&Value| !graph[**input].is_constant && graph[**input].dtype != DType::Bool;
+        node.inputs.iter().find(is_data).copied().filter(|_| matches!(node.op, Op::Map(_) | Op::View { .. }))
+    };
+    std::iter::successors(Some(value), before).take(MAX_SCORE_NODES).any(|value| {
+        graph[value].op == Op::Map(ScalarOp::Div)
+            && graph[graph[value].inputs[0]].op == Op::Map(ScalarOp::Exp)
+    })
 }
 
 struct Pattern<'a> {
     graph: &'a Graph,
-    /// The nodes that the attention kernel would never store.
     inside: BTreeSet<Value>,
     /// The nodes from which the first matmul has been looked for.
     searched: BTreeSet<Value>,
 }
 
 impl<'a> Pattern<'a> {
-    /// What `weights` is the softmax of along its last axis, and whether NaNs in it are replaced by zero.
-    fn softmax_input(&mut self, weights: Value) -> Option<(Value, bool)> {
-        let mut weights = self.unwrapped(weights);
-        let select = self.operands(weights, ScalarOp::Select);
-        if let Some(&[condition, zero, kept]) = select {
-            let is_zero = self.graph.uniform_value(zero).is_some_and(|fill| fill.to_f64() == 0.0);
-            (is_zero && self.operands(condition, ScalarOp::IsNan)? == [kept]).then_some(())?;
-            weights = self.unwrapped(kept);
+    /// `weights` before its NaNs are replaced by zero, and whether they are.
+    fn without_nan_guard(&mut self, weights: Value) -> (Value, bool) {
+        let weights = self.unwrapped(weights);
+        if let Some(&[condition, zero, kept]) = self.operands(weights, ScalarOp::Select)
+            && self.graph.uniform_value(zero).is_some_and(|fill| fill.to_f64() == 0.0)
+            && self.operands(condition, ScalarOp::IsNan) == Some(&[kept])
+        {
+            return (self.unwrapped(kept), true);
         }
-        let &[powers, total] = self.operands(weights, ScalarOp::Div)? else { return None };
+        (weights, false)
+    }
+
+    /// What `weights` is the softmax of along its last axis.
+    fn softmax_input(&mut self, weights: Value) -> Option<Value> {
+        let &[powers, row_sum] = self.operands(weights, ScalarOp::Div)? else { return None };
         let &[shifted] = self.operands(powers, ScalarOp::Exp)? else { return None };
-        let &[scores, peak] = self.operands(shifted, ScalarOp::Sub)? else { return None };
-        let is_softmax =
-            self.is_row_total(total, ReduceOp::Sum, powers) && self.is_row_total(peak, ReduceOp::Max, scores);
-        is_softmax.then_some((scores, select.is_some()))
+        let &[scores, row_max] = self.operands(shifted, ScalarOp::Sub)? else { return None };
+        let is_softmax = self.is_row_reduction(row_sum, ReduceOp::Sum, powers)
+            && self.is_row_reduction(row_max, ReduceOp::Max, scores);
+        is_softmax.then_some(scores)
     }
 
     /// The matmul that `value` is an elementwise function of.
-    fn product(&mut self, value: Value, depth: usize) -> Option<Value> {
+    fn first_matmul(&mut self, value: Value, depth: usize) -> Option<Value> {
         let node = &self.graph[value];
         let found = match node.op {
             _ if node.is_constant || depth == 0 || !self.searched.insert(value) => None,
             Op::MatMul => Some(value),
-            Op::Map(_) => {
-                let mut fed = node.inputs.iter().filter(|&&input| self.graph[input].shape == node.shape);
-                fed.find_map(|&input| self.product(input, depth - 1))
-            }
-            _ if self.only_regroups_batches(value) => self.product(node.inputs[0], depth - 1),
+            Op::Map(_) => node.inputs.iter().find_map(|&input| self.first_matmul(input, depth - 1)),
+            _ if self.only_regroups_batches(value) => self.first_matmul(node.inputs[0], depth - 1),
             _ => None,
         };
         found.inspect(|_| _ = self.inside.insert(value))
@@ -95,10 +150,7 @@ impl<'a> Pattern<'a> {
     }
 
     fn unwrapped(&mut self, mut value: Value) -> Value {
-        let is_float_cast = |graph: &Graph, value: Value| {
-            graph[value].op == Op::Map(ScalarOp::Cast) && graph[graph[value].inputs[0]].dtype.size() > 1
-        };
-        while is_float_cast(self.graph, value) || self.only_regroups_batches(value) {
+        while uncast(self.graph, value) != value || self.only_regroups_batches(value) {
             self.inside.insert(value);
             value = self.graph[value].inputs[0];
         }
@@ -106,12 +158,12 @@ impl<'a> Pattern<'a> {
     }
 
     /// Whether `spread` repeats along each row what `op` makes of that row of `rows`.
-    fn is_row_total(&mut self, spread: Value, op: ReduceOp, rows: Value) -> bool {
+    fn is_row_reduction(&mut self, spread: Value, op: ReduceOp, rows: Value) -> bool {
         let Op::View { coordinates, fill: None } = &self.graph[spread].op else { return false };
-        let (total, shape) = (self.graph[spread].inputs[0], &self.graph[rows].shape);
-        self.inside.extend([spread, total]);
-        self.graph[total].op == Op::Reduce(op)
-            && self.graph[total].inputs == [rows]
+        let (reduced, shape) = (self.graph[spread].inputs[0], &self.graph[rows].shape);
+        self.inside.extend([spread, reduced]);
+        self.graph[reduced].op == Op::Reduce(op)
+            && self.graph[reduced].inputs == [rows]
             && *coordinates == Index::axes(&shape[..shape.len() - 1])
     }
 

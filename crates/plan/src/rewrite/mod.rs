@@ -8,62 +8,80 @@ mod scales;
 mod siblings;
 mod unfold;
 
-use crate::Options;
+use crate::precision::Precisions;
+use crate::{NearMiss, Options};
 use anyhow::Result;
 use itertools::Itertools;
+use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::sync::Arc;
-use truexec_ir::{Builder, Graph, Index, Op, Value};
+use truexec_ir::{Builder, Graph, Index, Op, ScalarOp, Value};
 
 /// A graph that is ready to be planned.
 pub struct Rewritten {
     pub graph: Graph,
     /// The model's own operation count for each node whose arithmetic no longer shows it, by origin.
     pub model_flops: HashMap<Arc<str>, u64>,
+    pub near_misses: Vec<NearMiss>,
 }
 
 pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Result<Rewritten> {
-    let mut model_flops = HashMap::new();
+    let (mut model_flops, mut near_misses) = (HashMap::new(), Vec::new());
+    let mut run = |graph: &Graph, rule: &mut Rule| apply(graph, options, &mut near_misses, rule);
     // Assigned and not shadowed, so that each graph is freed as soon as the next is made.
-    let mut graph = apply(graph, requantize::cancel)?;
-    graph = apply(&graph, |pass, value| scales::hoist(pass, value, options))?;
+    let mut graph = run(graph, &mut requantize::cancel)?;
+    graph = run(&graph, &mut scales::hoist)?;
     if !divides_exactly {
-        graph = apply(&graph, |pass, value| elementwise::multiply_by_reciprocal(pass, value, options))?;
+        graph = run(&graph, &mut elementwise::multiply_by_reciprocal)?;
     }
-    graph = apply(&graph, |pass, value| elementwise::merge_factors(pass, value, options))?;
-    graph = apply(&graph, |pass, value| siblings::merge(pass, value, options))?;
-    graph = apply(&graph, elementwise::map_before_concat)?;
-    graph = apply(&graph, |pass, value| {
-        let unfolded = unfold::gemm(pass, value, options)?;
+    graph = run(&graph, &mut elementwise::merge_factors)?;
+    graph = run(&graph, &mut siblings::merge)?;
+    graph = run(&graph, &mut elementwise::map_before_concat)?;
+    graph = run(&graph, &mut |pass, value| {
+        let unfolded = unfold::gemm(pass, value)?;
         if let (Some(_), Some(origin)) = (unfolded, pass.old[value].origins.first()) {
             *model_flops.entry(origin.clone()).or_default() += pass.old.flops(value);
         }
         Ok(unfolded)
     })?;
-    graph = apply(&graph, |pass, value| attention::fuse(pass, value, options))?;
-    let folder = norms::Folder::new(options);
-    graph = apply(&graph, |pass, value| folder.fold(pass, value))?;
-    graph = apply(&graph, unfold::long_reduction)?;
-    Ok(Rewritten { graph, model_flops })
+    graph = run(&graph, &mut attention::fuse)?;
+    let folder = norms::Folder::default();
+    graph = run(&graph, &mut |pass, value| folder.fold(pass, value))?;
+    graph = run(&graph, &mut unfold::long_reduction)?;
+    Ok(Rewritten { graph, model_flops, near_misses: near_misses.into_iter().unique().collect() })
 }
+
+/// If it returns a value of the new graph, that stands for the old node.
+type Rule<'a> = dyn FnMut(&mut Pass, Value) -> Result<Option<Value>> + 'a;
 
 /// One walk that copies a graph, with some nodes replaced.
 pub struct Pass<'a> {
     old: &'a Graph,
+    options: &'a Options,
+    precisions: OnceCell<Precisions<'a>>,
     users: Vec<Vec<Value>>,
     is_output: Vec<bool>,
     builder: Builder,
     copies: Vec<Option<Value>>,
+    near_misses: &'a mut Vec<NearMiss>,
 }
 
-/// Copies `graph`. Where `rule` returns a value of the new graph, that stands for the old node.
-fn apply(graph: &Graph, mut rule: impl FnMut(&mut Pass, Value) -> Result<Option<Value>>) -> Result<Graph> {
+/// Copies `graph`, and asks `rule` at each node.
+fn apply(
+    graph: &Graph,
+    options: &Options,
+    near_misses: &mut Vec<NearMiss>,
+    rule: &mut Rule,
+) -> Result<Graph> {
     let mut pass = Pass {
         old: graph,
+        options,
+        precisions: OnceCell::new(),
         users: graph.users(),
         is_output: vec![false; graph.nodes.len()],
         builder: Builder::default(),
         copies: vec![None; graph.nodes.len()],
+        near_misses,
     };
     graph.outputs.iter().for_each(|(_, value)| pass.is_output[value.0] = true);
     for (name, value) in &graph.inputs {
@@ -115,7 +133,33 @@ fn is_per_column(graph: &Graph, value: Value) -> bool {
         }
 }
 
-impl Pass<'_> {
+/// What `value` is a cast of, from one float of at least 16 bits to another. Any other cast changes the numbers.
+fn uncast(graph: &Graph, value: Value) -> Value {
+    let is_wide_float = |value: Value| graph[value].dtype.is_float() && graph[value].dtype.size() > 1;
+    match (&graph[value].op, &graph[value].inputs[..]) {
+        (Op::Map(ScalarOp::Cast), &[source]) if is_wide_float(value) && is_wide_float(source) => source,
+        _ => value,
+    }
+}
+
+impl<'a> Pass<'a> {
+    /// The precisions of the old graph.
+    fn precisions(&self) -> &Precisions<'a> {
+        self.precisions.get_or_init(|| Precisions::new(self.old, self.options))
+    }
+
+    /// Notes for the plan's dump why the pattern that ends at `value` was left as it is.
+    fn near_miss(&mut self, outcome: &'static str, value: Value, reason: String) {
+        self.near_misses.push(NearMiss { outcome, node: self.name(value), reason });
+    }
+
+    /// The model's node or input that an old value stands for, quoted.
+    fn name(&self, value: Value) -> String {
+        let input = || self.old.inputs.iter().find(|(_, input)| *input == value).map(|(name, _)| &**name);
+        let name = self.old[value].origins.last().map(|origin| &**origin).or_else(input);
+        name.map_or_else(|| "an unnamed node".into(), |name| format!("`{}`", name.escape_debug()))
+    }
+
     /// What stands for `value` in the new graph. A node that the walk has not reached is copied now.
     fn copy(&mut self, value: Value) -> Result<Value> {
         let mut pending = vec![value];

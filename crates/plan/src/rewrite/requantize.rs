@@ -8,7 +8,7 @@ use truexec_ir::{Op, ReduceOp, ScalarOp, Value};
 use truexec_tensor::{DType, Scalar};
 
 /// Bounds the search through a chain of nodes that move data.
-const DEEPEST: usize = 16;
+const MAX_DEPTH: usize = 16;
 
 pub fn cancel(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
     let (old, node) = (pass.old, &pass.old[value]);
@@ -19,7 +19,7 @@ pub fn cancel(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
     let scale = (steps.op == Op::Map(ScalarOp::Div)).then(|| old.uniform_value(steps.inputs[1])).flatten();
     let Some(scale) = scale.map(Scalar::to_f64).filter(|&scale| scale > 0.0) else { return Ok(None) };
     let source = pass.copy(steps.inputs[0])?;
-    bytes_of(pass, source, Encoding { dtype: node.dtype, scale }, DEEPEST)
+    bytes_of(pass, source, Encoding { dtype: node.dtype, scale }, MAX_DEPTH)
 }
 
 #[derive(Clone, Copy)]
@@ -36,6 +36,7 @@ fn bytes_of(pass: &mut Pass, value: Value, encoding: Encoding, depth: usize) -> 
         Op::Map(ScalarOp::Mul) => {
             let widened = &graph[inputs[0]];
             let is_dequantized = widened.op == Op::Map(ScalarOp::Cast)
+                && node.dtype.is_float()
                 && graph[widened.inputs[0]].dtype == encoding.dtype
                 && graph.uniform_value(inputs[1]).map(Scalar::to_f64) == Some(encoding.scale);
             return Ok(is_dequantized.then(|| widened.inputs[0]));
@@ -63,8 +64,8 @@ fn bytes_of(pass: &mut Pass, value: Value, encoding: Encoding, depth: usize) -> 
         }
         Op::Reduce(_) => {
             let steps = builder.cast(parts[0], DType::F32)?;
-            let greatest = builder.copy(&node, &[steps])?;
-            builder.quantize(greatest, encoding.dtype)?
+            let max = builder.copy(&node, &[steps])?;
+            builder.quantize(max, encoding.dtype)?
         }
         _ => parts[0],
     }))

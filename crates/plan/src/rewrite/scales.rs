@@ -1,12 +1,11 @@
-//! Moves scales from the operands of a product to its result.
+//! Moves scales from the operands of a GEMM to its result.
 //!
-//! A product of two dequantized tensors thereby becomes an 8-bit one, and the scale of attention's
+//! A GEMM of two dequantized tensors thereby becomes an 8-bit one, and the scale of attention's
 //! queries and keys becomes part of its score.
 
 use super::Pass;
 use super::attention::MAX_SCORE_NODES;
-use crate::precision::gemm_precision;
-use crate::{Options, Precision};
+use crate::Precision;
 use anyhow::Result;
 use std::ops::RangeInclusive;
 use truexec_ir::{Index, Op, ReduceOp, ScalarOp, Value};
@@ -17,20 +16,22 @@ use truexec_tensor::DType;
 const ATTENTION_SCALES: RangeInclusive<f64> = 0.06..=1.0;
 /// What an operand with the exponent of an `F32` never needs in order to stay in range.
 const MODERATE_SCALES: RangeInclusive<f64> = 1e-3..=1e3;
+/// A longer sum of 8-bit integers may overflow its 32-bit accumulator.
+const MAX_INT8_K: u64 = (1 << 17) - 1;
 
-pub fn hoist(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<Value>> {
+pub fn hoist(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
     let node = &pass.old[value];
     if !matches!(node.op, Op::MatMul | Op::Conv { .. }) || !node.dtype.is_float() || node.is_constant {
         return Ok(None);
     }
     let operands = pass.inputs(value)?;
-    if options.pin(node).is_none()
-        && let Some(product) = eight_bit(pass, value, &operands, options)?
+    if pass.options.pin(node).is_none()
+        && let Some(result) = eight_bit(pass, value, &operands)?
     {
-        return Ok(Some(product));
+        return Ok(Some(result));
     }
     let has_weights = operands.iter().any(|&operand| pass.builder.graph()[operand].is_constant);
-    let movable = match gemm_precision(pass.old, value, options) {
+    let movable = match pass.precisions().gemm(value) {
         _ if node.op != Op::MatMul || has_weights => return Ok(None),
         // Any other scale may be what keeps an operand within FP16's range.
         Some(Precision::Fp16) if leads_to_softmax(pass, value) => ATTENTION_SCALES,
@@ -40,34 +41,44 @@ pub fn hoist(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<
     without_uniform_scales(pass, &operands, &movable)
 }
 
-/// Whether elementwise steps lead from `product` to the maximum with which a softmax starts.
-fn leads_to_softmax(pass: &Pass, product: Value) -> bool {
+/// Whether elementwise steps lead from `matmul` to the row max with which a softmax starts.
+fn leads_to_softmax(pass: &Pass, matmul: Value) -> bool {
     let users = |value: Value| pass.users[value.0].iter().copied();
     let next =
         |&value: &Value| users(value).find(|&user| matches!(pass.old[user].op, Op::Map(_) | Op::View { .. }));
-    let mut readers = std::iter::successors(Some(product), next).take(MAX_SCORE_NODES).flat_map(users);
+    let mut readers = std::iter::successors(Some(matmul), next).take(MAX_SCORE_NODES).flat_map(users);
     readers.any(|user| pass.old[user].op == Op::Reduce(ReduceOp::Max))
 }
 
-fn eight_bit(pass: &mut Pass, value: Value, operands: &[Value], options: &Options) -> Result<Option<Value>> {
+/// The one axis of an operand along which its scale may vary, and what that becomes in the result.
+struct ScaleAxis {
+    free: usize,
+    target: usize,
+}
+
+fn eight_bit(pass: &mut Pass, value: Value, operands: &[Value]) -> Result<Option<Value>> {
     let node = &pass.old[value];
     let (Some(a), Some(b)) = (dequantized(pass, operands[0])?, dequantized(pass, operands[1])?) else {
         return Ok(None);
     };
-    let types = [a.0, b.0].map(|data| pass.builder.dtype(data));
-    let is_wanted = matches!(
-        (types, options.precision),
-        ([DType::I8, DType::I8], None | Some(Precision::Int8))
-            | ([DType::F8E4M3, DType::F8E4M3], None | Some(Precision::Fp8))
-    );
-    // The one axis of each operand along which its scale may vary, and what that becomes in the result.
+    let types = [a.data, b.data].map(|data| pass.builder.dtype(data));
+    let k = pass.old.flops(value) / 2 / node.elements() as u64;
+    let is_wanted = (types[0] != DType::I8 || k <= MAX_INT8_K)
+        && matches!(
+            (types, pass.options.precision),
+            ([DType::I8, DType::I8], None | Some(Precision::Int8))
+                | ([DType::F8E4M3, DType::F8E4M3], None | Some(Precision::Fp8))
+        );
     let last = node.shape.len() - 1;
     let axes = match node.op {
-        Op::MatMul => [(last - 1, last - 1), (pass.builder.shape(b.0).len() - 2, last)],
-        _ => [(0, 0), (0, 1)],
+        Op::MatMul => [
+            ScaleAxis { free: last - 1, target: last - 1 },
+            ScaleAxis { free: pass.builder.shape(b.data).len() - 2, target: last },
+        ],
+        _ => [ScaleAxis { free: 0, target: 0 }, ScaleAxis { free: 0, target: 1 }],
     };
     let mut scales = Vec::new();
-    for (scale, (free, target)) in [a.1, b.1].into_iter().zip(axes) {
+    for (scale, ScaleAxis { free, target }) in [a.scale, b.scale].into_iter().zip(axes) {
         let rank = pass.builder.shape(scale).len();
         if !is_wanted || (0..rank).any(|axis| axis != free && pass.builder.varies_along(scale, axis)) {
             return Ok(None);
@@ -77,18 +88,23 @@ fn eight_bit(pass: &mut Pass, value: Value, operands: &[Value], options: &Option
         let spread = pass.builder.view(scale, &node.shape, coordinates)?;
         scales.push(pass.builder.cast(spread, DType::F32)?);
     }
-    let product = match &node.op {
-        Op::Conv { groups, window } => pass.builder.conv(a.0, b.0, *groups, window)?,
-        _ => pass.builder.matmul_transposed(a.0, b.0)?,
+    let gemm = match &node.op {
+        Op::Conv { groups, window } => pass.builder.conv(a.data, b.data, *groups, window)?,
+        _ => pass.builder.matmul_transposed(a.data, b.data)?,
     };
-    let sum = pass.builder.cast(product, DType::F32)?;
+    let accumulator = pass.builder.cast(gemm, DType::F32)?;
     let scale = pass.builder.map(ScalarOp::Mul, &scales)?;
-    let scaled = pass.builder.map(ScalarOp::Mul, &[sum, scale])?;
+    let scaled = pass.builder.map(ScalarOp::Mul, &[accumulator, scale])?;
     pass.builder.cast(scaled, node.dtype).map(Some)
 }
 
-/// The 8-bit data and the scale whose product `value` is.
-fn dequantized(pass: &mut Pass, value: Value) -> Result<Option<(Value, Value)>> {
+/// A tensor that is `data`, cast to a float, times `scale`.
+struct Dequantized {
+    data: Value,
+    scale: Value,
+}
+
+fn dequantized(pass: &mut Pass, value: Value) -> Result<Option<Dequantized>> {
     let (widened, scale) = match operands_of(pass, value, ScalarOp::Mul)? {
         Some(factors) => (factors[0], factors[1]),
         None => {
@@ -96,7 +112,7 @@ fn dequantized(pass: &mut Pass, value: Value) -> Result<Option<(Value, Value)>> 
             (value, pass.builder.full(dtype, &shape, 1.0)?)
         }
     };
-    Ok(operands_of(pass, widened, ScalarOp::Cast)?.map(|data| (data[0], scale)))
+    Ok(operands_of(pass, widened, ScalarOp::Cast)?.map(|data| Dequantized { data: data[0], scale }))
 }
 
 fn without_uniform_scales(
@@ -109,7 +125,7 @@ fn without_uniform_scales(
         if let Some(factors) = operands_of(pass, *operand, ScalarOp::Mul)?
             && let Some(factor) = pass.builder.graph().uniform_value(factors[1])
             && movable.contains(&factor.to_f64().abs())
-            // A dequantized operand would be left as integers, too large for a narrow product.
+            // A dequantized operand would be left as integers, too large for a narrow GEMM.
             && operands_of(pass, factors[0], ScalarOp::Cast)?.is_none()
         {
             (*operand, scale) = (factors[0], scale * factor.to_f64());
@@ -118,8 +134,8 @@ fn without_uniform_scales(
     if plain == operands || !movable.contains(&scale.abs()) {
         return Ok(None);
     }
-    let product = pass.builder.matmul_transposed(plain[0], plain[1])?;
-    pass.builder.map_scalar(ScalarOp::Mul, product, scale).map(Some)
+    let gemm = pass.builder.matmul_transposed(plain[0], plain[1])?;
+    pass.builder.map_scalar(ScalarOp::Mul, gemm, scale).map(Some)
 }
 
 /// The operands of `op`, in the shape of `value`, if that is `op`'s result or a view of it.

@@ -1,7 +1,6 @@
 //! Runs the matmuls that share an input, such as a layer's queries, keys and values, as one.
 
 use super::{Pass, has_weights, is_per_column};
-use crate::Options;
 use anyhow::Result;
 use itertools::Itertools;
 use truexec_ir::{Op, ScalarOp, Value};
@@ -17,8 +16,8 @@ struct Step {
     nodes: Vec<Option<Value>>,
 }
 
-pub fn merge(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<Value>> {
-    let old = pass.old;
+pub fn merge(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
+    let (old, options) = (pass.old, pass.options);
     let can_merge = |node: Value| has_weights(old, node) && options.pin(&old[node]).is_none();
     if !can_merge(value) {
         return Ok(None);
@@ -69,11 +68,12 @@ fn advance(pass: &Pass, ends: &mut [Value]) -> Option<Step> {
             return None;
         };
         let columns = old[user].inputs.iter().filter(|&&input| is_per_column(old, input)).count();
-        (columns == op.arity() - 1).then_some((op, old[user].dtype, user))
+        (columns == op.arity() - 1).then_some(user)
     };
-    let (op, dtype, _) = ends.iter().find_map(|&end| next(end))?;
+    let leader = &old[ends.iter().find_map(|&end| next(end))?];
+    let (&Op::Map(op), dtype) = (&leader.op, leader.dtype) else { return None };
     let matching =
-        |&end: &Value| next(end).filter(|found| (found.0, found.1) == (op, dtype)).map(|found| found.2);
+        |&end: &Value| next(end).filter(|&user| old[user].op == leader.op && old[user].dtype == dtype);
     let nodes = ends.iter().map(matching).collect_vec();
     if op == ScalarOp::Cast && nodes.contains(&None) {
         return None;

@@ -1,8 +1,6 @@
 //! Respells the matmuls, convolutions and reductions that no kernel would run well as they are.
 
 use super::Pass;
-use crate::Options;
-use crate::precision::gemm_precision;
 use anyhow::Result;
 use itertools::Itertools;
 use truexec_ir::{Builder, Index, Node, Op, ReduceOp, ScalarOp, Value, WindowAxis};
@@ -12,14 +10,13 @@ const MMA_K_BYTES: usize = 32;
 /// A group with fewer channels than this is bound by memory, and gains nothing from a GEMM.
 const MIN_GROUP_CHANNELS: usize = 8;
 
-pub fn gemm(pass: &mut Pass, value: Value, options: &Options) -> Result<Option<Value>> {
+pub fn gemm(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
     let (old, node) = (pass.old, &pass.old[value]);
     if !matches!(node.op, Op::MatMul | Op::Conv { .. }) {
         return Ok(None);
     }
-    let operands = pass.inputs(value)?;
+    let (operands, precision) = (pass.inputs(value)?, pass.precisions().gemm(value));
     let (x, weights, builder) = (operands[0], operands[1], &mut pass.builder);
-    let precision = gemm_precision(old, value, options);
     let Op::Conv { groups, window } = &node.op else {
         return precision.is_none().then(|| matmul_as_sum(builder, node, x, weights)).transpose();
     };

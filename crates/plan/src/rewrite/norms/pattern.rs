@@ -1,16 +1,18 @@
 //! Recognizes a layer norm or an RMS norm over the last axis, however an exporter spelled it.
 
-use crate::rewrite::{is_per_column, viewed_in_order};
+use crate::rewrite::{is_per_column, uncast, viewed_in_order};
 use truexec_ir::{Graph, Op, ReduceOp, ScalarOp, Value};
 
-/// The parts of `(x - mean) * factor * gain + shift`.
+/// The parts of `(x - mean) * factor * gamma + beta`.
 pub struct Norm {
     pub x: Value,
     pub centering: Option<Centering>,
-    /// One number for each row, and whether the row is multiplied or divided by it.
-    pub factor: (ScalarOp, Value),
-    pub gain: Option<Value>,
-    pub shift: Option<Value>,
+    /// One number for each row, such as its reciprocal standard deviation.
+    pub factor: Value,
+    /// Whether the row is multiplied or divided by the factor.
+    pub factor_op: ScalarOp,
+    pub gamma: Option<Value>,
+    pub beta: Option<Value>,
     /// The norm's result.
     pub end: Value,
 }
@@ -33,8 +35,8 @@ impl Norm {
             let value = uncast(graph, value);
             with_vector(graph, value, op).map_or((value, None), |(rest, vector)| (rest, Some(vector)))
         };
-        let (rest, shift) = peel(end, ScalarOp::Add);
-        let (rest, gain) = peel(rest, ScalarOp::Mul);
+        let (rest, beta) = peel(end, ScalarOp::Add);
+        let (rest, gamma) = peel(rest, ScalarOp::Mul);
         let scaled = &graph[uncast(graph, rest)];
         let (op, x, factor) = match (&scaled.op, &scaled.inputs[..]) {
             (Op::Map(ScalarOp::Mul), &[a, b]) if per_row(graph, a).is_some() => (ScalarOp::Mul, b, a),
@@ -42,7 +44,15 @@ impl Norm {
             _ => return None,
         };
         let (x, centering) = less_its_mean(graph, x).map_or((x, None), |(x, centering)| (x, Some(centering)));
-        Some(Self { x: uncast(graph, x), centering, factor: (op, per_row(graph, factor)?), gain, shift, end })
+        Some(Self {
+            x: uncast(graph, x),
+            centering,
+            factor: per_row(graph, factor)?,
+            factor_op: op,
+            gamma,
+            beta,
+            end,
+        })
     }
 }
 
@@ -67,21 +77,12 @@ fn less_its_mean(graph: &Graph, value: Value) -> Option<(Value, Centering)> {
         Op::Map(ScalarOp::Mul) => 1.0 / number,
         _ => return None,
     };
-    let total = &graph[per_row(graph, mean.inputs[0])?];
-    (total.op == Op::Reduce(ReduceOp::Sum) && total.inputs == [x] && (divisor / count - 1.0).abs() < 1e-6)
+    let row_sum = &graph[per_row(graph, mean.inputs[0])?];
+    (row_sum.op == Op::Reduce(ReduceOp::Sum) && row_sum.inputs == [x] && (divisor / count - 1.0).abs() < 1e-6)
         .then_some((x, centering))
 }
 
 /// The tensor of one number for each row that `value` repeats along its last axis.
 fn per_row(graph: &Graph, value: Value) -> Option<Value> {
     viewed_in_order(graph, value, graph[value].shape.split_last()?.1)
-}
-
-/// What `value` is a cast of, from one float of at least 16 bits to another.
-fn uncast(graph: &Graph, value: Value) -> Value {
-    let is_wide_float = |value: Value| graph[value].dtype.is_float() && graph[value].dtype.size() > 1;
-    match (&graph[value].op, &graph[value].inputs[..]) {
-        (Op::Map(ScalarOp::Cast), &[source]) if is_wide_float(value) && is_wide_float(source) => source,
-        _ => value,
-    }
 }
