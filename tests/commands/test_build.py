@@ -134,7 +134,7 @@ def test_a_failed_build_leaves_every_file_as_it_was(truexec):
     (truexec.folder / "e").write_text("old")
     before = {file: file.read_bytes() for file in truexec.folder.iterdir()}
     truexec.fails("build", path, "-o", "e", "--memory-limit", "1K", saying=["needs 5", "the limit is 1024"])
-    truexec.fails("build", path, "-o", "e", "--dim", f"batch={2**30}", saying=["bytes", "smaller batch"])
+    truexec.fails("build", path, "-o", "e", "--dim", f"batch={2**28}", saying=["bytes", "smaller batch"])
     truexec.fails("build", path, "-o", "e", "--dim", f"batch={2**62}", saying=["2^40 elements"])
     truexec.fails("build", path, "-o", "no/e", saying=["does not exist"])
     truexec.fails("build", "none.onnx", "-o", "e", saying=["none.onnx"])
