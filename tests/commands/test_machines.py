@@ -12,9 +12,7 @@ from graphs import ints
 
 import stand_in
 
-pytestmark = pytest.mark.skipif(
-    not stand_in.is_available(), reason="the stand-in needs its sources, and the wheels of requirements.txt"
-)
+pytestmark = pytest.mark.skipif(not stand_in.is_available(), reason=stand_in.NEEDS)
 
 UP_TO_HOPPER = [75, 80, 86, 87, 89, 90]
 BLACKWELL = [100, 103, 110, 120, 121]
@@ -54,9 +52,9 @@ class Machine:
             **{name: str(value) for name, value in variables.items()},
         }
 
-    def bench(self, path, *words, device="cuda"):
+    def bench(self, path, *words):
         self.log.unlink(missing_ok=True)
-        return self.truexec.json("bench", path, "--device", device, "--iterations", 3, "--warm-up", 0, *words)
+        return self.truexec.json("bench", path, "--device", "cuda", "--iterations", 3, "--warm-up", 0, *words)
 
     def calls(self, kind, field):
         """The values that `field` had in the latest bench's calls of this kind."""
@@ -76,6 +74,10 @@ def library(path, source):
 
 def search_first(truexec, folder):
     truexec.environment["LD_LIBRARY_PATH"] = f"{folder}:{truexec.environment['LD_LIBRARY_PATH']}"
+
+
+def findings(report):
+    return {finding["code"] for finding in report["findings"]}
 
 
 def precisions(report, kind):
@@ -157,6 +159,40 @@ def test_fp8_with_an_old_nvrtc_is_refused_in_a_sentence(truexec, architecture, d
     assert len(message.splitlines()) == 1, message
 
 
+def trtexec(truexec, path, *flags):
+    return truexec(f"--onnx={path}", "--iterations=3", "--duration=0", "--warmUp=0", *flags).stdout
+
+
+@pytest.mark.parametrize(
+    ("architecture", "executed"),
+    [(89, "fp8"), (90, "fp8"), (100, "fp16"), (103, "fp16"), (110, "fp16"), (120, "fp8")],
+)
+def test_fp8_is_reported_only_where_the_instructions_are_fp8(truexec, architecture, executed):
+    machine, path = Machine(truexec, architecture), truexec.save(gemm())
+    report = machine.bench(path, "--precision", "fp8", "--synthetic-scales")
+    assert precisions(report, "matmul") == {executed}
+    assert ("precision-fallback" in findings(report)) == (executed != "fp8")
+    assert f"FLOPs by precision: {executed} = 100%" in trtexec(truexec, path, "--fp8")
+
+
+def test_turing_has_no_tf32_so_it_runs_and_reports_fp32(truexec):
+    machine, path = Machine(truexec, 75), truexec.save(gemm())
+    machine.bench(path, "--precision", "fp32")
+    fp32_kernels = set((truexec.folder / "cache/kernels").iterdir())
+
+    report = machine.bench(path, "--precision", "tf32")
+    assert precisions(report, "matmul") == {"fp32"} and "precision-fallback" in findings(report)
+    log = trtexec(truexec, path)
+    assert "FLOPs by precision: fp32 = 100%" in log and not re.search(
+        "Precision: TF32|precision-fallback", log
+    )
+    # A kernel that rounded its operands would have been another one.
+    assert set((truexec.folder / "cache/kernels").iterdir()) == fp32_kernels
+
+    Machine(truexec, 80)
+    assert "FLOPs by precision: tf32 = 100%" in trtexec(truexec, path)
+
+
 def test_the_systems_old_nvrtc_beats_neither_a_wheel_nor_the_variable(truexec):
     machine, system = Machine(truexec, 80), truexec.folder / "system"
     old = "int nvrtcVersion(int* major, int* minor) { return *major = 12, *minor = 1, 0; }"
@@ -194,5 +230,5 @@ def test_an_integrated_gpu_counts_the_page_cache_as_free(truexec):
 )
 def test_only_a_process_on_the_same_sms_takes_turns(truexec, neighbour, takes_turns):
     report = Machine(truexec, 80, STAND_IN_NEIGHBOUR=neighbour).bench(truexec.save(gemm()))
-    assert ("gpu-shared" in [finding["code"] for finding in report["findings"]]) == takes_turns
+    assert ("gpu-shared" in findings(report)) == takes_turns
     assert "the list of processes" not in report["telemetry"]["unseen"]

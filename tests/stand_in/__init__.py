@@ -10,6 +10,7 @@ from pathlib import Path
 SOURCES = Path(__file__).parent
 BUILT = SOURCES.parents[1] / "target/stand-in"
 HEADER = "cu13/include/cuda.h"
+NEEDS = "the stand-in needs its sources, and the wheels of tests/requirements.txt"
 
 
 def wheel_file(name: str) -> Path | None:

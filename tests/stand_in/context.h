@@ -4,8 +4,8 @@
 #include <unordered_map>
 #include <utility>
 
-inline std::mutex driver_lock;
-inline bool is_initialized;
+static std::mutex driver_lock;
+static bool is_initialized;
 
 struct CUctx_st {
   Gpu gpu;
@@ -14,17 +14,17 @@ struct CUctx_st {
   double clock_ms = 0;
 };
 
-inline std::vector<CUctx_st> contexts(GPUS.begin(), GPUS.end());
+static std::vector<CUctx_st> contexts(GPUS.begin(), GPUS.end());
 // One deep is enough for a stack that each call pushes and pops.
-inline thread_local CUcontext current;
-inline std::unordered_map<const void*, CUcontext> owners;
+static thread_local CUcontext current;
+static std::unordered_map<const void*, CUcontext> owners;
 
 // Opens every call that needs a current context.
 #define IN_CONTEXT                          \
   const std::lock_guard guard(driver_lock); \
   REQUIRE(current && current->retained, INVALID_CONTEXT)
 
-inline bool is_ours(const void* object) { return owners.contains(object) && owners[object] == current; }
+static bool is_ours(const void* object) { return owners.contains(object) && owners[object] == current; }
 
 template <class Object> CUresult create(Object** handle, Object object = {}) {
   owners[*handle = new Object(object)] = current;

@@ -13,12 +13,12 @@ struct Image {
 };
 
 // The number that follows `directive`, or zero.
-inline double ptx_number(const char* ptx, const char* directive) {
+static double ptx_number(const char* ptx, const char* directive) {
   const char* place = strstr(ptx, directive);
   return place ? strtod(place + strlen(directive), nullptr) : 0;
 }
 
-inline CUresult read_ptx(const char* ptx, const Gpu& gpu, Image& image) {
+static CUresult read_ptx(const char* ptx, const Gpu& gpu, Image& image) {
   const char* entry = strstr(ptx, ".entry ");
   REQUIRE(entry, INVALID_IMAGE);
   entry += strlen(".entry ");
@@ -36,7 +36,7 @@ inline CUresult read_ptx(const char* ptx, const Gpu& gpu, Image& image) {
 }
 
 // Each record of an .nv.info section has a format, a kind, and either a value or the size of its values.
-inline void read_attributes(const char* start, const char* end, Image& image) {
+static void read_attributes(const char* start, const char* end, Image& image) {
   enum : uint8_t { SIZED = 4, MAX_THREADS = 0x05, PARAMETER_BYTES = 0x19, REGISTERS = 0x2f };
   struct Record { uint8_t format, kind; uint16_t value; uint32_t values[2]; };
   while (start < end) {
@@ -48,7 +48,7 @@ inline void read_attributes(const char* start, const char* end, Image& image) {
   }
 }
 
-inline CUresult read_cubin(const char* bytes, const Gpu& gpu, Image& image) {
+static CUresult read_cubin(const char* bytes, const Gpu& gpu, Image& image) {
   const auto& header = *(const Elf64_Ehdr*)bytes;
   const bool has_new_abi = header.e_ident[EI_ABIVERSION] >= 8;
   image = {false, int(header.e_flags >> (has_new_abi ? 8 : 0) & 0xff)};
@@ -71,6 +71,6 @@ inline CUresult read_cubin(const char* bytes, const Gpu& gpu, Image& image) {
   return CUDA_SUCCESS;
 }
 
-inline CUresult read_image(const char* bytes, const Gpu& gpu, Image& image) {
+static CUresult read_image(const char* bytes, const Gpu& gpu, Image& image) {
   return strncmp(bytes, ELFMAG, SELFMAG) == 0 ? read_cubin(bytes, gpu, image) : read_ptx(bytes, gpu, image);
 }

@@ -16,7 +16,7 @@ struct Launch {
   bool is_pdl = false;
 };
 
-inline int ctas_per_sm(const Launch& launch) {
+static int ctas_per_sm(const Launch& launch) {
   const Gpu& gpu = current->gpu;
   const Image& image = launch.function->image;
   const int reserved = gpu.reserved_shared_bytes(), threads = (launch.threads + 31) / 32 * 32;
@@ -25,7 +25,7 @@ inline int ctas_per_sm(const Launch& launch) {
                    REGISTERS_PER_SM / ((image.registers + 7) / 8 * 8 * threads), 16});
 }
 
-inline CUresult check_launch(const Launch& launch) {
+static CUresult check_launch(const Launch& launch) {
   REQUIRE(is_ours(launch.function), INVALID_HANDLE);
   REQUIRE(launch.ctas >= 1 && launch.ctas < 1u << 31, INVALID_VALUE);
   REQUIRE(launch.threads >= 1 && launch.threads <= size_t(launch.function->image.max_threads), INVALID_VALUE);
@@ -37,7 +37,7 @@ inline CUresult check_launch(const Launch& launch) {
   return CUDA_SUCCESS;
 }
 
-inline CUresult apply_attribute(Launch& launch, CUlaunchAttributeID id, const CUlaunchAttributeValue& value) {
+static CUresult apply_attribute(Launch& launch, CUlaunchAttributeID id, const CUlaunchAttributeValue& value) {
   switch (id) {
     case CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION:
       REQUIRE(value.clusterDim.x >= 1 && value.clusterDim.y == 1 && value.clusterDim.z == 1, INVALID_CLUSTER_SIZE);
@@ -54,7 +54,7 @@ template <class Sizes> Launch launch_of(CUfunction function, const Sizes& sizes)
           size_t(sizes.blockDimX) * sizes.blockDimY * sizes.blockDimZ, sizes.sharedMemBytes};
 }
 
-inline CUresult configure(Launch& launch, CUfunction function, const CUlaunchConfig& config) {
+static CUresult configure(Launch& launch, CUfunction function, const CUlaunchConfig& config) {
   launch = launch_of(function, config);
   for (unsigned i = 0; i < config.numAttrs; i++) {
     TRY(apply_attribute(launch, config.attrs[i].id, config.attrs[i].value));
@@ -63,7 +63,7 @@ inline CUresult configure(Launch& launch, CUfunction function, const CUlaunchCon
 }
 
 // The time is arbitrary, but differs between tactics, so that the tuner has something to choose by.
-inline void run(const Launch& launch, const char* how) {
+static void run(const Launch& launch, const char* how) {
   current->clock_ms += 0.05 + 0.001 * ((launch.function->image.registers + launch.ctas) % 7);
   log_call("%s ctas=%zu threads=%zu shared=%zu cluster=%zu pdl=%d\n", how, launch.ctas, launch.threads,
            launch.shared_bytes, launch.cluster, launch.is_pdl);

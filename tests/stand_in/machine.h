@@ -38,7 +38,7 @@ constexpr Gpu KNOWN[] = {
     {121, 48, 99 * KIB, 1536, true},     // DGX Spark
 };
 
-inline Gpu gpu_of(int architecture) {
+static Gpu gpu_of(int architecture) {
   for (const Gpu& gpu : KNOWN) {
     if (gpu.architecture == architecture) return gpu;
   }
@@ -46,7 +46,7 @@ inline Gpu gpu_of(int architecture) {
 }
 
 // STAND_IN_GPUS lists their architectures, as in "90,80".
-inline const std::vector<Gpu> GPUS = [] {
+static const std::vector<Gpu> GPUS = [] {
   std::vector<Gpu> gpus;
   for (char* text = getenv("STAND_IN_GPUS"); text && *text; text += *text == ',') {
     gpus.push_back(gpu_of(strtol(text, &text, 10)));

@@ -7,11 +7,11 @@
 constexpr size_t MEMORY_BYTES = 16ull << 30;
 constexpr double BYTES_PER_MS = 1e9;
 
-inline std::map<CUdeviceptr, size_t> allocations;
-inline size_t allocated_bytes;
+static std::map<CUdeviceptr, size_t> allocations;
+static size_t allocated_bytes;
 
 // The bytes from `address` to the end of its allocation, or zero in pageable memory.
-inline size_t room_at(CUdeviceptr address) {
+static size_t room_at(CUdeviceptr address) {
   const auto next = allocations.upper_bound(address);
   if (next == allocations.begin()) return 0;
   const auto [start, bytes] = *std::prev(next);

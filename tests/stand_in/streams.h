@@ -7,7 +7,7 @@ struct CUevent_st {
   double at_ms;
 };
 
-inline bool is_our_stream(CUstream stream) { return !stream || is_ours(stream); }
+static bool is_our_stream(CUstream stream) { return !stream || is_ours(stream); }
 
 CUresult cuStreamCreate(CUstream* stream, unsigned) {
   IN_CONTEXT;

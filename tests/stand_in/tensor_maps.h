@@ -12,7 +12,7 @@ struct MappedTensor {
   CUtensorMapSwizzle swizzle;
 };
 
-inline CUresult encode(CUtensorMap* map, const MappedTensor& tensor) {
+static CUresult encode(CUtensorMap* map, const MappedTensor& tensor) {
   REQUIRE(current->gpu.architecture >= 90, NOT_SUPPORTED);
   REQUIRE(uintptr_t(map) % 64 == 0 && uintptr_t(tensor.address) % 16 == 0, INVALID_VALUE);
   REQUIRE(tensor.rank >= 1 && tensor.rank <= 5, INVALID_VALUE);

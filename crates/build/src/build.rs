@@ -65,16 +65,18 @@ pub fn build(model: Model, device: &Device, options: &Options) -> Result<Built> 
             [Opt::MaxError.into(), Opt::Precision.set_to("best")],
         ));
     }
-    if options.defaults_to_tf32
-        && device.summary().kind == DeviceKind::Cuda
-        && !model.is_quantized()
-        && is_fp32(&model)
-    {
+    if options.defaults_to_tf32 && has_tf32(device) && !model.is_quantized() && is_fp32(&model) {
         options.engine.precision.get_or_insert(Precision::Tf32);
     }
     let engine = compile(model, device, &options, &mut notes)?;
     notes.extend_from_slice(engine.notes());
     Ok(Built { engine, notes, search: None })
+}
+
+/// Of the GPUs that can be opened, only Turing has no TF32 tensor cores.
+fn has_tf32(device: &Device) -> bool {
+    let summary = device.summary();
+    summary.kind == DeviceKind::Cuda && summary.architecture.as_deref() != Some("sm_75")
 }
 
 fn compile(float: Model, device: &Device, options: &Options, notes: &mut Vec<Message>) -> Result<Engine> {

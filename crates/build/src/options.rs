@@ -27,7 +27,7 @@ pub struct Options {
     pub input_files: Option<String>,
     /// Other types for the engine's inputs and outputs than the model's.
     pub io_types: IoTypes,
-    /// Whether an FP32 model runs in TF32 on a GPU if no precision is named, as with trtexec.
+    /// Whether an FP32 model runs in TF32, on a GPU that has it, if no precision is named, as with trtexec.
     pub defaults_to_tf32: bool,
 }
 

@@ -11,7 +11,7 @@ use crate::words;
 pub struct Reading {
     /// When, from the start of the measurement. Negative during the warm-up.
     pub at_ms: f64,
-    /// The clock of the multiprocessors.
+    /// The SMs' clock.
     pub clock_mhz: Option<f64>,
     /// The memory's clock.
     pub memory_clock_mhz: Option<f64>,
@@ -50,7 +50,7 @@ pub struct Telemetry {
     pub sources: Vec<String>,
     /// The highest clock that the GPU allows.
     pub max_clock_mhz: Option<f64>,
-    /// The other processes seen on the GPU.
+    /// The other processes seen on the GPU, or under MIG in the same instance.
     pub other_processes: Vec<Process>,
     /// The utilization that remained while the measuring process itself left the GPU idle. Above zero it
     /// shows another user, even where a container hides that user's process.

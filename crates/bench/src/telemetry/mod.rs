@@ -95,8 +95,9 @@ impl Sensors {
 
     /// Adds where the readings came from, and what is not in them.
     fn describe(&self, telemetry: &mut Telemetry, others: Option<Vec<Process>>) {
-        let names =
-            |flags: &[(&str, bool)]| flags.iter().filter(|flag| flag.1).map(|flag| flag.0.into()).collect();
+        let names = |flags: &[(&str, bool)]| {
+            flags.iter().filter_map(|&(name, holds)| holds.then(|| name.into())).collect()
+        };
         let lacks = |figure: fn(&Reading) -> Option<f64>| {
             telemetry.readings.iter().all(|reading| figure(reading).is_none())
         };

@@ -19,23 +19,34 @@ pub struct Arguments {
     json: Option<PathBuf>,
 }
 
+/// One thing that was looked for.
+struct Part {
+    name: String,
+    /// What was found, or how to get it.
+    outcome: Result<String>,
+}
+
+fn parts(gpus: &[Properties]) -> Vec<Part> {
+    let part = |name: &str, outcome| Part { name: name.into(), outcome };
+    let mut parts = vec![
+        part("truexec", Ok(env!("CARGO_PKG_VERSION").into())),
+        part("cpu", Ok(Device::cpu().summary().name)),
+        part("driver", driver_version().map(|version| format!("supports CUDA {version}"))),
+    ];
+    parts.extend(gpus.iter().map(|gpu| part(&format!("cuda:{}", gpu.ordinal), Ok(describe(gpu)))));
+    parts.push(part("nvrtc", nvrtc()));
+    let nvml = |gpu| part("nvml", Monitor::open(gpu).map(|_| "gives clocks and power".into()));
+    parts.extend(gpus.first().map(nvml));
+    parts.push(part("cache", cache()));
+    parts
+}
+
 pub fn run(arguments: &Arguments) -> Result<Status> {
     let gpus = gpus().unwrap_or_default();
-    let mut parts = vec![
-        ("truexec".to_owned(), Ok(env!("CARGO_PKG_VERSION").to_owned())),
-        ("cpu".into(), Ok(Device::cpu().summary().name)),
-        ("driver".into(), driver_version().map(|version| format!("supports CUDA {version}"))),
-    ];
-    parts.extend(gpus.iter().map(|gpu| (format!("cuda:{}", gpu.ordinal), Ok(describe(gpu)))));
-    parts.push(("nvrtc".into(), nvrtc()));
-    parts.extend(
-        gpus.first().map(|gpu| ("nvml".into(), Monitor::open(gpu).map(|_| "gives clocks and power".into()))),
-    );
-    parts.push(("cache".into(), cache()));
-    let device = Device::open(DeviceChoice::Auto)?;
+    let (parts, device) = (parts(&gpus), Device::open(DeviceChoice::Auto)?);
 
     if let Some(path) = &arguments.json {
-        let part = |(name, outcome): &(String, Result<String>)| match outcome {
+        let part = |Part { name, outcome }: &Part| match outcome {
             Ok(detail) => json!({"name": name, "found": true, "detail": detail}),
             Err(error) => json!({"name": name, "found": false, "detail": format!("{error:#}")}),
         };
@@ -46,7 +57,7 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
             return Ok(Status::Done);
         }
     }
-    for (name, outcome) in parts {
+    for Part { name, outcome } in parts {
         print(format!("{name:<9}{}", outcome.unwrap_or_else(|error| format!("missing: {error:#}"))))?;
     }
     let reason = device.why_no_gpu().filter(|_| !gpus.is_empty()).map(|reason| format!(", because {reason}"));

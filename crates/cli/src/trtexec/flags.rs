@@ -88,7 +88,7 @@ pub const SECTIONS: &[Section] = &[
         Flags("int8 best", Switch, Honoured, "INT8, with FP16 for the rest. Without Q/DQ nodes or --calib the scales are invented, and the engine is marked unfit for use"),
         Flags("fp8", Switch, Honoured, "the same for FP8"),
         Flags("calib", File, Honoured, "takes the INT8 scales from a TensorRT calibration cache, or calibrates on the samples of an .npz file or a folder. With --fp16, samples show which tensors would overflow"),
-        Flags("noTF32", Switch, Honoured, "keeps an FP32 model in FP32; otherwise a GPU uses TF32"),
+        Flags("noTF32", Switch, Honoured, "keeps an FP32 model in FP32; otherwise sm_80 and later use TF32"),
         Flags("stronglyTyped", Switch, Honoured, "keeps the model's own types, and cancels the flags above with a warning"),
         Flags("layerPrecisions", Pairs, Honoured, "pins nodes to fp32, fp16 or bf16, whatever --precisionConstraints says"),
         Flags("precisionConstraints", OneOf("none|prefer|obey"), Noted, "a pin is always obeyed, or the build fails"),
