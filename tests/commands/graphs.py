@@ -17,7 +17,8 @@ def reals(*values):
 
 def graph(body, inputs, outputs="y", opset=17, **weights):
     """`body` is nodes in ONNX's text form. The outputs have no declared type."""
-    header = f'<ir_version: 10, opset_import: ["" : {opset}, "com.microsoft" : 1, "ai.onnx.ml" : 1]>'
+    others = ", ".join(f'"{domain}" : 1' for domain in ("com.microsoft", "ai.onnx.ml", "trt", "mmdeploy"))
+    header = f'<ir_version: 10, opset_import: ["" : {opset}, {others}]>'
     model = onnx.parser.parse_model(f"{header} g () => ({outputs}) {{ {body} }}")
     for name, value in inputs.items():
         dtype = helper.np_dtype_to_tensor_dtype(value.dtype)

@@ -48,6 +48,29 @@ MODELS = {
         one=ints(1),
         rest=ints(-1),
     ),
+    "slice of every axis": model(
+        "(float[1, 6, 5] x) => (float[1, 3, 5] y) { y = Slice(x, starts, ends) }",
+        starts=ints(0, 2, 0),
+        ends=ints(1, 5, 5),
+    ),
+    "slice with a generous end": model(
+        "(float[1, 6] x) => (float[1, 3] y) { y = Slice(x, starts, ends, axes) }",
+        starts=ints(2, -1, dtype=np.int32),
+        ends=ints(5, 100, dtype=np.int32),
+        axes=ints(1, -2, dtype=np.int32),
+    ),
+    "slice by attributes": model(
+        "(float[1, 6] x) => (float[1, 3] y) { y = Slice<starts = [0, 2], ends = [1, 5]>(x) }", opset=9
+    ),
+    "slice with computed ends": model(
+        """(float[1, 6] x) => (float[1, 4] y) {
+            s = Shape<start = 1>(x)
+            ends = Concat<axis = 0>(one, s)
+            y = Slice(x, starts, ends)
+        }""",
+        one=ints(1),
+        starts=ints(0, 2),
+    ),
     "class token": model(
         "(float[1, 2, 3] x) => (float[1, 3, 3] y) { y = Concat<axis = 1>(token, x) }", token=floats(1, 1, 3)
     ),
@@ -145,7 +168,8 @@ def test_other_free_sizes_stay_free(truexec):
 @pytest.mark.parametrize("batch", [1, 8])
 def test_a_bound_that_cuts_off_a_larger_batch_is_named(truexec, batch):
     cut = model(
-        f"(float[{batch}, 8] x) => (y) {{ [culprit] y = Slice(x, start, end) }}",
+        f"""(float[{batch}, 8] x) => (y) {{
+            s = Shape(x) capped = Min(s, end) [culprit] y = Slice(x, start, capped) }}""",
         start=ints(0, 0),
         end=ints(8, 4),
     )

@@ -5,6 +5,7 @@ import pytest
 from engine_models import floats
 from graphs import assert_like_onnx_runtime, graph, ints, reals, run
 from onnx import TensorProto, helper
+from quantized_models import bench
 
 from driver import error, reference
 
@@ -43,6 +44,16 @@ INPUTS = {
     "place": ints([11]),
     "slopes": floats(1, 2, 1, 7),
     "positions": ints([0, 1, 2, 3, 4], [9, 3, 2, 7, 7]),
+    "short": floats(2, 3, 32),
+    "lone": floats(2, 1, 32),
+    "headed": floats(2, 2, 5, 16),
+    "sum": floats(2, 4, 4, 4),
+    "spans": int32(5, 4, 1, 0),
+    "cube": (floats(2, 5, 5) > -1).astype(np.int32),
+    "caches": floats(2, 1, 9, 16),
+    "tokens2": floats(2, 1, 64),
+    "three": floats(1, 3, 64),
+    "pixels": codes(2, 6, 6, 4),
 }
 # Without VNNI, ONNX Runtime's sums saturate on weights of more than 7 bits.
 WEIGHTS = {
@@ -76,8 +87,19 @@ WEIGHTS = {
     "seven": np.int32(7),
     "unit": reals(1 / 256)[0],
     "z0": np.uint8(0),
+    "sinks": reals(1.5, -0.5),
+    "ragged": int32(6, 3),
+    "cos4": np.cos(ANGLES[:, :4]),
+    "sin4": np.sin(ANGLES[:, :4]),
+    "b4": floats(4),
+    "w80": floats(32, 80) / 6,
+    "b80": floats(80),
+    "w8bit": codes(6, 2, 16),
+    "w2": codes(6, 2, 4),
+    "nibbles": codes(96),
 }
 GROUPED = "GroupQueryAttention<num_heads = 2, kv_num_heads = 1"
+DECODING = 'token, "", "", cache, cache, six, seven'
 FLOAT_NODES = [
     "y = Gelu(x)",
     "y = FastGelu(x, v1)",
@@ -111,6 +133,50 @@ FLOAT_NODES = [
     "y = QAttention<num_heads = 2>(tokens, w8, b, s, columns, mask, z)",
     "y = MatMulNBits<K = 32, N = 6, bits = 4, block_size = 16>(x, w4, s4)",
     "y = MatMulNBits<K = 32, N = 6, bits = 4, block_size = 16>(x, w4, s4, z4)",
+    "y = MatMulNBits<K = 32, N = 6, bits = 8, block_size = 16>(x, w8bit, s4)",
+    "y = MatMulNBits<K = 32, N = 6, bits = 2, block_size = 16>(x, w2, s4, z4)",
+    "y = MatMulBnb4<K = 32, N = 6, block_size = 16, quant_type = 0>(x, nibbles, s4)",
+    "y = MatMulBnb4<K = 32, N = 6, block_size = 16, quant_type = 1>(x, nibbles, s4)",
+    "y = MultiHeadAttention<num_heads = 2, unidirectional = 1>(short, x, x2)",
+    "y = MultiHeadAttention<num_heads = 2, unidirectional = 1>(x, short, short)",
+    "y = MultiHeadAttention<num_heads = 2, unidirectional = 1>(lone, x, x2)",
+    'y, k, v = MultiHeadAttention<num_heads = 2, unidirectional = 1>(short, x, x2, "", "", "", past, past)',
+    "y = MultiHeadAttention<num_heads = 2, mask_filter_value = -1.5, scale = 0.1>(x, x2, x3, b, mask)",
+    "y = MultiHeadAttention<num_heads = 2>(x, headed, headed, b)",
+    'y = MultiHeadAttention<num_heads = 2>(x, x2, x3, "", lengths)',
+    'y = MultiHeadAttention<num_heads = 2>(x, x2, x3, "", cube)',
+    "y = Attention<num_heads = 2, mask_filter_value = -1.5, unidirectional = 1>(x, w, b, mask)",
+    "y = Attention<num_heads = 2>(x, w, b, spans)",
+    "y = Attention<num_heads = 2>(x, w, b, cube)",
+    "y = Attention<num_heads = 2, qkv_hidden_sizes = [32, 32, 16]>(x, w80, b80)",
+    "y = QAttention<num_heads = 2, unidirectional = 1, scale = 0.1>(tokens, w8, b, s, columns, mask, z)",
+    f'y, k, v = {GROUPED}>(x, narrow, narrow2, "", "", fours, five, "", "", "", "", sinks)',
+    f'y, k, v = {GROUPED}, smooth_softmax = 1>(x, narrow, narrow2, "", "", fours, five)',
+    f'y, k, v = {GROUPED}, causal = 0>(x, narrow, narrow2, "", "", fours, five)',
+    f'y, k, v = {GROUPED}, softcap = 0.5, scale = 0.3>({DECODING}, "", "", "", slopes)',
+    f'y, k, v = {GROUPED}, local_window_size = 2>({DECODING}, "", "", "", slopes, sinks)',
+    f'y, k, v = {GROUPED}, do_rotary = 1>(three, "", "", cache, cache, six, seven, cos, sin)',
+    f"""y, k, v = {GROUPED}, do_rotary = 1, rotary_interleaved = 1>
+        (tokens2, "", "", caches, caches, ragged, seven, cos, sin, "", "", sinks)""",
+    f'y, k, v = {GROUPED}, causal = 0>(tokens2, "", "", caches, caches, ragged, seven)',
+    "y = RotaryEmbedding<num_heads = 2, rotary_embedding_dim = 8>(x, positions, cos4, sin4)",
+    "y = RotaryEmbedding<num_heads = 2, rotary_embedding_dim = 8>(headed, positions, cos4, sin4)",
+    'y = FusedConv<activation = "HardSwish">(image, filter)',
+    'y = FusedConv<activation = "HardSigmoid", activation_params = [0.1, 0.3]>(image, filter, b4, sum)',
+    'y = FusedConv<activation = "LeakyRelu", activation_params = [0.3]>(image, filter)',
+    *(
+        f'y = FusedGemm<activation = "{name}"{parameters}>(matrix, w, b)'
+        for name, parameters in {
+            "Elu": ", activation_alpha = 0.7",
+            "HardSigmoid": ", activation_alpha = 0.3, activation_beta = 0.1",
+            "ParametricSoftplus": ", activation_alpha = 0.3, activation_beta = 1.5",
+            "ScaledTanh": ", activation_alpha = 0.3, activation_beta = 1.5",
+            "Selu": ", activation_alpha = 1.2, activation_gamma = 0.7",
+            "Softplus": "",
+            "Softsign": "",
+            "ThresholdedRelu": ", activation_alpha = 0.4",
+        }.items()
+    ),
 ]
 QUANTIZED_NODES = [
     "y = QLinearAdd(q, s, z, q, t, z, t, z)",
@@ -123,17 +189,51 @@ QUANTIZED_NODES = [
     "y = QLinearGlobalAveragePool<channels_last = 0>(q, s, z, s, z)",
     "y = QLinearAveragePool<kernel_shape = [3, 3], strides = [2, 2]>(q, s, z, s, z)",
     "y = QGemm(rows, s, z, w8, s, z8, b32, t, z)",
+    "y = QGemm<alpha = 0.5>(rows, s, z, w8, s, z8, b32, t, z)",
+    "y = QLinearSoftmax<axis = 2, opset = 11>(q, s, z, unit, z0)",
+    "y = QLinearGlobalAveragePool<channels_last = 1>(pixels, s, z, s, z)",
+    """y = QLinearAveragePool<kernel_shape = [3, 3], pads = [1, 1, 1, 1], count_include_pad = 1,
+        channels_last = 1>(pixels, s, z, s, z)""",
+    "y = QLinearAveragePool<kernel_shape = [3, 3], strides = [2, 2], ceil_mode = 1>(q, s, z, s, z)",
 ]
+
+
+def single(node):
+    """A model of one node, and its inputs."""
+    outputs, call = node.split(" = ", 1)
+    names = call.rsplit("(", 1)[1].rstrip(")").split(", ")
+    inputs, weights = ({name: kind[name] for name in names if name in kind} for kind in (INPUTS, WEIGHTS))
+    return graph(f"{outputs} = com.microsoft.{call}", inputs, outputs.replace('"", ', ""), **weights), inputs
 
 
 @pytest.mark.parametrize("node", FLOAT_NODES + QUANTIZED_NODES)
 def test_an_operator_matches_onnx_runtime(truexec, node):
-    outputs, call = node.split(" = ", 1)
-    names = call.rsplit("(", 1)[1].rstrip(")").split(", ")
-    inputs, weights = ({name: kind[name] for name in names if name in kind} for kind in (INPUTS, WEIGHTS))
-    model = graph(f"{outputs} = com.microsoft.{call}", inputs, outputs.replace('"", ', ""), **weights)
+    model, inputs = single(node)
     # A tie between two codes may round either way.
     assert_like_onnx_runtime(truexec, model, inputs, atol=1 if node in QUANTIZED_NODES else 1e-4)
+
+
+REFUSED = {
+    "y = RotaryEmbedding<num_heads = 2, rotary_embedding_dim = 8>(x, positions, cos, sin)": "4 columns",
+    "y = RotaryEmbedding<rotary_embedding_dim = 8>(x, positions, cos4, sin4)": "num_heads",
+    f"y, k, v = {GROUPED}, do_rotary = 1>({DECODING})": "cos_cache",
+    f"y, k, v = {GROUPED}, causal = 0, local_window_size = 2>({DECODING})": "causal=1",
+    'y = FusedConv<activation = "Relu", activation_params = [1.0]>(image, filter)': "activation_params",
+}
+
+
+@pytest.mark.parametrize("node", REFUSED)
+def test_an_attribute_that_cannot_be_honoured_is_refused(truexec, node):
+    truexec.fails("build", truexec.save(single(node)[0]), "-o", "e", saying=[REFUSED[node]])
+
+
+def test_attention_with_sinks_is_one_kernel(truexec):
+    node = f'y, k, v = {GROUPED}>(x, narrow, narrow2, "", "", fours, five, "", "", "", "", sinks)'
+    model, inputs = single(node)
+    report = bench(
+        truexec, truexec.save(model), "--precision", "fp16", "--inputs", truexec.save_arrays(inputs)
+    )
+    assert [kernel["kind"] for kernel in report["plan"]["kernels"] if kernel["flops"]] == ["attention"]
 
 
 @pytest.mark.parametrize("kind", [TensorProto.INT4, TensorProto.UINT4])
@@ -158,11 +258,22 @@ def test_a_quantized_lstm_is_within_onnx_runtimes_rounding(truexec):
 FIRST, LAST = "Transpose<perm = [0, 3, 1, 2]>", "Transpose<perm = [0, 2, 3, 1]>"
 GROUP_NORM = "GroupNormalization<num_groups = 2>"
 SPREAD = "p{0} = Gather<axis = 3>(packed, {0}) {1} = Reshape(p{0}, flat)"
+HEAD_NORM = """{0}1 = Reshape({0}, heads) {0}0 = SimplifiedLayerNormalization<epsilon = 0.1>({0}1, gain)
+    {0}3 = Reshape({0}0, flat)"""
 # ONNX Runtime has these only for GPUs, so each is compared with what it stands for.
 SPELLED_OUT = {
     "BiasAdd(x, v1, x2)": "y = Sum(x, v1, x2)",
     "BiasSplitGelu(x, v1)": """s = Add(x, v1) a, g = Split<axis = 2, num_outputs = 2>(s)
         h = Gelu(g) y = Mul(a, h)""",
+    'FusedConv<activation = "Silu">(image, filter)': "c = Conv(image, filter) s = Sigmoid(c) y = Mul(c, s)",
+    'NhwcFusedConv<activation = "Elu", activation_params = [0.5]>(pixels, filter, c1)': f"""
+        i = {FIRST}(pixels) c = Conv(i, filter, c1) e = Elu<alpha = 0.5>(c) y = {LAST}(e)""",
+    'FusedMatMulActivation<activation = "Softmax", activation_axis = 1>(x, w)': """
+        p = MatMul(x, w) y = Softmax<axis = 1>(p)""",
+    f"""{GROUPED}, qk_norm_epsilon = 0.1>
+        (x, narrow, narrow, "", "", fours, five, "", "", "", "", "", "", "", gain, gain)""": f"""
+        {HEAD_NORM.format("x")} {HEAD_NORM.format("narrow")}
+        y, k, v = com.microsoft.{GROUPED}>(x3, narrow3, narrow, "", "", fours, five)""",
     "GemmFastGelu(x, w, b)": "p = MatMul(x, w) y = com.microsoft.FastGelu(p, b)",
     "NhwcConv<strides = [1, 2]>(pixels, taps, c1)": f"""i = {FIRST}(pixels) f = {FIRST}(taps)
         o = Conv<strides = [1, 2]>(i, f, c1) y = {LAST}(o)""",
@@ -180,9 +291,10 @@ SPELLED_OUT = {
 
 @pytest.mark.parametrize("call", SPELLED_OUT)
 def test_an_operator_for_gpus_matches_its_definition(truexec, call):
-    inputs = {name: INPUTS[name] for name in ("x", "x2", "image")} | {"pixels": floats(2, 5, 6, 4)}
+    inputs = {name: INPUTS[name] for name in ("x", "x2", "image", "narrow")} | {"pixels": floats(2, 5, 6, 4)}
     inputs |= {"packed": floats(2, 5, 2, 3, 16), "pair": floats(2, 7, 2, 2, 16), "skip": floats(2, 4)}
-    weights = {name: WEIGHTS[name] for name in ("v1", "w", "b")} | {"zero": 0, "one": 1, "two": 2}
+    weights = {name: WEIGHTS[name] for name in ("v1", "w", "b", "filter", "fours", "five")}
+    weights |= {"zero": 0, "one": 1, "two": 2, "heads": ints(0, 0, -1, 16), "gain": floats(16)}
     weights |= {"c1": floats(4), "c2": floats(4, seed=1), "taps": floats(4, 2, 3, 4)}
     weights |= {"inner": ints(1, 2), "flat": ints(0, 0, -1)}
     wanted = reference(graph(SPELLED_OUT[call], inputs, opset=21, **weights), inputs)

@@ -10,7 +10,7 @@ use itertools::Itertools;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use truexec_onnx::{Attribute, Graph, Node, dtype_from_code, type_code_name};
+use truexec_onnx::{Attribute, Graph, NarrowType, Node, dtype_from_code, type_code_name};
 use truexec_tensor::{DType, Dims, Scalar, Tensor};
 
 /// The attributes and inputs that have been read.
@@ -51,7 +51,7 @@ impl<'a> Call<'a> {
 
     pub fn tensor_of(self, item: &Item) -> Result<Expr<'a>> {
         match item {
-            Item::Tensor(value) => Ok(Expr::new(self.session, *value)),
+            Item::Tensor(value) | Item::Narrow(value, _) => Ok(Expr::new(self.session, *value)),
             Item::Later { .. } => Err(Deferred.into()),
             other => bail!("a tensor of numbers is needed, but it is {}", other.kind()),
         }
@@ -77,9 +77,9 @@ impl<'a> Call<'a> {
         (0..self.inputs.len().max(1)).map(|position| self.input(position)).collect()
     }
 
-    /// The least and the greatest value of an input of 2 or 4 bits, which is held in 8.
-    pub fn narrow_range(self, position: usize) -> Option<[i64; 2]> {
-        self.session.narrow_ranges.borrow().get(self.node.input(position)?).copied()
+    /// The model's type of an input that is held in a wider one.
+    pub fn narrow_type(self, position: usize) -> Option<NarrowType> {
+        if let Item::Narrow(_, narrow) = self.item(position) { Some(narrow) } else { None }
     }
 
     /// Whether the node names its output at `position`.
@@ -259,7 +259,7 @@ impl<'a> Call<'a> {
 impl Item {
     pub fn kind(&self) -> String {
         match self {
-            Self::Tensor(_) | Self::Later { .. } => "a tensor".into(),
+            Self::Tensor(_) | Self::Narrow(..) | Self::Later { .. } => "a tensor".into(),
             Self::Sequence(_) => "a sequence".into(),
             Self::Absent => "absent".into(),
             Self::Foreign(code) => format!("of type {}", type_code_name(*code)),

@@ -25,6 +25,7 @@
 //! ```
 
 mod call;
+mod delegate;
 mod expr;
 mod known;
 pub mod limits;

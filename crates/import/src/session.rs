@@ -11,13 +11,14 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use truexec_ir::{Builder, Value};
-use truexec_onnx::{Attribute, ForeignTensor, Function, Graph, Node};
-use truexec_tensor::Tensor;
+use truexec_onnx::{Attribute, ForeignTensor, Function, Graph, NarrowType, Node};
 
 /// What a name in the model stands for. Sequences and optionals exist only here.
 #[derive(Clone, Debug)]
 pub enum Item {
     Tensor(Value),
+    /// A constant of a narrow type, which the tensor holds in a wider one.
+    Narrow(Value, NarrowType),
     Sequence(Vec<Value>),
     /// An omitted input, or an optional that holds nothing.
     Absent,
@@ -28,6 +29,13 @@ pub enum Item {
         step: usize,
         output: usize,
     },
+}
+
+impl Item {
+    /// Its value, if it is a tensor that is there before the model runs.
+    pub fn tensor(&self) -> Option<Value> {
+        if let Self::Tensor(value) | Self::Narrow(value, _) = self { Some(*value) } else { None }
+    }
 }
 
 /// The version of each domain's operator set.
@@ -82,8 +90,6 @@ pub struct Session<'a> {
     pub evaluator: Evaluator<'a>,
     pub steps: RefCell<Vec<Step>>,
     pub notes: RefCell<Vec<String>>,
-    /// The ranges of the 2-bit and 4-bit constants, which are held as 8-bit ones.
-    pub narrow_ranges: RefCell<HashMap<String, [i64; 2]>>,
     pub functions: Functions,
     failure: RefCell<Option<anyhow::Error>>,
     node_count: Cell<usize>,
@@ -97,7 +103,6 @@ impl<'a> Session<'a> {
             evaluator,
             steps: RefCell::default(),
             notes: RefCell::default(),
-            narrow_ranges: RefCell::default(),
             functions,
             failure: RefCell::default(),
             node_count: Cell::new(0),
@@ -168,17 +173,15 @@ impl<'a> Session<'a> {
 
     pub fn bind_foreign_initializers(&self, graph: &Graph, scope: &mut Scope) {
         for (name, tensor) in &graph.foreign_initializers {
-            let constant = |unpacked| Item::Tensor(self.builder.borrow_mut().constant(unpacked));
-            let item = self.unpack(name, tensor).map_or(Item::Foreign(tensor.type_code), constant);
-            scope.items.insert(name.clone(), item);
+            scope.items.insert(name.clone(), self.foreign_constant(tensor));
         }
     }
 
-    /// The elements of the 2-bit or 4-bit tensor `name` as 8-bit ones. Its range is kept.
-    pub fn unpack(&self, name: &str, packed: &ForeignTensor) -> Option<Tensor> {
-        let (unpacked, range) = packed.unpack()?;
-        self.narrow_ranges.borrow_mut().insert(name.into(), range);
-        Some(unpacked)
+    pub fn foreign_constant(&self, packed: &ForeignTensor) -> Item {
+        match packed.unpack() {
+            Some((tensor, narrow)) => Item::Narrow(self.builder.borrow_mut().constant(tensor), narrow),
+            None => Item::Foreign(packed.type_code),
+        }
     }
 
     fn run_body(&self, nodes: &[Node], owner: &Arc<str>, scope: &mut Scope) -> Result<()> {
@@ -216,7 +219,7 @@ impl<'a> Session<'a> {
     }
 
     fn check_rank(&self, item: &Item, role: &str) -> Result<()> {
-        let rank = if let Item::Tensor(value) = item { self.builder.borrow().shape(*value).len() } else { 0 };
+        let rank = item.tensor().map_or(0, |value| self.builder.borrow().shape(value).len());
         ensure!(rank <= MOST_AXES, "{role} has {rank} axes, and the limit is {MOST_AXES}");
         Ok(())
     }

@@ -3,7 +3,7 @@
 use crate::session::Item;
 use crate::support::{labels, qualified_name};
 use crate::{Bindings, Blocker, Evaluator, Imported, Tail, Walk};
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use std::collections::HashSet;
 use truexec_error::{ErrorKind, Tool};
@@ -55,10 +55,7 @@ fn finish(walk: &Walk, graph: &Graph) -> Result<Imported> {
     let (head_outputs, tail): (Vec<_>, _) =
         if outputs.iter().any(|(_, item)| matches!(item, Item::Later { .. })) {
             let (tail, taken) = Tail::new(builder.graph(), session, outputs)?;
-            let named = scope.items.iter().filter_map(|(name, item)| match item {
-                Item::Tensor(value) => Some((*value, name)),
-                _ => None,
-            });
+            let named = scope.items.iter().filter_map(|(name, item)| Some((item.tensor()?, name)));
             let names = named.into_grouping_map().min();
             let name = |value: Value| names.get(&value).map_or(value.to_string(), |&name| name.clone());
             (taken.into_iter().map(|value| (name(value), value)).collect(), Some(tail))
@@ -81,12 +78,10 @@ fn finish(walk: &Walk, graph: &Graph) -> Result<Imported> {
 
 impl Item {
     pub(crate) fn into_output(self, name: &str) -> Result<Value> {
-        match self {
-            Self::Tensor(value) => Ok(value),
-            other => {
-                bail!("the output `{name}` is {}, and only tensors of numbers are supported", other.kind())
-            }
-        }
+        let kind = self.kind();
+        self.tensor().with_context(|| {
+            format!("the output `{name}` is {kind}, and only tensors of numbers are supported")
+        })
     }
 }
 

@@ -20,7 +20,6 @@ pub struct Tail {
     steps: Vec<Step>,
     outputs: Vec<(String, Item)>,
     functions: Functions,
-    narrow_ranges: HashMap<String, [i64; 2]>,
 }
 
 impl Tail {
@@ -30,17 +29,16 @@ impl Tail {
         session: &Session,
         outputs: Vec<(String, Item)>,
     ) -> Result<(Self, Vec<Value>)> {
-        let (steps, functions, narrow_ranges) =
-            (session.steps.take(), session.functions.clone(), session.narrow_ranges.take());
+        let (steps, functions) = (session.steps.take(), session.functions.clone());
         let read = steps.iter().flat_map(|step| &step.reads).chain(&outputs);
         let sources = read.flat_map(|(_, item)| match item {
-            Item::Tensor(value) => std::slice::from_ref(value),
+            Item::Tensor(value) | Item::Narrow(value, _) => std::slice::from_ref(value),
             Item::Sequence(values) => values,
             _ => &[],
         });
         let sources = sources.copied().unique().collect_vec();
         let (bridge, taken) = cut(head, &sources, |value| !head[value].is_constant)?;
-        Ok((Self { bridge, sources, steps, outputs, functions, narrow_ranges }, taken))
+        Ok((Self { bridge, sources, steps, outputs, functions }, taken))
     }
 
     /// The label and the operator of each of its nodes. The first is one that needs run-time values.
@@ -63,10 +61,10 @@ impl Tail {
     /// Computes all of the model's outputs.
     pub fn run(&self, head_outputs: &[Tensor], evaluator: Evaluator) -> Result<Vec<Tensor>> {
         let session = Session::new(self.functions.clone(), evaluator);
-        session.narrow_ranges.replace(self.narrow_ranges.clone());
         let renamed = self.start(&session, head_outputs)?;
         let resolve = |item: &Item, results: &[Vec<Item>]| match item {
             Item::Tensor(value) => Item::Tensor(renamed[value]),
+            Item::Narrow(value, narrow) => Item::Narrow(renamed[value], *narrow),
             Item::Sequence(values) => Item::Sequence(values.iter().map(|value| renamed[value]).collect()),
             Item::Later { step, output } => results[*step].get(*output).cloned().unwrap_or(Item::Absent),
             other => other.clone(),

@@ -53,7 +53,7 @@ impl<'a> Walk<'a> {
 
     /// What is known of a tensor, or `None` if there is none of that name before the model runs.
     pub fn facts(&self, name: &str) -> Option<Facts> {
-        let Ok(Item::Tensor(value)) = self.scope.get(name) else { return None };
+        let value = self.scope.get(name).ok()?.tensor()?;
         let (builder, knowledge) = (self.session.builder.borrow(), self.session.knowledge.borrow());
         let node = &builder.graph()[value];
         let stored = if let Op::Const(constant) = &node.op { Some(&constant.tensor) } else { None };
@@ -63,7 +63,7 @@ impl<'a> Walk<'a> {
 
     /// The elements of a tensor, if they can be worked out before the model runs.
     pub fn value(&self, name: &str) -> Option<Tensor> {
-        let Ok(Item::Tensor(value)) = self.scope.get(name) else { return None };
+        let value = self.scope.get(name).ok()?.tensor()?;
         self.session.known(value, Need::Setting).ok()
     }
 

@@ -299,10 +299,12 @@ fn operators(nodes: &[Node], products: &[Product]) -> Vec<OperatorUse> {
 }
 
 fn quantization(nodes: &[Node], products: &[Product]) -> Quantization {
-    let count = |names: &[&str]| nodes.iter().filter(|node| names.contains(&node.op_type.as_str())).count();
+    let count = |endings: [&str; 2]| {
+        nodes.iter().filter(|node| endings.iter().any(|ending| node.op_type.ends_with(ending))).count()
+    };
     let (quantized, floats): (Vec<_>, Vec<_>) = products.iter().partition(|product| product.is_quantized);
     let (quantize_nodes, dequantize_nodes) =
-        (count(&["QuantizeLinear", "DynamicQuantizeLinear"]), count(&["DequantizeLinear"]));
+        (count(["QuantizeLinear", "Quantize"]), count(["DequantizeLinear", "Dequantize"]));
     let has_any = quantize_nodes + dequantize_nodes + quantized.len() > 0;
     Quantization {
         quantize_nodes,

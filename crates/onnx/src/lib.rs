@@ -25,6 +25,7 @@ mod file;
 mod graph;
 mod identify;
 mod model;
+mod narrow;
 mod node;
 mod order;
 mod tensors;
@@ -35,6 +36,8 @@ pub use graph::{Dim, Graph, ValueInfo};
 #[doc(hidden)]
 pub use identify::is_tensorrt_plan;
 pub use model::{Function, Model};
+#[doc(hidden)]
+pub use narrow::NarrowType;
 pub use node::{Attribute, Node};
 pub use tensors::{ForeignTensor, dtype_from_code, dtype_to_code, type_code_name};
 pub use truexec_tensor::{Bytes, DType, Tensor};

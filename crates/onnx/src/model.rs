@@ -71,9 +71,10 @@ impl Model {
     /// Whether it has Q/DQ nodes or other quantized operators.
     pub fn is_quantized(&self) -> bool {
         fn any_of(nodes: &[Node]) -> bool {
-            const MARKS: [&str; 6] = ["uantize", "QLinear", "Integer", "QGemm", "QAttention", "NBits"];
+            const MARKS: [&str; 8] =
+                ["uantize", "QLinear", "Integer", "QGemm", "QAttention", "NBits", "Bnb4", "QDQ"];
             let is_marked = |node: &Node| {
-                ["", "com.microsoft"].contains(&&*node.domain)
+                (["", "com.microsoft", "trt"].contains(&&*node.domain) || node.is_tensorrt_operator())
                     && MARKS.iter().any(|mark| node.op_type.contains(mark))
             };
             nodes.iter().any(|node| is_marked(node) || node.subgraphs().any(|graph| any_of(&graph.nodes)))

@@ -68,6 +68,12 @@ impl Node {
         self.domain.is_empty() && self.op_type == op_type
     }
 
+    /// Whether it is one of TensorRT's own operators or plugins, which TensorRT finds in any domain.
+    #[doc(hidden)]
+    pub fn is_tensorrt_operator(&self) -> bool {
+        self.op_type.starts_with("TRT_") || self.op_type.ends_with("_TRT")
+    }
+
     /// What messages call the node: its name or, without one, `Operator:first_output`.
     pub fn label(&self) -> String {
         match self.outputs.iter().find(|output| !output.is_empty()) {

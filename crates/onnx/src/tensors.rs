@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use onnx_protobuf::{SparseTensorProto, TensorProto, tensor_proto::DataLocation};
 use std::mem::take;
-use truexec_tensor::{DType, Dims, Scalar, Tensor};
+use truexec_tensor::{DType, Dims, Tensor};
 
 /// A sparse tensor of a few bytes can claim any size.
 const MAX_DENSE_BYTES: usize = 1 << 30;
@@ -70,28 +70,6 @@ pub struct ForeignTensor {
     /// The packed elements of a type of at most eight bits, or whatever raw data the file had.
     pub bytes: Bytes,
     pub(crate) rest: Opaque,
-}
-
-impl ForeignTensor {
-    /// The elements of a 2-bit or 4-bit integer type as 8-bit ones, with the range of the narrow type.
-    #[doc(hidden)]
-    pub fn unpack(&self) -> Option<(Tensor, [i64; 2])> {
-        let (bits, dtype, range) = match self.type_code {
-            21 => (4, DType::U8, [0, 15]),
-            22 => (4, DType::I8, [-8, 7]),
-            25 => (2, DType::U8, [0, 3]),
-            26 => (2, DType::I8, [-2, 1]),
-            _ => return None,
-        };
-        let per_byte = 8 / bits;
-        let element = |position: usize| {
-            let at_top = self.bytes[position / per_byte] << (8 - bits - position % per_byte * bits);
-            let value = if dtype == DType::I8 { i64::from(at_top as i8) } else { at_top.into() };
-            Scalar::from(value >> (8 - bits))
-        };
-        (element_count(&self.shape)?.div_ceil(per_byte) == self.bytes.len())
-            .then(|| (Tensor::from_fn(dtype, self.shape.clone(), element), range))
-    }
 }
 
 /// A stored tensor of any element type.
@@ -189,6 +167,6 @@ fn sizes(dims: &[i64]) -> Result<Vec<usize>> {
         .collect()
 }
 
-fn element_count(shape: &[usize]) -> Option<usize> {
+pub fn element_count(shape: &[usize]) -> Option<usize> {
     shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size))
 }

@@ -1,5 +1,6 @@
 //! Elementwise arithmetic, comparisons, logic and casts.
 
+use super::erfc::erfc;
 use super::{Operator, one, wide};
 use crate::call::{Call, missing};
 use crate::expr::Expr;
@@ -32,6 +33,7 @@ pub const OPERATORS: &[Operator] = &[
     one("Div", |op| binary(op, Div)),
     one("Equal", |op| binary(op, Equal)),
     wide("Erf", |op| Ok(op.input(0)?.as_float().erf())),
+    wide("Erfc", |op| Ok(erfc(op.input(0)?.as_float()))).note("not ONNX's, but tf2onnx leaves it in"),
     one("Exp", |op| unary(op, Exp)),
     wide("Expm1", |op| Ok(expm1(op.input(0)?))),
     one("Floor", |op| unary(op, Floor)),

@@ -2,24 +2,21 @@
 
 use super::activation::{leaky_relu, softmax_axes_at};
 use super::matrix::operand;
-use super::microsoft::{embed_layer_norm, packed_attention};
-use super::packing::Digits;
+use super::microsoft::embed_layer_norm;
+use super::microsoft_attention::packed_attention;
 use super::pooling::{average, spatial_axes};
 use super::quantization::{Signed, integer_matmul, quantize_dynamically, round_to, signed};
 use super::recurrent::lstm;
 use super::{Operator, many, one};
-use crate::call::{Call, axis};
+use crate::call::Call;
 use crate::expr::Expr;
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use truexec_tensor::DType;
 
 pub const OPERATORS: &[Operator] = &[
     many("com.microsoft.DynamicQuantizeLSTM", dynamic_lstm).note("only its weights are quantized"),
     one("com.microsoft.DynamicQuantizeMatMul", dynamic_matmul),
-    one("com.microsoft.GatherBlockQuantized", low_bit_gather)
-        .note("the table is widened when the engine is built"),
     one("com.microsoft.MatMulIntegerToFloat", matmul_to_float),
-    one("com.microsoft.MatMulNBits", low_bit_matmul).note("the weights are widened when the engine is built"),
     many("com.microsoft.QAttention", attention),
     many("com.microsoft.QEmbedLayerNormalization", embeddings),
     one("com.microsoft.QGemm", gemm),
@@ -111,55 +108,4 @@ fn gemm(op: Call) -> Result<Expr> {
     let sums = integer_matmul(matrix(0, "transA")?, matrix(3, "transB")?)?.plus(op.optional(6)?);
     let result = sums.as_float() * (op.input(1)? * op.input(4)? * op.float("alpha").unwrap_or(1.0));
     if op.optional(7)?.is_some() { stored(op, result, 7) } else { Ok(result) }
-}
-
-/// The weights are `[columns, blocks, bytes]`, with a scale and a zero point for each block.
-fn low_bit_matmul<'a>(op: Call<'a>) -> Result<Expr<'a>> {
-    op.ignore(&["accuracy_level"]);
-    ensure!(
-        !op.flag("weight_prepacked", false),
-        "its weights are laid out for one device; quantize it without prepacking"
-    );
-    let [x, packed, scales] = op.inputs()?;
-    let (depth, columns) = (op.count("K", None)?, op.count("N", None)?);
-    let (bits, block) = (op.count("bits", Some(4))?, op.count("block_size", None)?);
-    ensure!(matches!(bits, 2 | 4 | 8), "weights of {bits} bits are not supported");
-    let by_column = |x: Expr<'a>| x.reshape(&[columns, x.elements() / columns]);
-    let unpacked = |x: Expr<'a>| match x.dtype() {
-        DType::U8 => {
-            anyhow::Ok(Digits { radix: 1 << bits, count: 8 / bits }.spell(op, by_column(x)?)?.as_float())
-        }
-        _ => Ok(by_column(x)?.as_float()),
-    };
-    let spread = |x: Expr<'a>| {
-        x.slice(1, 0, depth.div_ceil(block))?.remap(1, depth, 0, |place| place.floor_div(block))
-    };
-    let zeros = op
-        .optional(3)?
-        .map_or(Ok(op.scalar(DType::F32, 1 << (bits - 1))), |zeros| spread(unpacked(zeros)?))?;
-    let weights = (unpacked(packed)?.slice(1, 0, depth)? - zeros) * spread(by_column(scales)?.as_float())?;
-    Ok(x.matmul(weights.cast(x.dtype()).move_axis(0, 1)?)?.plus(op.optional(5)?))
-}
-
-/// The table has a scale and a zero point for each block of one axis. Its bytes may each hold several numbers.
-fn low_bit_gather<'a>(op: Call<'a>) -> Result<Expr<'a>> {
-    let [table, indices, scales] = op.inputs()?;
-    let (bits, block) = (op.count("bits", Some(4))?, op.count("block_size", Some(128))?);
-    let is_packed = op.narrow_range(0).is_none();
-    ensure!(!is_packed || table.dtype() == DType::U8, "a table of {} is not supported", table.dtype());
-    ensure!(matches!(bits, 2 | 4 | 8), "a table of {bits} bits is not supported");
-    let named = |name, default| axis(op.int(name).unwrap_or(default), table.rank());
-    let (picked, blocked) = (named("gather_axis", 0)?, named("quantize_axis", 1)?);
-    let unpacked = |x: Expr<'a>| match is_packed {
-        true => Digits { radix: 1 << bits, count: 8 / bits }.spell(op, x).map(Expr::as_float),
-        false => Ok(x.as_float()),
-    };
-    let steps = unpacked(table)?;
-    let length = steps.shape()[blocked];
-    let spread = |x: Expr<'a>| {
-        x.slice(blocked, 0, length.div_ceil(block))?.remap(blocked, length, 0, |place| place.floor_div(block))
-    };
-    let middle = steps.number(if is_packed { 1 << (bits - 1) } else { 0 });
-    let zeros = op.optional(3)?.map_or(Ok(middle), |zeros| spread(unpacked(zeros)?))?;
-    ((steps - zeros) * spread(scales.as_float())?).cast(scales.dtype()).take(picked, indices)
 }

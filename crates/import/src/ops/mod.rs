@@ -7,11 +7,15 @@ mod classical;
 mod control;
 mod convolution;
 mod detection;
+mod erfc;
 mod indexing;
 mod matrix;
 mod microsoft;
+mod microsoft_attention;
 mod microsoft_diffusion;
+mod microsoft_low_bit;
 mod microsoft_quantized;
+mod mmdeploy;
 mod normalization;
 mod packing;
 mod pooling;
@@ -25,6 +29,8 @@ mod selection;
 mod sequence;
 mod shape;
 mod signal;
+mod tensorrt_nms;
+mod tensorrt_quantized;
 mod trees;
 mod window;
 mod withdrawn;
@@ -66,8 +72,16 @@ const FAMILIES: &[(&str, &[Operator])] = &[
     ("Withdrawn from ONNX", withdrawn::OPERATORS),
     ("Classical machine learning", classical::OPERATORS),
     ("ONNX Runtime's fused operators", microsoft::OPERATORS),
+    ("ONNX Runtime's attention", microsoft_attention::OPERATORS),
     ("ONNX Runtime's operators for diffusion models", microsoft_diffusion::OPERATORS),
     ("ONNX Runtime's quantized operators", microsoft_quantized::OPERATORS),
+    (
+        "ONNX Runtime's weight-only quantization, widened when the engine is built",
+        microsoft_low_bit::OPERATORS,
+    ),
+    ("TensorRT's Q/DQ, in any domain", tensorrt_quantized::OPERATORS),
+    ("TensorRT's NMS plugins, in any domain and in the CPU segment", tensorrt_nms::OPERATORS),
+    ("MMDeploy's plugins", mmdeploy::OPERATORS),
 ];
 
 /// One row of the table.
@@ -131,7 +145,8 @@ pub fn find(node: &Node) -> Option<&'static Operator> {
             .map(|operator| (operator.name.rsplit_once('.').unwrap_or(("", operator.name)), operator))
             .collect()
     });
-    BY_NAME.get(&(&*node.domain, &*node.op_type)).copied()
+    let domain = if node.is_tensorrt_operator() { "" } else { &node.domain };
+    BY_NAME.get(&(domain, &*node.op_type)).copied()
 }
 
 /// The table of operators as a Markdown page.

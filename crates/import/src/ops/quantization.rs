@@ -5,25 +5,76 @@ use super::convolution::{convolve, with_bias};
 use super::{Operator, many, one};
 use crate::call::{Call, size};
 use crate::expr::Expr;
-use anyhow::{Result, ensure};
-use itertools::Itertools;
+use anyhow::{Result, bail, ensure};
+use itertools::{Itertools, izip};
 use truexec_ir::ReduceOp;
+use truexec_onnx::NarrowType;
 use truexec_tensor::{DType, Dims};
 
 pub const OPERATORS: &[Operator] = &[
     one("ConvInteger", |op| integer_conv(op, signed(op, 0, 2)?, signed(op, 1, 3)?)),
-    one("DequantizeLinear", dequantize_linear).note("2-bit and 4-bit integers are held as 8-bit ones"),
+    one("DequantizeLinear", dequantize_linear).note(
+        "also of 2-bit and 4-bit integers and FP4, which are held in 8 bits, and with FP8 or E8M0 scales",
+    ),
     many("DynamicQuantizeLinear", |op| Ok(quantize_dynamically(op.input(0)?)?.into())),
     one("MatMulInteger", |op| integer_matmul(signed(op, 0, 2)?, signed(op, 1, 3)?)),
     one("QLinearConv", quantized_conv),
     one("QLinearMatMul", quantized_matmul),
     one("QuantizeLinear", quantize_linear)
-        .note("to integers of 2 to 16 bits, and with `saturate` to E4M3 and E5M2"),
+        .note("to integers of 2 to 16 bits, to FP4, and with `saturate` to E4M3 and E5M2"),
     one("com.microsoft.DequantizeLinear", dequantize_linear),
     one("com.microsoft.QuantizeLinear", quantize_linear),
 ];
 
-/// A scale or zero point for the whole of `x`, each position of an axis, or each block on one.
+/// The type of a quantized tensor.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Format {
+    Native(DType),
+    Narrow(NarrowType),
+}
+
+impl Format {
+    /// The one that the attribute `name` gives.
+    pub fn stated(op: Call, name: &'static str) -> Result<Option<Self>> {
+        match op.int(name).and_then(NarrowType::from_code) {
+            Some(narrow) => Ok(Some(Self::Narrow(narrow))),
+            None => Ok(op.dtype(name)?.map(Self::Native)),
+        }
+    }
+
+    /// Rounds `steps`, which are already divided by their scale, and moves them by a zero point.
+    pub fn round<'a>(self, steps: Expr<'a>, zero: Option<Expr<'a>>) -> Result<Expr<'a>> {
+        Ok(match self {
+            Self::Native(dtype) => round_to(dtype, steps, zero),
+            Self::Narrow(NarrowType::Float8E8M0) => bail!("E8M0 is a type for scales, not for data"),
+            Self::Narrow(narrow @ NarrowType::Float4E2M1) => {
+                let x = steps.plus(zero.map(|zero| zero.cast(steps.dtype()))).clamp(-6.0, 6.0);
+                let spacing = x.number(2).unless(x.abs().lt(4.0), 1.0).unless(x.abs().lt(2.0), 0.5);
+                ((x / spacing).round() * spacing).quantize(narrow.held_as())
+            }
+            Self::Narrow(narrow) => {
+                let values = narrow.values().into_iter();
+                let (min, max) = (values.clone().fold(0.0, f64::min), values.fold(0.0, f64::max));
+                round_to(narrow.held_as(), steps, zero).clamp(min, max)
+            }
+        })
+    }
+}
+
+/// `parameter`, which has an element for each block of `block` sizes, at every position of `shape`.
+pub fn spread_blocks<'a>(parameter: Expr<'a>, shape: &[usize], block: &[usize]) -> Result<Expr<'a>> {
+    let counts = izip!(shape, block).map(|(size, &block)| size.div_ceil(block)).collect_vec();
+    let given = parameter.shape();
+    ensure!(given == counts, "its scales must be {}, but they are {}", Dims(&counts), Dims(&given));
+    parameter.view(shape, |at| izip!(at, block).map(|(index, &block)| index.floor_div(block)).collect())
+}
+
+/// A block of `size` elements along `axis`, in a tensor of `rank`.
+pub fn block_along(axis: usize, size: usize, rank: usize) -> Vec<usize> {
+    (0..rank).map(|k| if k == axis { size } else { 1 }).collect()
+}
+
+/// A scale or zero point for the whole of `x`, each position of an axis, or each block.
 fn spread<'a>(op: Call<'a>, parameter: Expr<'a>, x: Expr<'a>) -> Result<Expr<'a>> {
     let (shape, block) = (x.shape(), size(op.int("block_size").unwrap_or(0))?);
     if parameter.elements() == 1 {
@@ -31,18 +82,15 @@ fn spread<'a>(op: Call<'a>, parameter: Expr<'a>, x: Expr<'a>) -> Result<Expr<'a>
         return parameter.only();
     }
     let axis = op.axis(1, shape.len())?;
-    if block == 0 {
+    if block > 0 {
+        return spread_blocks(parameter, &shape, &block_along(axis, block, shape.len()));
+    }
+    if parameter.rank() < shape.len().max(2) {
         return parameter.along(axis, shape.len())?.broadcast(&shape);
     }
-    let mut blocks = shape.clone();
-    blocks[axis] = shape[axis].div_ceil(block);
-    ensure!(
-        parameter.shape() == blocks,
-        "its scales must be {}, but they are {}",
-        Dims(&blocks),
-        Dims(&parameter.shape())
-    );
-    parameter.remap(axis, shape[axis], 0, |position| position.floor_div(block))
+    // TensorRT needs no `block_size`, and takes the blocks from the shape of the scales.
+    let block = izip!(&shape, parameter.shape()).map(|(size, count)| (size / count.max(1)).max(1));
+    spread_blocks(parameter, &shape, &block.collect_vec())
 }
 
 /// The zero point at `position`, unless it is absent or zero.
@@ -56,35 +104,38 @@ pub fn round_to<'a>(dtype: DType, steps: Expr<'a>, zero: Option<Expr<'a>>) -> Ex
     (if dtype.is_integer() { steps.round() } else { steps } + zero.cast(steps.dtype())).quantize(dtype)
 }
 
-fn quantize_linear(op: Call) -> Result<Expr> {
-    op.ignore(&["precision"]);
-    let (x, scale) = (op.input(0)?, op.input(1)?);
-    let (stated_type, stated_range) = match op.int("output_dtype") {
-        Some(21) => (Some(DType::U8), Some([0, 15])),
-        Some(22) => (Some(DType::I8), Some([-8, 7])),
-        Some(25) => (Some(DType::U8), Some([0, 3])),
-        Some(26) => (Some(DType::I8), Some([-2, 1])),
-        _ => (op.dtype("output_dtype")?, None),
-    };
-    let dtype = op.optional(2)?.map(Expr::dtype).or(stated_type).unwrap_or(DType::U8);
-    check_saturates(op, dtype)?;
-    let steps = x.as_float() / spread(op, scale.cast(x.as_float().dtype()), x)?;
-    let quantized = round_to(dtype, steps, zero_point(op, 2)?.map(|zero| spread(op, zero, x)).transpose()?);
-    Ok(op
-        .narrow_range(2)
-        .or(stated_range)
-        .map_or(quantized, |[least, greatest]| quantized.clamp(least as f64, greatest as f64)))
+pub fn quantize_linear(op: Call) -> Result<Expr> {
+    let of_zero =
+        op.optional(2)?.map(|zero| op.narrow_type(2).map_or(Format::Native(zero.dtype()), Format::Narrow));
+    quantize_to(op, of_zero.or(Format::stated(op, "output_dtype")?).unwrap_or(Format::Native(DType::U8)))
 }
 
-fn dequantize_linear(op: Call) -> Result<Expr> {
+pub fn quantize_to(op: Call, format: Format) -> Result<Expr> {
+    // The division is in FP32 at least, like all arithmetic inside a kernel.
+    op.ignore(&["precision"]);
+    check_saturates(op, if let Format::Native(dtype) = format { dtype } else { DType::I8 })?;
+    let x = op.input(0)?.as_float();
+    let steps = x / spread(op, op.input(1)?.cast(x.dtype()), x)?;
+    format.round(steps, zero_point(op, 2)?.map(|zero| spread(op, zero, x)).transpose()?)
+}
+
+pub fn dequantize_linear(op: Call) -> Result<Expr> {
+    dequantize(op, |parameter| spread(op, parameter, op.input(0)?))
+}
+
+/// `spread` brings the scale and the zero point to the shape of the data.
+pub fn dequantize<'a>(op: Call<'a>, spread: impl Fn(Expr<'a>) -> Result<Expr<'a>>) -> Result<Expr<'a>> {
     let (x, scale) = (op.input(0)?, op.input(1)?);
-    let dtype = op.dtype("output_dtype")?.unwrap_or(scale.dtype());
-    ensure!(dtype.is_float(), "its scale must be a float, not {dtype}");
+    ensure!(scale.dtype().is_float(), "its scale must be a float, not {}", scale.dtype());
+    ensure!(!x.dtype().is_float() || x.dtype().size() == 1, "its input is {}, and not quantized", x.dtype());
+    let own = if scale.dtype().size() == 1 { DType::F32 } else { scale.dtype() };
+    let dtype = op.dtype("output_dtype")?.unwrap_or(own);
+    ensure!(dtype.is_float(), "its output_dtype must be a float, not {dtype}");
     // A 16-bit float holds every 8-bit number, but no wider ones.
-    let working = if x.dtype().size() == 1 && dtype == scale.dtype() { dtype } else { DType::F32 };
-    let zero = zero_point(op, 2)?.map(|zero| spread(op, zero.cast(working), x)).transpose()?;
+    let working = if x.dtype().size() == 1 && dtype == own { dtype } else { DType::F32 };
+    let zero = zero_point(op, 2)?.map(|zero| spread(zero.cast(working))).transpose()?;
     let steps = zero.map_or(x.cast(working), |zero| x.cast(working) - zero);
-    Ok((steps * spread(op, scale.cast(working), x)?).cast(dtype))
+    Ok((steps * spread(scale.cast(working))?).cast(dtype))
 }
 
 /// `x` as `U8` over its own range, with the scale and the zero point.

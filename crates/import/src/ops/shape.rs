@@ -4,6 +4,7 @@ use super::{Operator, items, many, one};
 use crate::call::{Call, axes, axis, missing, size, sizes};
 use crate::expr::Expr;
 use crate::limits::{MOST_AXES, MOST_SIZE};
+use crate::session::Item;
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use truexec_ir::{Index, broadcast_shapes};
@@ -13,7 +14,7 @@ use truexec_tensor::{DType, Dims, Scalar};
 pub const OPERATORS: &[Operator] = &[
     one("CenterCropPad", center_crop_pad),
     one("Concat", concat),
-    one("Constant", constant),
+    items("Constant", constant),
     one("ConstantOfShape", constant_of_shape),
     one("DepthToSpace", depth_to_space),
     one("Expand", expand),
@@ -70,18 +71,14 @@ fn concat(op: Call) -> Result<Expr> {
     Expr::concat(&parts, axis(op.int("axis").with_context(|| missing("axis"))?, parts[0].rank())?)
 }
 
-fn constant(op: Call) -> Result<Expr> {
-    op.ignore(&["value", "sparse_value", "value_int", "value_ints", "value_float", "value_floats"]);
-    let unpacked = || match op.attribute("value")? {
-        Attribute::ForeignTensor(packed) => op.session.unpack(op.node.outputs.first()?, packed),
-        _ => None,
+fn constant(op: Call) -> Result<Vec<Item>> {
+    op.ignore(&["sparse_value", "value_int", "value_ints", "value_float", "value_floats"]);
+    let item = match op.attribute("value") {
+        Some(Attribute::ForeignTensor(packed)) => Some(op.session.foreign_constant(packed)),
+        _ => op.node.constant_value().map(|tensor| op.constant(tensor).into()),
     };
-    Ok(op.constant(
-        op.node
-            .constant_value()
-            .or_else(unpacked)
-            .context("its value is not a tensor of a supported type")?,
-    ))
+    let item = item.filter(|item| item.tensor().is_some());
+    Ok(vec![item.context("its value is not a tensor of a supported type")?])
 }
 
 fn constant_of_shape(op: Call) -> Result<Expr> {

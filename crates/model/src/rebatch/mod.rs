@@ -8,7 +8,7 @@ use crate::shapes::{InputShapes, settled_shapes, with_doubled};
 use anyhow::{Context, Result, bail, ensure};
 use follow::{Follower, Rewritten};
 use itertools::Itertools;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::str::FromStr;
 use truexec_import::limits::MOST_SIZE;
@@ -53,7 +53,7 @@ pub struct RebatchOptions {
     pub shapes: InputShapes,
     /// The batch axis of an input, or `None` for one that all samples share.
     ///
-    /// By default it is an axis with `batch` in its name, or else the first if that has the batch's size.
+    /// By default it is the axis that is named `batch` or `batch_size`, or else the first if that has the batch's size.
     pub axes: BTreeMap<String, Option<usize>>,
 }
 
@@ -119,9 +119,15 @@ pub fn rebatch(model: &Model, batch: Batch, options: &RebatchOptions) -> Result<
     ensure!((1..=MOST_SIZE).contains(&size), "a batch cannot have {size} samples");
     let result = Follower::rewrite(&original, batch, size)?;
     original.check_other_sizes(&result.model, batch, size)?;
-    // A size that is baked in as a bound, such as a Slice's end, cuts off only a larger batch.
+    // A size that is baked in as a bound cuts off only a larger batch.
     if batch == Batch::Dynamic {
-        Follower::rewrite(&original, batch, LARGE_BATCH.max(original.batch) + 1)?;
+        let large = Follower::rewrite(&original, batch, LARGE_BATCH.max(original.batch) + 1)?;
+        let edited: HashSet<_> = result.edits.iter().map(|edit| &edit.node).collect();
+        if let Some(Edit { node, .. }) = large.edits.iter().find(|edit| !edited.contains(&edit.node)) {
+            bail!(
+                "node `{node}` follows the batch only up to some size; export the model without that bound"
+            );
+        }
     }
     let proof = match size <= small || proof::is_affordable(&original, size)? {
         true => proof::prove(&original, &result, size)?,
@@ -138,9 +144,8 @@ impl<'a> Original<'a> {
             let rank = shapes.get(name).with_context(|| format!("the model has no input `{name}`"))?.len();
             ensure!(axis.is_none_or(|axis| axis < rank), "the input `{name}` has only {rank} axes");
         }
-        let is_batch = |dim: &Dim| matches!(dim, Dim::Named(name) if name.to_lowercase().contains("batch"));
         let candidate = |input: &'a ValueInfo| {
-            let (shape, named) = (&shapes[&input.name], input.shape.iter().flatten().position(is_batch));
+            let (shape, named) = (&shapes[&input.name], input.batch_axis());
             let axis = options.axes.get(&input.name).copied().unwrap_or(named.or(Some(0)))?;
             Some((&input.name, axis, *shape.get(axis)?, shape.len()))
         };

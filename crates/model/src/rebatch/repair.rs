@@ -8,7 +8,10 @@ use crate::edit::{self, set_input};
 use itertools::Itertools;
 use truexec_import::Walk;
 use truexec_onnx::{Attribute, Node, dtype_to_code};
-use truexec_tensor::{DType, Tensor};
+use truexec_tensor::{DType, Scalar, Tensor};
+
+/// The end of a Slice that lies beyond any batch, and that a 32-bit index holds too.
+const OPEN_END: i64 = i32::MAX as i64;
 
 fn ints(walk: &Walk, name: &str) -> Option<Vec<i64>> {
     Some(walk.value(name)?.scalars().map(|number| number.to_int() as i64).collect())
@@ -34,6 +37,7 @@ impl Follower<'_> {
             _ if place.is_new => self.past_new_axis(node),
             "Squeeze" => self.squeeze(node, place),
             "Gather" => self.gather(node, place),
+            "Slice" => self.slice(node, place),
             _ => None,
         }
     }
@@ -75,6 +79,65 @@ impl Follower<'_> {
             .collect_vec();
         let kept = given.iter().copied().filter(|&axis| axis != place.axis as i64).collect_vec();
         (kept != given).then(|| self.set_axes(node, &kept))
+    }
+
+    /// A Slice that takes all of the export's batch is made to take all of any.
+    fn slice(&mut self, node: &mut Node, place: Place) -> Option<String> {
+        let shape = self.old.facts(node.input(0)?)?.shape;
+        let list = |walk: &Walk, name: &str, position: usize| match node.input(position) {
+            Some(input) => ints(walk, input),
+            None => node.ints(name).map(Vec::from),
+        };
+        let (starts, ends) = (list(&self.old, "starts", 1)?, list(&self.old, "ends", 2)?);
+        let axes = list(&self.old, "axes", 3).unwrap_or((0..starts.len() as i64).collect());
+        let entry = axes.iter().position(|&axis| from_start(axis, shape.len()) == place.axis as i64)?;
+        let (size, step) =
+            (shape[place.axis] as i64, list(&self.old, "steps", 4).map_or(1, |steps| steps[entry]));
+        let takes_all = (starts[entry] == 0 || starts[entry] <= -size) && ends[entry] >= size && step == 1;
+        let is_baked_in = |name, position, old: &[i64]| {
+            list(&self.new, name, position).is_some_and(|new| new[entry] == old[entry])
+        };
+        let frees_start = starts[entry] != 0 && is_baked_in("starts", 1, &starts);
+        let frees_end = ends[entry] < OPEN_END && is_baked_in("ends", 2, &ends);
+        (takes_all && (frees_start || frees_end)).then_some(())?;
+        if frees_start {
+            self.set_entry(node, "starts", 1, entry, 0)?;
+        }
+        if frees_end {
+            self.set_entry(node, "ends", 2, entry, OPEN_END)?;
+        }
+        Some(format!("it now takes all of axis {}", place.axis))
+    }
+
+    /// Replaces one entry of a list that is the input at `position`, or else the attribute `name`.
+    fn set_entry(
+        &mut self,
+        node: &mut Node,
+        name: &str,
+        position: usize,
+        entry: usize,
+        value: i64,
+    ) -> Option<()> {
+        let Some(list) = node.input(position).map(String::from) else {
+            let Attribute::Ints(values) = node.attributes.get_mut(name)? else { return None };
+            values[entry] = value;
+            return Some(());
+        };
+        let old = self.old.value(&list)?;
+        let changed = |new: i64, other: &dyn Fn(usize) -> Scalar| {
+            Tensor::from_fn(old.dtype(), old.shape(), |k| if k == entry { new.into() } else { other(k) })
+        };
+        let edited = if self.stored.contains(&list) {
+            self.editor.constant(changed(value, &|k| old.get(k)))
+        } else {
+            // The other entries may follow free sizes, so they are still computed.
+            let [kept, added] = [changed(0, &|_| 1.into()), changed(value, &|_| 0.into())]
+                .map(|tensor| self.editor.constant(tensor));
+            let others = self.editor.apply("Mul", [&list, &kept]);
+            self.editor.apply("Add", [&others, &added])
+        };
+        set_input(node, position, edited);
+        Some(())
     }
 
     /// The original counted axes without the batch, which it had squeezed away.

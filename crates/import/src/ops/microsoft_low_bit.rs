@@ -1,0 +1,142 @@
+//! ONNX Runtime's operators on weights of 2 to 8 bits, which have a scale for each block.
+
+use super::packing::Digits;
+use super::quantization::{block_along, spread_blocks};
+use super::{Operator, one};
+use crate::call::{Call, axis, missing};
+use crate::expr::Expr;
+use anyhow::{Context, Result, bail, ensure};
+use truexec_onnx::NarrowType;
+use truexec_tensor::{DType, Tensor};
+
+pub const OPERATORS: &[Operator] = &[
+    one("com.microsoft.GatherBlockQuantized", gather),
+    one("com.microsoft.MatMulBlockQuantizedFp4Weight", nvfp4_matmul),
+    one("com.microsoft.MatMulBlockQuantizedFp8Weight", fp8_matmul),
+    one("com.microsoft.MatMulBnb4", bitsandbytes_matmul),
+    one("com.microsoft.MatMulNBits", integer_matmul),
+];
+
+/// The magnitudes of bitsandbytes' FP4, in twelfths. The fourth bit is the sign.
+const BITSANDBYTES_FP4: [f64; 8] = [0.0, 0.0625, 8.0, 12.0, 4.0, 6.0, 2.0, 3.0];
+/// NormalFloat4: quantiles of the normal distribution, scaled to end at one.
+const NF4: [f64; 16] = [
+    -1.0,
+    -0.696_192_8,
+    -0.525_073_05,
+    -0.394_917_5,
+    -0.284_441_38,
+    -0.184_773_43,
+    -0.091_050_036,
+    0.0,
+    0.079_580_3,
+    0.160_930_2,
+    0.246_112_3,
+    0.337_915_24,
+    0.440_709_83,
+    0.562_617,
+    0.722_956_84,
+    1.0,
+];
+
+/// The numbers of `bits` that the bytes on the last axis hold, from their low bits up.
+fn unpacked<'a>(op: Call<'a>, bytes: Expr<'a>, bits: usize) -> Result<Expr<'a>> {
+    ensure!(matches!(bits, 2 | 4 | 8), "weights of {bits} bits are not supported");
+    ensure!(bytes.dtype() == DType::U8, "packed weights must be uint8, not {}", bytes.dtype());
+    Digits { radix: 1 << bits, count: 8 / bits }.spell(op, bytes)
+}
+
+/// A number for each `block` of `axis`, at each of its `length` positions. Numbers beyond those are padding.
+fn spread(x: Expr, axis: usize, length: usize, block: usize) -> Result<Expr> {
+    x.slice(axis, 0, length.div_ceil(block))?.remap(axis, length, 0, |place| place.floor_div(block))
+}
+
+/// `x` times the transpose of `weights[N, K]`, and the bias at `position`.
+fn linear<'a>(op: Call<'a>, x: Expr<'a>, weights: Expr<'a>, position: usize) -> Result<Expr<'a>> {
+    Ok(x.matmul(weights.cast(x.dtype()).move_axis(0, 1)?)?.plus(op.optional(position)?))
+}
+
+/// The weights are `[N, blocks, bytes]`, with a scale and a zero point for each block.
+fn integer_matmul<'a>(op: Call<'a>) -> Result<Expr<'a>> {
+    // It allows activations to be rounded, and never asks for it.
+    op.ignore(&["accuracy_level"]);
+    ensure!(
+        !op.flag("weight_prepacked", false),
+        "its weights are laid out for one device; quantize it without prepacking"
+    );
+    let [x, packed, scales] = op.inputs()?;
+    let (k, n) = (op.count("K", None)?, op.count("N", None)?);
+    let (bits, block) = (op.count("bits", Some(4))?, op.count("block_size", None)?);
+    let numbers = |x: Expr<'a>| {
+        let rows = x.reshape(&[n, x.elements() / n])?;
+        anyhow::Ok(if x.dtype() == DType::U8 { unpacked(op, rows, bits)? } else { rows }.as_float())
+    };
+    let by_block = |x: Expr<'a>| spread(x, 1, k, block);
+    let steps = numbers(packed)?.slice(1, 0, k)?;
+    let middle = steps.number(2f64.powi(bits.min(8) as i32 - 1));
+    let zeros = op.optional(3)?.map_or(Ok(middle), |zeros| by_block(numbers(zeros)?))?;
+    linear(op, x, (steps - zeros) * by_block(numbers(scales)?)?, 5)
+}
+
+/// The weights are one run of codes, the high half of a byte first.
+fn bitsandbytes_matmul(op: Call) -> Result<Expr> {
+    // It concerns only gradients.
+    op.ignore(&["training_mode"]);
+    let [x, packed, maxima] = op.inputs()?;
+    let (k, n, block) = (op.count("K", None)?, op.count("N", None)?, op.count("block_size", None)?);
+    let codebook = match op.int("quant_type").with_context(|| missing("quant_type"))? {
+        0 => op.table(DType::F32, &[16], |code| {
+            BITSANDBYTES_FP4[code % 8] / if code < 8 { 12.0 } else { -12.0 }
+        }),
+        1 => op.table(DType::F32, &[16], |code| NF4[code]),
+        other => bail!("quant_type {other} is not supported; these are: 0 (FP4), 1 (NF4)"),
+    }?;
+    let codes = unpacked(op, packed.flattened()?.unsqueeze(1)?, 4)?.reversed(1)?.flattened()?;
+    let scales = spread(maxima.flattened()?.as_float(), 0, n * k, block)?;
+    let weights = (codebook.take(0, codes.slice(0, 0, n * k)?)? * scales).reshape(&[n, k])?.cast(x.dtype());
+    x.matmul(if op.flag("transB", true) { weights.move_axis(0, 1)? } else { weights })
+}
+
+fn block_scaled<'a>(
+    op: Call<'a>,
+    weights: Expr<'a>,
+    scales: Expr<'a>,
+    default_block: usize,
+) -> Result<Expr<'a>> {
+    let block = block_along(1, op.count("block_size", Some(default_block))?, 2);
+    Ok(weights.as_float() * spread_blocks(scales.as_float(), &weights.dims::<2>()?, &block)?)
+}
+
+fn nvfp4_matmul(op: Call) -> Result<Expr> {
+    let [x, packed, scale_bytes, global_scale] = op.inputs()?;
+    // The activations' scale has no effect where only the weights are quantized.
+    op.item(4);
+    let values = NarrowType::Float4E2M1.values();
+    let weights = op.table(DType::F32, &[16], |code| values[code])?.take(0, unpacked(op, packed, 4)?)?;
+    let every_e4m3 = op.constant(Tensor::from_bytes(DType::F8E4M3, [256], Vec::from_iter(0..=u8::MAX))?);
+    let scales = every_e4m3.as_float().take(0, scale_bytes)? * global_scale.only()?;
+    linear(op, x, block_scaled(op, weights, scales, 16)?, 5)
+}
+
+fn fp8_matmul(op: Call) -> Result<Expr> {
+    let [mut x, weights, scales] = op.inputs()?;
+    if let Some(scale) = op.optional(3)?.map(Expr::only).transpose()? {
+        x = ((x.as_float() / scale).quantize(DType::F8E4M3).as_float() * scale).cast(x.dtype());
+    }
+    linear(op, x, block_scaled(op, weights, scales, 128)?, 4)
+}
+
+/// The table has a scale and a zero point for each block of one axis. Its bytes may each hold several numbers.
+fn gather<'a>(op: Call<'a>) -> Result<Expr<'a>> {
+    let [table, indices, scales] = op.inputs()?;
+    let (bits, block) = (op.count("bits", Some(4))?, op.count("block_size", Some(128))?);
+    let is_packed = op.narrow_type(0).is_none() && !table.dtype().is_float();
+    let named = |name, default| axis(op.int(name).unwrap_or(default), table.rank());
+    let (picked, blocked) = (named("gather_axis", 0)?, named("quantize_axis", 1)?);
+    let numbers = |x: Expr<'a>| anyhow::Ok(if is_packed { unpacked(op, x, bits)? } else { x }.as_float());
+    let steps = numbers(table)?;
+    let by_block = |x: Expr<'a>| spread(x, blocked, steps.shape()[blocked], block);
+    let middle = steps.number(if is_packed { 1 << (bits - 1) } else { 0 });
+    let zeros = op.optional(3)?.map_or(Ok(middle), |zeros| by_block(numbers(zeros)?))?;
+    ((steps - zeros) * by_block(scales.as_float())?).cast(scales.dtype()).take(picked, indices)
+}
