@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use truexec_import::{Bindings, import, limits::MOST_BOUND_ELEMENTS};
+use truexec_import::{Bindings, import, limits::MAX_BOUND_ELEMENTS};
 use truexec_onnx::{Dim, Model};
 use truexec_tensor::Tensor;
 
@@ -17,7 +17,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         // The graph's name is free for the fuzzer to put values in.
         let numbers = model.graph.name.as_bytes();
         let number = |k: usize| numbers.get(k).map_or(1, |&byte| i64::from(byte % 8) - 2).into();
-        if let (Some(dtype), true) = (input.dtype, elements <= MOST_BOUND_ELEMENTS) {
+        if let (Some(dtype), true) = (input.dtype, elements <= MAX_BOUND_ELEMENTS) {
             bindings.values.insert(input.name.clone(), Tensor::from_fn(dtype, shape.clone(), number));
         }
         bindings.shapes.insert(input.name.clone(), shape);

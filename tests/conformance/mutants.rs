@@ -14,7 +14,7 @@ const NUMBERS: [i64; 14] = [0, 0, 1, 1, -1, 2, 2, 3, -3, 7, 65, i32::MAX as i64,
 const FLOATS: [f32; 7] = [0.0, -1.0, 0.3, 2.5, 1e30, f32::INFINITY, f32::NAN];
 const TYPES: [DType; 6] = [DType::Bool, DType::U8, DType::I32, DType::I64, DType::F32, DType::F64];
 /// A graph of more elements than this is only planned.
-const MOST_ELEMENTS: usize = 20_000;
+const MAX_ELEMENTS: usize = 20_000;
 
 /// Tries a mutant of `case` for each of `seeds`.
 pub fn check(case: &Path, seeds: std::ops::Range<u64>, device: &Device) -> Result<()> {
@@ -36,7 +36,7 @@ pub fn check(case: &Path, seeds: std::ops::Range<u64>, device: &Device) -> Resul
 
 fn is_small(graph: &Graph) -> bool {
     graph.values().all(|value| {
-        graph[value].elements() <= MOST_ELEMENTS && graph.flops(value) <= 10 * MOST_ELEMENTS as u64
+        graph[value].elements() <= MAX_ELEMENTS && graph.flops(value) <= 10 * MAX_ELEMENTS as u64
     })
 }
 

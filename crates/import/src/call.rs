@@ -3,7 +3,7 @@
 
 use crate::expr::Expr;
 use crate::known::Deferred;
-use crate::limits::{MOST_FOLDED_ELEMENTS, MOST_SIZE};
+use crate::limits::{MAX_FOLDED_ELEMENTS, MAX_SIZE};
 use crate::session::{Item, Scope, Session};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
@@ -288,7 +288,7 @@ pub fn axes(given: &[i64], rank: usize) -> Result<Vec<usize>> {
 }
 
 pub fn size(value: i64) -> Result<usize> {
-    ensure!((0..=MOST_SIZE as i64).contains(&value), "{value} is not a size from 0 to {MOST_SIZE}");
+    ensure!((0..=MAX_SIZE as i64).contains(&value), "{value} is not a size from 0 to {MAX_SIZE}");
     Ok(value as usize)
 }
 
@@ -300,8 +300,8 @@ pub fn sizes(values: &[i64]) -> Result<Vec<usize>> {
 pub fn check_foldable(shape: &[usize]) -> Result<usize> {
     let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
     ensure!(
-        count.is_some_and(|count| count <= MOST_FOLDED_ELEMENTS),
-        "it needs a table of {}, and the limit is {MOST_FOLDED_ELEMENTS} elements",
+        count.is_some_and(|count| count <= MAX_FOLDED_ELEMENTS),
+        "it needs a table of {}, and the limit is {MAX_FOLDED_ELEMENTS} elements",
         Dims(shape)
     );
     Ok(shape.iter().product())

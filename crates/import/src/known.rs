@@ -2,7 +2,7 @@
 //!
 //! Nothing is computed twice that is small or costly, and every input that was read is recorded.
 
-use crate::limits::{MOST_BOUND_ELEMENTS, MOST_FOLDED_ELEMENTS, MOST_TAIL_ELEMENTS};
+use crate::limits::{MAX_BOUND_ELEMENTS, MAX_FOLDED_ELEMENTS, MAX_TAIL_ELEMENTS};
 use crate::session::Session;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
@@ -63,7 +63,7 @@ impl Session<'_> {
         }
         let missing = ancestors(graph, values, |value| knowledge.computed.contains_key(&value));
         knowledge.bind_inputs(graph, &missing, values)?;
-        let limit = if knowledge.is_running { MOST_TAIL_ELEMENTS } else { MOST_FOLDED_ELEMENTS };
+        let limit = if knowledge.is_running { MAX_TAIL_ELEMENTS } else { MAX_FOLDED_ELEMENTS };
         let mut work = 0u64;
         for &value in &missing {
             match &graph[value].op {
@@ -124,7 +124,7 @@ impl Knowledge {
         let is_setting = |value: Value| {
             let node = &graph[value];
             node.shape.len() <= 1
-                && node.elements() <= MOST_BOUND_ELEMENTS
+                && node.elements() <= MAX_BOUND_ELEMENTS
                 && (!node.dtype.is_float() || wanted.contains(&value))
         };
         if !self.is_running && !inputs.iter().all(|(_, value)| is_setting(*value)) {

@@ -1,18 +1,18 @@
 //! The limits that turn a hostile or mistaken model into a quick refusal.
 
 /// The most axes that a tensor may have.
-pub const MOST_AXES: usize = 16;
+pub const MAX_AXES: usize = 16;
 /// How deep functions, branches and loops may lie within each other.
-pub const MOST_NESTING: usize = 32;
+pub const MAX_NESTING: usize = 32;
 /// The most steps of one loop or recurrent layer.
-pub const MOST_STEPS: usize = 10_000;
+pub const MAX_STEPS: usize = 10_000;
 /// The most nodes, once functions are inlined and loops unrolled.
-pub const MOST_NODES: usize = 1_000_000;
+pub const MAX_NODES: usize = 1_000_000;
 /// The most elements of a tensor or table that is computed while importing.
-pub const MOST_FOLDED_ELEMENTS: usize = 1 << 26;
+pub const MAX_FOLDED_ELEMENTS: usize = 1 << 26;
 /// The most elements of a tensor that a tail computes.
-pub const MOST_TAIL_ELEMENTS: usize = 1 << 30;
+pub const MAX_TAIL_ELEMENTS: usize = 1 << 30;
 /// The greatest size, stride or padding that a node may ask for.
-pub const MOST_SIZE: usize = i32::MAX as usize;
+pub const MAX_SIZE: usize = i32::MAX as usize;
 /// The most elements of an input whose values may be bound like a shape.
-pub const MOST_BOUND_ELEMENTS: usize = 2 * MOST_AXES;
+pub const MAX_BOUND_ELEMENTS: usize = 2 * MAX_AXES;

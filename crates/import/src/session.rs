@@ -2,7 +2,7 @@
 
 use crate::call::{Call, Usage};
 use crate::known::{Deferred, Knowledge};
-use crate::limits::{MOST_AXES, MOST_NESTING, MOST_NODES};
+use crate::limits::{MAX_AXES, MAX_NESTING, MAX_NODES};
 use crate::support::{Functions, labels};
 use crate::{Evaluator, ops};
 use anyhow::{Context, Result, anyhow, ensure};
@@ -78,7 +78,7 @@ impl Scope<'_> {
     }
 
     fn inner(&self) -> Result<Scope<'_>> {
-        ensure!(self.depth < MOST_NESTING, "functions and subgraphs are nested over {MOST_NESTING} deep");
+        ensure!(self.depth < MAX_NESTING, "functions and subgraphs are nested over {MAX_NESTING} deep");
         Ok(Scope { outer: Some(self), depth: self.depth + 1, ..Scope::root(self.opsets.clone()) })
     }
 }
@@ -139,12 +139,12 @@ impl<'a> Session<'a> {
 
     fn count_node(&self) -> Result<()> {
         // One node of a model becomes a few of the graph, but a recurrent layer becomes thousands.
-        const USUAL_EXPANSION: usize = 4;
+        const TYPICAL_EXPANSION: usize = 4;
         self.node_count.set(self.node_count.get() + 1);
-        let count = self.node_count.get().max(self.builder.borrow().graph().nodes.len() / USUAL_EXPANSION);
+        let count = self.node_count.get().max(self.builder.borrow().graph().nodes.len() / TYPICAL_EXPANSION);
         ensure!(
-            count <= MOST_NODES,
-            "the model has over {MOST_NODES} nodes once its functions and loops are written out"
+            count <= MAX_NODES,
+            "the model has over {MAX_NODES} nodes once its functions and loops are written out"
         );
         Ok(())
     }
@@ -220,7 +220,7 @@ impl<'a> Session<'a> {
 
     fn check_rank(&self, item: &Item, role: &str) -> Result<()> {
         let rank = item.tensor().map_or(0, |value| self.builder.borrow().shape(value).len());
-        ensure!(rank <= MOST_AXES, "{role} has {rank} axes, and the limit is {MOST_AXES}");
+        ensure!(rank <= MAX_AXES, "{role} has {rank} axes, and the limit is {MAX_AXES}");
         Ok(())
     }
 

@@ -11,7 +11,7 @@ use truexec_ir::Value;
 use truexec_onnx::{Graph, Model, ValueInfo};
 
 /// How many nodes or tensors a message names before it only counts them.
-const MOST_NAMED: usize = 8;
+const MAX_NAMED: usize = 8;
 
 /// Imports `model` for the shapes and values of `bindings`. The error names every node that stands in the way.
 pub fn import(model: &Model, bindings: &Bindings, evaluator: Evaluator) -> Result<Imported> {
@@ -109,9 +109,9 @@ impl Imported {
 fn describe(graph: &Graph, imported: &Imported, blockers: &[Blocker]) -> anyhow::Error {
     let (unsupported, faulty): (Vec<_>, Vec<_>) =
         blockers.iter().partition(|blocker| blocker.fault.is_none());
-    let mut lines = faulty.iter().take(MOST_NAMED).map(|blocker| blocker.to_string()).collect_vec();
-    if faulty.len() > MOST_NAMED {
-        lines.push(format!("{} more nodes fail; `truexec inspect` lists them", faulty.len() - MOST_NAMED));
+    let mut lines = faulty.iter().take(MAX_NAMED).map(|blocker| blocker.to_string()).collect_vec();
+    if faulty.len() > MAX_NAMED {
+        lines.push(format!("{} more nodes fail; `truexec inspect` lists them", faulty.len() - MAX_NAMED));
     }
     let groups = unsupported.iter().into_group_map_by(|blocker| &blocker.operator);
     for (operator, group) in groups.into_iter().sorted_by_key(|(operator, _)| *operator) {
@@ -122,7 +122,7 @@ fn describe(graph: &Graph, imported: &Imported, blockers: &[Blocker]) -> anyhow:
     if unsupported.iter().any(|blocker| blocker.operator.starts_with("com.microsoft.nchwc.")) {
         lines.push("ONNX Runtime laid this model out for one processor; use the original, or save it with ORT_ENABLE_EXTENDED".into());
     } else if !unsupported.is_empty() {
-        if (1..=MOST_NAMED).contains(&frontier.len()) {
+        if (1..=MAX_NAMED).contains(&frontier.len()) {
             let error = ErrorKind::UnsupportedModel.error(lines.join("\n"));
             let remedy = "export the model without them, or keep the part before them: {}";
             return error.remedy(remedy, [Tool::Extract { to: frontier }]).into();

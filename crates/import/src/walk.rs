@@ -1,7 +1,7 @@
 //! An import that goes one node at a time, for those who decide on each node as they see its inputs.
 
 use crate::known::Need;
-use crate::limits::MOST_AXES;
+use crate::limits::MAX_AXES;
 use crate::session::{Item, Scope, Session};
 use crate::support::Functions;
 use crate::{Bindings, Evaluator, Facts, ops};
@@ -42,7 +42,7 @@ impl<'a> Walk<'a> {
     /// Imports `node`. Its outputs replace any tensors of their names.
     pub fn step(&mut self, node: &Node, label: &str) -> Result<()> {
         if let (Some(tensor), [name]) = (node.constant_value(), &node.outputs[..])
-            && tensor.bytes().len() >= Model::LEAST_WEIGHT_BYTES
+            && tensor.bytes().len() >= Model::MIN_WEIGHT_BYTES
         {
             return self.weight(name, tensor);
         }
@@ -85,7 +85,7 @@ fn bind_input(session: &Session, input: &ValueInfo, bindings: &Bindings) -> Resu
     let given = bindings.values.get(&input.name);
     let shape = bindings.shapes.get(&input.name).cloned().or(given.map(|tensor| tensor.shape().to_vec()));
     let shape = shape.or(input.fixed_shape()).context("its shape is not fixed, and none was given")?;
-    ensure!(shape.len() <= MOST_AXES, "it has {} axes, and the limit is {MOST_AXES}", shape.len());
+    ensure!(shape.len() <= MAX_AXES, "it has {} axes, and the limit is {MAX_AXES}", shape.len());
     let mut builder = session.builder.borrow_mut();
     // A broadcast takes no memory, and is refused if the shape is too large to address.
     builder.full(dtype, &shape, 0)?;

@@ -165,8 +165,8 @@ pub fn inspect_narrowed(
         let outputs = outputs.map(|name| port(&ValueInfo::untyped(name))).collect();
         NodeSummary { name, operator: qualified_name(node), outputs }
     };
-    let products = whole.map_or_else(Vec::new, |imported| products(&imported.graph));
-    let (parameters, weight_bytes) = weights(model);
+    let gemms = whole.map_or_else(Vec::new, |imported| gemms(&imported.graph));
+    let Weights { parameters, bytes_by_type: weight_bytes } = weights(model);
     let tail = whole.and_then(|imported| imported.tail.as_ref());
     let is_cut_short = tail.is_some() || !blockers.is_empty();
     Ok(Inspection {
@@ -182,12 +182,12 @@ pub fn inspect_narrowed(
         metadata: model.metadata.clone(),
         inputs: graph.inputs.iter().map(port).collect(),
         outputs: graph.outputs.iter().map(port).collect(),
-        operators: operators(&graph.nodes, &products),
+        operators: operators(&graph.nodes, &gemms),
         nodes: graph.nodes.iter().zip(labels(&graph.nodes)).map(summarize).collect(),
         parameters,
         weight_bytes,
-        flops: whole.map(|_| total(&products)),
-        quantization: quantization(&graph.nodes, &products),
+        flops: whole.map(|_| total(&gemms)),
+        quantization: quantization(&graph.nodes, &gemms),
         fp16_hazards: whole.map_or_else(Vec::new, |imported| fp16_hazards(&imported.graph)),
         cpu_segment: tail.iter().flat_map(|tail| tail.nodes()).map(|(label, _)| label.into()).collect(),
         cut_at: imported
@@ -224,42 +224,44 @@ fn port(info: &ValueInfo, imported: Option<&Imported>) -> Port {
     }
 }
 
-/// The number of parameters, and their bytes by type.
-fn weights(model: &Model) -> (u64, BTreeMap<String, u64>) {
-    let (mut parameters, mut bytes, mut graphs) = (0u64, BTreeMap::new(), vec![&model.graph]);
+#[derive(Default)]
+struct Weights {
+    parameters: u64,
+    bytes_by_type: BTreeMap<String, u64>,
+}
+
+impl Weights {
+    fn add(&mut self, type_name: &str, shape: &[usize], bytes: usize) {
+        let elements = shape.iter().fold(1u64, |count, &size| count.saturating_mul(size as u64));
+        self.parameters = self.parameters.saturating_add(elements);
+        *self.bytes_by_type.entry(type_name.into()).or_default() += bytes as u64;
+    }
+}
+
+fn weights(model: &Model) -> Weights {
+    let (mut weights, mut graphs) = (Weights::default(), vec![&model.graph]);
     while let Some(graph) = graphs.pop() {
         graphs.extend(graph.nodes.iter().flat_map(Node::subgraphs));
         let constants = graph.nodes.iter().filter_map(Node::constant_value);
-        let large = constants.filter(|tensor| tensor.bytes().len() >= Model::LEAST_WEIGHT_BYTES);
-        let native = graph
-            .initializers
-            .values()
-            .cloned()
-            .chain(large)
-            .map(|tensor| (tensor.dtype().name(), tensor.len(), tensor.bytes().len()));
-        let foreign = graph.foreign_initializers.values().map(|tensor| {
-            (
-                type_code_name(tensor.type_code),
-                tensor.shape.iter().fold(1usize, |count, &size| count.saturating_mul(size)),
-                tensor.bytes.len(),
-            )
-        });
-        for (dtype, elements, size) in native.chain(foreign) {
-            parameters = parameters.saturating_add(elements as u64);
-            *bytes.entry(dtype.into()).or_default() += size as u64;
+        let large = constants.filter(|tensor| tensor.bytes().len() >= Model::MIN_WEIGHT_BYTES);
+        for tensor in graph.initializers.values().cloned().chain(large) {
+            weights.add(tensor.dtype().name(), tensor.shape(), tensor.bytes().len());
+        }
+        for tensor in graph.foreign_initializers.values() {
+            weights.add(type_code_name(tensor.type_code), &tensor.shape, tensor.bytes.len());
         }
     }
-    (parameters, bytes)
+    weights
 }
 
 /// A matmul or convolution that runs with each inference.
-struct Product {
+struct Gemm {
     origin: String,
     flops: u64,
     is_quantized: bool,
 }
 
-fn products(graph: &Graph) -> Vec<Product> {
+fn gemms(graph: &Graph) -> Vec<Gemm> {
     let is_eight_bit = |operand: &Value| {
         let dequantizes = |at: &Value| {
             matches!(graph[*at].op, Op::View { .. } | Op::Map(ScalarOp::Mul | ScalarOp::Sub | ScalarOp::Cast))
@@ -269,19 +271,19 @@ fn products(graph: &Graph) -> Vec<Product> {
             std::iter::successors(Some(*operand), |at| dequantizes(at).then(|| graph[*at].inputs[0]));
         sources.take(6).any(|at| graph[at].dtype.size() == 1 && graph[at].dtype != DType::Bool)
     };
-    let product = |value: Value| Product {
+    let gemm = |value: Value| Gemm {
         origin: graph[value].origins.first().map_or_else(String::new, |origin| origin.to_string()),
         flops: graph.flops(value),
         is_quantized: graph[value].inputs.iter().all(is_eight_bit),
     };
-    graph.values().filter(|&value| !graph[value].is_constant && graph.flops(value) > 0).map(product).collect()
+    graph.values().filter(|&value| !graph[value].is_constant && graph.flops(value) > 0).map(gemm).collect()
 }
 
-fn total<'a>(products: impl IntoIterator<Item = &'a Product>) -> u64 {
-    products.into_iter().fold(0, |total, product| total.saturating_add(product.flops))
+fn total<'a>(gemms: impl IntoIterator<Item = &'a Gemm>) -> u64 {
+    gemms.into_iter().fold(0, |total, gemm| total.saturating_add(gemm.flops))
 }
 
-fn operators(nodes: &[Node], products: &[Product]) -> Vec<OperatorUse> {
+fn operators(nodes: &[Node], gemms: &[Gemm]) -> Vec<OperatorUse> {
     let by_label: HashMap<_, _> = labels(nodes).into_iter().zip(nodes.iter().map(qualified_name)).collect();
     // What lies within a function or a subgraph counts for the node around it.
     let operator = |origin: &str| {
@@ -289,7 +291,7 @@ fn operators(nodes: &[Node], products: &[Product]) -> Vec<OperatorUse> {
             .get(origin)
             .or_else(|| origin.match_indices('/').find_map(|(end, _)| by_label.get(&origin[..end])))
     };
-    let work = products.iter().into_group_map_by(|product| operator(&product.origin));
+    let work = gemms.iter().into_group_map_by(|gemm| operator(&gemm.origin));
     let uses = by_label.values().counts().into_iter().map(|(name, count)| OperatorUse {
         name: name.clone(),
         count,
@@ -298,23 +300,18 @@ fn operators(nodes: &[Node], products: &[Product]) -> Vec<OperatorUse> {
     uses.sorted_by(|a, b| (b.flops, b.count, &a.name).cmp(&(a.flops, a.count, &b.name))).collect()
 }
 
-fn quantization(nodes: &[Node], products: &[Product]) -> Quantization {
+fn quantization(nodes: &[Node], gemms: &[Gemm]) -> Quantization {
     let count = |endings: [&str; 2]| {
         nodes.iter().filter(|node| endings.iter().any(|ending| node.op_type.ends_with(ending))).count()
     };
-    let (quantized, floats): (Vec<_>, Vec<_>) = products.iter().partition(|product| product.is_quantized);
+    let (quantized, floats): (Vec<_>, Vec<_>) = gemms.iter().partition(|gemm| gemm.is_quantized);
     let (quantize_nodes, dequantize_nodes) =
         (count(["QuantizeLinear", "Quantize"]), count(["DequantizeLinear", "Dequantize"]));
     let has_any = quantize_nodes + dequantize_nodes + quantized.len() > 0;
     Quantization {
         quantize_nodes,
         dequantize_nodes,
-        flops_share: (!products.is_empty()).then(|| total(quantized) as f64 / total(products) as f64),
-        float_nodes: floats
-            .iter()
-            .filter(|_| has_any)
-            .map(|product| product.origin.clone())
-            .unique()
-            .collect(),
+        flops_share: (!gemms.is_empty()).then(|| total(quantized) as f64 / total(gemms) as f64),
+        float_nodes: floats.iter().filter(|_| has_any).map(|gemm| gemm.origin.clone()).unique().collect(),
     }
 }

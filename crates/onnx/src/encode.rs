@@ -19,7 +19,7 @@ use truexec_tensor::Tensor;
 /// ONNX's checker insists that a graph has a name.
 pub const UNNAMED_GRAPH: &str = "unnamed";
 /// Smaller tensors stay in the model, where other tools' shape inference expects them.
-const LEAST_EXTERNAL_BYTES: usize = 1024;
+const MIN_EXTERNAL_BYTES: usize = 1024;
 /// Lets readers map each tensor by itself.
 const EXTERNAL_ALIGNMENT: usize = 4096;
 
@@ -193,7 +193,7 @@ impl Encoder {
         proto.data_type = type_code as i32;
         proto.dims = shape.iter().map(|&size| size as i64).collect();
         match &self.sidecar_name {
-            Some(name) if bytes.len() >= LEAST_EXTERNAL_BYTES => {
+            Some(name) if bytes.len() >= MIN_EXTERNAL_BYTES => {
                 let offset = self.sidecar.len.next_multiple_of(EXTERNAL_ALIGNMENT);
                 self.sidecar.push(vec![0; offset - self.sidecar.len].into());
                 self.sidecar.push(bytes.clone());

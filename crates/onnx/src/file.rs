@@ -20,7 +20,7 @@ const MAX_MESSAGE_BYTES: usize = i32::MAX as usize;
 impl Model {
     /// A `Constant` node this large counts as a weight.
     #[doc(hidden)]
-    pub const LEAST_WEIGHT_BYTES: usize = 1024;
+    pub const MIN_WEIGHT_BYTES: usize = 1024;
 
     /// Loads a model and its external data. Weights are mapped, and read only when they are used.
     ///
@@ -84,7 +84,7 @@ impl Model {
     #[doc(hidden)]
     pub fn to_parts(&self) -> Result<(Vec<u8>, BTreeMap<String, Tensor>)> {
         let mut model = self.clone();
-        model.graph.hoist_constants(Self::LEAST_WEIGHT_BYTES);
+        model.graph.hoist_constants(Self::MIN_WEIGHT_BYTES);
         let weights = std::mem::take(&mut model.graph.initializers);
         Ok((model.to_bytes()?, weights))
     }

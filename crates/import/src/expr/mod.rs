@@ -183,8 +183,8 @@ impl<'a> Expr<'a> {
         other.beside(self).le(self)
     }
 
-    pub fn clamp(self, least: impl Operand<'a>, greatest: impl Operand<'a>) -> Self {
-        self.max(least).min(greatest)
+    pub fn clamp(self, min: impl Operand<'a>, max: impl Operand<'a>) -> Self {
+        self.max(min).min(max)
     }
 
     /// This where `condition` holds, and `otherwise` elsewhere.

@@ -207,7 +207,7 @@ impl<'a> Expr<'a> {
     }
 }
 
-/// Reductions and products. The reduced axes stay, with size one, unless the name says otherwise.
+/// Reductions, matmuls and convolutions. The reduced axes stay, with size one, unless the name says otherwise.
 impl<'a> Expr<'a> {
     pub fn reduce(self, op: ReduceOp, axes: &[usize]) -> Result<Self> {
         self.build(|builder| builder.reduce(op, self.value, axes, true))

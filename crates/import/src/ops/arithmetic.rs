@@ -101,8 +101,8 @@ fn clip(op: Call) -> Result<Expr> {
     let x = op.input(0)?;
     let bound =
         |name, position| anyhow::Ok(op.optional(position)?.or(op.float(name).map(|bound| x.number(bound))));
-    let raised = bound("min", 1)?.map_or(x, |least| x.max(least));
-    Ok(bound("max", 2)?.map_or(raised, |greatest| raised.min(greatest)))
+    let raised = bound("min", 1)?.map_or(x, |min| x.max(min));
+    Ok(bound("max", 2)?.map_or(raised, |max| raised.min(max)))
 }
 
 fn is_infinite(op: Call) -> Result<Expr> {

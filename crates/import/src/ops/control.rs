@@ -3,7 +3,7 @@
 use super::{Operator, items};
 use crate::call::{Call, axis};
 use crate::expr::Expr;
-use crate::limits::MOST_STEPS;
+use crate::limits::MAX_STEPS;
 use crate::session::Item;
 use anyhow::{Context, Result, ensure};
 use itertools::{Itertools, izip};
@@ -19,7 +19,7 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 pub fn check_steps(steps: usize) -> Result<()> {
-    ensure!(steps <= MOST_STEPS, "it takes over {MOST_STEPS} steps, which is the limit for unrolling");
+    ensure!(steps <= MAX_STEPS, "it takes over {MAX_STEPS} steps, which is the limit for unrolling");
     Ok(())
 }
 
@@ -41,11 +41,11 @@ fn stacked<'a>(op: Call<'a>, steps: &[Item], output: &ValueInfo) -> Result<Expr<
 
 fn repeat(op: Call) -> Result<Vec<Item>> {
     let (body, mut carried) = (op.graph("body")?, op.items_from(2));
-    let most = op.optional(0)?.map(Expr::int).transpose()?.unwrap_or(i64::MAX);
+    let max_trips = op.optional(0)?.map(Expr::int).transpose()?.unwrap_or(i64::MAX);
     let mut goes_on = op.optional(1)?.unwrap_or(op.scalar(DType::Bool, true));
     let collected = body.outputs.get(1 + carried.len()..).context("its body has too few outputs")?;
     let mut histories = vec![Vec::new(); collected.len()];
-    for step in 0..most {
+    for step in 0..max_trips {
         if goes_on.int()? == 0 {
             break;
         }

@@ -35,8 +35,13 @@ pub fn conv(op: Call) -> Result<Expr> {
     with_bias(convolve(op, op.input(0)?, op.input(1)?)?, op.optional(2)?)
 }
 
-/// For each axis of a transposed convolution: how much is cropped at the start, and the size that is left.
-fn crops(op: Call, image: &[usize], taps: &[usize], window: &[WindowAxis]) -> Result<Vec<(i64, usize)>> {
+/// The part of one axis of a transposed convolution's full result that is kept.
+struct Crop {
+    start: i64,
+    size: usize,
+}
+
+fn crops(op: Call, image: &[usize], taps: &[usize], window: &[WindowAxis]) -> Result<Vec<Crop>> {
     let (extra, mode) = (window::per_axis(op, "output_padding", image.len(), 0)?, window::auto_pad(op)?);
     let stated = op.ints("output_shape").unwrap_or_default();
     // Some exporters put the batch and the channels in front.
@@ -50,14 +55,13 @@ fn crops(op: Call, image: &[usize], taps: &[usize], window: &[WindowAxis]) -> Re
             (None, "SAME_UPPER" | "SAME_LOWER") => length * axis.stride as i64,
             (None, "VALID") => full,
             _ => {
-                return Ok((
-                    axis.padding[0] as i64,
-                    size(full - (axis.padding[0] + axis.padding[1]) as i64)?,
-                ));
+                let [before, after] = axis.padding.map(|pad| pad as i64);
+                return Ok(Crop { start: before, size: size(full - before - after)? });
             }
         };
         let total = (full - wanted).max(0);
-        Ok((if mode == "SAME_UPPER" { total / 2 } else { total - total / 2 }, size(wanted)?))
+        let start = if mode == "SAME_UPPER" { total / 2 } else { total - total / 2 };
+        Ok(Crop { start, size: size(wanted)? })
     };
     (0..image.len()).map(crop).collect()
 }
@@ -101,9 +105,10 @@ fn conv_transpose(op: Call) -> Result<Expr> {
         reach.iter().map(|reach| WindowAxis { padding: [reach - 1; 2], ..WindowAxis::DENSE }).collect_vec();
     let phases = x.conv(filter, groups, &full)?;
 
-    let shape = [image[0], groups * outputs].into_iter().chain(crops.iter().map(|crop| crop.1)).collect_vec();
+    let shape =
+        [image[0], groups * outputs].into_iter().chain(crops.iter().map(|crop| crop.size)).collect_vec();
     let interleaved = phases.padded(&shape, 0, |at| {
-        let places = izip!(&at[2..], &crops).map(|(index, crop)| index.clone() + crop.0).collect_vec();
+        let places = izip!(&at[2..], &crops).map(|(index, crop)| index.clone() + crop.start).collect_vec();
         let phase = izip!(&places, &strides).map(|(place, &stride)| place.modulo(stride));
         let channel =
             [at[1].floor_div(outputs)].into_iter().chain(phase).chain([at[1].modulo(outputs)]).collect_vec();

@@ -41,10 +41,13 @@ fn gather(op: Call) -> Result<Expr> {
 }
 
 /// The coordinates that the last axis of `indices` lists, as tensors without that axis.
-fn coordinates(indices: Expr, most: usize) -> Result<Vec<Expr>> {
+fn coordinates(indices: Expr, max_count: usize) -> Result<Vec<Expr>> {
     let last = indices.shape_of_at_least(1)?.len() - 1;
     let count = indices.shape()[last];
-    ensure!(count <= most, "its indices have {count} coordinates, but the data has {most} axes to index");
+    ensure!(
+        count <= max_count,
+        "its indices have {count} coordinates, but the data has {max_count} axes to index"
+    );
     (0..count).map(|k| indices.at(last, k)).collect()
 }
 

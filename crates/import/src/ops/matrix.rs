@@ -1,4 +1,4 @@
-//! Matrix products, and what is made of them.
+//! Matmuls, and what is made of them.
 
 use super::{Operator, one, wide};
 use crate::call::{Call, missing};
@@ -42,20 +42,24 @@ pub fn gemm(op: Call) -> Result<Expr> {
 fn grouped_matmul(op: Call) -> Result<Expr> {
     let [rows, weights, groups] = op.inputs()?;
     let weights = weights.transpose(if op.flag("transB", false) { &[0, 1, 2] } else { &[0, 2, 1] })?;
-    let ([count, depth], _) = (rows.dims()?, groups.dims::<2>()?);
-    let products = rows.reshape(&[count, 1, 1, depth])?.widened() * weights.take(0, groups)?.widened();
+    let ([count, k], _) = (rows.dims()?, groups.dims::<2>()?);
+    let products = rows.reshape(&[count, 1, 1, k])?.widened() * weights.take(0, groups)?.widened();
     let bias = op.optional(3)?.map(|bias| bias.widened().take(0, groups)).transpose()?;
     Ok(products.reduce_away(ReduceOp::Sum, &[3])?.plus(bias).cast(rows.dtype()))
 }
 
 /// Gaussian elimination with the greatest pivot, written out for each column.
 fn determinant(op: Call) -> Result<Expr> {
-    const LARGEST: usize = 64;
+    const MAX_ROWS: usize = 64;
     let mut rest = op.input(0)?;
     let shape = rest.shape_of_at_least(2)?;
     let (rows, columns) = (shape.len() - 2, shape.len() - 1);
-    let is_suited = shape[rows] == shape[columns] && shape[rows] <= LARGEST;
-    ensure!(is_suited, "it needs square matrices of up to {LARGEST} rows, but the shape is {}", Dims(&shape));
+    let is_suited = shape[rows] == shape[columns] && shape[rows] <= MAX_ROWS;
+    ensure!(
+        is_suited,
+        "it needs square matrices of up to {MAX_ROWS} rows, but the shape is {}",
+        Dims(&shape)
+    );
     let mut product = op.full(rest.dtype(), &[&shape[..rows], &[1, 1]].concat(), 1)?;
     for size in (0..shape[rows]).rev() {
         let best = super::reduction::extreme_position(
@@ -85,7 +89,11 @@ enum Label {
 }
 
 /// A tensor with a label for each axis.
-struct Labelled<'a>(Expr<'a>, Vec<Label>);
+#[derive(Clone)]
+struct Labelled<'a> {
+    tensor: Expr<'a>,
+    labels: Vec<Label>,
+}
 
 /// The labels that `term` gives to its letters, and to an ellipsis of `hidden` axes.
 fn parse_term(term: &str, hidden: usize) -> Result<Vec<Label>> {
@@ -127,10 +135,10 @@ fn einsum(op: Call) -> Result<Expr> {
             );
             *known = if size == 1 { *known } else { size };
         }
-        operands.push(Labelled(input, labels));
+        operands.push(Labelled { tensor: input, labels });
     }
     let is_hidden = |label: &Label| matches!(label, Label::Ellipsis(_));
-    let uses = operands.iter().flat_map(|operand| &operand.1).counts();
+    let uses = operands.iter().flat_map(|operand| &operand.labels).counts();
     let output = match result {
         Some(term) => parse_term(term, sizes.keys().filter(|label| is_hidden(label)).count())?,
         None => sizes.keys().copied().filter(|label| is_hidden(label) || uses[label] == 1).collect(),
@@ -139,9 +147,9 @@ fn einsum(op: Call) -> Result<Expr> {
     ensure!(is_valid, "the result of {equation} repeats a letter, or has one that no input has");
 
     let needed_after = |done: usize| {
-        operands[done + 1..].iter().flat_map(|operand| &operand.1).chain(&output).copied().collect_vec()
+        operands[done + 1..].iter().flat_map(|operand| &operand.labels).chain(&output).copied().collect_vec()
     };
-    let mut product = Labelled(operands[0].0, operands[0].1.clone());
+    let mut product = operands[0].clone();
     for (position, next) in operands.iter().enumerate().skip(1) {
         product = product.contract(next, &needed_after(position), &sizes)?;
     }
@@ -151,23 +159,23 @@ fn einsum(op: Call) -> Result<Expr> {
 impl<'a> Labelled<'a> {
     /// The tensor with the axes `wanted`. A repeated label takes a diagonal, and others are summed.
     fn arranged(&self, wanted: &[Label], sizes: &BTreeMap<Label, usize>) -> Result<Expr<'a>> {
-        let all = wanted.iter().chain(&self.1).unique().collect_vec();
-        let spread = self.0.view(&all.iter().map(|label| sizes[label]).collect_vec(), |at| {
+        let all = wanted.iter().chain(&self.labels).unique().collect_vec();
+        let spread = self.tensor.view(&all.iter().map(|label| sizes[label]).collect_vec(), |at| {
             let by_label: BTreeMap<_, _> = all.iter().copied().zip(at).collect();
             let coordinate =
                 |(label, size)| if size == 1 { Index::default() } else { by_label[label].clone() };
-            self.1.iter().zip(self.0.shape()).map(coordinate).collect()
+            self.labels.iter().zip(self.tensor.shape()).map(coordinate).collect()
         })?;
         spread.reduce_away(ReduceOp::Sum, &(wanted.len()..all.len()).collect_vec())
     }
 
     fn contract(&self, other: &Self, kept: &[Label], sizes: &BTreeMap<Label, usize>) -> Result<Self> {
         let (shared, rows): (Vec<Label>, Vec<_>) =
-            self.1.iter().unique().partition(|label| other.1.contains(label));
+            self.labels.iter().unique().partition(|label| other.labels.contains(label));
         let (batch, summed): (Vec<_>, Vec<_>) = shared.into_iter().partition(|label| kept.contains(label));
         let rows = rows.into_iter().filter(|label| kept.contains(label)).collect_vec();
         let columns = other
-            .1
+            .labels
             .iter()
             .copied()
             .unique()
@@ -188,6 +196,6 @@ impl<'a> Labelled<'a> {
             left.matmul_transposed(right)?
         };
         let labels = [batch, rows, columns].concat();
-        Ok(Self(product.cast(left.dtype()).reshape(&shape_of(&labels))?, labels))
+        Ok(Self { tensor: product.cast(left.dtype()).reshape(&shape_of(&labels))?, labels })
     }
 }

@@ -1,11 +1,11 @@
-//! The operators that ONNX Runtime's quantizers write. Products keep their 8-bit data; the rest is done in floats.
+//! The operators that ONNX Runtime's quantizers write. GEMMs keep their 8-bit data; the rest is done in floats.
 
 use super::activation::{leaky_relu, softmax_axes_at};
 use super::matrix::operand;
 use super::microsoft::embed_layer_norm;
 use super::microsoft_attention::packed_attention;
 use super::pooling::{average, spatial_axes};
-use super::quantization::{Signed, integer_matmul, quantize_dynamically, round_to, signed};
+use super::quantization::{Quantized, Signed, integer_matmul, quantize_dynamically, round_to, signed};
 use super::recurrent::lstm;
 use super::{Operator, many, one};
 use crate::call::Call;
@@ -62,9 +62,9 @@ fn concat(op: Call) -> Result<Expr> {
 }
 
 fn dynamic_matmul(op: Call) -> Result<Expr> {
-    let [data, scale, zero] = quantize_dynamically(op.input(0)?)?;
-    let sums = integer_matmul(Signed::new(data, Some(zero))?, signed(op, 1, 3)?)?;
-    Ok((sums.as_float() * (scale * op.input(2)?)).plus(op.optional(4)?))
+    let Quantized { data, scale, zero } = quantize_dynamically(op.input(0)?)?;
+    let accumulators = integer_matmul(Signed::new(data, Some(zero))?, signed(op, 1, 3)?)?;
+    Ok((accumulators.as_float() * (scale * op.input(2)?)).plus(op.optional(4)?))
 }
 
 /// Its matrices are transposed, with a scale and a zero point for each direction or for each column.
@@ -83,16 +83,17 @@ fn dynamic_lstm(op: Call) -> Result<Vec<Expr>> {
 }
 
 fn matmul_to_float(op: Call) -> Result<Expr> {
-    let (sums, scale) = (integer_matmul(signed(op, 0, 4)?, signed(op, 1, 5)?)?, op.input(2)?);
-    Ok((sums.as_float() * (scale.widened() * op.input(3)?.widened()))
+    let (accumulators, scale) = (integer_matmul(signed(op, 0, 4)?, signed(op, 1, 5)?)?, op.input(2)?);
+    Ok((accumulators.as_float() * (scale.widened() * op.input(3)?.widened()))
         .cast(scale.dtype())
         .plus(op.optional(6)?))
 }
 
 fn attention(op: Call) -> Result<Vec<Expr>> {
-    let (sums, bias) = (integer_matmul(signed(op, 0, 6)?, signed(op, 1, 7)?)?, op.input(2)?);
-    let projected =
-        (sums.as_float() * (op.input(3)?.widened() * op.input(4)?.widened())).cast(bias.dtype()) + bias;
+    let (accumulators, bias) = (integer_matmul(signed(op, 0, 6)?, signed(op, 1, 7)?)?, op.input(2)?);
+    let projected = (accumulators.as_float() * (op.input(3)?.widened() * op.input(4)?.widened()))
+        .cast(bias.dtype())
+        + bias;
     packed_attention(op, projected, op.optional(5)?, op.optional(8)?, None)
 }
 
@@ -105,7 +106,7 @@ fn embeddings(op: Call) -> Result<Vec<Expr>> {
 fn gemm(op: Call) -> Result<Expr> {
     let matrix =
         |position, transposed| Signed::new(operand(op, position, transposed)?, op.optional(position + 2)?);
-    let sums = integer_matmul(matrix(0, "transA")?, matrix(3, "transB")?)?.plus(op.optional(6)?);
-    let result = sums.as_float() * (op.input(1)? * op.input(4)? * op.float("alpha").unwrap_or(1.0));
+    let accumulators = integer_matmul(matrix(0, "transA")?, matrix(3, "transB")?)?.plus(op.optional(6)?);
+    let result = accumulators.as_float() * (op.input(1)? * op.input(4)? * op.float("alpha").unwrap_or(1.0));
     if op.optional(7)?.is_some() { stored(op, result, 7) } else { Ok(result) }
 }

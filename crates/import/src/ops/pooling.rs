@@ -86,23 +86,22 @@ fn max_pool(op: Call) -> Result<Vec<Expr>> {
         return Ok(vec![(0..pool.taps.len()).try_fold(x, along)?]);
     }
     let (patches, taps) = (pool.patches(x, Max.identity(x.dtype()))?, pool.tap_axes());
-    let greatest = patches.reduce_away(Max, &taps)?;
+    let max = patches.reduce_away(Max, &taps)?;
     if !op.wants(1) {
-        return Ok(vec![greatest]);
+        return Ok(vec![max]);
     }
     let (shape, numbers) = (x.shape(), op.iota(x.elements())?);
-    let is_greatest = patches.equals(patches.reduce(Max, &taps)?);
-    let is_greatest = if x.dtype().is_float() { is_greatest | patches.is_nan() } else { is_greatest };
+    let is_max = patches.equals(patches.reduce(Max, &taps)?);
+    let is_max = if x.dtype().is_float() { is_max | patches.is_nan() } else { is_max };
     let last = x.elements().saturating_sub(1) as f64;
-    let first =
-        pool.patches(numbers.reshape(&shape)?, last)?.when(is_greatest, last).reduce_away(Min, &taps)?;
+    let first = pool.patches(numbers.reshape(&shape)?, last)?.when(is_max, last).reduce_away(Min, &taps)?;
     if !is_column_major {
-        return Ok(vec![greatest, first]);
+        return Ok(vec![max, first]);
     }
     let order = [0, 1].into_iter().chain((2..shape.len()).rev()).collect_vec();
     let renumbered =
         numbers.reshape(&order.iter().map(|&axis| shape[axis]).collect_vec())?.transpose(&order)?;
-    Ok(vec![greatest, renumbered.flattened()?.take(0, first)?])
+    Ok(vec![max, renumbered.flattened()?.take(0, first)?])
 }
 
 fn max_unpool(op: Call) -> Result<Expr> {

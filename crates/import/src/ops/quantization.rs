@@ -1,4 +1,4 @@
-//! Quantized tensors, spelled so that the planner finds the 8-bit products in them.
+//! Quantized tensors, spelled so that the planner finds the 8-bit GEMMs in them.
 
 use super::arithmetic::check_saturates;
 use super::convolution::{convolve, with_bias};
@@ -16,7 +16,10 @@ pub const OPERATORS: &[Operator] = &[
     one("DequantizeLinear", dequantize_linear).note(
         "also of 2-bit and 4-bit integers and FP4, which are held in 8 bits, and with FP8 or E8M0 scales",
     ),
-    many("DynamicQuantizeLinear", |op| Ok(quantize_dynamically(op.input(0)?)?.into())),
+    many("DynamicQuantizeLinear", |op| {
+        let Quantized { data, scale, zero } = quantize_dynamically(op.input(0)?)?;
+        Ok(vec![data, scale, zero])
+    }),
     one("MatMulInteger", |op| integer_matmul(signed(op, 0, 2)?, signed(op, 1, 3)?)),
     one("QLinearConv", quantized_conv),
     one("QLinearMatMul", quantized_matmul),
@@ -138,14 +141,20 @@ pub fn dequantize<'a>(op: Call<'a>, spread: impl Fn(Expr<'a>) -> Result<Expr<'a>
     Ok((steps * spread(scale.cast(working))?).cast(dtype))
 }
 
-/// `x` as `U8` over its own range, with the scale and the zero point.
-pub fn quantize_dynamically(x: Expr) -> Result<[Expr; 3]> {
+pub struct Quantized<'a> {
+    pub data: Expr<'a>,
+    pub scale: Expr<'a>,
+    pub zero: Expr<'a>,
+}
+
+/// `x` as `U8` over its own range.
+pub fn quantize_dynamically(x: Expr) -> Result<Quantized> {
     let axes = (0..x.rank()).collect_vec();
-    let least = x.reduce_away(ReduceOp::Min, &axes)?.min(0.0);
-    let range = x.reduce_away(ReduceOp::Max, &axes)?.max(0.0) - least;
+    let min = x.reduce_away(ReduceOp::Min, &axes)?.min(0.0);
+    let range = x.reduce_away(ReduceOp::Max, &axes)?.max(0.0) - min;
     let scale = (range / 255.0).unless(range.equals(0.0), 1.0);
-    let zero = (-least / scale).quantize(DType::U8);
-    Ok([round_to(DType::U8, x / scale, Some(zero)), scale, zero])
+    let zero = (-min / scale).quantize(DType::U8);
+    Ok(Quantized { data: round_to(DType::U8, x / scale, Some(zero)), scale, zero })
 }
 
 /// `I8` data, which tensor cores take, and its `I32` zero point unless that is zero.
@@ -183,19 +192,19 @@ fn for_rows(parameter: Expr) -> Result<Expr> {
     }
 }
 
-/// `(a - za)(b - zb)`, multiplied out so that the one large product is of 8-bit data.
+/// `(a - za)(b - zb)`, multiplied out so that the one large GEMM is of 8-bit data.
 pub fn integer_matmul<'a>(a: Signed<'a>, b: Signed<'a>) -> Result<Expr<'a>> {
     let result_shape = a.data.matmul(b.data)?.shape();
     let left = if a.data.rank() == 1 { a.data.unsqueeze(0)? } else { a.data };
     let right = if b.data.rank() == 1 { b.data.unsqueeze(1)? } else { b.data };
     let mut product = left.matmul(right)?;
-    let (left_zero, depth) = (a.zero.map(for_rows).transpose()?, left.shape()[left.rank() - 1] as f64);
+    let (left_zero, k) = (a.zero.map(for_rows).transpose()?, left.shape()[left.rank() - 1] as f64);
     if let Some(zero) = left_zero {
         product = product - zero * right.cast(DType::I32).sum(&[right.rank() - 2])?;
     }
     if let Some(zero) = b.zero {
         let sums = left.cast(DType::I32).sum(&[left.rank() - 1])?;
-        product = product - zero * left_zero.map_or(sums, |left_zero| sums - left_zero * depth);
+        product = product - zero * left_zero.map_or(sums, |left_zero| sums - left_zero * k);
     }
     product.reshape(&result_shape)
 }
@@ -216,18 +225,18 @@ fn integer_conv<'a>(op: Call<'a>, x: Signed<'a>, weights: Signed<'a>) -> Result<
     Ok(product - zero.along(1, product.rank())? * sums)
 }
 
-/// Brings the sums of a `QLinear` operator to its output's scale and type.
-fn requantize<'a>(op: Call<'a>, sums: Expr<'a>, scale: Expr<'a>) -> Result<Expr<'a>> {
-    let steps = sums.as_float() * (scale / for_rows(op.input(6)?)?.widened());
+/// Brings the accumulators of a `QLinear` operator to its output's scale and type.
+fn requantize<'a>(op: Call<'a>, accumulators: Expr<'a>, scale: Expr<'a>) -> Result<Expr<'a>> {
+    let steps = accumulators.as_float() * (scale / for_rows(op.input(6)?)?.widened());
     Ok(round_to(op.input(7)?.dtype(), steps, zero_point(op, 7)?.map(for_rows).transpose()?))
 }
 
 fn quantized_conv(op: Call) -> Result<Expr> {
-    let sums = with_bias(integer_conv(op, signed(op, 0, 2)?, signed(op, 3, 5)?)?, op.optional(8)?)?;
-    requantize(op, sums, op.input(1)?.only()? * op.input(4)?.along(1, sums.rank())?)
+    let accumulators = with_bias(integer_conv(op, signed(op, 0, 2)?, signed(op, 3, 5)?)?, op.optional(8)?)?;
+    requantize(op, accumulators, op.input(1)?.only()? * op.input(4)?.along(1, accumulators.rank())?)
 }
 
 fn quantized_matmul(op: Call) -> Result<Expr> {
-    let sums = integer_matmul(signed(op, 0, 2)?, signed(op, 3, 5)?)?;
-    requantize(op, sums, for_rows(op.input(1)?)?.widened() * op.input(4)?.widened())
+    let accumulators = integer_matmul(signed(op, 0, 2)?, signed(op, 3, 5)?)?;
+    requantize(op, accumulators, for_rows(op.input(1)?)?.widened() * op.input(4)?.widened())
 }

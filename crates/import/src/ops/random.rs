@@ -19,22 +19,23 @@ pub const OPERATORS: &[Operator] = &[
     one("RandomUniformLike", |op| uniform(op, like_input(op)?)),
 ];
 
-type Form = (DType, Vec<usize>);
+struct Form {
+    dtype: DType,
+    shape: Vec<usize>,
+}
 
 fn stated(op: Call) -> Result<Form> {
-    Ok((
-        op.dtype("dtype")?.unwrap_or(DType::F32),
-        sizes(&op.ints("shape").with_context(|| missing("shape"))?)?,
-    ))
+    let shape = sizes(&op.ints("shape").with_context(|| missing("shape"))?)?;
+    Ok(Form { dtype: op.dtype("dtype")?.unwrap_or(DType::F32), shape })
 }
 
 fn like_input(op: Call) -> Result<Form> {
     let x = op.input(0)?;
-    Ok((op.dtype("dtype")?.unwrap_or(x.dtype()), x.shape()))
+    Ok(Form { dtype: op.dtype("dtype")?.unwrap_or(x.dtype()), shape: x.shape() })
 }
 
 /// A tensor whose elements `element` makes from a source of numbers in `[0, 1)`.
-fn draw(op: Call, (dtype, shape): Form, element: impl Fn(&mut fastrand::Rng) -> f64) -> Result<Expr> {
+fn draw(op: Call, Form { dtype, shape }: Form, element: impl Fn(&mut fastrand::Rng) -> f64) -> Result<Expr> {
     ensure!(op.session.knowledge.borrow().is_running, Deferred);
     let source = RefCell::new(
         op.float("seed").map_or_else(fastrand::Rng::new, |seed| fastrand::Rng::with_seed(seed.to_bits())),
@@ -56,8 +57,10 @@ fn normal(op: Call, form: Form) -> Result<Expr> {
 }
 
 fn bernoulli(op: Call) -> Result<Expr> {
-    let (dtype, shape) = like_input(op)?;
-    Ok(draw(op, (DType::F64, shape), fastrand::Rng::f64)?.lt(op.input(0)?.cast(DType::F64)).cast(dtype))
+    let Form { dtype, shape } = like_input(op)?;
+    Ok(draw(op, Form { dtype: DType::F64, shape }, fastrand::Rng::f64)?
+        .lt(op.input(0)?.cast(DType::F64))
+        .cast(dtype))
 }
 
 /// A sample is the number of classes whose cumulative probability a uniform number reaches.
@@ -65,7 +68,7 @@ fn multinomial(op: Call) -> Result<Expr> {
     let (logits, count) = (op.input(0)?.cast(DType::F64), op.count("sample_size", Some(1))?);
     let [batch, classes] = logits.dims()?;
     let edges = logits.softmax(&[1])?.scan(ReduceOp::Sum, 1)?.slice(1, 0, classes.saturating_sub(1))?;
-    let is_reached =
-        draw(op, (DType::F64, vec![batch, count, 1]), fastrand::Rng::f64)?.ge(edges.unsqueeze(1)?);
+    let is_reached = draw(op, Form { dtype: DType::F64, shape: vec![batch, count, 1] }, fastrand::Rng::f64)?
+        .ge(edges.unsqueeze(1)?);
     is_reached.cast(op.dtype("dtype")?.unwrap_or(DType::I32)).reduce_away(ReduceOp::Sum, &[2])
 }

@@ -46,8 +46,8 @@ fn finite_or_zero(x: Expr) -> Expr {
 
 fn log_sum_exp<'a>(x: Expr<'a>, axes: &[usize]) -> Result<Expr<'a>> {
     let x = x.as_float();
-    let peak = finite_or_zero(x.reduce(Max, axes)?);
-    Ok((x - peak).exp().sum(axes)?.log() + peak)
+    let max = finite_or_zero(x.reduce(Max, axes)?);
+    Ok((x - max).exp().sum(axes)?.log() + max)
 }
 
 fn arg_extreme(op: Call, extreme: ReduceOp) -> Result<Expr> {
@@ -92,8 +92,8 @@ fn log_cumulative_sum_exp(op: Call) -> Result<Expr> {
     let size = totals.shape()[axis];
     for reach in std::iter::successors(Some(1), |reach| Some(2 * reach)).take_while(|&reach| reach < size) {
         let earlier = totals.remap(axis, size, f64::NEG_INFINITY, |position| position + -(reach as i64))?;
-        let peak = finite_or_zero(totals.max(earlier));
-        totals = ((totals - peak).exp() + (earlier - peak).exp()).log() + peak;
+        let max = finite_or_zero(totals.max(earlier));
+        totals = ((totals - max).exp() + (earlier - max).exp()).log() + max;
     }
     Ok(totals)
 }

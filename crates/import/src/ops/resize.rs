@@ -12,7 +12,7 @@ use truexec_tensor::DType;
 pub const OPERATORS: &[Operator] = &[one("Resize", resize), one("Upsample", resize)];
 
 /// Up to this many taps are added one by one, and more are summed by a reduction.
-const MOST_UNROLLED_TAPS: usize = 4;
+const MAX_UNROLLED_TAPS: usize = 4;
 
 /// What happens to one axis.
 struct Stretch {
@@ -62,7 +62,7 @@ fn resize(op: Call) -> Result<Expr> {
             "axis {} is empty, and cannot be stretched",
             stretch.axis
         );
-        check_foldable(&[stretch.to, MOST_UNROLLED_TAPS])?;
+        check_foldable(&[stretch.to, MAX_UNROLLED_TAPS])?;
         let sources = (0..stretch.to).map(|position| stretch.source(rule, position as f64)).collect_vec();
         ensure!(sources.iter().all(|source| source.abs() < 1e12), "its region is not finite");
         if stretch.from == stretch.to && (stretch.scale == 1.0 && rule != "tf_crop_and_resize") {
@@ -195,7 +195,7 @@ impl Filter {
         };
         let totals = (0..to).map(|k| (0..taps).map(|tap| raw_weight(k, tap)).sum::<f64>()).collect_vec();
         let weight = |k: usize, tap| if totals[k] == 0.0 { 0.0 } else { raw_weight(k, tap) / totals[k] };
-        if taps > MOST_UNROLLED_TAPS {
+        if taps > MAX_UNROLLED_TAPS {
             let places = op.table(DType::I64, &[to, taps], |i| {
                 place(i / taps, i % taps).clamp(0, stretch.from as i64 - 1)
             })?;

@@ -21,7 +21,7 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 /// Sampling reads this many neighbours to the power of the spatial axes.
-const MOST_SPATIAL_AXES: usize = 3;
+const MAX_SPATIAL_AXES: usize = 3;
 
 /// A whole position on one axis, as a float, and how much it counts.
 #[derive(Clone, Copy)]
@@ -82,8 +82,8 @@ fn total(terms: Vec<Expr>) -> Expr {
 fn spatial_sizes(image: Expr) -> Result<Vec<usize>> {
     let sizes = image.shape_of_at_least(3)?.split_off(2);
     ensure!(
-        sizes.len() <= MOST_SPATIAL_AXES,
-        "it has {} spatial axes, and the limit is {MOST_SPATIAL_AXES}",
+        sizes.len() <= MAX_SPATIAL_AXES,
+        "it has {} spatial axes, and the limit is {MAX_SPATIAL_AXES}",
         sizes.len()
     );
     Ok(sizes)
@@ -241,26 +241,23 @@ fn roi_align<'a>(op: Call<'a>) -> Result<Expr<'a>> {
         let (start, length) = (corner(1 - k)?, corner(3 - k)? - corner(1 - k)?);
         let bin = if is_aligned { length } else { length.max(1.0) } / bins[k] as f64;
         let steps = if ratio > 0 { bin.number(ratio as i64) } else { bin.ceil().max(0.0) };
-        let most =
+        let max_steps =
             size(steps.data()?.scalars().map(|steps| steps.to_f64() as i64).max().unwrap_or(0).max(1))?;
         let counter = |count, axis| anyhow::Ok(op.iota(count)?.cast(image.dtype()).along(axis, 6)?);
-        let step = counter(most, 4 + k)?;
+        let step = counter(max_steps, 4 + k)?;
         let place = start + (counter(bins[k], 2 + k)? + (step + 0.5) / steps.max(1.0)) * bin;
         let is_near = place.ge(-1.0) & place.le(extent as f64);
         let faded = |tap: Tap<'a>| Tap { weight: tap.weight.when(is_near, 0.0), ..tap };
         taps.push(linear_taps(place.clamp(0.0, extent as f64 - 1.0)).into_iter().map(faded).collect());
         (samples, is_taken) = (samples * steps, is_taken & step.lt(steps));
-        shape.push(most);
+        shape.push(max_steps);
     }
     let terms = neighbours(image, &shape, Some(images.along(0, 6)?), &taps)?;
     let pooled = match op.choice("mode", &["avg", "max"])? {
         "avg" => total(terms).when(is_taken, 0.0).sum(&[4, 5])? / samples.max(1.0),
         _ => {
-            let greatest = terms[1..].iter().fold(terms[0], |greatest, &term| greatest.max(term));
-            greatest
-                .when(is_taken, f64::NEG_INFINITY)
-                .reduce(ReduceOp::Max, &[4, 5])?
-                .when(samples.gt(0.0), 0.0)
+            let max = terms[1..].iter().fold(terms[0], |max, &term| max.max(term));
+            max.when(is_taken, f64::NEG_INFINITY).reduce(ReduceOp::Max, &[4, 5])?.when(samples.gt(0.0), 0.0)
         }
     };
     pooled.reshape(&shape[..4])

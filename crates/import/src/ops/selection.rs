@@ -64,7 +64,7 @@ fn compare(a: Scalar, b: Scalar) -> Ordering {
 fn unique(op: Call) -> Result<Vec<Expr>> {
     let (x, axis) = input_and_axis(op)?;
     let (slices, count) = (x.move_axis(axis, 0)?.data()?, x.shape()[axis]);
-    ensure!(count <= crate::limits::MOST_FOLDED_ELEMENTS, "axis {axis} is too long to sort");
+    ensure!(count <= crate::limits::MAX_FOLDED_ELEMENTS, "axis {axis} is too long to sort");
     let width = slices.len() / count.max(1);
     let order = |a: &usize, b: &usize| {
         let orders = (0..width).map(|k| compare(slices.get(a * width + k), slices.get(b * width + k)));
@@ -94,7 +94,7 @@ fn count_phrases(op: Call) -> Result<Expr> {
         bounds.flat_map(|((start, end), words)| pool.get(start..end).unwrap_or_default().chunks_exact(words));
     let known: HashMap<_, _> = phrases.zip(&columns).collect();
     let lengths = op.count("min_gram_length", None)?..=op.count("max_gram_length", None)?.min(starts.len());
-    let (x, most_skipped) = (op.input(0)?, size(op.int("max_skip_count").unwrap_or(0))?);
+    let (x, max_skipped) = (op.input(0)?, size(op.int("max_skip_count").unwrap_or(0))?);
     let mut shape = x.shape_of_at_least(1)?;
     let width = columns.iter().max().map_or(0, |last| last + 1);
     let length = std::mem::replace(&mut shape[x.rank() - 1], width);
@@ -102,7 +102,7 @@ fn count_phrases(op: Call) -> Result<Expr> {
     let (mut counts, words) = (vec![0f32; check_foldable(&shape)?], x.cast(DType::I64).data()?);
     for (row, words) in words.values::<i64>()?.chunks(length.max(1)).enumerate() {
         for (count, start, step) in
-            itertools::iproduct!(lengths.clone(), 0..length, 1..=length.min(most_skipped + 1))
+            itertools::iproduct!(lengths.clone(), 0..length, 1..=length.min(max_skipped + 1))
         {
             let phrase = words[start..].iter().copied().step_by(step).take(count).collect_vec();
             if let Some(&column) =

@@ -3,7 +3,7 @@
 use super::{Operator, items, many, one};
 use crate::call::{Call, axes, axis, missing, size, sizes};
 use crate::expr::Expr;
-use crate::limits::{MOST_AXES, MOST_SIZE};
+use crate::limits::{MAX_AXES, MAX_SIZE};
 use crate::session::Item;
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
@@ -38,11 +38,7 @@ pub const OPERATORS: &[Operator] = &[
 
 /// The elements of a tensor that has one for each axis of another.
 fn per_axis(list: Expr) -> Result<Vec<i64>> {
-    ensure!(
-        list.elements() <= MOST_AXES,
-        "it asks for {} axes, and the limit is {MOST_AXES}",
-        list.elements()
-    );
+    ensure!(list.elements() <= MAX_AXES, "it asks for {} axes, and the limit is {MAX_AXES}", list.elements());
     list.ints()
 }
 
@@ -146,7 +142,7 @@ fn pad(op: Call) -> Result<Expr> {
     let (mut x, mode) = (op.input(0)?, op.choice("mode", &["constant", "reflect", "edge", "wrap"])?);
     let pads = op.ints_or_input("pads", 1)?.with_context(|| missing("pads"))?;
     ensure!(
-        pads.len() % 2 == 0 && pads.iter().all(|pad| pad.unsigned_abs() <= MOST_SIZE as u64),
+        pads.len() % 2 == 0 && pads.iter().all(|pad| pad.unsigned_abs() <= MAX_SIZE as u64),
         "the pads {pads:?} are not valid"
     );
     let given = op.optional(2)?.filter(|value| value.elements() > 0).map(Expr::only).transpose()?;
@@ -231,8 +227,8 @@ fn reshape(op: Call) -> Result<Expr> {
 }
 
 /// A bound of a slice of `size` things, which may count from the end or lie outside.
-fn bound(given: i64, size: usize, least: i64, greatest: i64) -> i64 {
-    (if given < 0 { given.saturating_add(size as i64) } else { given }).max(least).min(greatest)
+fn bound(given: i64, size: usize, min: i64, max: i64) -> i64 {
+    (if given < 0 { given.saturating_add(size as i64) } else { given }).max(min).min(max)
 }
 
 fn shape(op: Call) -> Result<Expr> {
@@ -312,7 +308,7 @@ fn transpose(op: Call) -> Result<Expr> {
 
 fn unsqueeze(op: Call) -> Result<Expr> {
     let (x, given) = (op.input(0)?, op.ints_or_input("axes", 1)?.with_context(|| missing("axes"))?);
-    ensure!(given.len() <= MOST_AXES, "it adds {} axes, and the limit is {MOST_AXES}", given.len());
+    ensure!(given.len() <= MAX_AXES, "it adds {} axes, and the limit is {MAX_AXES}", given.len());
     let mut shape = x.shape();
     axes(&given, shape.len() + given.len())?.into_iter().sorted().for_each(|axis| shape.insert(axis, 1));
     x.reshape(&shape)

@@ -103,12 +103,20 @@ impl Forest {
     }
 }
 
-/// What each tree gives each sample, as `[samples, trees, width]`. `names` are the attributes that list
-/// each vote's tree, leaf, column and weight. With a width of one, every vote counts for that column.
-fn votes<'a>(op: Call<'a>, names: [&'static str; 4], width: usize) -> Result<Expr<'a>> {
+/// The attributes that list each vote's tree, leaf, column and weight.
+struct VoteLists {
+    trees: &'static str,
+    leaves: &'static str,
+    columns: &'static str,
+    weights: &'static str,
+}
+
+/// What each tree gives each sample, as `[samples, trees, width]`. With a width of one, every vote counts for that column.
+fn votes(op: Call, lists: VoteLists, width: usize) -> Result<Expr> {
     let (forest, x) = (Forest::of(op)?, samples(op)?);
-    let (trees, ids, columns) = (required(op, names[0])?, required(op, names[1])?, required(op, names[2])?);
-    let weights = op.floats(names[3]).with_context(|| missing(names[3]))?;
+    let (trees, ids) = (required(op, lists.trees)?, required(op, lists.leaves)?);
+    let columns = required(op, lists.columns)?;
+    let weights = op.floats(lists.weights).with_context(|| missing(lists.weights))?;
     ensure!(
         [trees.len(), ids.len(), columns.len()] == [weights.len(); 3],
         "the lists of its leaves differ in length"
@@ -125,8 +133,13 @@ fn votes<'a>(op: Call<'a>, names: [&'static str; 4], width: usize) -> Result<Exp
 }
 
 pub fn regressor(op: Call) -> Result<Expr> {
-    let names = ["target_treeids", "target_nodeids", "target_ids", "target_weights"];
-    let votes = votes(op, names, op.count("n_targets", None)?)?;
+    let lists = VoteLists {
+        trees: "target_treeids",
+        leaves: "target_nodeids",
+        columns: "target_ids",
+        weights: "target_weights",
+    };
+    let votes = votes(op, lists, op.count("n_targets", None)?)?;
     let total = votes.reduce_away(ReduceOp::Sum, &[1])?;
     let averages = op.choice("aggregate_function", &["SUM", "AVERAGE"])? == "AVERAGE";
     let scores = if averages { total / votes.shape()[1] as f64 } else { total };
@@ -137,9 +150,14 @@ pub fn classifier(op: Call) -> Result<Vec<Expr>> {
     let labels = class_labels(op, "classlabels_int64s")?;
     // Of two classes, the trees may score only the second: as a probability, or as a margin if it can be negative.
     let is_binary = labels.elements() == 2 && required(op, "class_ids")?.iter().all_equal();
-    let names = ["class_treeids", "class_nodeids", "class_ids", "class_weights"];
+    let lists = VoteLists {
+        trees: "class_treeids",
+        leaves: "class_nodeids",
+        columns: "class_ids",
+        weights: "class_weights",
+    };
     let total =
-        votes(op, names, if is_binary { 1 } else { labels.elements() })?.reduce_away(ReduceOp::Sum, &[1])?;
+        votes(op, lists, if is_binary { 1 } else { labels.elements() })?.reduce_away(ReduceOp::Sum, &[1])?;
     let mut scores = total + list(op, "base_values", total)?.broadcast(&total.shape())?;
     if is_binary {
         let is_margin = op.floats("class_weights").iter().flatten().any(|&weight| weight < 0.0)

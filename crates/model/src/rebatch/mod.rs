@@ -11,7 +11,7 @@ use itertools::Itertools;
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::str::FromStr;
-use truexec_import::limits::MOST_SIZE;
+use truexec_import::limits::MAX_SIZE;
 use truexec_onnx::{Dim, Model, ValueInfo};
 
 /// A free batch is followed beyond this size, by its shapes alone.
@@ -32,7 +32,7 @@ impl FromStr for Batch {
 
     fn from_str(text: &str) -> Result<Self> {
         match text.trim().parse() {
-            Ok(size @ 1..=MOST_SIZE) => Ok(Self::Fixed(size)),
+            Ok(size @ 1..=MAX_SIZE) => Ok(Self::Fixed(size)),
             _ if text.trim().eq_ignore_ascii_case("dynamic") => Ok(Self::Dynamic),
             _ => bail!("write a positive number, or `dynamic`"),
         }
@@ -116,7 +116,7 @@ pub fn rebatch(model: &Model, batch: Batch, options: &RebatchOptions) -> Result<
     let original = Original::new(model, options)?;
     let small = if original.batch == 3 { 2 } else { 3 };
     let size = if let Batch::Fixed(size) = batch { size } else { small };
-    ensure!((1..=MOST_SIZE).contains(&size), "a batch cannot have {size} samples");
+    ensure!((1..=MAX_SIZE).contains(&size), "a batch cannot have {size} samples");
     let result = Follower::rewrite(&original, batch, size)?;
     original.check_other_sizes(&result.model, batch, size)?;
     // A size that is baked in as a bound cuts off only a larger batch.
@@ -144,21 +144,23 @@ impl<'a> Original<'a> {
             let rank = shapes.get(name).with_context(|| format!("the model has no input `{name}`"))?.len();
             ensure!(axis.is_none_or(|axis| axis < rank), "the input `{name}` has only {rank} axes");
         }
+        struct Candidate<'n> {
+            input: &'n String,
+            axis: usize,
+            size: usize,
+            is_vector: bool,
+        }
         let candidate = |input: &'a ValueInfo| {
-            let (shape, named) = (&shapes[&input.name], input.batch_axis());
-            let axis = options.axes.get(&input.name).copied().unwrap_or(named.or(Some(0)))?;
-            Some((&input.name, axis, *shape.get(axis)?, shape.len()))
+            let axis = options.axes.get(&input.name).copied().unwrap_or(input.batch_axis().or(Some(0)))?;
+            let shape = &shapes[&input.name];
+            Some(Candidate { input: &input.name, axis, size: *shape.get(axis)?, is_vector: shape.len() == 1 })
         };
         let candidates: Vec<_> = model.graph.inputs.iter().filter_map(candidate).collect();
-        let leader = candidates
-            .iter()
-            .min_by_key(|(name, _, _, rank)| (!options.axes.contains_key(*name), *rank == 1));
+        let leader =
+            candidates.iter().min_by_key(|one| (!options.axes.contains_key(one.input), one.is_vector));
         let batch =
-            leader.map(|leader| leader.2).filter(|&size| size > 0).context("no input has a batch axis")?;
-        let axes = candidates
-            .iter()
-            .filter(|candidate| candidate.2 == batch)
-            .map(|(name, axis, ..)| ((*name).clone(), *axis));
+            leader.map(|one| one.size).filter(|&size| size > 0).context("no input has a batch axis")?;
+        let axes = candidates.iter().filter(|one| one.size == batch).map(|one| (one.input.clone(), one.axis));
         Ok(Self { model, axes: axes.collect(), shapes, batch })
     }
 

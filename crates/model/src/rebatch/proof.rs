@@ -11,21 +11,20 @@ use truexec_import::{Bindings, Imported, labels};
 use truexec_onnx::{Model, ValueInfo};
 use truexec_tensor::{DType, Dims, Scalar, Tensor};
 
-/// The most operations, and the most elements computed, of a proof at the very batch that was asked for.
-const BUDGET: [u64; 2] = [100_000_000_000, 500_000_000];
-const MOST_SAMPLES: usize = 256;
+/// Within these limits, the proof runs at the very batch that was asked for.
+const MAX_FLOPS: f64 = 1e11;
+const MAX_COMPUTED_ELEMENTS: f64 = 5e8;
+const MAX_SAMPLES: usize = 256;
 /// How many tensors are looked at in one run, in the search for the node that mixes samples.
 const WATCHED: usize = 48;
 
 pub fn is_affordable(original: &Original, batch: usize) -> Result<bool> {
     let graph = survey(original.model, &original.shapes)?.0.graph;
     let computed = || graph.values().filter(|&value| !graph[value].is_constant);
-    let costs = [
-        computed().map(|value| graph.flops(value) as f64).sum::<f64>(),
-        computed().map(|value| graph[value].elements() as f64).sum(),
-    ];
+    let flops: f64 = computed().map(|value| graph.flops(value) as f64).sum();
+    let elements: f64 = computed().map(|value| graph[value].elements() as f64).sum();
     let runs = batch as f64 / original.batch as f64;
-    Ok(batch <= MOST_SAMPLES && costs.iter().zip(BUDGET).all(|(cost, budget)| cost * runs <= budget as f64))
+    Ok(batch <= MAX_SAMPLES && flops * runs <= MAX_FLOPS && elements * runs <= MAX_COMPUTED_ELEMENTS)
 }
 
 pub fn prove(original: &Original, new: &Rewritten, batch: usize) -> Result<Proof> {
@@ -208,10 +207,8 @@ fn invent(
         match (dtype.integer_range(), limit) {
             // Each sample has padding of its own length.
             _ if is_mask => Scalar::Bool(own % width < width - sample % width.div_ceil(2)),
-            (Some((_, greatest)), Some(limit)) => Scalar::Int(random.i128(0..limit.clamp(1, greatest + 1))),
-            (Some((least, greatest)), None) if dtype.size() == 1 => {
-                Scalar::Int(random.i128(least..=greatest))
-            }
+            (Some((_, max)), Some(limit)) => Scalar::Int(random.i128(0..limit.clamp(1, max + 1))),
+            (Some((min, max)), None) if dtype.size() == 1 => Scalar::Int(random.i128(min..=max)),
             (Some(_), None) => Scalar::Int(random.i128(0..2)),
             // Samples that were all alike on average would hide statistics that are taken over the batch.
             (None, _) => Scalar::Float(random.f64() * (1.0 - 0.2 * (sample % 4) as f64)),
