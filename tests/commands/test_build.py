@@ -176,7 +176,6 @@ def test_padding_is_refused_where_it_would_change_the_outputs(truexec):
     truexec.fails(
         "build", truexec.save(attention(masked=False)), *words, "ids:1x32", saying=["changes the output"]
     )
-    truexec.fails("build", truexec.save(perceptron()), *words, "x:4x256", saying=["mask"])
 
 
 @pytest.mark.parametrize(

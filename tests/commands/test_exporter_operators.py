@@ -122,6 +122,12 @@ def test_erfc_keeps_its_digits_in_the_tail(truexec, dtype, end, rtol):
     np.testing.assert_allclose(run(truexec, "y = Erfc(x)", {"x": x})["y"], wanted, rtol=rtol)
 
 
+def test_keras_gelu_through_erfc(truexec):
+    body, inputs = "a = Mul(x, root) b = Erfc(a) c = Mul(x, half) y = Mul(c, b)", {"x": floats(2, 9)}
+    found = run(truexec, body, inputs, opset=15, root=np.float32(-(0.5**0.5)), half=np.float32(0.5))
+    assert error(found, reference(graph("y = Gelu(x)", inputs, opset=20), inputs)) < 1e-5
+
+
 DEFORMABLE = "stride = [2, 1], padding = [1, 0], dilation = [1, 1], groups = 2, deform_groups = 1"
 STANDARD = "DeformConv<strides = [2, 1], pads = [1, 0, 1, 0], group = 2>"
 BINS = "output_height = 2, output_width = 3, sampling_ratio = 2, spatial_scale = 0.5"

@@ -9,6 +9,8 @@ use itertools::Itertools;
 use libtest_mimic::{Arguments, Trial};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use truexec_engine::{BuildOptions, DType, Device, Engine, Model, Tensor};
 use truexec_tensor::read_npz;
 
@@ -22,6 +24,9 @@ const CORRECTED: [&str; 3] = [
     "resize_downsample_scales_cubic_align_corners",
     "resize_downsample_scales_linear_align_corners",
 ];
+/// With another release, this many cases must be there, and this share of them must not be refused.
+const MIN_CASES: usize = 1000;
+const MIN_ACCEPTED_SHARE: f64 = 0.95;
 /// How many mutants of each case are tried, unless `TRUEXEC_TEST_MUTANTS` says.
 const MUTANTS: u64 = 3;
 
@@ -36,25 +41,31 @@ fn main() -> Result<std::process::ExitCode> {
     let cases = entries.into_iter().filter(|path| path.is_dir()).sorted().collect_vec();
     let is_pinned = version == RELEASE.0;
     ensure!(!is_pinned || cases.len() == RELEASE.1, "there are {} cases, not {}", cases.len(), RELEASE.1);
+    ensure!(cases.len() >= MIN_CASES, "there are only {} cases in {}", cases.len(), folder.display());
     if !is_pinned {
         println!(
-            "These are the cases of onnx {version}, not {}: a refusal is shown, and is no failure.",
+            "These are the cases of onnx {version}, not {}: a refusal is shown, and only many are a failure.",
             RELEASE.0
         );
     }
 
     let device = truexec_tests::device()?;
+    let (accepted, compared) = (Arc::new(Tally::default()), Arc::new(Tally::default()));
     let trial = |case: PathBuf| {
-        let (device, name) = (device.clone(), name(&case));
+        let (device, name, accepted) = (device.clone(), name(&case), accepted.clone());
         let is_listed = REFUSED.lines().any(|line| line == name);
-        let test = move || match (run(&case, &device), is_listed) {
-            (Ok(_), true) if is_pinned => bail!("it is no longer refused; take it out of refused.txt"),
-            (Ok(outputs), _) => compare(&outputs, &read_npz(case.join("outputs.npz"))?),
-            (Err(_), true) => Ok(()),
-            (Err(error), false) if is_pinned => Err(error),
-            (Err(error), false) => {
-                eprintln!("refused: {error:#}");
-                Ok(())
+        let test = move || {
+            let outcome = run(&case, &device);
+            accepted.add(usize::from(outcome.is_ok() || is_listed), 1);
+            match (outcome, is_listed) {
+                (Ok(_), true) if is_pinned => bail!("it is no longer refused; take it out of refused.txt"),
+                (Ok(outputs), _) => compare(&outputs, &read_npz(case.join("outputs.npz"))?),
+                (Err(_), true) => Ok(()),
+                (Err(error), false) if is_pinned => Err(error),
+                (Err(error), false) => {
+                    eprintln!("refused: {error:#}");
+                    Ok(())
+                }
             }
         };
         let kind = if is_listed { "refused" } else { "right" };
@@ -65,16 +76,51 @@ fn main() -> Result<std::process::ExitCode> {
         .with_ignored_flag(is_outdated)
     };
     let seeds = std::env::var("TRUEXEC_TEST_MUTANTS").map_or(Ok(MUTANTS), |count| count.parse())?;
+    ensure!(seeds > 0, "TRUEXEC_TEST_MUTANTS must be positive; `--skip mutants` leaves them out");
     let mutate = |case: &PathBuf| {
-        let (case, device, name) = (case.clone(), device.clone(), format!("mutants/{}", name(case)));
-        Trial::test(name, move || {
-            mutants::check(&case, 0..seeds, &device).map_err(|error| format!("{error:#}").into())
+        let (case, device, compared) = (case.clone(), device.clone(), compared.clone());
+        Trial::test(format!("mutants/{}", name(&case)), move || {
+            let count = mutants::check(&case, 0..seeds, &device).map_err(|error| format!("{error:#}"))?;
+            compared.add(count, seeds as usize);
+            Ok(())
         })
     };
     // An expanded case has only operators that have cases of their own.
     let mutants = cases.iter().filter(|case| !name(case).contains("_expanded")).map(mutate).collect_vec();
-    Ok(libtest_mimic::run(&Arguments::from_args(), cases.into_iter().map(trial).chain(mutants).collect())
-        .exit_code())
+    let trials = cases.into_iter().map(trial).chain(mutants).collect();
+    let conclusion = libtest_mimic::run(&Arguments::from_args(), trials);
+    accepted.check("cases were accepted", MIN_ACCEPTED_SHARE)?;
+    compared.check("mutants were run and compared", mutants::MIN_COMPARED_SHARE)?;
+    Ok(conclusion.exit_code())
+}
+
+/// How many of the tries got as far as a comparison. Each may be refused, so only their sum shows a dead suite.
+#[derive(Default)]
+struct Tally {
+    reached: AtomicUsize,
+    tried: AtomicUsize,
+}
+
+impl Tally {
+    /// A filter that picks fewer tries than this may well pick only refusals.
+    const MIN_TRIES: usize = 100;
+
+    fn add(&self, reached: usize, tried: usize) {
+        self.reached.fetch_add(reached, Relaxed);
+        self.tried.fetch_add(tried, Relaxed);
+    }
+
+    fn check(&self, what: &str, min_share: f64) -> Result<()> {
+        let (reached, tried) = (self.reached.load(Relaxed), self.tried.load(Relaxed));
+        if tried > 0 {
+            println!("{reached} of {tried} {what}");
+        }
+        ensure!(
+            tried < Self::MIN_TRIES || reached as f64 >= min_share * tried as f64,
+            "only {reached} of {tried} {what}"
+        );
+        Ok(())
+    }
 }
 
 fn name(case: &Path) -> String {
@@ -111,6 +157,7 @@ fn run(case: &Path, device: &Device) -> Result<Vec<(String, Tensor)>> {
 }
 
 fn compare(outputs: &[(String, Tensor)], references: &[(String, Tensor)]) -> Result<()> {
+    ensure!(!references.is_empty(), "the case has no expected outputs");
     for (name, wanted) in references {
         let (_, found) = outputs
             .iter()

@@ -16,10 +16,14 @@ const TYPES: [DType; 6] = [DType::Bool, DType::U8, DType::I32, DType::I64, DType
 /// A graph of more elements than this is only planned.
 const MAX_ELEMENTS: usize = 20_000;
 
-/// Tries a mutant of `case` for each of `seeds`.
-pub fn check(case: &Path, seeds: std::ops::Range<u64>, device: &Device) -> Result<()> {
+/// Most mutants are rightly refused. Fewer comparisons than this mean that the importer or the plans are broken.
+pub const MIN_COMPARED_SHARE: f64 = 0.25;
+
+/// Tries a mutant of `case` for each of `seeds`, and returns how many had their values compared.
+pub fn check(case: &Path, seeds: std::ops::Range<u64>, device: &Device) -> Result<usize> {
     let (original, inputs) = (Model::load(case.join("model.onnx"))?, read_npz(case.join("inputs.npz"))?);
     let name = case.file_name().unwrap_or_default().as_encoded_bytes();
+    let mut compared = 0;
     for seed in seeds {
         let mut rng =
             Rng::with_seed(name.iter().fold(seed, |hash, &byte| hash.wrapping_mul(257) ^ u64::from(byte)));
@@ -29,9 +33,10 @@ pub fn check(case: &Path, seeds: std::ops::Range<u64>, device: &Device) -> Resul
             (0..rng.usize(1..=2)).filter_map(|_| mutate(&mut model, &mut bindings, &mut rng)).join("; ");
         let outcome =
             std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| try_mutant(&model, &bindings, device)));
-        outcome.ok().context("it panicked").flatten().with_context(|| format!("seed {seed}: {changes}"))?;
+        let outcome = outcome.ok().context("it panicked").flatten();
+        compared += usize::from(outcome.with_context(|| format!("seed {seed}: {changes}"))?);
     }
-    Ok(())
+    Ok(compared)
 }
 
 fn is_small(graph: &Graph) -> bool {
@@ -40,20 +45,21 @@ fn is_small(graph: &Graph) -> bool {
     })
 }
 
-fn try_mutant(model: &Model, bindings: &Bindings, device: &Device) -> Result<()> {
+/// Whether its values were compared.
+fn try_mutant(model: &Model, bindings: &Bindings, device: &Device) -> Result<bool> {
     let evaluate_small = |graph: &Graph, inputs: &[Tensor]| {
         ensure!(is_small(graph), "too large for this test");
         evaluate(graph, inputs)
     };
-    let Ok(imported) = import(model, bindings, &evaluate_small) else { return Ok(()) };
+    let Ok(imported) = import(model, bindings, &evaluate_small) else { return Ok(false) };
     if !is_small(&imported.graph) {
         let _ = truexec_plan::compile(&imported.graph, &truexec_plan::Options::default());
-        return Ok(());
+        return Ok(false);
     }
     let inputs = imported.graph.inputs.iter().map(|(name, _)| bindings.values[name].clone()).collect_vec();
     let found =
         Compiled::new(&imported.graph, device, &BuildOptions::default()).and_then(|plan| plan.run(&inputs));
-    let Ok(wanted) = evaluate(&imported.graph, &inputs) else { return Ok(()) };
+    let Ok(wanted) = evaluate(&imported.graph, &inputs) else { return Ok(false) };
     // How an infinity spreads, and where a sum overflows, depend on the order of the arithmetic.
     let is_tame =
         inputs.iter().chain(&wanted).flat_map(Tensor::scalars).all(|number| number.to_f64().abs() < 1e6);
@@ -68,7 +74,7 @@ fn try_mutant(model: &Model, bindings: &Bindings, device: &Device) -> Result<()>
         );
     }
     let _ = imported.tail.map(|tail| tail.run(&wanted, &evaluate_small));
-    Ok(())
+    Ok(is_tame && !wanted.is_empty())
 }
 
 /// Makes one change, and says which.

@@ -43,6 +43,7 @@ pub fn build_file(path: impl AsRef<Path>, device: &Device, options: &Options) ->
 /// on the samples of [`Options::calib`], and on the example inputs if those give outputs that are not finite.
 pub fn build(model: Model, device: &Device, options: &Options) -> Result<Built> {
     options.check()?;
+    let model = model.with_functions(&options.functions)?;
     let (mut options, mut notes) = (options.clone(), Vec::new());
     if let Some(files) = options.input_files.take() {
         let with_io_types = options.io_types.apply(model.clone(), &mut Vec::new())?;

@@ -3,6 +3,7 @@
 use crate::best::lacks_budget;
 use crate::{Calib, IoTypes};
 use anyhow::{Result, ensure};
+use std::path::PathBuf;
 use std::str::FromStr;
 use truexec_engine::{BuildOptions, Precision};
 use truexec_error::{ErrorKind, Opt};
@@ -25,6 +26,8 @@ pub struct Options {
     pub quantization: truexec_quant::Options,
     /// Files of example inputs, as `--inputs` names them. They are added to those of `engine`.
     pub input_files: Option<String>,
+    /// Files of ONNX functions that define the model's custom operators. The engine keeps them.
+    pub functions: Vec<PathBuf>,
     /// Other types for the engine's inputs and outputs than the model's.
     pub io_types: IoTypes,
     /// Whether an FP32 model runs in TF32, on a GPU that has it, if no precision is named, as with trtexec.

@@ -32,6 +32,12 @@ impl Sources {
     pub fn of_build(model: &Path, options: &Options) -> Self {
         let calib = if let Some(Calib::Files(files)) = &options.calib { Some(files) } else { None };
         Self::new(calib.into_iter().chain(&options.input_files).map(Path::new).chain([model]))
+            .and(&options.functions)
+    }
+
+    /// These, and some more files.
+    pub fn and(self, files: &[PathBuf]) -> Self {
+        Self::new(self.named.iter().chain(files))
     }
 
     /// Fails if writing `target` would replace one of them.

@@ -10,7 +10,7 @@ use truexec_error::{ErrorKind, OrKind};
 impl Options {
     /// Sets one option of `truexec build`, such as `precision` or `max_shapes`, from the text that it takes.
     ///
-    /// A switch takes `true` or `false`. `dims`, `pins`, `prepare`, `include` and `exclude` add to what they hold.
+    /// A switch takes `true` or `false`. `dims`, `pins`, `prepare`, `functions`, `include` and `exclude` add to what they hold.
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
         let outcome = self.parse_into(&name.replace('-', "_"), value);
         outcome.with_context(|| format!("cannot set {name} to `{value}`")).or_kind(ErrorKind::BadOption)
@@ -32,6 +32,7 @@ impl Options {
             "pin" | "pins" => engine.pins.extend([parse_assignment(value)?]),
             "architecture" => engine.architecture = Some(value.parse::<Architecture>()?.0),
             "memory_limit" => engine.memory_limit = Some(parse_bytes(value)?),
+            "functions" => self.functions.push(value.into()),
             "inputs" => self.input_files = Some(value.into()),
             "calib" | "synthetic_scales" => {
                 let calib = match name {

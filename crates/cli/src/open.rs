@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use std::collections::{BTreeMap, HashSet};
 use std::fmt::Display;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 use truexec_build::{
     Built, Options, PrecisionChoice, Search, parse_assignment, parse_bytes, parse_positive, read_data,
@@ -37,6 +37,13 @@ pub struct ShapeArgs {
     pub dims: Vec<(String, usize)>,
 }
 
+#[derive(Args, Clone, Debug, Default)]
+pub struct FunctionArgs {
+    /// ONNX functions, as onnxscript writes them, that define the model's custom operators; may be repeated
+    #[arg(long = "functions", value_name = "FILE")]
+    pub files: Vec<PathBuf>,
+}
+
 /// How an ONNX file becomes an engine.
 #[derive(Args, Clone, Debug, Default)]
 pub struct ModelArgs {
@@ -50,6 +57,8 @@ pub struct ModelArgs {
     pub max_error: Option<f64>,
     #[command(flatten)]
     pub sizes: ShapeArgs,
+    #[command(flatten)]
+    pub functions: FunctionArgs,
     /// Run nodes in another float precision, such as '/head/*=fp32'
     #[arg(long = "pin", value_name = "NODE=PRECISION", value_parser = parse_assignment::<Precision>)]
     pub pins: Vec<(String, Precision)>,
@@ -104,6 +113,20 @@ impl DeviceArgs {
     }
 }
 
+impl FunctionArgs {
+    /// The ONNX file at `path`, with these functions.
+    pub fn load(&self, path: &Path) -> Result<Model> {
+        Model::load(path)?.with_functions(&self.files)
+    }
+
+    /// Says that they make no difference to the engine at `path`, if there are any.
+    pub fn note_unused(&self, path: &Path) {
+        if !self.files.is_empty() {
+            note(format!("{} keeps the functions that it was built with", path.display()));
+        }
+    }
+}
+
 impl ShapeArgs {
     /// Options that hold these sizes and nothing else.
     pub fn options(&self) -> Result<BuildOptions> {
@@ -147,7 +170,7 @@ impl ModelArgs {
     /// Builds the ONNX file at `path` with `options`, which are these arguments' and perhaps more.
     pub fn build(&self, path: &Path, inputs: Option<&str>, mut options: Options) -> Result<Opened> {
         options.check().map_err(WrongUsage::of)?;
-        let model = Model::load(path)?;
+        let model = self.functions.load(path)?;
         if let Some(files) = inputs {
             read_inputs(files, &model, &mut options.engine)?.iter().for_each(note);
         }
@@ -167,6 +190,7 @@ impl ModelArgs {
         let file = EngineFile::open(path)?;
         let built_with = file.options()?;
         check_agreement(&asked.engine, &built_with)?;
+        self.functions.note_unused(path);
         self.memory_limit.map_or(Ok(()), |limit| file.check_memory(limit))?;
         ensure!(
             !asked.asks_for_scales() && asked.max_error.is_none() && !asked.searches_precision,

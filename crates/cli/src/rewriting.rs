@@ -1,6 +1,7 @@
 //! What the commands share that turn one ONNX file into another.
 
 use crate::console::note;
+use crate::open::FunctionArgs;
 use crate::results::check_output;
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -16,6 +17,8 @@ pub struct RewriteArgs {
     /// Where the new model is written
     #[arg(short, long, value_name = "OUT")]
     pub output: PathBuf,
+    #[command(flatten)]
+    pub functions: FunctionArgs,
 }
 
 impl RewriteArgs {
@@ -26,8 +29,8 @@ impl RewriteArgs {
             "{} is an engine; give its ONNX file",
             self.model.display()
         );
-        check_output(&self.output, &Sources::new([&self.model]))?;
-        let model = Model::load(&self.model)?;
+        check_output(&self.output, &Sources::new([&self.model]).and(&self.functions.files))?;
+        let model = self.functions.load(&self.model)?;
         model.notes.iter().for_each(note);
         Ok(model)
     }

@@ -2,17 +2,18 @@
 
 use crate::compiled::History;
 use crate::generate::generate;
+use crate::padding::Proofs;
 use crate::range::Range;
 use crate::source::Source;
 use crate::specialization::{Specialization, Values};
 use crate::{BuildOptions, Context, Device, EngineFile, GeneratedInput, Shapes, shapes};
 use anyhow::{Context as _, Result, ensure};
 use itertools::Itertools;
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
-use truexec_error::{ErrorKind, Message, OrKind};
+use truexec_error::{ErrorKind, Message, Opt, OrKind};
 use truexec_onnx::{Graph, Model, ValueInfo};
 use truexec_summary::PlanSummary;
 use truexec_tensor::identity;
@@ -31,8 +32,7 @@ pub struct Shared {
     pub prepared: Vec<Arc<Specialization>>,
     /// The most recently used comes first.
     recent: Mutex<VecDeque<Arc<Specialization>>>,
-    /// The shapes of the outputs, for the input shapes that were padded.
-    pub output_shapes: Mutex<HashMap<Shapes, Vec<Vec<usize>>>>,
+    pub proofs: Proofs,
 }
 
 /// A specialization that an engine is to start with.
@@ -57,7 +57,10 @@ impl Engine {
             // Sizes are not worth asking for if the model cannot be built anyway.
             match truexec_import::unsupported(&model).iter().join("\n") {
                 blockers if blockers.is_empty() => error,
-                blockers => ErrorKind::UnsupportedModel.error(blockers).into(),
+                blockers => ErrorKind::UnsupportedModel
+                    .error(blockers)
+                    .remedy("define what is missing with {}", [Opt::Functions])
+                    .into(),
             }
         })?;
         let (inputs, opt) = (&model.graph.inputs, &settled.shapes);
@@ -151,7 +154,7 @@ impl Engine {
             device: device.clone(),
             prepared,
             recent: Mutex::default(),
-            output_shapes: Mutex::default(),
+            proofs: Proofs::default(),
         })))
     }
 

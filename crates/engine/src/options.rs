@@ -35,7 +35,7 @@ pub struct BuildOptions {
     /// More shapes of the range that are compiled now and kept, so that their first use is quick.
     pub prepared_shapes: Vec<Shapes>,
     /// Whether other shapes are padded with zeros up to prepared ones. The build fails unless the
-    /// model has a mask, and gives the same outputs either way.
+    /// graph shows that this leaves the outputs as they are.
     pub pad_to_prepared: bool,
     /// A compute capability, such as 80, whose instructions the kernels must keep to.
     pub architecture: Option<u32>,

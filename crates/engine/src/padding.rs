@@ -1,30 +1,33 @@
 //! Serves a shape with a larger one that is prepared: inputs are padded with zeros, and outputs cut back.
 //!
-//! That is right only for a model that ignores what its mask leaves out, so a build tries it first.
+//! No shape is padded without a proof that its outputs stay as they are. A build proves the shapes at which
+//! models are known to differ, and refuses the model if one fails. Any other is proved at its first use.
 
 use crate::specialization::{Specialization, Values};
 use crate::{Engine, Shapes};
-use anyhow::{Context, Result, ensure};
-use itertools::Itertools;
-use std::sync::Arc;
+use anyhow::{Result, bail, ensure};
+use itertools::{Itertools, iproduct, izip};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
 use truexec_error::{ErrorKind, Opt};
-use truexec_ir::row_major_strides;
-use truexec_tensor::{DType, Tensor};
+use truexec_ir::{Graph, row_major_strides};
+use truexec_model::padding::{Filler, compared_sizes, first_changed_node, unchanged_outputs};
+use truexec_tensor::Tensor;
 
-/// Bounds the table of output shapes, whose entries take a few dozen bytes.
-const MOST_REMEMBERED: usize = 1 << 12;
-/// On an axis this short, an error at the edge is not diluted. A size of one would hide misplaced rows.
-const SHORT: usize = 3;
-/// Two plans of one model differ by their roundings, which stay well below these.
-const ALLOWED_CHANGE: f64 = 0.02;
-const ALLOWED_CHANGE_IN_8_BITS: f64 = 0.2;
+/// Bounds the table of proofs, whose entries take a few dozen bytes.
+const MAX_REMEMBERED: usize = 1 << 12;
 
 /// How one set of shapes is served by a larger one.
+#[derive(Clone)]
 pub struct Padding {
     pub larger: Arc<Specialization>,
     /// The shapes that the model's outputs have without padding.
     pub outputs: Vec<Vec<usize>>,
 }
+
+/// For the shapes that have come so far: how they are padded, or `None` if that could not be proved right.
+#[derive(Default)]
+pub struct Proofs(Mutex<HashMap<Shapes, Option<Padding>>>);
 
 /// The corner of `tensor` that `shape` covers, and zeros where `shape` reaches beyond it.
 pub fn resized(tensor: &Tensor, shape: &[usize]) -> Result<Tensor> {
@@ -63,27 +66,25 @@ impl Engine {
         };
         let least = prepared.iter().filter(holds).min_by_key(|larger| elements(&larger.shapes));
         let Some(larger) = least.filter(|larger| larger.shapes != *shapes).cloned() else { return Ok(None) };
-        let known = || self.0.output_shapes.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-        if let Some(outputs) = known().get(shapes).cloned() {
-            return Ok(Some(Padding { larger, outputs }));
+        let known = || self.0.proofs.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(padding) = known().get(shapes) {
+            return Ok(padding.clone());
         }
-        let outputs = self.output_shapes(shapes, values)?;
-        if larger.bound.is_empty() && known().len() < MOST_REMEMBERED {
-            known().insert(shapes.clone(), outputs.clone());
+        let (exact, is_for_any_values) = (source.import(shapes, values)?, larger.bound.is_empty());
+        let padded = source.import(&larger.shapes, &larger.bound)?.graph;
+        let is_proved = exact.tail.is_none() && changed_output(&exact.graph, &padded)?.is_none();
+        let outputs =
+            exact.graph.outputs.iter().map(|(_, value)| exact.graph[*value].shape.clone()).collect();
+        let padding = is_proved.then_some(Padding { larger, outputs });
+        if is_for_any_values && known().len() < MAX_REMEMBERED {
+            known().insert(shapes.clone(), padding.clone());
         }
-        Ok(Some(Padding { larger, outputs }))
+        Ok(padding)
     }
 
-    fn output_shapes(&self, shapes: &Shapes, values: &Values) -> Result<Vec<Vec<usize>>> {
-        let graph = self.0.source.import(shapes, values)?.graph;
-        Ok(graph.outputs.iter().map(|(_, value)| graph[*value].shape.clone()).collect())
-    }
-
-    /// Runs some smaller shapes of each prepared one both padded and as they are.
+    /// Fails, naming the node, unless the padding of each prepared shape's trial shapes is proved right.
     pub(crate) fn check_padding(&self) -> Result<()> {
         let (source, prepared) = (&self.0.source, &self.0.prepared);
-        let has_mask = self.inputs().iter().any(|input| truexec_import::is_mask(&input.name));
-        ensure!(has_mask, "it has no input whose name says that it is a mask");
         ensure!(
             !source.range.is_one_point(),
             ErrorKind::BadOption.error("it has no range of shapes").remedy("give {}", [Opt::MaxShapes])
@@ -92,59 +93,52 @@ impl Engine {
             prepared.iter().all(|one| one.tail.is_none()),
             "the shapes of its outputs depend on the data"
         );
+        let compared = compared_sizes(&source.model);
         for larger in prepared {
-            let trials = self.trial_shapes(larger);
-            trials.iter().try_for_each(|shapes| self.check_padding_of(shapes, larger))?;
+            let padded = source.import(&larger.shapes, &larger.bound)?.graph;
+            for shapes in self.trial_shapes(&larger.shapes, &compared) {
+                // A shape that the model does not take is refused when it comes.
+                let Ok(exact) = source.import(&shapes, &larger.bound) else { continue };
+                ensure!(exact.tail.is_none(), "at {shapes}, the shapes of its outputs depend on the data");
+                let Some(output) = changed_output(&exact.graph, &padded)? else { continue };
+                let [exact, padded] =
+                    [&shapes, &larger.shapes].map(|shapes| source.bindings(shapes, &larger.bound));
+                let node = first_changed_node(&source.model, &exact, &padded, Filler::Zeros)?;
+                bail!(
+                    "padding {shapes} to {} changes the output `{output}`, unless the graph hides why not: {} \
+                     may see the padding or the padded size; mask the padding before it, or build without padding",
+                    larger.shapes,
+                    node.map_or("the model".into(), |node| format!("node {node}"))
+                );
+            }
         }
         Ok(())
     }
 
-    /// Each size made short by itself, if the model takes that; and all of them halved, or else least.
-    fn trial_shapes(&self, larger: &Specialization) -> Vec<Shapes> {
+    /// Each size by itself at its min, short, halved, nearly whole and at each of `compared`; and all at once.
+    ///
+    /// A size of one hides misplaced rows, and a size near either end finds every threshold between them.
+    fn trial_shapes(&self, larger: &Shapes, compared: &[usize]) -> Vec<Shapes> {
         let changed = |change: &dyn Fn(usize) -> usize| {
-            let mut shapes = larger.shapes.clone();
-            let sizes = shapes.0.values_mut().flatten().zip(self.0.source.range.min.0.values().flatten());
-            sizes.for_each(|(size, &least)| *size = least.max(change(*size)));
+            let mut shapes = larger.clone();
+            let sizes = izip!(shapes.0.values_mut().flatten(), self.0.source.range.min.0.values().flatten());
+            sizes.for_each(|(size, &min)| *size = change(*size).clamp(min, *size));
             shapes
         };
-        let is_taken = |shapes: &Shapes| self.output_shapes(shapes, &larger.bound).is_ok();
+        let rules: [fn(usize) -> usize; 4] = [|_| 3, |_| 0, |size| size / 2, |size| size.saturating_sub(1)];
+        let lengths = || larger.0.values().flatten().copied().unique();
+        let by_rule = iproduct!(rules, lengths().collect_vec()).map(|(rule, long)| (long, rule(long)));
         // Equal sizes change together, since the model may need them to be equal.
-        let shortened = |&long: &usize| {
-            let to = |short: usize| changed(&|size| if size == long { short } else { size });
-            [SHORT.min(long.saturating_sub(1)), long / 2].map(to).into_iter().find(is_taken)
-        };
-        let halved = Some(changed(&|size| size / 2)).filter(is_taken).unwrap_or_else(|| changed(&|_| 0));
-        let trials = larger.shapes.0.values().flatten().unique().filter_map(shortened).chain([halved]);
-        trials.filter(|shapes| *shapes != larger.shapes).unique().collect()
-    }
-
-    fn check_padding_of(&self, shapes: &Shapes, larger: &Specialization) -> Result<()> {
-        let inputs = self.generate_inputs_for(shapes, 0)?.into_iter().map(|input| input.tensor).collect_vec();
-        let values =
-            self.inputs().iter().map(|input| input.name.clone()).zip(inputs.iter().cloned()).collect();
-        let exact = self.specialization(shapes, &values)?.compiled.run(&inputs)?;
-        let padded =
-            inputs.iter().zip(&larger.compiled.plan.inputs).map(|(input, port)| resized(input, &port.shape));
-        let padded = larger.compiled.run(&padded.collect::<Result<Vec<_>>>()?)?;
-        let is_quantized = self.summary().kernels.iter().any(|kernel| kernel.precision.is_quantized());
-        let allowed = if is_quantized { ALLOWED_CHANGE_IN_8_BITS } else { ALLOWED_CHANGE };
-        for ((padded, exact), output) in padded.iter().zip(&exact).zip(self.outputs()) {
-            let change = relative_change(&resized(padded, exact.shape())?, exact)
-                .context("cannot compare the outputs")?;
-            ensure!(
-                change <= allowed,
-                "padding {shapes} to {} changes the output `{}` by {:.0}%",
-                larger.shapes,
-                output.name,
-                change * 100.0
-            );
-        }
-        Ok(())
+        let singly = by_rule
+            .chain(iproduct!(lengths(), compared.iter().copied()))
+            .map(|(long, short)| changed(&|size| if size == long { short } else { size }));
+        let together = rules[1..3].iter().map(|rule| changed(rule));
+        singly.chain(together).filter(|shapes| shapes != larger).unique().collect()
     }
 }
 
-fn relative_change(new: &Tensor, old: &Tensor) -> Result<f64> {
-    let (new, old) = (truexec_cpu::cast(new, DType::F64)?, truexec_cpu::cast(old, DType::F64)?);
-    let (new, old) = (new.values::<f64>()?, old.values::<f64>()?);
-    Ok(new.iter().copied().zip(old.iter().copied()).collect::<truexec_tensor::Difference>().relative_error())
+/// The name of the first output that is not proved to stay as it is.
+fn changed_output<'g>(exact: &'g Graph, padded: &Graph) -> Result<Option<&'g str>> {
+    let mut verdicts = izip!(&exact.outputs, unchanged_outputs(exact, padded, Filler::Zeros)?);
+    Ok(verdicts.find(|(_, is_unchanged)| !is_unchanged).map(|((name, _), _)| name.as_str()))
 }

@@ -29,12 +29,11 @@ impl Source {
     /// The only way from the model to a graph, since an import reads weights, and their files must be whole.
     pub fn import(&self, shapes: &Shapes, values: &Values) -> Result<Imported> {
         self.check_files()?;
-        let bindings = Bindings {
-            shapes: shapes.0.clone(),
-            values: values.clone(),
-            weight_types: self.weight_types.clone(),
-        };
-        import(&self.model, &bindings, &truexec_cpu::evaluate)
+        import(&self.model, &self.bindings(shapes, values), &truexec_cpu::evaluate)
+    }
+
+    pub fn bindings(&self, shapes: &Shapes, values: &Values) -> Bindings {
+        Bindings { shapes: shapes.0.clone(), values: values.clone(), weight_types: self.weight_types.clone() }
     }
 
     /// Fails unless the weights can still be read as they were.

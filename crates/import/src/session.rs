@@ -200,10 +200,10 @@ impl<'a> Session<'a> {
 
     fn call(&self, node: &Node, label: &Arc<str>, scope: &Scope) -> Result<Vec<Item>> {
         let inputs: Vec<_> = node.inputs.iter().map(|name| scope.get(name)).try_collect()?;
-        let Some(operator) = ops::find(node) else {
-            let function = self.functions.get(node).context("the operator is not supported")?;
+        if let Some(function) = self.functions.get(node) {
             return self.inline(function, node, inputs, label, scope);
-        };
+        }
+        let operator = ops::find(node).context("the operator is not supported")?;
         self.builder.borrow_mut().set_origins([label.clone()]);
         inputs.iter().try_for_each(|input| self.check_rank(input, "its input"))?;
         let usage = Usage::default();

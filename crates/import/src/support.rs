@@ -59,20 +59,28 @@ pub fn qualified_name(node: &Node) -> String {
     if node.domain.is_empty() { node.op_type.clone() } else { format!("{}.{}", node.domain, node.op_type) }
 }
 
-/// A model's own operators, by domain, name and overload.
+/// A model's own operators, by name.
 #[derive(Clone, Debug)]
-pub struct Functions(Arc<HashMap<[String; 3], Function>>);
+pub struct Functions(Arc<HashMap<String, Vec<Function>>>);
 
 impl Functions {
     pub fn of(model: &Model) -> Self {
-        let entry = |function: &Function| {
-            ([&function.domain, &function.name, &function.overload].map(String::clone), function.clone())
-        };
-        Self(Arc::new(model.functions.iter().map(entry).collect()))
+        Self(Arc::new(model.functions.iter().cloned().into_group_map_by(|function| function.name.clone())))
     }
 
+    /// The function that `node` calls, if it calls no operator of the table.
+    ///
+    /// A function replaces a vendor's operator of its own domain, but no standard one. Domains need not match
+    /// where one side names none, as a TensorRT plugin's node does not, and only one function fits.
     pub fn get(&self, node: &Node) -> Option<&Function> {
-        self.0.get(&[&node.domain, &node.op_type, &node.overload].map(String::clone))
+        let named =
+            || self.0.get(&node.op_type).into_iter().flatten().filter(|one| one.overload == node.overload);
+        let exact = named().rfind(|function| function.domain == node.domain);
+        if ops::find(node).is_some() {
+            return exact.filter(|_| !node.domain.is_empty());
+        }
+        let fits = |function: &&Function| node.domain.is_empty() || function.domain == Function::ANY_DOMAIN;
+        exact.or_else(|| named().filter(fits).exactly_one().ok())
     }
 
     /// The unsupported operators of `node`, of its subgraphs and of the functions that those call.
@@ -80,15 +88,13 @@ impl Functions {
         let (mut pending, mut seen, mut missing) = (vec![node], HashSet::new(), Vec::new());
         while let Some(node) = pending.pop() {
             pending.extend(node.subgraphs().flat_map(|graph| &graph.nodes));
-            if ops::find(node).is_none() && seen.insert((&node.domain, &node.op_type, &node.overload)) {
-                match self.get(node) {
-                    Some(function) => pending.extend(&function.nodes),
-                    None => missing.push(Blocker {
-                        node: label.into(),
-                        operator: qualified_name(node),
-                        fault: None,
-                    }),
-                }
+            if !seen.insert((&node.domain, &node.op_type, &node.overload)) {
+                continue;
+            }
+            if let Some(function) = self.get(node) {
+                pending.extend(&function.nodes);
+            } else if ops::find(node).is_none() {
+                missing.push(Blocker { node: label.into(), operator: qualified_name(node), fault: None });
             }
         }
         missing

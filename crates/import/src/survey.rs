@@ -6,7 +6,7 @@ use crate::{Bindings, Blocker, Evaluator, Imported, Tail, Walk};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use std::collections::HashSet;
-use truexec_error::{ErrorKind, Tool};
+use truexec_error::{ErrorKind, Mention, Opt, Tool};
 use truexec_ir::Value;
 use truexec_onnx::{Graph, Model, ValueInfo};
 
@@ -122,12 +122,18 @@ fn describe(graph: &Graph, imported: &Imported, blockers: &[Blocker]) -> anyhow:
     if unsupported.iter().any(|blocker| blocker.operator.starts_with("com.microsoft.nchwc.")) {
         lines.push("ONNX Runtime laid this model out for one processor; use the original, or save it with ORT_ENABLE_EXTENDED".into());
     } else if !unsupported.is_empty() {
-        if (1..=MAX_NAMED).contains(&frontier.len()) {
-            let error = ErrorKind::UnsupportedModel.error(lines.join("\n"));
-            let remedy = "export the model without them, or keep the part before them: {}";
-            return error.remedy(remedy, [Tool::Extract { to: frontier }]).into();
-        }
-        lines.push("export the model without them, or cut them off with `truexec extract`".into());
+        let error = ErrorKind::UnsupportedModel.error(lines.join("\n"));
+        let error = match frontier.len() {
+            1..=MAX_NAMED => error.remedy(
+                "define them as ONNX functions with {}, export the model without them, or keep the part before them: {}",
+                [Mention::from(Opt::Functions), Tool::Extract { to: frontier }.into()],
+            ),
+            _ => error.remedy(
+                "define them as ONNX functions with {}, export the model without them, or cut them off with `truexec extract`",
+                [Opt::Functions],
+            ),
+        };
+        return error.into();
     }
     // Whether the model or its shapes are at fault, only the caller can tell.
     anyhow::anyhow!(lines.join("\n"))

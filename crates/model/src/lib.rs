@@ -29,6 +29,8 @@ mod extract;
 mod hazards;
 mod inspect;
 mod opset;
+#[doc(hidden)]
+pub mod padding;
 mod rebatch;
 mod shapes;
 

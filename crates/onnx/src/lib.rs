@@ -22,6 +22,7 @@ mod decode;
 mod encode;
 mod external;
 mod file;
+mod functions;
 mod graph;
 mod identify;
 mod model;

@@ -27,7 +27,7 @@ pub fn quantize(
             ErrorKind::BadOption.error("quantize writes int8 or fp8; other precisions need only build()")
         })?;
         options.check()?;
-        let model = Model::load(&source)?;
+        let model = Model::load(&source)?.with_functions(&options.functions)?;
         Sources::of_build(&source, &options)
             .check(&target)
             .context("the output would replace the samples or the float model")?;

@@ -95,6 +95,10 @@ def _names(patterns: str | Sequence[str]) -> list[str]:
     return [patterns] if isinstance(patterns, str) else list(patterns)
 
 
+def _paths(paths: Path | Sequence[Path]) -> list[str]:
+    return [fspath(path) for path in ([paths] if isinstance(paths, str | PathLike) else paths)]
+
+
 class Binding:
     """A context with its GPU tensors and its stream, checked once so that each inference costs little.
 
@@ -255,6 +259,7 @@ def build(
     bias_correction: bool = True,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
+    functions: Path | Sequence[Path] = (),
 ) -> Engine:
     """Compiles an ONNX file. Each option means what it does for `truexec build`.
 
@@ -278,6 +283,7 @@ def build(
         no_bias_correction=not bias_correction,
         include=_names(include),
         exclude=_names(exclude),
+        functions=_paths(functions),
     )
     request = {
         "settings": settings,
@@ -306,6 +312,7 @@ def quantize(
     calibrator: str | None = None,
     include: Sequence[str] = (),
     exclude: Sequence[str] = (),
+    functions: Path | Sequence[Path] = (),
 ) -> dict[str, Any]:
     """Writes a standard Q/DQ model, and returns the layers that are `quantized` or `in_float`, and `notes`.
 
@@ -318,6 +325,7 @@ def quantize(
         calibrator=calibrator,
         include=_names(include),
         exclude=_names(exclude),
+        functions=_paths(functions),
     )
     layers, notes = _native.quantize(model, output, device, settings)
     quantized = [name for name, reason in layers if reason is None]

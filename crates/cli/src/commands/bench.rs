@@ -39,7 +39,8 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     let Arguments { model, results, trace, profile_csv, .. } = arguments;
     results.check(
         &[trace, profile_csv],
-        &sources(&[model], &[&arguments.run.inputs, &arguments.build.scales.calib]),
+        &sources(&[model], &[&arguments.run.inputs, &arguments.build.scales.calib])
+            .and(&arguments.build.functions.files),
     )?;
     ensure!(
         arguments.mix.is_empty() || EngineFile::is_engine(model),

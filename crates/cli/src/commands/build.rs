@@ -34,7 +34,7 @@ pub struct Arguments {
     /// Also compile these shapes of the range now. It may be repeated
     #[arg(long, value_name = "SHAPES")]
     prepare: Vec<Shapes>,
-    /// Pad other shapes up to a prepared one, and do not compile for them. The model must have a mask
+    /// Pad other shapes up to a prepared one, and do not compile for them. The graph must show that this changes no output
     #[arg(long)]
     pad: bool,
     /// Print the plan's buffers and programs
@@ -45,7 +45,11 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<Status> {
     let (Arguments { model, output, .. }, started) = (arguments, Instant::now());
     ensure!(!EngineFile::is_engine(model), "{} is an engine already; give its ONNX file", model.display());
-    check_output(output, &sources(&[model], &[&arguments.inputs, &arguments.build.scales.calib]))?;
+    check_output(
+        output,
+        &sources(&[model], &[&arguments.inputs, &arguments.build.scales.calib])
+            .and(&arguments.build.functions.files),
+    )?;
 
     let mut options = arguments.build.options()?;
     options.engine.min_shapes = arguments.min_shapes.clone().unwrap_or_default();

@@ -48,7 +48,10 @@ enum Side {
 
 pub fn run(arguments: &Arguments) -> Result<Status> {
     let data = [&arguments.run.inputs, &arguments.build.scales.calib];
-    arguments.results.check(&[], &sources(&[&arguments.base, &arguments.new], &data))?;
+    arguments.results.check(
+        &[],
+        &sources(&[&arguments.base, &arguments.new], &data).and(&arguments.build.functions.files),
+    )?;
     let mut new_build = arguments.build.clone();
     new_build.precision = arguments.new_precision.or(new_build.precision);
     let base = open(&arguments.base, &arguments.build, &arguments.run)?;

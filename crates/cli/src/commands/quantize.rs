@@ -47,7 +47,7 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     let targets = [&arguments.files.output].into_iter().chain(&arguments.save_cache);
     check_targets(
         targets.map(PathBuf::as_path),
-        &sources(&[&arguments.files.model], &[&arguments.scales.calib]),
+        &sources(&[&arguments.files.model], &[&arguments.scales.calib]).and(&arguments.files.functions.files),
     )?;
     arguments.save_cache.iter().try_for_each(|path| check_output(path, &Sources::default()))?;
     let mut asked = Options::default();

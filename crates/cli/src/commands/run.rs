@@ -30,7 +30,8 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     if let Some(path) = &arguments.outputs {
         check_output(
             path,
-            &sources(&[&arguments.model], &[&arguments.inputs, &arguments.build.scales.calib]),
+            &sources(&[&arguments.model], &[&arguments.inputs, &arguments.build.scales.calib])
+                .and(&arguments.build.functions.files),
         )?;
     }
     let build = ModelArgs { needs_all_inputs: Some(INVENTS_NONE), ..arguments.build.clone() };

@@ -3,7 +3,7 @@
 use crate::Status;
 use crate::console::{WrongUsage, note, relay};
 use crate::measure::{LoadArgs, at_least_one, catch_ctrl_c, file_name};
-use crate::open::DeviceArgs;
+use crate::open::{DeviceArgs, FunctionArgs};
 use crate::results::{ResultArgs, sources};
 use crate::scales::ScaleArgs;
 use anyhow::{Context, Result, ensure};
@@ -43,6 +43,8 @@ pub struct Arguments {
     #[command(flatten)]
     device: DeviceArgs,
     #[command(flatten)]
+    functions: FunctionArgs,
+    #[command(flatten)]
     scales: ScaleArgs,
     #[command(flatten)]
     load: LoadArgs,
@@ -53,12 +55,14 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<Status> {
     let path = &arguments.model;
     ensure!(!EngineFile::is_engine(path), "a sweep builds an engine for each point; give the ONNX file");
-    arguments.results.check(&[], &sources(&[path], &[&arguments.scales.calib]))?;
+    arguments
+        .results
+        .check(&[], &sources(&[path], &[&arguments.scales.calib]).and(&arguments.functions.files))?;
     let (mut grid, options) = (grid(arguments)?, arguments.load.options());
     let mut asked = Options::default();
     arguments.scales.set_in(&mut asked);
     asked.check().map_err(WrongUsage::of)?;
-    let (model, device) = (Model::load(path)?, arguments.device.open()?);
+    let (model, device) = (arguments.functions.load(path)?, arguments.device.open()?);
 
     if let Some(calib) = asked.calib.as_ref().filter(|_| arguments.shapes.is_none())
         && let Some(sample) = calib.first_feed(&model)?

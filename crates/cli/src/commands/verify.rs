@@ -41,7 +41,10 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<Status> {
     let Arguments { model: path, inputs, expected, reference, json, build } = arguments;
     let models = [path.as_path(), reference.as_ref().unwrap_or(path)];
-    check_targets(json.as_deref(), &sources(&models, &[inputs, expected, &build.scales.calib]))?;
+    check_targets(
+        json.as_deref(),
+        &sources(&models, &[inputs, expected, &build.scales.calib]).and(&build.functions.files),
+    )?;
     let budget = build.max_error.filter(|_| build.precision == Some(PrecisionChoice::Best));
     let needs_all_inputs = expected.as_ref().map(|_| INVENTS_NONE);
     let opened =
@@ -96,13 +99,16 @@ fn reference_model(arguments: &Arguments, engine: &Engine) -> Result<(Model, Pat
     let path = arguments.reference.as_ref().unwrap_or(&arguments.model);
     if arguments.reference.is_some() || !EngineFile::is_engine(path) {
         ensure!(!EngineFile::is_engine(path), WrongUsage("--reference needs an ONNX file".into()));
-        return Ok((Model::load(path)?, path.clone()));
+        return Ok((arguments.build.functions.load(path)?, path.clone()));
     }
     if let Some(model) = engine.model() {
         return Ok((model.clone(), path.clone()));
     }
-    let origin = EngineFile::open(path)?.origin();
-    let source = origin.source.clone().and_then(|source| Some((Model::load(&source).ok()?, source)));
+    let file = EngineFile::open(path)?;
+    let (origin, functions) = (file.origin(), file.model()?.functions);
+    let mut source = origin.source.clone().and_then(|source| Some((Model::load(&source).ok()?, source)));
+    // They may have come from files of their own.
+    source.iter_mut().for_each(|(model, _)| model.functions.clone_from(&functions));
     source.filter(|(model, _)| origin.is_of(model).unwrap_or(false)).context(
         "the engine holds its weights only in a narrower type, and the very model that it was built from is \
          not where it was; give the float model with --reference, or the right outputs with --expected",

@@ -131,7 +131,7 @@ fn is_tensorrt_plan(path: &Path) -> bool {
 fn build(line: &Line, path: &Path, device: &Device) -> Result<Ready> {
     ensure!(!EngineFile::is_engine(path), "{} is an engine; give it to --loadEngine", path.display());
     let began = Instant::now();
-    let model = Model::load(path)?;
+    let model = Model::load(path)?.with_functions(line.path("functions"))?;
     info(format!("Finished parsing network model. Parse time: {}", general(began.elapsed().as_secs_f64())))?;
 
     let mut options = Options::default();

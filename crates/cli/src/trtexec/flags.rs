@@ -68,6 +68,7 @@ pub const SECTIONS: &[Section] = &[
     Section { title: "Build", is_for_build: true, flags: &[
         Flags("minShapes maxShapes", Shapes, Honoured, "the range of shapes that the engine accepts; by default those of --optShapes"),
         Flags("profile", Count, Honoured, "starts a profile. The engine accepts the range that spans all of them"),
+        Flags("functions", File, Honoured, "not trtexec's: ONNX functions that define custom operators, in place of plugins"),
         Flags("inputIOFormats outputIOFormats", Formats, Honoured, "casts inputs or outputs to these types; only the layout chw, and no int8"),
         Flags("memPoolSize", Pools, Noted, "kernels need no workspace beyond the engine's own memory"),
         Flags("workspace", Size, Noted, "kernels need no workspace beyond the engine's own memory"),
@@ -136,7 +137,7 @@ pub const SECTIONS: &[Section] = &[
         Flags("json html", File, Honoured, "not in trtexec: writes the report of `truexec bench`"),
     ]},
     Section { title: "Tied to TensorRT", is_for_build: false, flags: &[
-        Flags("plugins staticPlugins dynamicPlugins setPluginsToSerialize safetyPlugins", Any, Refused, "TensorRT's plugins cannot be loaded; `truexec inspect` lists the operators that need one"),
+        Flags("plugins staticPlugins dynamicPlugins setPluginsToSerialize safetyPlugins", Any, Refused, "TensorRT's plugins cannot be loaded; `truexec inspect` lists the operators that need one, and --functions defines them"),
         Flags("ignoreParsedPluginLibs pluginInstanceNorm pi enablePluginOverride", Switch, Noted, "there are no plugins"),
         Flags("useDLACore buildDLAStandalone layerDeviceTypes uint8AsymmetricQuantizationDLA reportCapabilityDLA adjustForDLA", Any, Refused, "only TensorRT can drive a DLA; leave it out to run on the GPU"),
         Flags("allowGPUFallback", Switch, Noted, "nothing runs on a DLA"),

@@ -59,7 +59,8 @@ fn run(line: &Line) -> Result<()> {
         targets.iter().all(|target| target != "-"),
         "standard output holds the log, so `-` cannot be written to; name a file"
     );
-    let sources = ["onnx", "loadEngine", "calib", "loadInputs", "loadRefOutputs"].map(|flag| line.path(flag));
+    let sources = ["onnx", "functions", "loadEngine", "calib", "loadInputs", "loadRefOutputs"]
+        .map(|flag| line.path(flag));
     results::check_targets(targets.iter().map(PathBuf::as_path), &Sources::new(sources.iter().flatten()))?;
     accuracy::check_flags(line)?;
     announce(line, &path)?;

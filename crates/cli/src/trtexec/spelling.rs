@@ -15,7 +15,7 @@ fn flag(option: Opt) -> Option<&'static str> {
         Opt::Inputs => "loadInputs",
         Opt::Pins => "layerPrecisions",
         Opt::Calib => "calib",
-        Opt::Functions if super::flags::find("functions").is_some() => "functions",
+        Opt::Functions => "functions",
         _ => return None,
     })
 }

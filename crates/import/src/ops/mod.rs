@@ -156,7 +156,8 @@ pub fn operator_manual() -> String {
         "# Operators\n\n\
          These {count} operators run on both back ends, each with the meaning that it has in the model's opset, from 7\n\
          to {NEWEST_OPSET}. A model's own functions are inlined. An attribute or input that is not implemented is an error.\n\
-         [models.md](models.md) has the types and limits. This page is generated from the table in `crates/import/src/ops`.\n"
+         [models.md](models.md) has the types, the limits, and how to [define other operators](models.md#custom-operators).\n\
+         This page is generated from the table in `crates/import/src/ops`.\n"
     );
     for (family, operators) in FAMILIES {
         let sorted = || operators.iter().sorted_by_key(|operator| operator.name);

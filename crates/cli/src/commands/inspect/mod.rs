@@ -7,7 +7,7 @@ pub use page::describe_port;
 use crate::Status;
 use crate::console::{note, print};
 use crate::flags::Flags;
-use crate::open::ShapeArgs;
+use crate::open::{FunctionArgs, ShapeArgs};
 use crate::results::{check_targets, is_standard_output, write};
 use anyhow::Result;
 use clap::Args;
@@ -26,6 +26,8 @@ pub struct Arguments {
     model: PathBuf,
     #[command(flatten)]
     sizes: ShapeArgs,
+    #[command(flatten)]
+    functions: FunctionArgs,
     /// Also list every node with the tensors that it gives, or every kernel of an engine
     #[arg(long)]
     nodes: bool,
@@ -36,13 +38,14 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<Status> {
     let path = &arguments.model;
-    check_targets(arguments.json.as_deref(), &Sources::new([path]))?;
+    check_targets(arguments.json.as_deref(), &Sources::new([path]).and(&arguments.functions.files))?;
     let engine = EngineFile::is_engine(path).then(|| EngineFile::open(path)).transpose()?;
     let inspection = match &engine {
         Some(engine) => {
+            arguments.functions.note_unused(path);
             inspect_narrowed(&engine.model()?, &engine.options()?.shapes.0, engine.narrowed_weights()?)?
         }
-        None => inspect_file(path, &arguments.sizes)?,
+        None => inspect_file(&arguments.functions.load(path)?, &arguments.sizes)?,
     };
     if let Some(target) = &arguments.json {
         let mut document = json!({"schema": 1, "file": path.to_string_lossy(), "model": inspection});
@@ -72,16 +75,15 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     Ok(Status::Done)
 }
 
-fn inspect_file(path: &Path, sizes: &ShapeArgs) -> Result<Inspection> {
-    let model = Model::load(path)?;
-    let (shapes, notes) = match sizes.settle_if_possible(&model)? {
+fn inspect_file(model: &Model, sizes: &ShapeArgs) -> Result<Inspection> {
+    let (shapes, notes) = match sizes.settle_if_possible(model)? {
         Ok(settled) => (settled.shapes.0.clone(), settled.notes().map(|note| note.spell(&Flags)).collect()),
         Err(open) => (
             InputShapes::new(),
             vec![format!("FLOPs, hazards and faulty nodes are not known, because {open}")],
         ),
     };
-    let mut inspection = inspect(&model, &shapes)?;
+    let mut inspection = inspect(model, &shapes)?;
     inspection.notes.extend(notes);
     Ok(inspection)
 }

@@ -144,6 +144,12 @@ impl Page {
             }),
         );
         self.section("blockers", (blockers.is_empty() && inspection.flops.is_some()).then_some("none"));
+        let is_unknown =
+            inspection.blockers.iter().any(|blocker| blocker.reason == "the operator is not supported");
+        self.section(
+            "to define",
+            is_unknown.then_some("write the operators as ONNX functions, and add --functions FILE"),
+        );
         let cut = (!inspection.cut_at.is_empty()).then(|| inspection.cut_at.join(","));
         self.section(
             "to cut",
