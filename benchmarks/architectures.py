@@ -57,10 +57,10 @@ def detr() -> nn.Module:
     )
     for (
         name,
-        gain,
+        gamma,
     ) in net.named_buffers():  # its frozen batch norms would let the activations grow without bound
         if name.endswith("layer.2.normalization.weight"):
-            gain.fill_(0.1)
+            gamma.fill_(0.1)
     return Outputs(net, ("pixel_values",), ("logits", "pred_boxes"))
 
 

@@ -3,7 +3,7 @@
     python scaling.py TRUEXEC [--device cpu|cuda] [--nodes 10000] [--megabytes 1000] [--repeats 3]
                       [--instructions] [KIND ...]
 
-Each kind of graph is built with a tenth of `--nodes` and with all of them. The figure is the least processor
+Each kind of graph is built with a tenth of `--nodes` and with all of them. The figure is the min processor
 time of `--repeats` builds, which other programs disturb less than they do the clock. `--instructions` counts
 instructions with Valgrind instead, which nothing disturbs. Each kind of weights is built in FP32 and in FP16,
 and the figure is the peak resident memory, the mapped file included. The status is 1 if a figure is beyond
@@ -27,7 +27,7 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx import TensorProto, helper, numpy_helper
 
-MOST_GROWTH = 12
+MAX_GROWTH = 12
 SPARE_BYTES = 500e6
 
 
@@ -219,7 +219,7 @@ def check_time(options: argparse.Namespace, kind: Kind, folder: Path) -> bool:
         rounds = [[build(options, model, "fp16")[0] for model in models] for _ in range(options.repeats)]
         unit, (small, large) = "s", np.min(rounds, axis=0)
     print(f"{kind.__name__:24}{small:8.3f} {unit}{large:8.3f} {unit}{large / small:7.1f} times", flush=True)
-    return large <= MOST_GROWTH * small
+    return large <= MAX_GROWTH * small
 
 
 def check_memory(options: argparse.Namespace, kind: Kind, folder: Path) -> bool:

@@ -219,7 +219,7 @@ def network(name: str, attention: str = "sdpa") -> nn.Module:
     with torch.no_grad():
         if norms:
             net.train()(torch.randn(4, 3, 256, 256))
-        for module in net.modules():  # a zero bias or a unit gain would hide a dropped one
+        for module in net.modules():  # a zero bias or a unit gamma would hide a dropped one
             if isinstance(module, (nn.Linear, nn.LayerNorm)):
                 module.bias.normal_(std=0.02)
             if isinstance(module, nn.LayerNorm):

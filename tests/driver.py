@@ -22,7 +22,7 @@ class Truexec:
         self.environment = {**os.environ, "TRUEXEC_CACHE": str(cache), "RUST_BACKTRACE": "0"}
 
     def __call__(self, *words, status=0):
-        """Runs one command, which must end with `status` and must not panic."""
+        """Runs one command, which must not panic, and must end with `status` unless that is None."""
         words = [str(word) for word in words]
         if words and words[0] in COMMANDS_WITH_DEVICE and "--device" not in words:
             words += ["--device", DEVICE]
@@ -34,7 +34,7 @@ class Truexec:
             text=True,
             timeout=300,
         )
-        assert done.returncode == status and "panicked" not in done.stderr, done.stdout + done.stderr
+        assert status in (done.returncode, None) and "panicked" not in done.stderr, done.stdout + done.stderr
         return done
 
     def fails(self, *words, saying, status=1):

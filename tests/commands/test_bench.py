@@ -390,3 +390,21 @@ def test_mixed_shapes_keep_their_first_use_apart(truexec):
     assert truexec("explain", "r.json").stdout == shown
     truexec.fails("bench", "e", *mix, "--mix", "ids:1x65", saying=["cannot mix in ids:1x65"])
     truexec.fails("bench", path, *mix, saying=["--max-shapes"])
+
+
+def test_too_many_streams_are_refused(truexec):
+    truexec.fails("bench", truexec.save(perceptron()), "--streams", 100000, saying=["streams are too many"])
+
+
+def test_generated_positions_are_large_and_other_integers_stay_small(truexec):
+    text = """(int64[2, 5] places, int64[1] count) => (float[2, 5, 4] y) {
+        column = Unsqueeze(places, last)
+        real = Cast<to = 1>(column)
+        angles = MatMul(real, frequencies)
+        cosines = Cos(angles)
+        factor = Cast<to = 1>(count)
+        y = Mul(cosines, factor)
+    }"""
+    path = truexec.save(model(text, last=np.array([2]), frequencies=floats(1, 4)))
+    inputs = truexec.json("bench", path, *QUICK)["inputs"]
+    assert [one["values"] for one in inputs] == ["positions from 8187 on", "ones"]

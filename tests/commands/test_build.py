@@ -2,6 +2,8 @@
 
 import os
 import re
+import resource
+import signal
 import struct
 import subprocess
 
@@ -228,3 +230,28 @@ def test_doctor_names_what_is_missing_and_what_auto_takes(truexec):
     assert (found["device"]["kind"] == "cpu") == (found["why_no_gpu"] is not None)
     assert parts["driver"]["found"] or "driver" in parts["driver"]["detail"]
     assert f"--device auto takes {found['device']['kind']}" in truexec("doctor").stdout
+
+
+def test_a_name_cannot_steer_the_terminal(truexec):
+    source = perceptron()
+    source.graph.input[0].name = source.graph.node[0].input[0] = "\x1b[2J\nx"
+    done = truexec("build", truexec.save(source), "-o", "e", "--dump-plan")
+    assert "\x1b" not in done.stdout + done.stderr and r"shapes   \u{1b}[2J\nx:1x256" in done.stdout
+
+
+def test_a_save_that_is_killed_leaves_no_file_for_good(truexec):
+    """A limit on a file's size has the kernel kill the command in the middle of its write."""
+    path = truexec.save(perceptron())
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+    killed = subprocess.run(
+        [BINARY, "build", path, "-o", "e", "--device", "cpu"],
+        cwd=truexec.folder,
+        preexec_fn=limit,
+    )
+    assert killed.returncode == -signal.SIGXFSZ and not (truexec.folder / "e").exists()
+    truexec("build", path, "-o", "e")
+    assert sorted(file.name for file in truexec.folder.iterdir()) == ["e", "model.onnx"]

@@ -101,6 +101,27 @@ def test_a_written_cache_gives_the_same_scales_again(truexec):
     assert "1 of 5" in done.stdout and "the calibration cache has no scale for its input" in done.stdout
 
 
+@pytest.mark.parametrize("bits", ["7f800000", "7c010203", "7fc00000"])
+def test_a_scale_that_is_infinite_matters_only_where_it_is_used(truexec, bits):
+    cache = truexec.folder / "cache"
+    cache.write_text(f"TRT-8601-EntropyCalibration2\nx: 3d010204\na: 3d010204\nh: {bits}\nmask: {bits}\n")
+    assert "2 of 2" in quantize(truexec, perceptron(), "cache", "--include", "*")[1].stdout
+    cache.write_text(f"TRT-8601-EntropyCalibration2\nx: {bits}\na: 3d010204\n")
+    words = ["quantize", truexec.save(perceptron()), "-o", "q.onnx", "--calib", "cache"]
+    truexec.fails(*words, saying=["gives `x` the scale", "--exclude first"])
+    truexec(*words, "--include", "second")
+
+
+@pytest.mark.parametrize("name", ["two\nlines", "back\rwards", " spaced: out"])
+def test_a_cache_holds_any_name(truexec, name):
+    source = perceptron()
+    source.graph.node[1].output[0] = source.graph.node[2].input[0] = name
+    words = ["--include", "*", "--smoothing", "off"]
+    measured, _ = quantize(truexec, source, {"x": floats(8, 256)}, *words, "--save-cache", "cache")
+    cached, done = quantize(truexec, source, "cache", "--include", "*")
+    assert "2 of 2" in done.stdout and activation_scales(cached) == pytest.approx(activation_scales(measured))
+
+
 def test_made_up_scales_mark_the_model_the_engine_and_the_report(truexec):
     done = truexec("quantize", truexec.save(perceptron()), "-o", "q.onnx", "--synthetic-scales")
     assert "timing only" in done.stdout and "timing only" in truexec("inspect", "q.onnx").stderr

@@ -93,12 +93,12 @@ def overflowing():
     return graph(body, inputs, w=np.float32([[100, -100]] * 8)), inputs
 
 
-def test_a_tensor_that_would_overflow_is_kept_wide_and_named(truexec):
+def test_a_tensor_that_would_overflow_is_pinned_and_named(truexec):
     source, inputs = overflowing()
     path, data = truexec.save(source), truexec.save_arrays(inputs)
     for option in ("--calib", "--inputs"):
         done = truexec("build", path, "-o", "e", "--precision", "fp16", option, data)
-        assert "`feed_forward` reaches about 80000" in done.stderr and "kept wide" in done.stderr
+        assert "`feed_forward` reaches about 80000" in done.stderr and "pinned to tf32" in done.stderr
         np.testing.assert_allclose(truexec.run("e", inputs)["y"], [[1, -1]], atol=1e-3)
 
     truexec("build", path, "-o", "blind", "--precision", "fp16")
@@ -125,7 +125,7 @@ def test_a_matmul_behind_a_norm_stays_narrow_when_the_norms_input_overflows(true
     assert error(truexec.run("e", inputs), reference(source, inputs)) < 2e-3
 
 
-def test_an_overflow_that_leaves_no_trace_is_found_and_its_readers_are_widened(truexec):
+def test_an_overflow_that_leaves_no_trace_is_found_and_its_readers_are_pinned(truexec):
     body = "[up] h = MatMul(x, w) [down] d = MatMul(h, small) t = Tanh(d) [last] y = MatMul(t, eye)"
     inputs, eye = {"x": np.full((1, 8), 100, np.float32)}, np.eye(8, dtype=np.float32)
     small = np.full((8, 8), 2**-20, np.float32)
@@ -135,6 +135,24 @@ def test_an_overflow_that_leaves_no_trace_is_found_and_its_readers_are_widened(t
     np.testing.assert_allclose(outputs["y"], reference(source, inputs)["y"], atol=2e-3)
     found = precisions(bench(truexec, "model.onnx", *words))
     assert [found[name] for name in ("up", "down", "last")] == ["tf32", "tf32", "fp16"]
+
+
+def test_the_search_for_overflows_sees_a_value_that_not_even_bf16_holds(truexec):
+    body = """[scores] s = MatMul(x, eye) t = Mul(s, huge) [shrink] u = MatMul(t, tiny) y = Tanh(u)"""
+    inputs, eye = {"x": np.ones((1, 8), np.float32)}, np.eye(8, dtype=np.float32)
+    source = graph(body, inputs, eye=eye, huge=np.float32(-3.4e38), tiny=eye * np.float32(2**-126))
+    words = ["--precision", "fp16", "--calib", truexec.save_arrays(inputs)]
+    done = truexec("build", truexec.save(source), "-o", "e", *words)
+    assert "reaches infinity" in done.stderr and "pinned to tf32" in done.stderr
+    np.testing.assert_allclose(truexec.run("e", inputs)["y"], reference(source, inputs)["y"], atol=1e-3)
+
+
+def test_each_of_many_overflows_is_pinned(truexec):
+    body = " ".join(f"[n{i}] x{i + 1} = MatMul(x{i}, eye)" for i in range(300))
+    inputs = {"x0": np.full((1, 8), 2**17, np.float32)}
+    path = truexec.save(graph(body, inputs, outputs="x300", eye=np.eye(8, dtype=np.float32)))
+    outputs = truexec.run(path, inputs, "--precision", "fp16", "--calib", "inputs.npz")
+    assert np.array_equal(outputs["x300"], inputs["x0"])
 
 
 def test_looking_for_an_infinity_does_not_make_it_go_away(truexec):
@@ -209,7 +227,7 @@ def test_the_best_precision_keeps_the_fewest_layers_in_float(truexec):
 
 def test_the_search_needs_a_budget_and_samples_to_hold_out(truexec):
     words = ["build", truexec.save(encoder()), "-o", "e", "--precision", "best"]
-    truexec.fails(*words, saying=["--calib DATA --max-error"], status=2)
+    truexec.fails(*words, saying=["--calib DATA and --max-error"], status=2)
     words += ["--max-error", 0.1, "--calib", truexec.save_arrays({"x": floats(1, 4, 64)})]
     truexec.fails(*words, saying=["only one inference"])
     truexec.save_arrays({"x": floats(4, 4, 64)})

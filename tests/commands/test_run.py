@@ -170,3 +170,10 @@ def test_a_large_max_pool_is_exact(truexec):
     pool = model(f"(float[2, 3, 20, 23] x) => (float[n, c, h, w] y) {{ y = MaxPool<{window}>(x) }}")
     inputs = {"x": floats(2, 3, 20, 23)}
     assert np.array_equal(truexec.run(truexec.save(pool), inputs)["y"], reference(pool, inputs)["y"])
+
+
+def test_outputs_that_are_not_finite_get_a_note(truexec):
+    path = truexec.save(model("(float[2] x) => (float[2] y) { y = Sqrt(x) }"))
+    for x, is_noted in [([1, -1], True), ([1, 4], False)]:
+        done = truexec("run", path, "--inputs", truexec.save_arrays({"x": np.float32(x)}))
+        assert ("1 of the 2 values of `y` are NaN or infinite" in done.stderr) == is_noted

@@ -204,7 +204,10 @@ def test_no_flag_is_dropped_in_silence(trtexec):
         ("--onnx=m.onnx --shapes=input:1x256", "its inputs are `x`"),
         ("--onnx=a.onnx", "give them with --shapes=ids:1xN,mask:1xN"),
         ("--onnx=m.onnx --optShapes=x:2x256 --shapes=x:3x256", "with --minShapes and --maxShapes"),
-        ("--onnx=m.onnx --optShapes=x:4x256 --maxShapes=x:3x256", "--optShapes must lie between --minShapes"),
+        (
+            "--onnx=m.onnx --optShapes=x:4x256 --maxShapes=x:3x256",
+            "must lie between --minShapes and --maxShapes",
+        ),
         ("--onnx=m.onnx --useDLACore=0", "DLA"),
         ("--onnx=m.onnx --plugins=a.so", "plugins"),
         ("--onnx=m.onnx --useCUDAgraph", "is it --useCudaGraph?"),
@@ -273,3 +276,21 @@ def test_int8_with_nothing_to_quantize_still_runs(trtexec, truexec):
     truexec.save(model("(float[4] x) => (float[4] y) { y = Relu(x) }"))
     assert "Nothing runs in 8 bits" in trtexec("--onnx=model.onnx --int8").stderr
     assert "fp32 = " in trtexec("--onnx=m.onnx --int8 --layerPrecisions=fir*:fp32").stdout
+
+
+def test_a_preference_for_int8_is_noted_and_is_no_pin(trtexec):
+    done = trtexec("--onnx=m.onnx --int8 --precisionConstraints=prefer --layerPrecisions=*:int8")
+    assert "Pinning `*` to int8 has no effect" in done.stderr and "int8 = " in done.stdout
+
+
+def test_advice_names_only_flags_that_this_mode_takes(trtexec, truexec):
+    text = """(float[1, 12] x, int64 rate) => (float[1, 4] y) {
+        is_high = Equal(rate, high)
+        y = If(is_high) <then_branch = a () => (float[1, 4] p) { p = MatMul(x, w) },
+                         else_branch = b () => (float[1, 4] q) { q = MatMul(x, v) }>
+    }"""
+    truexec.save(model(text, high=np.array(44100), w=floats(12, 4), v=floats(6, 4)))
+    done = trtexec("--onnx=model.onnx", saying="give real ones with --loadInputs")
+    assert set(re.findall(r"--[\w-]+", done.stderr)) == {"--loadInputs"}
+    np.array(44100).tofile(truexec.folder / "rate")
+    assert "CPU segment" not in trtexec("--onnx=model.onnx --loadInputs=rate:rate").stderr

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use std::path::{Path, PathBuf};
-use truexec_engine::{BuildOptions, Context, DType, Device, Engine, Tensor};
+use truexec_engine::{BuildOptions, Context, DType, Device, Engine, ErrorKind, Tensor};
 use truexec_onnx::{Graph, Model, Node, ValueInfo};
 
 /// A table of ones, large enough to be mapped.
@@ -37,20 +37,53 @@ fn look_up(context: &mut Context, length: usize) -> Result<()> {
     Ok(())
 }
 
+fn is_refused<T>(outcome: Result<T>) -> bool {
+    outcome.is_err_and(|error| {
+        ErrorKind::of(&error) == ErrorKind::BadModel && format!("{error:#}").contains("was rewritten")
+    })
+}
+
 pub fn rewritten(device: &Device) -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let is_refused =
-        |outcome: Result<()>| outcome.is_err_and(|error| format!("{error:#}").contains("was rewritten"));
     for (engine, file) in engines(folder.path(), device)? {
         let mut context = engine.context()?;
-        std::fs::write(&file, "shorter")?;
-        match device.summary().index {
-            Some(_) => look_up(&mut context, 1)?,
-            None => ensure!(is_refused(look_up(&mut context, 1)), "it ran on the CPU"),
+        look_up(&mut context, 1)?;
+        // It is the file that counts, and not the name that it had.
+        let moved = folder.path().join("moved");
+        std::fs::rename(&file, &moved)?;
+        std::fs::write(&moved, "shorter")?;
+        if device.summary().index.is_some() {
+            look_up(&mut context, 1)?;
+        } else {
+            ensure!(is_refused(context.submit(Default::default())), "it ran again on the CPU");
+            ensure!(is_refused(context.profile()), "it was profiled on the CPU");
+            ensure!(is_refused(look_up(&mut context, 1)), "it ran on the CPU");
         }
         ensure!(is_refused(look_up(&mut context, 2)), "it was compiled for a new shape");
         ensure!(is_refused(engine.save(folder.path().join("again"))), "it was saved");
     }
+    Ok(())
+}
+
+/// Padding works out the outputs' shapes for each new input, which reads the model's constants.
+pub fn rewritten_under_padding(device: &Device) -> Result<()> {
+    let mut model = lookup();
+    model.graph.nodes[0].outputs[0] = "found".into();
+    model.graph = (model.graph.with_input(ValueInfo::new("mask", DType::F32, ["length"])))
+        .with_initializer("shape", Tensor::new([1], vec![-1i64])?)
+        .with_node(Node::new("Mul", ["found", "mask"], ["kept"]))
+        .with_node(Node::new("Reshape", ["kept", "shape"], ["y"]));
+    let mut options = BuildOptions::default();
+    (options.max_shapes, options.pad_to_prepared) = ("ids:8".parse()?, true);
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("padding.engine");
+    Engine::build(model, device, &options)?.save(&path)?;
+
+    let engine = Engine::load(&path, device)?;
+    let generated = engine.generate_inputs_for(&"ids:5".parse()?, 0)?;
+    let inputs: Vec<_> = generated.into_iter().map(|input| (input.name, input.tensor)).collect();
+    std::fs::write(&path, "shorter")?;
+    ensure!(is_refused(engine.context()?.run(&inputs)), "it padded a new shape");
     Ok(())
 }
 

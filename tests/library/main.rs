@@ -1,6 +1,7 @@
 //! The Rust API as an application uses it, on the device that `TRUEXEC_TEST_DEVICE` names.
 
 mod damage;
+mod errors;
 mod files;
 mod leaks;
 
@@ -19,14 +20,16 @@ type Test = fn(&Device) -> Result<()>;
 fn main() -> Result<()> {
     let device = truexec_tests::device()?;
     let has_gpu = device.summary().index.is_some();
-    let tests: [(&str, Test, bool); 11] = [
+    let tests: [(&str, Test, bool); _] = [
         ("threads_get_their_own_answers", threads_get_their_own_answers, true),
         ("shapes_come_and_go", shapes_come_and_go, true),
         ("misuse_is_refused", misuse_is_refused, true),
+        ("errors_have_their_kinds", errors::have_their_kinds, true),
         ("a_loaded_engine_saves_the_same", a_loaded_engine_saves_the_same, true),
         ("a_build_shows_progress_and_a_load_replays_it", a_build_shows_progress_and_a_load_replays_it, true),
         ("the_callers_memory_and_stream_on_a_gpu", the_callers_memory_and_stream, has_gpu),
         ("a_rewritten_file_never_gives_wrong_results", files::rewritten, true),
+        ("a_padding_engine_notices_a_rewritten_file", files::rewritten_under_padding, true),
         ("a_file_may_be_replaced_by_renaming_or_removed", files::renamed_over, true),
         ("damaged_engines_never_panic", damage::engines, true),
         ("damaged_arrays_and_shapes_never_panic", damage::arrays_and_shapes, true),

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::process::Command;
 
 /// The programs of the bundle. Selecting the whole workspace for them builds no crate twice.
-const BUILD: &str = "build --release --workspace --bin truexec --example on_stream \
+const BUILD: &str = "build --release --workspace --bin truexec --example on_stream --example from_options \
                      --test backends --test conformance --test generated --test library";
 
 /// Writes `target/gpu-tests.tar.gz`, and leaves its content in `target/gpu-tests`.
@@ -25,7 +25,7 @@ pub fn build(with_minilm: bool, with_package: bool) -> Result<()> {
         let place = match program.name.as_str() {
             _ if program.source.starts_with(root().join("tests")) => folder.join("suites"),
             "truexec" => folder.clone(),
-            "on_stream" if with_package => folder.clone(),
+            "on_stream" | "from_options" if with_package => folder.clone(),
             _ => continue,
         };
         fs::copy(program.path, place.join(program.name))?;
@@ -68,7 +68,8 @@ fn copy_python(from: &Path, to: &Path) -> Result<()> {
         let (source, copy) = (entry.path(), to.join(entry.file_name()));
         if source.is_dir() {
             copy_python(&source, &copy)?;
-        } else if source.extension().is_some_and(|extension| extension == "py") || from.ends_with("format-1")
+        } else if source.extension().is_some_and(|extension| extension == "py")
+            || from.parent().is_some_and(|parent| parent.ends_with("fixtures"))
         {
             fs::create_dir_all(to)?;
             fs::copy(source, copy)?;

@@ -61,14 +61,14 @@ fn stand_in() -> Model {
         graph = graph
             .with_initializer(name("up"), weights(&[WIDTH, 4 * WIDTH], layer))
             .with_initializer(name("down"), weights(&[4 * WIDTH, WIDTH], layer + 4))
-            .with_initializer(name("gain"), Tensor::from_fn(DType::F32, [WIDTH], |_| 1.0.into()))
-            .with_node(Node::new("MatMul", [name("x"), name("up")], [name("wide")]))
-            .with_node(Node::new("Gelu", [name("wide")], [name("active")]))
-            .with_node(Node::new("MatMul", [name("active"), name("down")], [name("narrow")]))
-            .with_node(Node::new("Add", [name("narrow"), name("x")], [name("sum")]))
+            .with_initializer(name("gamma"), Tensor::from_fn(DType::F32, [WIDTH], |_| 1.0.into()))
+            .with_node(Node::new("MatMul", [name("x"), name("up")], [name("expanded")]))
+            .with_node(Node::new("Gelu", [name("expanded")], [name("active")]))
+            .with_node(Node::new("MatMul", [name("active"), name("down")], [name("projected")]))
+            .with_node(Node::new("Add", [name("projected"), name("x")], [name("sum")]))
             .with_node(Node::new(
                 "LayerNormalization",
-                [name("sum"), name("gain")],
+                [name("sum"), name("gamma")],
                 [format!("x{}", layer + 1)],
             ));
     }

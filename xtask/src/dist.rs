@@ -61,7 +61,9 @@ pub fn test_wheel() -> Result<()> {
     let install = ["-m", "pip", "install", "--quiet", "--force-reinstall", "--no-deps", "--no-index"];
     environment.python()?.args(install).arg(wheel("dev", &folder)?).run()?;
     environment.python()?.args(["-m", "pip", "check"]).run()?;
+    let example = cargo::executables(&["build", "--workspace", "--example", "from_options"])?;
     let mut pytest = environment.python()?;
+    pytest.env("TRUEXEC_TEST_FROM_OPTIONS", &example.first().context("Cargo built no example")?.path);
     pytest.current_dir(folder).args(["-m", "pytest", "-q", "-ra", "-p", "no:cacheprovider"]);
     pytest.arg(root().join("crates/python/tests")).run()
 }

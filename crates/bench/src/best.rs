@@ -17,7 +17,7 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// A budget with the usual quantization.
+    /// A budget with the default quantization.
     pub fn new(samples: impl Into<String>, max_error: f64) -> Self {
         Self { samples: samples.into(), max_error, quantization: Default::default() }
     }

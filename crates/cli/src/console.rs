@@ -12,6 +12,8 @@ use std::time::{Duration, Instant};
 use truexec_engine::Progress;
 use truexec_error::{Message, spell};
 
+/// How many nodes a line names before it only counts them.
+pub const MAX_NAMED: usize = 3;
 /// A log gets a line of progress this often, and none from a quick command.
 const LOG_INTERVAL: Duration = Duration::from_secs(5);
 

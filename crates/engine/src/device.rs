@@ -62,7 +62,7 @@ impl Device {
         Self { backend: Arc::new(Cpu::default()), progress: Arc::new(|_| ()), no_gpu: None }
     }
 
-    /// Opens a device, with the usual [`cache_folder`].
+    /// Opens a device, with the default [`cache_folder`].
     pub fn open(choice: DeviceChoice) -> Result<Self> {
         Self::open_with_cache(choice, cache_folder().as_deref())
     }

@@ -55,6 +55,7 @@ impl Spelling for Keywords {
                 let entries: Vec<_> = pairs.map(|(name, size)| format!("{name:?}: {size}")).collect();
                 format!("dims={{{}}}", entries.join(", "))
             }
+            (Opt::MaxError, Some(number)) => format!("max_error={number}"),
             (_, Some(value)) => format!("{}={value:?}", option.name()),
             (_, None) => format!("{}=...", option.name()),
         }

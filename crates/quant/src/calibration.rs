@@ -3,7 +3,7 @@
 use crate::cache::is_usable;
 use crate::emit::Emitter;
 use crate::measurements::Measurements;
-use crate::network::{Network, Product};
+use crate::network::{Gemm, Network};
 use crate::placement::{Group, place};
 use crate::scales::{Scales, choose};
 use crate::statistics::{Channel, Histogram};
@@ -65,7 +65,7 @@ pub struct Layer {
     pub corrected_bias: bool,
 }
 
-/// A group's scales, and for each of its products the weights and what is taken from the bias.
+/// A group's scales, and for each of its GEMMs the weights and what is taken from the bias.
 pub(crate) type Solution = (Scales, Vec<(Rounded, Option<Vec<f32>>)>);
 
 impl Calibration {
@@ -112,7 +112,7 @@ impl Calibration {
         let patterns = patterns.into_iter().collect_vec();
         let (patterns, exact): (HashSet<_>, HashSet<_>) =
             patterns.iter().map(AsRef::as_ref).partition(|pattern| pattern.contains('*'));
-        let names = self.network.products.iter().map(|product| &self.network.labels[product.node]);
+        let names = self.network.gemms.iter().map(|gemm| &self.network.labels[gemm.node]);
         names
             .filter(|name| {
                 exact.contains(name.as_str()) || patterns.iter().any(|pattern| matches_pattern(pattern, name))
@@ -154,12 +154,12 @@ impl Calibration {
         for (group, (scales, weights)) in groups.iter().zip(self.solve(&groups, options)?) {
             notes.extend(self.doubt(group, &scales));
             emitter.activations(group, &scales)?;
-            for ((product, _), (rounded, shift)) in group.products().zip(weights) {
-                emitter.weights(product, rounded, scales.strength.is_some())?;
-                shift.iter().try_for_each(|shift| emitter.correct_bias(product, shift))?;
+            for ((gemm, _), (rounded, shift)) in group.gemms().zip(weights) {
+                emitter.weights(gemm, rounded, scales.strength.is_some())?;
+                shift.iter().try_for_each(|shift| emitter.correct_bias(gemm, shift))?;
                 let corrected_bias = shift.is_some();
-                let layer = Layer { smoothing: scales.strength, corrected_bias, ..self.layer(product.node) };
-                layers.insert(product.node, layer);
+                let layer = Layer { smoothing: scales.strength, corrected_bias, ..self.layer(gemm.node) };
+                layers.insert(gemm.node, layer);
             }
         }
         let mut model = emitter.finish()?;
@@ -171,37 +171,35 @@ impl Calibration {
 
     /// Fails if `options` include or exclude a pattern that matches no layer.
     pub fn check_patterns(&self, options: &Options) -> Result<()> {
-        let Network { products, labels, unfit, .. } = &self.network;
+        let Network { gemms, labels, unfit, .. } = &self.network;
         for pattern in options.include.iter().chain(&options.exclude) {
-            let mut names =
-                products.iter().map(|product| product.node).chain(unfit.iter().map(|(node, _)| *node));
+            let mut names = gemms.iter().map(|gemm| gemm.node).chain(unfit.iter().map(|(node, _)| *node));
             ensure!(
                 names.any(|node| matches_pattern(pattern, &labels[node])),
-                ErrorKind::BadOption.error(format!("no convolution or matmul with weights is named `{pattern}`; `*` stands for any text, and the first is `{}`", labels[products[0].node]))
+                ErrorKind::BadOption.error(format!("no convolution or matmul with weights is named `{pattern}`; `*` stands for any text, and the first is `{}`", labels[gemms[0].node]))
             );
         }
         Ok(())
     }
 
-    /// The products that are to be quantized.
-    pub(crate) fn chosen(&self, options: &Options) -> Result<Vec<&Product>> {
+    /// The GEMMs that are to be quantized.
+    pub(crate) fn chosen(&self, options: &Options) -> Result<Vec<&Gemm>> {
         self.check_patterns(options)?;
-        let Network { products, labels, .. } = &self.network;
-        let chosen =
-            products.iter().filter(|product| self.float_because(product, options).is_none()).collect_vec();
+        let Network { gemms, labels, .. } = &self.network;
+        let chosen = gemms.iter().filter(|gemm| self.float_because(gemm, options).is_none()).collect_vec();
         if chosen.is_empty() {
-            let reason = self.float_because(&products[0], options).unwrap_or_default();
+            let reason = self.float_because(&gemms[0], options).unwrap_or_default();
             bail!(ErrorKind::UnsupportedModel.error(format!(
                 "there is nothing to quantize: `{}`, for one, stays in float because {reason}",
-                labels[products[0].node]
+                labels[gemms[0].node]
             )));
         }
-        chosen.iter().try_for_each(|product| self.check_cached_scale(product))?;
+        chosen.iter().try_for_each(|gemm| self.check_cached_scale(gemm))?;
         Ok(chosen)
     }
 
-    fn check_cached_scale(&self, product: &Product) -> Result<()> {
-        let (input, layer) = (&self.network.node(product.node).inputs[0], &self.network.labels[product.node]);
+    fn check_cached_scale(&self, gemm: &Gemm) -> Result<()> {
+        let (input, layer) = (&self.network.node(gemm.node).inputs[0], &self.network.labels[gemm.node]);
         if let Ranges::Cached(cache) = &self.ranges
             && let Some(scale) = cache.scale(input).filter(|&scale| !is_usable(scale))
         {
@@ -216,29 +214,29 @@ impl Calibration {
         Ok(())
     }
 
-    fn float_because(&self, product: &Product, options: &Options) -> Option<&'static str> {
+    fn float_because(&self, gemm: &Gemm, options: &Options) -> Option<&'static str> {
         let is_among = |patterns: &[String]| {
-            patterns.iter().any(|pattern| matches_pattern(pattern, &self.network.labels[product.node]))
+            patterns.iter().any(|pattern| matches_pattern(pattern, &self.network.labels[gemm.node]))
         };
         match &options.include[..] {
             _ if is_among(&options.exclude) => Some("it is excluded"),
-            [] if product.too_small.is_some() => product.too_small,
+            [] if gemm.too_small.is_some() => gemm.too_small,
             include @ [_, ..] if !is_among(include) => Some("it is not included"),
-            _ if self.lacks_cached_range(product) => Some("the calibration cache has no scale for its input"),
+            _ if self.lacks_cached_range(gemm) => Some("the calibration cache has no scale for its input"),
             _ => None,
         }
     }
 
-    fn lacks_cached_range(&self, product: &Product) -> bool {
-        matches!(&self.ranges, Ranges::Cached(cache) if cache.scale(&self.network.node(product.node).inputs[0]).is_none())
+    fn lacks_cached_range(&self, gemm: &Gemm) -> bool {
+        matches!(&self.ranges, Ranges::Cached(cache) if cache.scale(&self.network.node(gemm.node).inputs[0]).is_none())
     }
 
     fn float_layers(&self, options: &Options) -> impl Iterator<Item = (usize, Layer)> {
         let left = self
             .network
-            .products
+            .gemms
             .iter()
-            .filter_map(|product| Some((product.node, self.float_because(product, options)?)));
+            .filter_map(|gemm| Some((gemm.node, self.float_because(gemm, options)?)));
         left.chain(self.network.unfit.iter().copied())
             .map(|(node, reason)| (node, Layer { float_because: Some(reason), ..self.layer(node) }))
     }
@@ -262,14 +260,14 @@ impl Calibration {
         let (scales, corrections) = if let Ranges::Measured(measurements) = &self.ranges {
             let trials = Trials::new(network, measurements, group, options)?;
             let (scales, outcome) = choose(network, group, &measurements.channels(group), &trials, options)?;
-            let kept = trials.products.into_iter().zip(outcome.corrections);
+            let kept = trials.gemms.into_iter().zip(outcome.corrections);
             (scales, kept.map(|(trial, is_kept)| is_kept.then_some(trial)).collect())
         } else {
             (Scales::plain(self.unmeasured_range(group).unwrap_or_default(), group.channels), Vec::new())
         };
         let mut weights = Vec::new();
-        for (position, (product, member)) in group.products().enumerate() {
-            let (matrix, name) = (product.weights.matrix()?, &network.labels[product.node]);
+        for (position, (gemm, member)) in group.gemms().enumerate() {
+            let (matrix, name) = (gemm.weights.matrix()?, &network.labels[gemm.node]);
             ensure!(matrix.is_finite(), "the weights of `{name}` hold NaN or an infinity");
             let rounded = matrix.round(&member.select(&scales.factors), options.format)?;
             let shift = match corrections.get(position) {
@@ -297,22 +295,22 @@ impl Calibration {
             .iter()
             .filter_map(|member| cache.scale(member.name))
             .filter(|&scale| is_usable(scale));
-        scales.map(|scale| scale * Format::Int8.greatest()).reduce(greater)
+        scales.map(|scale| scale * Format::Int8.max()).reduce(greater)
     }
 
     /// Why a group's scale may serve it badly.
     fn doubt(&self, group: &Group, scales: &Scales) -> Option<String> {
         let channels = self.channels(group)?;
-        let range = |channel: &usize| channels[*channel].greatest / scales.factors[*channel];
+        let range = |channel: &usize| channels[*channel].amax / scales.factors[*channel];
         let ranges =
             group.sources().map(|source| (source.name, source.channels.iter().map(range).fold(0.0, greater)));
-        let ((small, least), (large, greatest)) =
+        let ((small, smallest), (large, largest)) =
             ranges.minmax_by(|a, b| a.1.total_cmp(&b.1)).into_option()?;
-        if greatest == 0.0 {
+        if largest == 0.0 {
             return Some(format!("`{large}` was zero in every sample, so its range is taken to be 1"));
         }
-        (greatest > MISMATCH * least).then(|| format!(
-            "`{small}` (up to {least:.3}) is concatenated with `{large}` (up to {greatest:.3}), and one scale serves it badly; consider excluding the convolution that reads them"
+        (largest > MISMATCH * smallest).then(|| format!(
+            "`{small}` (up to {smallest:.3}) is concatenated with `{large}` (up to {largest:.3}), and one scale serves it badly; consider excluding the convolution that reads them"
         ))
     }
 }

@@ -8,8 +8,8 @@ use std::str::FromStr;
 use truexec_error::ErrorKind;
 
 /// The share of values that `percentile` keeps unless it is told another.
-const USUAL_PERCENTILE: f64 = 99.999;
-/// Ranges are tried down to this many bins, or five octaves, below the greatest magnitude.
+const DEFAULT_PERCENTILE: f64 = 99.999;
+/// Ranges are tried down to this many bins, or five octaves, below the max magnitude.
 const CANDIDATES: usize = 80;
 /// Entropy is measured on this many equal cells, of which 8 bits keep this many levels.
 const CELLS: usize = 2048;
@@ -19,7 +19,7 @@ const LEVELS: usize = 128;
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Calibrator {
-    /// The greatest magnitude.
+    /// The max magnitude.
     Max,
     /// The magnitude that this percentage of the values does not exceed.
     Percentile(f64),
@@ -31,16 +31,16 @@ pub enum Calibrator {
 
 impl Calibrator {
     pub(crate) fn range(self, histogram: &Histogram, format: Format) -> f32 {
-        let least = |cost: &dyn Fn(f32) -> f64| {
+        let minimize = |cost: &dyn Fn(f32) -> f64| {
             let candidates = histogram.bins().rev().take(CANDIDATES).map(|bin| (bin.high, cost(bin.high)));
-            candidates.min_by(|a, b| a.1.total_cmp(&b.1)).map_or(histogram.greatest, |(range, _)| range)
+            candidates.min_by(|a, b| a.1.total_cmp(&b.1)).map_or(histogram.amax, |(range, _)| range)
         };
         match self {
-            _ if histogram.greatest == 0.0 => 0.0,
-            Self::Max => histogram.greatest,
+            _ if histogram.amax == 0.0 => 0.0,
+            Self::Max => histogram.amax,
             Self::Percentile(percent) => percentile(histogram, percent),
-            Self::Entropy => least(&|range| divergence(histogram, range)),
-            Self::Mse => least(&|range| squared_error(histogram, range, format)),
+            Self::Entropy => minimize(&|range| divergence(histogram, range)),
+            Self::Mse => minimize(&|range| squared_error(histogram, range, format)),
         }
     }
 }
@@ -63,7 +63,7 @@ fn percentile(histogram: &Histogram, percent: f64) -> f32 {
         clipped -= mass;
     }
     // So few values are not zero that they are all that matters.
-    histogram.greatest
+    histogram.amax
 }
 
 /// The mass in each cell of `range`. A bin may span many, so its density slopes towards its neighbours'.
@@ -113,7 +113,7 @@ impl FromStr for Calibrator {
             "max" => Self::Max,
             "entropy" => Self::Entropy,
             "mse" => Self::Mse,
-            "percentile" => Self::Percentile(USUAL_PERCENTILE),
+            "percentile" => Self::Percentile(DEFAULT_PERCENTILE),
             other => {
                 let percent = other.strip_prefix("percentile:").and_then(|percent| percent.parse().ok());
                 let percent = percent.filter(|percent| (50.0..=100.0).contains(percent));

@@ -1,7 +1,7 @@
 //! Writes Q/DQ nodes into a model. Every name that it had keeps its node or its tensor.
 
 use crate::Format;
-use crate::network::{Bias, Network, Product};
+use crate::network::{Bias, Gemm, Network};
 use crate::placement::{Group, Member};
 use crate::scales::Scales;
 use crate::weights::{Rounded, scale_for};
@@ -90,7 +90,7 @@ impl<'a> Emitter<'a> {
 
     fn redirect(&mut self, member: &Member, copy: &str, restored: &str) {
         let nodes = &mut self.model.graph.nodes;
-        member.products.iter().for_each(|product| nodes[product.node].inputs[0] = copy.into());
+        member.gemms.iter().for_each(|gemm| nodes[gemm.node].inputs[0] = copy.into());
         for (readers, replacement) in [(&member.movers, copy), (&member.others, restored)] {
             for &reader in readers {
                 let inputs = nodes[reader].inputs.iter_mut();
@@ -99,21 +99,21 @@ impl<'a> Emitter<'a> {
         }
     }
 
-    /// Gives a product its 8-bit weights.
-    pub fn weights(&mut self, product: &Product, rounded: Rounded, is_smoothed: bool) -> Result<()> {
-        self.model.graph.nodes[product.node].inputs[1] = self.dequantized(product, rounded, is_smoothed)?;
+    /// Gives a GEMM its 8-bit weights.
+    pub fn weights(&mut self, gemm: &Gemm, rounded: Rounded, is_smoothed: bool) -> Result<()> {
+        self.model.graph.nodes[gemm.node].inputs[1] = self.dequantized(gemm, rounded, is_smoothed)?;
         Ok(())
     }
 
-    /// The tensor that holds a product's rounded weights.
-    pub fn dequantized(&mut self, product: &Product, rounded: Rounded, is_smoothed: bool) -> Result<String> {
-        let (name, dtype) = (&self.network.node(product.node).inputs[1], product.weights.tensor.dtype());
-        let axis = product.weights.output_axis();
+    /// The tensor that holds a GEMM's rounded weights.
+    pub fn dequantized(&mut self, gemm: &Gemm, rounded: Rounded, is_smoothed: bool) -> Result<String> {
+        let (name, dtype) = (&self.network.node(gemm.node).inputs[1], gemm.weights.tensor.dtype());
+        let axis = gemm.weights.output_axis();
         let key = (name.clone(), axis);
         let dequantized = match self.shared_weights.get(&key).filter(|_| !is_smoothed) {
             Some(shared) => shared.clone(),
             None => {
-                let data = self.initializer(&format!("{name}_quantized"), product.weights.as_read(&rounded)?);
+                let data = self.initializer(&format!("{name}_quantized"), gemm.weights.as_read(&rounded)?);
                 let [scale, zero] = self.parameters(name, &[rounded.scales.len()], rounded.scales, dtype)?;
                 let node =
                     Node::new("DequantizeLinear", [data, scale, zero], [format!("{name}_dequantized")]);
@@ -126,12 +126,12 @@ impl<'a> Emitter<'a> {
         Ok(dequantized)
     }
 
-    /// Takes `shift` from a product's bias.
-    pub fn correct_bias(&mut self, product: &Product, shift: &[f32]) -> Result<()> {
-        let Bias { node, position, values } = self.network.bias(product).context("the layer has no bias")?;
+    /// Takes `shift` from a GEMM's bias.
+    pub fn correct_bias(&mut self, gemm: &Gemm, shift: &[f32]) -> Result<()> {
+        let Bias { node, position, values } = self.network.bias(gemm).context("the layer has no bias")?;
         let given = self.network.node(node).input(position).map(String::from);
         let name = given.unwrap_or_else(|| format!("{}_bias", self.network.labels[node]));
-        let (bias, dtype) = (values.cast(DType::F32), product.weights.tensor.dtype());
+        let (bias, dtype) = (values.cast(DType::F32), gemm.weights.tensor.dtype());
         let corrected = bias.values::<f32>()?.iter().zip(shift).map(|(bias, shift)| bias - shift).collect();
         let corrected = self.floats(&format!("{name}_corrected"), bias.shape(), corrected, dtype)?;
         let inputs = &mut self.model.graph.nodes[node].inputs;
@@ -145,8 +145,7 @@ impl<'a> Emitter<'a> {
         let mut model = self.model;
         model.graph.sort()?;
         model.graph.remove_unused();
-        let is_all_f32 =
-            self.network.products.iter().all(|product| product.weights.tensor.dtype() == DType::F32);
+        let is_all_f32 = self.network.gemms.iter().all(|gemm| gemm.weights.tensor.dtype() == DType::F32);
         let opset = if self.format == Format::Int8 && is_all_f32 { 13 } else { 19 };
         truexec_model::raise_opset(&mut model, opset, &self.network.shapes)?;
         Ok(model)

@@ -3,7 +3,7 @@
 //! A patch is what one position of the output is computed from: a row for a matmul, and for a
 //! convolution each channel's taps, with zeros where they fall into the padding.
 
-use crate::network::{Network, Product};
+use crate::network::{Gemm, Network};
 use itertools::{Itertools, izip};
 
 const PATCHES: usize = 128;
@@ -22,8 +22,8 @@ struct Axis {
 }
 
 impl Window {
-    pub fn of(network: &Network, product: &Product) -> Self {
-        let (node, kernel) = (network.node(product.node), &product.weights.tensor.shape()[2..]);
+    pub fn of(network: &Network, gemm: &Gemm) -> Self {
+        let (node, kernel) = (network.node(gemm.node), &gemm.weights.tensor.shape()[2..]);
         let axis = |(position, &taps): (usize, &usize)| {
             let listed = |name, at: usize| node.ints(name).and_then(|values| values.get(at).copied());
             let [input, output] = [&node.inputs[0], &node.outputs[0]]

@@ -30,14 +30,14 @@ impl Measurements {
         feeds: impl Iterator<Item = Result<Feed>>,
         runner: &dyn Runner,
     ) -> Result<Self> {
-        let groups = place(network, &network.products.iter().collect_vec());
+        let groups = place(network, &network.gemms.iter().collect_vec());
         let (mut observed, mut excerpts) = (Vec::new(), BTreeMap::new());
         for group in &groups {
             for member in &group.members {
                 if member.origins[0].0 == member.name {
                     observed.push((key(member.name, group), Vec::new()));
                 }
-                let of_products = member.products.iter().map(|product| Window::of(network, product));
+                let of_products = member.gemms.iter().map(|gemm| Window::of(network, gemm));
                 for window in of_products.chain([Window::default()]) {
                     let excerpt = Excerpt::new(&window, member.channels.len());
                     excerpts.insert((key(member.name, group), window), (member, excerpt));

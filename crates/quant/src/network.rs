@@ -1,4 +1,4 @@
-//! A float model with what is known about its tensors, and the products in it that 8 bits could serve.
+//! A float model with what is known about its tensors, and the GEMMs in it that 8 bits could serve.
 
 use crate::weights::Weights;
 use anyhow::{Result, bail, ensure};
@@ -10,16 +10,16 @@ use truexec_onnx::{Model, Node};
 use truexec_tensor::{DType, Tensor};
 
 /// A matmul with fewer inputs or outputs than this does not fill one tensor-core instruction.
-const LEAST_FEATURES: usize = 16;
+const MIN_FEATURES: usize = 16;
 /// A group with fewer channels than this is bound by memory.
-const LEAST_GROUP_CHANNELS: usize = 8;
+const MIN_GROUP_CHANNELS: usize = 8;
 
 pub struct Network {
     pub model: Model,
     pub shapes: InputShapes,
     pub labels: Vec<String>,
     /// The convolutions and the matmuls with weights, in the model's order.
-    pub products: Vec<Product>,
+    pub gemms: Vec<Gemm>,
     /// Those that cannot be quantized, each with the reason.
     pub unfit: Vec<(usize, &'static str)>,
     tensors: BTreeMap<String, Facts>,
@@ -27,8 +27,8 @@ pub struct Network {
     readers: HashMap<String, Vec<usize>>,
 }
 
-/// A node that multiplies its first input by constant weights.
-pub struct Product {
+/// A matmul or a convolution, which is an implicit GEMM, of its first input with constant weights.
+pub struct Gemm {
     pub node: usize,
     pub weights: Weights,
     pub is_convolution: bool,
@@ -36,7 +36,7 @@ pub struct Product {
     pub too_small: Option<&'static str>,
 }
 
-/// The constant that is added to each of a product's outputs.
+/// The constant that is added to each of a GEMM's outputs.
 pub struct Bias {
     /// The node that adds it.
     pub node: usize,
@@ -60,7 +60,7 @@ impl Network {
             model: model.clone(),
             shapes: graph.inputs.iter().filter_map(|input| input_shape(&input.name)).collect(),
             labels: labels(&graph.nodes),
-            products: Vec::new(),
+            gemms: Vec::new(),
             unfit: Vec::new(),
             tensors,
             makers: HashMap::new(),
@@ -73,13 +73,13 @@ impl Network {
             node.reads().for_each(|name| network.readers.entry(name.into()).or_default().push(position));
         }
         for ((position, _), _) in live {
-            match network.product(position) {
-                Some(Ok(product)) => network.products.push(product),
+            match network.gemm(position) {
+                Some(Ok(gemm)) => network.gemms.push(gemm),
                 Some(Err(reason)) => network.unfit.push((position, reason)),
                 None => {}
             }
         }
-        if network.products.is_empty() {
+        if network.gemms.is_empty() {
             let why = network.unfit.first().map_or(
                 "the model's main graph has no convolution, and no matmul with weights".into(),
                 |(node, reason)| format!("node `{}` stays in float because {reason}", network.labels[*node]),
@@ -119,12 +119,12 @@ impl Network {
             || self.readers(name).iter().any(|&reader| self.node(reader).subgraphs().next().is_some())
     }
 
-    /// A product's bias, if it has one that can be changed. A node that could take one has zeros.
-    pub fn bias(&self, product: &Product) -> Option<Bias> {
-        let (own, outputs) = (self.node(product.node), product.weights.outputs());
+    /// A GEMM's bias, if it has one that can be changed. A node that could take one has zeros.
+    pub fn bias(&self, gemm: &Gemm) -> Option<Bias> {
+        let (own, outputs) = (self.node(gemm.node), gemm.weights.outputs());
         let is_one = |factor| own.float(factor).is_none_or(|factor| factor == 1.0);
         let (node, position) = match (own.op_type.as_str(), self.readers(&own.outputs[0])) {
-            ("Conv" | "ConvTranspose" | "Gemm", _) if is_one("alpha") && is_one("beta") => (product.node, 2),
+            ("Conv" | "ConvTranspose" | "Gemm", _) if is_one("alpha") && is_one("beta") => (gemm.node, 2),
             ("MatMul", &[sum]) if self.node(sum).is("Add") && !self.is_exposed(&own.outputs[0]) => {
                 (sum, usize::from(self.node(sum).inputs[0] == own.outputs[0]))
             }
@@ -157,7 +157,7 @@ impl Network {
         Some((tensor, is_transposed))
     }
 
-    fn product(&self, position: usize) -> Option<Result<Product, &'static str>> {
+    fn gemm(&self, position: usize) -> Option<Result<Gemm, &'static str>> {
         let node = self.node(position);
         let is_convolution = node.is("Conv") || node.is("ConvTranspose");
         (is_convolution || node.is("MatMul") || node.is("Gemm")).then_some(())?;
@@ -172,7 +172,7 @@ impl Network {
         Some(self.weighted(position, is_convolution))
     }
 
-    fn weighted(&self, position: usize, is_convolution: bool) -> Result<Product, &'static str> {
+    fn weighted(&self, position: usize, is_convolution: bool) -> Result<Gemm, &'static str> {
         let node = self.node(position);
         self.facts(&node.outputs[0]).ok_or("it follows a shape that depends on the data")?;
         self.activation(&node.inputs[0]).ok_or("its input is no tensor of 16-bit or 32-bit floats")?;
@@ -188,12 +188,12 @@ impl Network {
         let outputs_first = node.is("Conv") || node.int("transB") == Some(1);
         let weights = Weights::new(tensor, outputs_first != is_transposed, is_transposed, groups);
         let too_small = if is_convolution {
-            (groups > 1 && weights.inputs() / groups < LEAST_GROUP_CHANNELS)
+            (groups > 1 && weights.inputs() / groups < MIN_GROUP_CHANNELS)
                 .then_some("a depthwise convolution does not use tensor cores")
         } else {
-            (weights.inputs().min(weights.outputs()) < LEAST_FEATURES)
+            (weights.inputs().min(weights.outputs()) < MIN_FEATURES)
                 .then_some("it has fewer than 16 inputs or outputs")
         };
-        Ok(Product { node: position, weights, is_convolution, too_small })
+        Ok(Gemm { node: position, weights, is_convolution, too_small })
     }
 }

@@ -61,14 +61,14 @@ impl Format {
     }
 
     /// What the end of a range becomes.
-    pub(crate) fn greatest(self) -> f32 {
+    pub(crate) fn max(self) -> f32 {
         if self == Self::Int8 { 127.0 } else { 448.0 }
     }
 
     /// The number of this type that is nearest to `value`. Ties go to the even one.
     #[inline(always)]
     pub(crate) fn round(self, value: f32) -> f32 {
-        let value = value.clamp(-self.greatest(), self.greatest());
+        let value = value.clamp(-self.max(), self.max());
         let octave = f32::from_bits(value.to_bits() & f32::INFINITY.to_bits());
         let step = if self == Self::Int8 { 1.0 } else { greater(octave, 1.0 / 64.0) / 8.0 };
         // Beside this, `f32` has no digits below a step. Unlike `round_ties_even`, the sum is vectorized.
@@ -78,7 +78,7 @@ impl Format {
 
     /// The mean square of the error in rounding numbers near `value`, within a range of `range`.
     pub(crate) fn noise(self, value: f32, range: f32) -> f64 {
-        let unit = f64::from(range / self.greatest());
+        let unit = f64::from(range / self.max());
         let step = if self == Self::Int8 { unit } else { (f64::from(value) / 11.0).max(unit / 512.0) };
         (step * step / 12.0).min(f64::from(value).powi(2))
     }

@@ -4,7 +4,7 @@
 //! Between convolutions an activation is stored once: all its readers take the 8-bit copy, residual skips
 //! too, and it keeps its scale through the nodes that only move values, which then work on bytes.
 
-use crate::network::{Network, Product};
+use crate::network::{Gemm, Network};
 use itertools::Itertools;
 use std::collections::{BTreeMap, BTreeSet};
 use truexec_onnx::Node;
@@ -28,8 +28,8 @@ pub struct Member<'a> {
     pub channels: Vec<usize>,
     /// For each channel, the tensor and the channel that hold its values before any concatenation or split.
     pub origins: Vec<(&'a str, usize)>,
-    /// The quantized products that read it.
-    pub products: Vec<&'a Product>,
+    /// The quantized GEMMs that read it.
+    pub gemms: Vec<&'a Gemm>,
     /// The nodes that move its values into other members.
     pub movers: Vec<usize>,
     /// The other nodes that read the 8-bit copy.
@@ -41,9 +41,9 @@ impl Group<'_> {
         self.members.iter().filter(|member| member.is_source)
     }
 
-    /// Each quantized product, with the member that it reads.
-    pub fn products(&self) -> impl Iterator<Item = (&Product, &Member<'_>)> {
-        self.members.iter().flat_map(|member| member.products.iter().map(move |&product| (product, member)))
+    /// Each quantized GEMM, with the member that it reads.
+    pub fn gemms(&self) -> impl Iterator<Item = (&Gemm, &Member<'_>)> {
+        self.members.iter().flat_map(|member| member.gemms.iter().map(move |&gemm| (gemm, member)))
     }
 }
 
@@ -54,22 +54,22 @@ impl Member<'_> {
     }
 }
 
-/// The groups that quantizing the `chosen` products takes. Fewer products never need another source.
-pub fn place<'a>(network: &'a Network, chosen: &[&'a Product]) -> Vec<Group<'a>> {
-    let input = |product: &&'a Product| network.node(product.node).inputs[0].as_str();
+/// The groups that quantizing the `chosen` GEMMs takes. Fewer GEMMs never need another source.
+pub fn place<'a>(network: &'a Network, chosen: &[&'a Gemm]) -> Vec<Group<'a>> {
+    let input = |gemm: &&'a Gemm| network.node(gemm.node).inputs[0].as_str();
     let (convolutions, matmuls): (Vec<_>, Vec<_>) =
-        chosen.iter().copied().partition(|product| product.is_convolution);
+        chosen.iter().copied().partition(|gemm| gemm.is_convolution);
     let mut groups = image_groups(network, &convolutions, &leads_to(network, chosen));
     for name in matmuls.iter().map(input).unique() {
-        let products = matmuls.iter().copied().filter(|product| input(product) == name).collect_vec();
-        let channels = products[0].weights.inputs();
+        let gemms = matmuls.iter().copied().filter(|gemm| input(gemm) == name).collect_vec();
+        let channels = gemms[0].weights.inputs();
         let (origins, (movers, others)) = (own_channels(name, channels), Default::default());
         let member = Member {
             name,
             is_source: true,
             channels: (0..channels).collect(),
             origins,
-            products,
+            gemms,
             movers,
             others,
         };
@@ -78,15 +78,11 @@ pub fn place<'a>(network: &'a Network, chosen: &[&'a Product]) -> Vec<Group<'a>>
     groups
 }
 
-fn image_groups<'a>(
-    network: &'a Network,
-    convolutions: &[&'a Product],
-    feeds_product: &[bool],
-) -> Vec<Group<'a>> {
+fn image_groups<'a>(network: &'a Network, convolutions: &[&'a Gemm], feeds_gemm: &[bool]) -> Vec<Group<'a>> {
     let nodes = &network.model.graph.nodes;
     let mut wanted: BTreeSet<_> =
-        convolutions.iter().map(|product| nodes[product.node].inputs[0].as_str()).collect();
-    wanted.extend(skips(network, convolutions, feeds_product));
+        convolutions.iter().map(|gemm| nodes[gemm.node].inputs[0].as_str()).collect();
+    wanted.extend(skips(network, convolutions, feeds_gemm));
     let mut movers = BTreeSet::new();
     for (position, node) in nodes.iter().enumerate().rev() {
         let moved = moved_inputs(network, node);
@@ -96,34 +92,21 @@ fn image_groups<'a>(
         }
     }
 
-    let is_product = |node: usize| network.products.iter().any(|product| product.node == node);
+    let is_gemm = |node: usize| network.gemms.iter().any(|gemm| gemm.node == node);
     let member = |name: &'a str| {
         let is_source = network.maker(name).is_none_or(|maker| !movers.contains(&maker));
-        let products = convolutions
-            .iter()
-            .copied()
-            .filter(|product| nodes[product.node].inputs[0] == name)
-            .collect_vec();
+        let gemms =
+            convolutions.iter().copied().filter(|gemm| nodes[gemm.node].inputs[0] == name).collect_vec();
         let readers = network.readers(name).iter().copied().unique();
         let (moving, mut others): (Vec<_>, Vec<_>) = readers.partition(|reader| movers.contains(reader));
         others.retain(|&reader| {
             // What only leads to the outputs, such as a detector's decoding, keeps all its precision.
             let prefers_float =
-                !feeds_product[reader] || is_product(reader) || nodes[reader].subgraphs().next().is_some();
+                !feeds_gemm[reader] || is_gemm(reader) || nodes[reader].subgraphs().next().is_some();
             let reads_values = !nodes[reader].is("Shape") && !nodes[reader].is("Size");
-            reads_values
-                && !(is_source && prefers_float)
-                && products.iter().all(|product| product.node != reader)
+            reads_values && !(is_source && prefers_float) && gemms.iter().all(|gemm| gemm.node != reader)
         });
-        Member {
-            name,
-            is_source,
-            channels: Vec::new(),
-            origins: Vec::new(),
-            products,
-            movers: moving,
-            others,
-        }
+        Member { name, is_source, channels: Vec::new(), origins: Vec::new(), gemms, movers: moving, others }
     };
     let group = |names: Vec<&'a str>| {
         let members = names.into_iter().sorted_by_key(|name| network.maker(name)).map(member).collect();
@@ -207,10 +190,10 @@ fn moved_inputs<'a>(network: &Network, node: &'a Node) -> &'a [String] {
     if is_free { moved } else { &[] }
 }
 
-/// For each node, whether one of `products` depends on its values.
-fn leads_to(network: &Network, products: &[&Product]) -> Vec<bool> {
+/// For each node, whether one of `gemms` depends on its values.
+fn leads_to(network: &Network, gemms: &[&Gemm]) -> Vec<bool> {
     let mut leads = vec![false; network.labels.len()];
-    products.iter().for_each(|product| leads[product.node] = true);
+    gemms.iter().for_each(|gemm| leads[gemm.node] = true);
     for position in (0..leads.len()).rev() {
         let floats =
             network.node(position).outputs.iter().filter(|output| network.activation(output).is_some());
@@ -220,19 +203,19 @@ fn leads_to(network: &Network, products: &[&Product]) -> Vec<bool> {
 }
 
 /// The operand that each residual sum has to load: the sum itself is done by the convolution that runs last.
-fn skips<'a>(network: &'a Network, convolutions: &[&Product], feeds_product: &[bool]) -> Vec<&'a str> {
-    let (mut skips, mut last_product) = (Vec::new(), Vec::<Option<usize>>::new());
+fn skips<'a>(network: &'a Network, convolutions: &[&Gemm], feeds_gemm: &[bool]) -> Vec<&'a str> {
+    let (mut skips, mut last_gemm) = (Vec::new(), Vec::<Option<usize>>::new());
     for (position, node) in network.model.graph.nodes.iter().enumerate() {
         let last_before = |name: &str| {
-            last_product.get(network.maker(name).filter(|_| network.activation(name).is_some())?).copied()?
+            last_gemm.get(network.maker(name).filter(|_| network.activation(name).is_some())?).copied()?
         };
-        if let ([a, b], true) = (&node.inputs[..], node.is("Add") && feeds_product[position]) {
+        if let ([a, b], true) = (&node.inputs[..], node.is("Add") && feeds_gemm[position]) {
             let (skip, branch) = if last_before(a) < last_before(b) { (a, b) } else { (b, a) };
             let shapes =
                 network.activation(skip).zip(network.activation(branch)).map(|(a, b)| (&a.shape, &b.shape));
-            let is_like_result = |product: &&Product| {
-                let result = network.facts(&network.node(product.node).outputs[0]);
-                Some(product.node) == last_before(branch)
+            let is_like_result = |gemm: &&Gemm| {
+                let result = network.facts(&network.node(gemm.node).outputs[0]);
+                Some(gemm.node) == last_before(branch)
                     && shapes.zip(result).is_some_and(|((a, b), result)| a == b && *a == result.shape)
             };
             if last_before(skip) != last_before(branch) && convolutions.iter().any(is_like_result) {
@@ -240,7 +223,7 @@ fn skips<'a>(network: &'a Network, convolutions: &[&Product], feeds_product: &[b
             }
         }
         let is_heavy = ["Conv", "ConvTranspose", "Gemm", "MatMul"].iter().any(|operator| node.is(operator));
-        last_product.push(if is_heavy { Some(position) } else { node.reads().filter_map(last_before).max() });
+        last_gemm.push(if is_heavy { Some(position) } else { node.reads().filter_map(last_before).max() });
     }
     skips
 }

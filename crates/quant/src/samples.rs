@@ -24,7 +24,7 @@ pub struct Samples {
     notes: Vec<String>,
 }
 
-/// The least and the greatest value that the samples gave an input.
+/// The min and the max value that the samples gave an input.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the names are the documentation")]

@@ -18,13 +18,13 @@ const STRENGTHS: [f32; 5] = [0.5, 0.6, 0.7, 0.8, 0.9];
 /// Smoothing costs a multiplication at run time, so it must cut the squared error to this share.
 const WORTHWHILE: f64 = 0.7;
 /// It must also save this much of a reader's variance, which is what rounding costs a well-behaved layer.
-const LEAST_SAVING: f64 = 3e-4;
+const MIN_SAVING: f64 = 3e-4;
 /// A channel that the samples left almost idle may wake up, so none counts as less than this share of the median.
 const QUIETEST: f32 = 0.25;
 
 /// How a group's activations become 8-bit numbers.
 pub struct Scales {
-    /// The magnitude, after smoothing, that becomes the greatest 8-bit number.
+    /// The magnitude, after smoothing, that becomes the max 8-bit number.
     pub range: f32,
     /// What each channel is divided by, and the weights that read it are multiplied by.
     pub factors: Vec<f32>,
@@ -38,7 +38,7 @@ impl Scales {
     }
 }
 
-/// A quantized product that reads the group.
+/// A quantized GEMM that reads the group.
 struct Reader<'a> {
     member: &'a Member<'a>,
     matrix: Matrix<'a>,
@@ -76,13 +76,12 @@ pub fn choose(
     let plain = tried(plain)?;
     // Weights that several nodes share would have to be stored again for each.
     let shares_weights =
-        group.products().any(|(product, _)| network.readers(&network.node(product.node).inputs[1]).len() > 1);
+        group.gemms().any(|(gemm, _)| network.readers(&network.node(gemm.node).inputs[1]).len() > 1);
     if options.smoothing == Smoothing::Off || options.format != Format::Int8 || shares_weights {
         return Ok(plain);
     }
     let maxima = chooser.maxima(group);
-    let worthwhile =
-        (WORTHWHILE * estimate).min(estimate - LEAST_SAVING * chooser.readers.len().max(1) as f64);
+    let worthwhile = (WORTHWHILE * estimate).min(estimate - MIN_SAVING * chooser.readers.len().max(1) as f64);
     let candidates = STRENGTHS.into_iter().map(|strength| smoothed(&maxima, strength));
     for (scales, _) in
         candidates.filter(|(_, error)| *error < worthwhile).sorted_by(|a, b| a.1.total_cmp(&b.1))
@@ -95,7 +94,7 @@ pub fn choose(
     Ok(plain)
 }
 
-/// SmoothQuant's factors, from each channel's greatest activation and greatest weight, with a median of one.
+/// SmoothQuant's factors, from each channel's max activation and max weight, with a median of one.
 fn factors((activations, weights): &(Vec<f32>, Vec<f32>), strength: f32, dtype: DType) -> Vec<f32> {
     let factor = |(activation, weight): (&f32, &f32)| activation.powf(strength) / weight.powf(1.0 - strength);
     let factors = activations.iter().zip(weights).map(factor).collect_vec();
@@ -124,10 +123,10 @@ impl<'a> Chooser<'a> {
             signal
         };
         let mut readers = Vec::new();
-        for (product, member) in group.products() {
-            let matrix = product.weights.matrix()?;
+        for (gemm, member) in group.gemms() {
+            let matrix = gemm.weights.matrix()?;
             let signal = read(member, &matrix.input_energies());
-            readers.push(Reader { member, matrix, taps: product.weights.taps(), signal });
+            readers.push(Reader { member, matrix, taps: gemm.weights.taps(), signal });
         }
         for member in group.members.iter().filter(|member| !member.others.is_empty()) {
             read(member, &vec![1.0; member.channels.len()]);
@@ -140,7 +139,7 @@ impl<'a> Chooser<'a> {
         Ok(Self { options, channels, readers, powers, importance })
     }
 
-    /// Each channel's greatest activation and greatest weight.
+    /// Each channel's max activation and max weight.
     fn maxima(&self, group: &Group) -> (Vec<f32>, Vec<f32>) {
         let mut weights = vec![0.0; self.channels.len()];
         for reader in &self.readers {
@@ -156,7 +155,7 @@ impl<'a> Chooser<'a> {
             };
             group.sources().flat_map(of_source).collect()
         };
-        (floored(self.channels.iter().map(|channel| channel.greatest).collect()), floored(weights))
+        (floored(self.channels.iter().map(|channel| channel.amax).collect()), floored(weights))
     }
 
     /// The scales that go with `factors`, and the squared error of the readers over their variance.

@@ -54,17 +54,17 @@ impl Calibration {
         let (mut emitter, mut layers) = (Emitter::new(network, options.format), Vec::new());
         let switches = emitter.fresh("switches");
         for (group, (scales, weights)) in groups.iter().zip(self.solve(&groups, options)?) {
-            for ((product, member), (rounded, _)) in group.products().zip(weights) {
-                let mut twin = network.node(product.node).clone();
+            for ((gemm, member), (rounded, _)) in group.gemms().zip(weights) {
+                let mut twin = network.node(gemm.node).clone();
                 twin.inputs[0] = emitter.round_trip(group, member, &scales, true)?;
-                twin.inputs[1] = emitter.dequantized(product, rounded, scales.strength.is_some())?;
+                twin.inputs[1] = emitter.dequantized(gemm, rounded, scales.strength.is_some())?;
                 let (result, exact) = (twin.outputs[0].clone(), emitter.fresh("exact"));
-                emitter.model.graph.nodes[product.node].outputs[0].clone_from(&exact);
+                emitter.model.graph.nodes[gemm.node].outputs[0].clone_from(&exact);
                 let quantized = emitter.add(twin);
                 let position = emitter.initializer("layer", Tensor::scalar(DType::I64, layers.len() as i64));
                 let is_on = emitter.add(Node::new("Gather", [&switches, &position], ["is_on"]));
                 emitter.model.graph.nodes.push(Node::new("Where", [is_on, quantized, exact], [result]));
-                layers.push(network.labels[product.node].clone());
+                layers.push(network.labels[gemm.node].clone());
             }
         }
         emitter.model.graph.inputs.push(ValueInfo::new(&switches, DType::Bool, [layers.len()]));

@@ -10,7 +10,7 @@ use truexec_tensor::Tensor;
 
 /// A magnitude's bin is its exponent and the first four bits of its mantissa.
 const DROPPED_BITS: u32 = 19;
-/// Sixteen octaves, up to the greatest magnitude. The first bin also holds all that is smaller.
+/// Sixteen octaves, up to the max magnitude. The first bin also holds all that is smaller.
 const BINS: usize = 256;
 /// The channels that one thread takes at a time where they lie side by side.
 const STRIP: usize = 64;
@@ -19,8 +19,8 @@ fn bin(magnitude: f32) -> usize {
     (magnitude.to_bits() >> DROPPED_BITS) as usize
 }
 
-fn first_bin(greatest: f32) -> usize {
-    (bin(greatest) + 1).saturating_sub(BINS)
+fn first_bin(amax: f32) -> usize {
+    (bin(amax) + 1).saturating_sub(BINS)
 }
 
 fn lower_edge(bin: usize) -> f32 {
@@ -30,8 +30,8 @@ fn lower_edge(bin: usize) -> f32 {
 /// The values seen in one channel of an activation.
 #[derive(Clone)]
 pub struct Channel {
-    /// The greatest magnitude.
-    pub greatest: f32,
+    /// The max magnitude.
+    pub amax: f32,
     count: f64,
     sum: f64,
     squares: f64,
@@ -39,7 +39,7 @@ pub struct Channel {
 }
 
 impl Channel {
-    const EMPTY: Self = Self { greatest: 0.0, count: 0.0, sum: 0.0, squares: 0.0, bins: [0; BINS] };
+    const EMPTY: Self = Self { amax: 0.0, count: 0.0, sum: 0.0, squares: 0.0, bins: [0; BINS] };
 
     pub fn mean(&self) -> f64 {
         self.sum / self.count
@@ -50,9 +50,9 @@ impl Channel {
     }
 
     fn add(&mut self, values: &[f32]) {
-        let greatest = values.iter().fold(self.greatest, |greatest, value| greater(greatest, value.abs()));
-        let first = first_bin(greatest);
-        let outgrown = (first - first_bin(self.greatest)).min(BINS - 1);
+        let amax = values.iter().fold(self.amax, |amax, value| greater(amax, value.abs()));
+        let first = first_bin(amax);
+        let outgrown = (first - first_bin(self.amax)).min(BINS - 1);
         if outgrown > 0 {
             self.bins[outgrown] = self.bins[..=outgrown].iter().sum();
             self.bins[..outgrown].fill(0);
@@ -63,8 +63,8 @@ impl Channel {
             self.bins[bin(value.abs()).saturating_sub(first) % BINS] += 1;
             (sum, squares) = (sum + f64::from(value), squares + f64::from(value).powi(2));
         }
-        (self.greatest, self.count, self.sum, self.squares) =
-            (greatest, self.count + values.len() as f64, sum, squares);
+        (self.amax, self.count, self.sum, self.squares) =
+            (amax, self.count + values.len() as f64, sum, squares);
     }
 }
 
@@ -102,7 +102,7 @@ pub fn observe(channels: &mut Vec<Channel>, tensor: &Tensor, is_image: bool) -> 
 
 /// The distribution of the magnitudes of several channels.
 pub struct Histogram {
-    pub greatest: f32,
+    pub amax: f32,
     masses: [f64; BINS],
 }
 
@@ -117,28 +117,25 @@ pub struct Bin {
 impl Histogram {
     /// Each channel is divided by its factor, and its values together weigh its weight.
     pub fn new(channels: &[&Channel], factors: &[f32], weights: &[f64]) -> Self {
-        let greatest = channels
-            .iter()
-            .zip(factors)
-            .map(|(channel, factor)| channel.greatest / factor)
-            .fold(0.0, greater);
-        let (mut masses, first) = ([0.0; BINS], first_bin(greatest));
+        let amax =
+            channels.iter().zip(factors).map(|(channel, factor)| channel.amax / factor).fold(0.0, greater);
+        let (mut masses, first) = ([0.0; BINS], first_bin(amax));
         for (channel, factor, weight) in itertools::izip!(channels, factors, weights) {
             let (share, inverse) = (weight / channel.count, 0.5 / factor);
             masses[0] += channel.bins[0] as f64 * share;
-            let bins = (first_bin(channel.greatest)..).zip(&channel.bins).skip(1);
+            let bins = (first_bin(channel.amax)..).zip(&channel.bins).skip(1);
             for (own, &count) in bins.filter(|(_, count)| **count > 0) {
-                let middle = (lower_edge(own) + lower_edge(own + 1).min(channel.greatest)) * inverse;
+                let middle = (lower_edge(own) + lower_edge(own + 1).min(channel.amax)) * inverse;
                 masses[bin(middle).saturating_sub(first).min(BINS - 1)] += count as f64 * share;
             }
         }
-        Self { greatest, masses }
+        Self { amax, masses }
     }
 
     /// The bins in rising order, without the first, whose values are zero or as good as zero.
     pub fn bins(&self) -> impl DoubleEndedIterator<Item = Bin> + Clone {
-        let first = first_bin(self.greatest);
-        let edge = move |position| lower_edge(first + position).min(self.greatest);
+        let first = first_bin(self.amax);
+        let edge = move |position| lower_edge(first + position).min(self.amax);
         (1..BINS).map(move |at| Bin { low: edge(at), high: edge(at + 1), mass: self.masses[at] })
     }
 

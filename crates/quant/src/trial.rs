@@ -2,7 +2,7 @@
 
 use crate::excerpt::{Excerpt, Window};
 use crate::measurements::Measurements;
-use crate::network::{Network, Product};
+use crate::network::{Gemm, Network};
 use crate::placement::{Group, Member};
 use crate::scales::Scales;
 use crate::weights::{Matrix, Rounded, Weights, scale_for};
@@ -43,17 +43,17 @@ impl Input<'_> {
     }
 }
 
-/// A product, with a few of its outputs in float.
+/// A GEMM, with a few of its outputs in float.
 pub struct Trial<'a> {
     input: Input<'a>,
-    /// The mean patch, if the product has a bias to correct.
+    /// The mean patch, if the GEMM has a bias to correct.
     mean: Option<Vec<f32>>,
     weights: Weights,
     exact: Vec<f32>,
 }
 
 impl Trial<'_> {
-    /// What rounding adds to each of the product's outputs on average, if it has a bias to take that from.
+    /// What rounding adds to each of the GEMM's outputs on average, if it has a bias to take that from.
     pub fn shift(&self, matrix: &Matrix, rounded: &Rounded, scales: &Scales) -> Result<Option<Vec<f32>>> {
         let Some(mean) = &self.mean else { return Ok(None) };
         let smoothed = izip!(mean, self.input.factors(scales)).map(|(mean, factor)| mean / factor);
@@ -68,7 +68,7 @@ impl Trial<'_> {
         let narrow = matrix.apply_rounded(&rounded, &self.input.rounded(scales))?;
         let error = |shift: Vec<f32>| {
             let corrected = izip!(&narrow, shift.iter().cycle()).map(|(value, shift)| value - shift);
-            relative_error(corrected, &self.exact, shift.len())
+            error_over_variance(corrected, &self.exact, shift.len())
         };
         let plain = error(vec![0.0; self.weights.outputs()]);
         let corrected = self.shift(&matrix, &rounded, scales)?.map(error).filter(|&error| error < plain);
@@ -80,14 +80,14 @@ impl Trial<'_> {
 pub struct Outcome {
     /// The sum of the readers' squared errors, each over the variance of its outputs.
     pub error: f64,
-    /// For each product, whether a corrected bias lowered its error.
+    /// For each GEMM, whether a corrected bias lowered its error.
     pub corrections: Vec<bool>,
 }
 
 /// All that read a group.
 pub struct Trials<'a> {
-    /// In the order of [`Group::products`].
-    pub products: Vec<Trial<'a>>,
+    /// In the order of [`Group::gemms`].
+    pub gemms: Vec<Trial<'a>>,
     /// The members that other nodes read, such as a residual sum.
     others: Vec<Input<'a>>,
 }
@@ -106,17 +106,17 @@ impl<'a> Trials<'a> {
             dtype: network.facts(member.name).map_or(DType::F32, |facts| facts.dtype),
             format: options.format,
         };
-        let trial = |(product, member): (&Product, &'a Member)| {
-            let input = input(member, Window::of(network, product), product.weights.taps());
-            let mean = (options.corrects_bias && network.bias(product).is_some())
+        let trial = |(gemm, member): (&Gemm, &'a Member)| {
+            let input = input(member, Window::of(network, gemm), gemm.weights.taps());
+            let mean = (options.corrects_bias && network.bias(gemm).is_some())
                 .then(|| input.excerpt.mean_patch(&measurements.means(group, member)));
-            let weights = product.weights.thinned(OUTPUTS)?;
+            let weights = gemm.weights.thinned(OUTPUTS)?;
             let exact = weights.matrix()?.apply(&input.excerpt.patches);
             anyhow::Ok(Trial { input, mean, weights, exact })
         };
         let others = group.members.iter().filter(|member| !member.others.is_empty());
         Ok(Self {
-            products: group.products().map(trial).try_collect()?,
+            gemms: group.gemms().map(trial).try_collect()?,
             others: others.map(|member| input(member, Window::default(), 1)).collect(),
         })
     }
@@ -126,16 +126,16 @@ impl<'a> Trials<'a> {
             let factors = input.factors(scales);
             let restored =
                 izip!(input.rounded(scales), factors.iter().cycle()).map(|(value, factor)| value * factor);
-            relative_error(restored, &input.excerpt.patches, factors.len())
+            error_over_variance(restored, &input.excerpt.patches, factors.len())
         };
         let (errors, corrections): (Vec<_>, _) =
-            self.products.iter().map(|trial| trial.run(scales)).collect::<Result<_>>()?;
+            self.gemms.iter().map(|trial| trial.run(scales)).collect::<Result<_>>()?;
         Ok(Outcome { error: errors.into_iter().chain(self.others.iter().map(of_other)).sum(), corrections })
     }
 }
 
 /// The squared error of `values` over the variance of `exact`, whose rows have `width` channels.
-fn relative_error(values: impl Iterator<Item = f32>, exact: &[f32], width: usize) -> f64 {
+fn error_over_variance(values: impl Iterator<Item = f32>, exact: &[f32], width: usize) -> f64 {
     let (mut error, mut squares, mut sums) = (0.0, 0.0, vec![0.0; width]);
     for (value, &exact, channel) in izip!(values, exact, (0..width).cycle()) {
         error += f64::from(value - exact).powi(2);

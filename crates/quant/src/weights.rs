@@ -1,4 +1,4 @@
-//! The weights of a product, seen by input and by output channel, however they are stored.
+//! The weights of a GEMM, seen by input and by output channel, however they are stored.
 
 use crate::Format;
 use anyhow::Result;
@@ -58,7 +58,8 @@ impl Weights {
         if self.is_transposed { transposed(&rounded.data) } else { Ok(rounded.data.clone()) }
     }
 
-    /// The weights of about `count` evenly spread outputs, and of equally many from each group.
+    /// The weights of about `count` evenly spread outputs, and of equally many from each group. They are
+    /// in FP32, since each trial of them would otherwise convert them anew.
     pub fn thinned(&self, count: usize) -> Result<Self> {
         let (inputs, outputs) = (self.inputs() / self.groups, self.outputs());
         let count = count.next_multiple_of(self.groups).min(outputs);
@@ -69,7 +70,12 @@ impl Weights {
             bytes.extend_from_slice(&self.tensor.bytes()[at * run..][..run]);
         }
         let tensor = Tensor::from_bytes(self.tensor.dtype(), [count, inputs, self.taps()], bytes)?;
-        Ok(Self::new(tensor, true, false, self.groups))
+        Ok(Self {
+            tensor: truexec_cpu::cast(&tensor, DType::F32)?,
+            outputs_first: true,
+            is_transposed: false,
+            ..*self
+        })
     }
 
     pub fn matrix(&self) -> Result<Matrix<'_>> {
@@ -88,9 +94,9 @@ pub fn greater(a: f32, b: f32) -> f32 {
 
 /// The scale that maps `range` to the end of `format`, as a positive number that `dtype` holds.
 pub fn scale_for(range: f32, format: Format, dtype: DType) -> f32 {
-    let least = if dtype == DType::F16 { 2f32.powi(-24) } else { 1e-30 };
-    let scale = if range > 0.0 { range } else { 1.0 } / format.greatest();
-    representable(scale.max(least), dtype)
+    let min = if dtype == DType::F16 { 2f32.powi(-24) } else { 1e-30 };
+    let scale = if range > 0.0 { range } else { 1.0 } / format.max();
+    representable(scale.max(min), dtype)
 }
 
 /// The number of `dtype` that is nearest to `value`.
@@ -103,7 +109,7 @@ impl Matrix<'_> {
         self.values.iter().fold(true, |all, value| all & value.is_finite())
     }
 
-    /// For each input, its greatest weight.
+    /// For each input, its max weight.
     pub fn input_maxima(&self) -> Vec<f32> {
         self.fold(false, &vec![1.0; self.weights.outputs()], |weight, _| weight.abs(), greater)
     }
@@ -113,7 +119,7 @@ impl Matrix<'_> {
         self.fold(false, &vec![1.0; self.weights.outputs()], |weight, _| weight * weight, |a, b| a + b)
     }
 
-    /// For each output, its greatest weight once each input's are multiplied by its factor.
+    /// For each output, its max weight once each input's are multiplied by its factor.
     pub fn output_maxima(&self, factors: &[f32]) -> Vec<f32> {
         self.fold(true, factors, |weight, factor| weight.abs() * factor, greater)
     }

@@ -38,7 +38,7 @@ pub struct KernelTime {
     pub ms: f64,
     /// Its mean time.
     pub mean_ms: Option<f64>,
-    /// Its least possible time over its real time. Above 1, its data came from the cache.
+    /// Its roofline time over its real time. Above 1, its data came from the cache.
     pub roofline_share: Option<f64>,
     /// The limit that `roofline_share` refers to.
     pub bound: Option<Bound>,

@@ -105,7 +105,7 @@ pub struct PrecisionSummary {
     pub time_share: BTreeMap<Precision, f64>,
     /// The 8-bit scales were invented: the timings hold, the outputs do not.
     pub synthetic_scales: bool,
-    /// From trtexec's files, which give no FLOPs: the share of the product layers in each precision.
+    /// From trtexec's files, which give no FLOPs: the share of the GEMM layers in each precision.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub layers_share: BTreeMap<Precision, f64>,
     /// From trtexec's log: its first warnings that work runs wider than was asked.

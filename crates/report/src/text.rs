@@ -8,7 +8,7 @@ use encoding_rs::{UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 /// A dump of a tensor's values can be a line of any length. Nothing of interest is this long.
-const LONGEST_LINE: usize = 1 << 20;
+const MAX_LINE_BYTES: usize = 1 << 20;
 
 /// The same text in UTF-8. PowerShell's `>` writes UTF-16, and Notepad a byte-order mark.
 pub(crate) fn decoded(mut source: impl Read) -> io::Result<impl BufRead> {
@@ -31,7 +31,7 @@ pub(crate) fn for_each_line(mut source: impl BufRead, mut visit: impl FnMut(&str
         let available = source.fill_buf()?;
         let (is_last, end) = (available.is_empty(), memchr::memchr2(b'\n', b'\r', available));
         let length = end.unwrap_or(available.len());
-        line.extend_from_slice(&available[..length.min(LONGEST_LINE - line.len())]);
+        line.extend_from_slice(&available[..length.min(MAX_LINE_BYTES - line.len())]);
         source.consume(length + usize::from(end.is_some()));
         if (is_last || end.is_some()) && !line.is_empty() {
             visit(&plain(&line));

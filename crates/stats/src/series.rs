@@ -5,7 +5,7 @@ use statrs::distribution::{ContinuousCDF, StudentsT};
 /// Few and long batches, so that each outlasts the correlation. Student's t pays for their small number.
 const BATCHES: usize = 8;
 /// The fewest samples whose range holds the median with 95% confidence.
-const FEWEST_FOR_INTERVAL: usize = 6;
+const MIN_SAMPLES_FOR_INTERVAL: usize = 6;
 const NORMAL_97_5: f64 = 1.959_963_984_540_054;
 
 /// A 95% confidence interval.
@@ -87,7 +87,7 @@ impl<'a> Series<'a> {
     /// shares off the sorted samples. Shares are bounded, so heavy tails cannot disturb it.
     pub fn interval(&self, fraction: f64) -> Option<Interval> {
         let count = self.values.len();
-        if count < samples_needed(fraction).max(FEWEST_FOR_INTERVAL) {
+        if count < samples_needed(fraction).max(MIN_SAMPLES_FOR_INTERVAL) {
             return None;
         }
         let independent = NORMAL_97_5 * (fraction * (1.0 - fraction) / count as f64).sqrt();

@@ -13,7 +13,7 @@ const OUTLIER_EXCESS: f64 = 0.10;
 const SMALLEST_MODE: f64 = 0.05;
 const MODE_SEPARATION: f64 = 0.05;
 const SMALLEST_DRIFT: f64 = 0.03;
-const FEWEST_FOR_SHAPE: usize = 40;
+const MIN_SAMPLES_FOR_SHAPE: usize = 40;
 
 /// Two groups of samples with a valley between them.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -57,7 +57,7 @@ impl Series<'_> {
     /// The two modes, if the samples fall into two distinct groups.
     pub fn modes(&self) -> Option<Modes> {
         let count = self.sorted.len();
-        if count < FEWEST_FOR_SHAPE || self.min() <= 0.0 {
+        if count < MIN_SAMPLES_FOR_SHAPE || self.min() <= 0.0 {
             return None;
         }
         let smallest = ((SMALLEST_MODE * count as f64).ceil() as usize).max(5);
@@ -86,7 +86,7 @@ impl Series<'_> {
     /// The drift, if the run ends clearly faster or slower than it began.
     pub fn drift(&self) -> Option<Drift> {
         let count = self.values.len();
-        if count < FEWEST_FOR_SHAPE {
+        if count < MIN_SAMPLES_FOR_SHAPE {
             return None;
         }
         let first = Series::new(&self.values[..count / 5])?;

@@ -1,7 +1,7 @@
 //! `truexec quantize`: a float model becomes a standard Q/DQ model.
 
 use crate::Status;
-use crate::console::{WrongUsage, note, print_lines};
+use crate::console::{MAX_NAMED, WrongUsage, note, print_lines};
 use crate::open::{DeviceArgs, ShapeArgs};
 use crate::results::{check_output, check_targets, sources};
 use crate::rewriting::RewriteArgs;
@@ -14,9 +14,6 @@ use truexec_build::{Calibrated, Options, Sources, calibrate, coverage, format_of
 use truexec_engine::Precision;
 use truexec_quant::Layer;
 use truexec_report::some_of;
-
-/// How many of the nodes that stay in float for one reason are named.
-const MAX_NAMED: usize = 3;
 
 #[derive(Args)]
 pub struct Arguments {

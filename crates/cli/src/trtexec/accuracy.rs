@@ -36,7 +36,7 @@ pub fn passes(line: &Line, engine: &Engine, bench: &Bench) -> Result<bool> {
         let others: Vec<_> = bench
             .inputs()
             .iter()
-            .filter(|usual| inputs.iter().all(|given| given.0 != usual.0))
+            .filter(|first| inputs.iter().all(|given| given.0 != first.0))
             .cloned()
             .collect();
         inputs.extend(others);

@@ -60,20 +60,13 @@ mod tests {
         expect_test::expect_file![path].assert_eq(&format!("{prose}{MARKER}{}", tables()));
     }
 
+    /// That each honoured flag has its effect is shown by `tests/commands/test_trtexec_flags.py`.
     #[test]
-    fn every_flag_is_listed_once_and_every_honoured_one_is_read() {
+    fn every_flag_is_listed_once() {
         let names = || flags::all().flat_map(|(_, flags)| flags.names());
         assert_eq!(names().duplicates().collect_vec(), [""; 0]);
         let mentioned =
             GROUPS.iter().flat_map(|(_, members)| members.split(' ')).chain(ONLY_IN_11.split_whitespace());
         assert_eq!(mentioned.filter(|name| flags::find(name).is_none()).collect_vec(), [""; 0]);
-
-        let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src/trtexec")).unwrap();
-        let files = folder.map(|entry| entry.unwrap().path()).filter(|path| !path.ends_with("flags.rs"));
-        let code = files.map(|path| std::fs::read_to_string(path).unwrap()).join("");
-        let honoured = flags::all()
-            .filter(|(_, flags)| flags.2 == Effect::Honoured)
-            .flat_map(|(_, flags)| flags.names());
-        assert_eq!(honoured.filter(|name| !code.contains(&format!("\"{name}\""))).collect_vec(), [""; 0]);
     }
 }

@@ -17,9 +17,17 @@ pub(super) struct Cause {
     pub(super) advice: &'static str,
 }
 
-/// Explains why the `slow` iterations took `slow_ms` where the `usual` ones took `usual_ms`.
-pub(super) fn attribute(report: &Report, slow: (&[usize], f64), usual: (&[usize], f64)) -> Cause {
-    let ((slow, slow_ms), (usual, usual_ms)) = (slow, usual);
+/// Some of a run's iterations.
+#[derive(Clone, Copy)]
+pub(super) struct Iterations<'a> {
+    pub(super) positions: &'a [usize],
+    pub(super) typical_ms: f64,
+}
+
+/// Explains why the `slow` iterations took longer than the `usual` ones.
+pub(super) fn attribute(report: &Report, slow: Iterations, usual: Iterations) -> Cause {
+    let (slow_ms, usual_ms, slow, usual) =
+        (slow.typical_ms, usual.typical_ms, slow.positions, usual.positions);
     let contrast = |figure: &dyn Fn(usize) -> Option<f64>| {
         let typical = |positions: &[usize]| median(positions.iter().filter_map(|&position| figure(position)));
         typical(slow).zip(typical(usual))

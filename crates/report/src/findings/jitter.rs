@@ -2,7 +2,7 @@
 
 use truexec_stats::{Series, median, period, samples_needed};
 
-use super::cause::{Cause, attribute};
+use super::cause::{Cause, Iterations, attribute};
 use super::{Code, Finding};
 use crate::report::Report;
 use crate::words::{self, count, milliseconds, percent};
@@ -37,7 +37,11 @@ pub(super) fn bimodal(report: &Report) -> Option<Finding> {
             milliseconds(modes.fast)
         ),
         rhythm(report, &slow),
-        attribute(report, (&slow, modes.slow), (&others(&slow, times.len()), modes.fast)),
+        attribute(
+            report,
+            Iterations { positions: &slow, typical_ms: modes.slow },
+            Iterations { positions: &others(&slow, times.len()), typical_ms: modes.fast },
+        ),
     ))
 }
 
@@ -56,7 +60,7 @@ pub(super) fn outliers(report: &Report) -> Option<Finding> {
 fn long_tail(report: &Report) -> Option<Finding> {
     let compute = report.compute_ms.as_ref().filter(|_| !report.samples.are_requests())?;
     let (usual_ms, slowest_ms) = (compute.median, compute.max?);
-    let exceeds = |ms: f64, least_ms: f64| ms - usual_ms >= least_ms.max(0.2 * usual_ms);
+    let exceeds = |ms: f64, min_ms: f64| ms - usual_ms >= min_ms.max(0.2 * usual_ms);
     let is_long = compute.p99.is_some_and(|p99| exceeds(p99, NOTICEABLE_MS)) || exceeds(slowest_ms, LONG_MS);
     let tail = compute.p99.map_or(String::new(), |p99| format!("The p99 is {}. ", milliseconds(p99)));
     (is_long && bimodal(report).is_none()).then(|| {
@@ -99,7 +103,11 @@ fn outliers_in(report: &Report, times: &[f64], noun: &str) -> Option<Finding> {
             milliseconds(usual_ms)
         ),
         format!("The slowest took {}. {}", milliseconds(series.max()), rhythm(report, &slow)),
-        attribute(report, (&slow, slow_ms), (&others(&slow, times.len()), usual_ms)),
+        attribute(
+            report,
+            Iterations { positions: &slow, typical_ms: slow_ms },
+            Iterations { positions: &others(&slow, times.len()), typical_ms: usual_ms },
+        ),
     ))
 }
 
@@ -109,13 +117,15 @@ pub(super) fn drift(report: &Report) -> Option<Finding> {
         Series::new(times)?.drift().filter(|drift| (drift.last - drift.first).abs() >= NOTICEABLE_MS)?;
     let fifth = times.len() / 5;
     let [first, last] = [0, times.len() - fifth].map(|start| Vec::from_iter(start..start + fifth));
-    let (first, last) = ((&first[..], drift.first), (&last[..], drift.last));
+    let first = Iterations { positions: &first, typical_ms: drift.first };
+    let last = Iterations { positions: &last, typical_ms: drift.last };
     let (direction, mut cause) = match drift.last > drift.first {
         true => ("slower", attribute(report, last, first)),
         false => ("faster", attribute(report, first, last)),
     };
     if drift.last < drift.first {
-        cause.advice = "The run may not have warmed up: try a longer --warm-up.";
+        cause.advice =
+            "The run may not have warmed up: try a longer one, with bench's --warm-up or trtexec's --warmUp.";
     }
     Some(finding(
         Code::Drift,

@@ -103,7 +103,7 @@ pub(super) fn transfer_bound(report: &Report) -> Option<Finding> {
                 milliseconds(copy_out)
             ),
             "Move fewer bytes (uint8 or FP16 inputs, outputs reduced in the model), or keep the data on the \
-             GPU; --no-transfers measures that.",
+             GPU; bench's --no-transfers and trtexec's --noDataTransfers measure that.",
         )
     })
 }

@@ -65,7 +65,7 @@ pub(super) fn fallback(report: &Report) -> Option<Finding> {
         Code::PrecisionFallback,
         format!("{} of the {measure} ran wider than the {requested} asked for.", percent(wider)),
         evidence,
-        "Remove what keeps those nodes wide. A profile shows what each costs.",
+        "Remove what keeps those nodes in a wider precision. A profile shows what each costs.",
     ))
 }
 

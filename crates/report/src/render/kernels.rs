@@ -109,8 +109,8 @@ fn gap(profile: &Profile) -> String {
 }
 
 fn roofline(roofline: &Roofline) -> String {
-    let products = roofline.flops_per_second.iter();
-    let peaks = products.map(|(precision, &rate)| format!("{} in {precision}", scaled(rate, "FLOP/s")));
+    let gemm_rates = roofline.flops_per_second.iter();
+    let peaks = gemm_rates.map(|(precision, &rate)| format!("{} in {precision}", scaled(rate, "FLOP/s")));
     let limits = std::iter::once(scaled(roofline.bytes_per_second, "B/s")).chain(peaks);
     format!(" The roofline was measured on this device: {}.", words::some_of(limits, usize::MAX))
 }

@@ -20,7 +20,7 @@ const TYPE_NAMES: [(&str, Precision); 10] = [
 
 /// A layer, given the text that describes its inputs.
 ///
-/// Only products count towards a precision. What a `Myelin` region does inside cannot be told from its inputs.
+/// Only GEMMs count towards a precision. What a `Myelin` region does inside cannot be told from its inputs.
 pub(super) fn kernel(name: &str, layer_type: &str, inputs: &str) -> KernelSummary {
     let words = inputs.split(|character: char| !character.is_ascii_alphanumeric() && character != '_');
     let precision = words.filter_map(|word| TYPE_NAMES.iter().find(|(name, _)| *name == word)).next();

@@ -11,9 +11,9 @@ use crate::samples::{Samples, Summary};
 use truexec_summary::Transfers;
 use truexec_summary::{DeviceKind, DeviceSummary, KernelSummary, PlanSummary, Precision, TensorSummary};
 
-const MOST_ITEMS: usize = 100_000;
-const MOST_WARNINGS: usize = 3;
-const LONGEST_FIGURES: usize = 2000;
+const MAX_ITEMS: usize = 100_000;
+const MAX_WARNINGS: usize = 3;
+const MAX_FIGURES_BYTES: usize = 2000;
 
 #[derive(Default)]
 pub(super) struct Run {
@@ -89,9 +89,9 @@ impl Run {
             Topic::ExplicitScales => self.has_explicit_scales = true,
             Topic::Fallback => {
                 let warning = format!("{} {rest}", opening.trim_end()).chars().take(300).collect();
-                push_bounded(&mut self.precision.builder_warnings, Some(warning), MOST_WARNINGS);
+                push_bounded(&mut self.precision.builder_warnings, Some(warning), MAX_WARNINGS);
             }
-            Topic::Layer => push_bounded(&mut self.layers, layers::from_verbose_line(rest), MOST_ITEMS),
+            Topic::Layer => push_bounded(&mut self.layers, layers::from_verbose_line(rest), MAX_ITEMS),
             Topic::FlopsShare => {
                 let share = |precision: Precision| {
                     Some((precision, number_between(rest, &format!("{precision} ="), "%")? / 1e2))
@@ -123,12 +123,12 @@ impl Run {
 
     pub(super) fn add_figures(&mut self, stage: Stage, text: &str) {
         let figures = &mut self.figures[stage as usize];
-        let room = LONGEST_FIGURES.saturating_sub(figures.len());
+        let room = MAX_FIGURES_BYTES.saturating_sub(figures.len());
         figures.extend(text.chars().filter(|character| !character.is_whitespace()).take(room));
     }
 
     pub(super) fn add_layer_time(&mut self, layer: (String, f64)) {
-        push_bounded(&mut self.layer_ms, Some(layer), MOST_ITEMS);
+        push_bounded(&mut self.layer_ms, Some(layer), MAX_ITEMS);
     }
 
     fn add_input(&mut self, described: Option<(&str, &str)>) {
@@ -142,9 +142,9 @@ impl Run {
         let (runs, compute_ms) =
             (number_between(text, "", "runs")?, number_between(text, "GPU latency:", "ms")?);
         self.averages.averaged_over = Some(runs as usize);
-        self.averages_have_gap |= self.averages.len() == MOST_ITEMS;
-        push_bounded(&mut self.averages.compute_ms, Some(compute_ms), MOST_ITEMS);
-        push_bounded(&mut self.averages.enqueue_ms, number_between(text, "enqueue", "ms"), MOST_ITEMS);
+        self.averages_have_gap |= self.averages.len() == MAX_ITEMS;
+        push_bounded(&mut self.averages.compute_ms, Some(compute_ms), MAX_ITEMS);
+        push_bounded(&mut self.averages.enqueue_ms, number_between(text, "enqueue", "ms"), MAX_ITEMS);
         Some(())
     }
 

@@ -55,7 +55,7 @@ pub fn changed(mut report: Report, change: impl FnOnce(&mut Report)) -> Report {
     report
 }
 
-/// The run with a plan of matrix products, each given by its node, precision, GFLOP and time.
+/// The run with a plan of GEMMs, each given by its node, precision, GFLOP and time.
 pub fn with_plan(
     report: Report,
     requested: Option<Precision>,

@@ -1,5 +1,6 @@
 //! An inspection laid out for a terminal.
 
+use crate::console::MAX_NAMED;
 use anyhow::Result;
 use indicatif::{DecimalBytes, HumanCount};
 use itertools::Itertools;
@@ -11,8 +12,7 @@ use truexec_report::printable;
 use truexec_tensor::Dims;
 
 /// How many names a line gives before it only counts them, and how much of a metadata value.
-const MOST_NAMED: usize = 3;
-const MOST_CHARACTERS: usize = 80;
+const MAX_CHARACTERS: usize = 80;
 
 /// Its type and its declared sizes, with what they come to if they are not all numbers.
 pub fn describe_port(port: &Port) -> String {
@@ -29,7 +29,7 @@ pub fn describe_port(port: &Port) -> String {
 }
 
 fn some_of(names: &[String]) -> String {
-    truexec_report::some_of(names, MOST_NAMED)
+    truexec_report::some_of(names, MAX_NAMED)
 }
 
 fn flops(count: u64) -> String {
@@ -57,7 +57,7 @@ impl Page {
     fn table<const N: usize>(&mut self, heading: &str, rows: impl IntoIterator<Item = [String; N]>) {
         let rows = rows.into_iter().collect_vec();
         let width = |column: usize| {
-            rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(MOST_CHARACTERS)
+            rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(MAX_CHARACTERS)
         };
         let widths = (0..N).map(width).collect_vec();
         self.section(
@@ -71,7 +71,7 @@ impl Page {
         for (heading, ports) in [("inputs", &inspection.inputs), ("outputs", &inspection.outputs)] {
             self.table(heading, ports.iter().map(|port| [port.name.clone(), describe_port(port)]));
         }
-        let shortened = |value: &str| match value.char_indices().nth(MOST_CHARACTERS) {
+        let shortened = |value: &str| match value.char_indices().nth(MAX_CHARACTERS) {
             Some((end, _)) => format!("{}...", &value[..end]),
             None => value.into(),
         };
@@ -101,7 +101,7 @@ impl Page {
                 let shares = costly.map(|operator| {
                     format!(", {:.0}% {}", 100.0 * operator.flops as f64 / total as f64, operator.name)
                 });
-                format!("{} in products{}", flops(total), shares.format(""))
+                format!("{} in GEMMs{}", flops(total), shares.format(""))
             }),
         );
         let uses =
