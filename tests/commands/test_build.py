@@ -115,7 +115,7 @@ def test_an_engine_keeps_the_precision_that_it_was_built_in(truexec):
 
 def test_the_memory_limit_holds_for_the_whole_range(truexec):
     words = ["build", truexec.save(perceptron()), "-o", "e", "--dim", "batch=1", "--max-shapes", "x:4096x256"]
-    too_large = ["greatest shapes", "the limit is 1048576"]
+    too_large = ["max shapes", "the limit is 1048576"]
     truexec.fails(*words, "--memory-limit", "1M", saying=too_large)
     truexec(*words, "--memory-limit", "1G")
     truexec.fails("bench", "e", "--dim", "batch=4096", "--memory-limit", "1M", saying=too_large)
@@ -211,7 +211,7 @@ def test_an_impossible_end_of_the_range_is_found_at_once(truexec):
     }"""
     path = truexec.save(model(text, scales=np.float32([1, 1, 2, 2])))
     sizes = ["--min-shapes", "x:1x1x7x8", "--max-shapes", "x:1x1x16x8"]
-    truexec.fails("build", path, "-o", "e", *sizes, saying=["least shapes", "join", "1x1x6x8", "1x1x7x8"])
+    truexec.fails("build", path, "-o", "e", *sizes, saying=["min shapes", "join", "1x1x6x8", "1x1x7x8"])
 
 
 def test_a_closed_pipe_loses_nothing(truexec):

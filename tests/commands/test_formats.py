@@ -69,7 +69,7 @@ def test_a_released_engine_takes_other_shapes_of_its_range(truexec, name):
 
 
 def test_a_released_report_and_sweep_keep_their_figures(truexec):
-    saved, explained = unpacked(truexec, "bench.json"), truexec.json("explain", "bench.json")
+    saved, explained = unpacked(truexec, "bench.json"), truexec.json("explain", "bench.json")["runs"][0]
     assert explained["compute_ms"] == saved["compute_ms"]
     assert explained["profile"]["kernels"] == saved["profile"]["kernels"]
     assert truexec.json("compare", "bench.json", "bench.json")["ratio"] == 1
@@ -86,4 +86,4 @@ def test_a_released_cache_calibrates_its_model(truexec):
 def test_a_report_may_write_whole_numbers_as_floats(truexec):
     report = json.loads((FORMAT_1 / "report.json").read_text(), parse_int=float)
     (truexec.folder / "floats.json").write_text(json.dumps(report))
-    assert truexec.json("explain", "floats.json")["iterations"] == report["iterations"]
+    assert truexec.json("explain", "floats.json")["runs"][0]["iterations"] == report["iterations"]

@@ -159,7 +159,10 @@ def test_an_input_that_decides_a_shape_is_bound_like_one(truexec):
     path = truexec.save(model("(float[2, 3] x, int64[2] shape) => (float[a, b] y) { y = Reshape(x, shape) }"))
     bound = truexec.save_arrays({"shape": np.array([3, 2])}, "bound.npz")
     assert "CPU segment" not in truexec("build", path, "-o", "bound", "--inputs", bound).stderr
-    assert "giving the values of `shape`" in truexec("build", path, "-o", "free").stderr
+    assert (
+        "`shape` decide a shape or a branch; giving them with --inputs"
+        in truexec("build", path, "-o", "free").stderr
+    )
     assert truexec.run("bound", {"x": A})["y"].shape == (3, 2)
     for engine in ("bound", "free"):
         assert truexec.run(engine, {"x": A, "shape": np.array([1, -1])})["y"].tolist() == [list(range(6))]

@@ -274,7 +274,7 @@ def test_int8_follows_a_cache_and_a_pin(trtexec, truexec):
 
 def test_int8_with_nothing_to_quantize_still_runs(trtexec, truexec):
     truexec.save(model("(float[4] x) => (float[4] y) { y = Relu(x) }"))
-    assert "Nothing runs in 8 bits" in trtexec("--onnx=model.onnx --int8").stderr
+    assert "nothing runs in 8 bits" in trtexec("--onnx=model.onnx --int8").stderr
     assert "fp32 = " in trtexec("--onnx=m.onnx --int8 --layerPrecisions=fir*:fp32").stdout
 
 

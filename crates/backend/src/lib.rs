@@ -62,6 +62,9 @@ pub trait Session: Send {
     /// The contents of an output or of a buffer in the arena.
     fn read_buffer(&mut self, id: BufferId) -> Result<Vec<u8>>;
 
+    /// Fills a buffer in the arena with zeros.
+    fn zero_buffer(&mut self, id: BufferId) -> Result<()>;
+
     /// Queues an inference on the caller's CUDA stream and device memory, given in the plan's order.
     ///
     /// # Safety

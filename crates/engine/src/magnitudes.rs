@@ -5,10 +5,11 @@
 use crate::compiled::Compiled;
 use anyhow::Result;
 use itertools::Itertools;
+use std::collections::HashSet;
 use truexec_plan::{BufferId, Kernel, Place};
 use truexec_tensor::{DType, Tensor};
 
-/// The max of the 16-bit floats that one kernel wrote to one buffer.
+/// The max of the 16-bit floats in one buffer, once one kernel has written to it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Magnitude {
@@ -30,15 +31,16 @@ pub fn magnitudes(compiled: &Compiled, inputs: &[Tensor]) -> Result<Vec<Magnitud
     let readers =
         gemms.flat_map(|gemm| gemm.reads().into_iter().unique().map(move |id| (id, gemm))).into_group_map();
     session.set_inputs(inputs)?;
-    let mut found = Vec::new();
+    let (mut found, mut begun) = (Vec::new(), HashSet::new());
     for (position, kernel) in plan.kernels.iter().enumerate() {
         let written = kernel.writes().into_iter().filter(is_narrow).unique().collect_vec();
-        let earlier: Vec<_> = written.iter().map(|&id| session.read_buffer(id)).try_collect()?;
+        // Padding, and the parts that later kernels write, would hold what another tensor left there.
+        written.iter().filter(|&&id| begun.insert(id)).try_for_each(|&id| session.zero_buffer(id))?;
         session.run_kernel(position)?;
-        for (id, before) in written.into_iter().zip(earlier) {
-            let after = Tensor::from_bytes(plan[id].dtype, [plan[id].elements], session.read_buffer(id)?)?;
-            let values = truexec_cpu::cast(&after, DType::F32)?;
-            let max = max_written(&before, after.bytes(), &values.values()?).into();
+        for id in written {
+            let stored = Tensor::from_bytes(plan[id].dtype, [plan[id].elements], session.read_buffer(id)?)?;
+            let values = truexec_cpu::cast(&stored, DType::F32)?;
+            let max = values.values::<f32>()?.iter().fold(0f32, |max, value| max.max(value.abs())).into();
             found.push(Magnitude {
                 nodes: nodes(kernel),
                 readers: readers.get(&id).into_iter().flatten().copied().flat_map(nodes).collect(),
@@ -47,17 +49,4 @@ pub fn magnitudes(compiled: &Compiled, inputs: &[Tensor]) -> Result<Vec<Magnitud
         }
     }
     Ok(found)
-}
-
-/// A kernel may write only a part of a buffer, whose rest then holds what another tensor left there.
-fn max_written(before: &[u8], after: &[u8], values: &[f32]) -> f32 {
-    let mut max = 0f32;
-    for (before, after, value) in
-        itertools::izip!(before.as_chunks::<2>().0, after.as_chunks::<2>().0, values)
-    {
-        if value.abs() > max && before != after {
-            max = value.abs();
-        }
-    }
-    max
 }

@@ -7,12 +7,11 @@ use truexec_error::{ErrorKind, Opt, OrKind};
 use truexec_import::{Bindings, Facts, import, labels};
 use truexec_model::InputShapes;
 use truexec_onnx::{Model, Node};
+use truexec_plan::MIN_GROUP_CHANNELS;
 use truexec_tensor::{DType, Tensor};
 
 /// A matmul with fewer inputs or outputs than this does not fill one tensor-core instruction.
 const MIN_FEATURES: usize = 16;
-/// A group with fewer channels than this is bound by memory.
-const MIN_GROUP_CHANNELS: usize = 8;
 
 pub struct Network {
     pub model: Model,

@@ -98,6 +98,10 @@ impl Session for CpuSession {
         self.context.run(kernel..kernel + 1).map(drop)
     }
 
+    fn zero_buffer(&mut self, id: BufferId) -> Result<()> {
+        self.context.buffer(id).map(|bytes| bytes.fill(0))
+    }
+
     fn read_buffer(&mut self, id: BufferId) -> Result<Vec<u8>> {
         Ok(self.context.buffer(id)?.to_vec())
     }

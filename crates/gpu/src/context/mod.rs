@@ -267,6 +267,12 @@ impl Session for Context {
         block.read(&self.streams.compute, start..start + buffer.bytes())
     }
 
+    fn zero_buffer(&mut self, id: BufferId) -> Result<()> {
+        let buffer = &self.executable.plan[id];
+        let Place::Arena(offset) = buffer.place else { bail!("{id} is not in the arena") };
+        self.workspace.intermediate(offset).write(&self.streams.compute, 0, &vec![0; buffer.bytes()])
+    }
+
     unsafe fn enqueue(&mut self, stream: usize, inputs: &[Address], outputs: &[Address]) -> Result<()> {
         // SAFETY: the caller gives the same promise.
         unsafe { self.enqueue_for_caller(stream, &[inputs, outputs].concat()) }

@@ -8,6 +8,8 @@ mod scales;
 mod siblings;
 mod unfold;
 
+pub use unfold::MIN_GROUP_CHANNELS;
+
 use crate::precision::Precisions;
 use crate::{NearMiss, Options};
 use anyhow::Result;

@@ -8,7 +8,7 @@ use truexec_ir::{Builder, Index, Node, Op, ReduceOp, ScalarOp, Value, WindowAxis
 /// Tensor cores consume this many bytes of K in one instruction.
 const MMA_K_BYTES: usize = 32;
 /// A group with fewer channels than this is bound by memory, and gains nothing from a GEMM.
-const MIN_GROUP_CHANNELS: usize = 8;
+pub const MIN_GROUP_CHANNELS: usize = 8;
 
 pub fn gemm(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
     let (old, node) = (pass.old, &pass.old[value]);
