@@ -1,5 +1,9 @@
 //! What plans are made of. A kernel too many here is a slower network on every device.
 
+mod limits;
+mod near_misses;
+mod readers;
+
 use anyhow::{Context, Result, ensure};
 use expect_test::{Expect, expect};
 use itertools::Itertools;

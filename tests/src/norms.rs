@@ -95,7 +95,7 @@ fn with_gain(sketch: &mut Sketch, x: Value, size: f64) -> Result<Value> {
 
 /// Every row has one value throughout, and epsilon alone keeps the factor finite.
 fn equal_values(sketch: &mut Sketch) -> Result<Vec<Value>> {
-    let x = sketch.integers(DType::I32, &[1, 5, 8], -3..4);
+    let x = sketch.integers(DType::I8, &[1, 5, 8], -3..4);
     let (x, ones) = (sketch.cast(x, DType::F32)?, sketch.full(DType::F32, &[8, 128], 1.0)?);
     let rows = sketch.matmul(x, ones)?;
     let normal = sketch.norm(rows, &[2], 1e-12)?;

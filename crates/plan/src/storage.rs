@@ -47,7 +47,11 @@ impl Storage {
                 && node.elements() >= MIN_TABLE_ELEMENTS
                 && node.shape[node.shape.len() - 1] >= MIN_TABLE_WIDTH
                 && !feeds_a_softmax[value.0];
-            let may_narrow = if node.is_constant { is_embedding } else { is_activation[value.0] };
+            // Other readers take an input as it is, so a view of one is not rounded either.
+            let views_an_input = matches!(node.op, Op::View { fill: None, .. })
+                && matches!(graph[node.inputs[0]].op, Op::Input(_));
+            let may_narrow =
+                if node.is_constant { is_embedding } else { is_activation[value.0] && !views_an_input };
             let is_wide = may_be_huge[value.0]
                 || is_compared[value.0]
                 || is_shift[value.0]
@@ -98,7 +102,7 @@ fn is_window(graph: &Graph, reduction: &Node) -> bool {
     graph[reduction.inputs[0]].elements() / reduction.elements() <= MAX_WINDOW
 }
 
-/// What is compared, sorted, scanned, scattered or cut to a whole number, and all that it is a copy of.
+/// What is compared, sorted, scanned, scattered or cut to a whole number, with all that it is a copy of, and all their copies.
 ///
 /// A copy that was rounded would no longer equal its source. Scans and scatters read `F32` in any case.
 fn compared(graph: &Graph) -> Vec<bool> {
@@ -125,6 +129,11 @@ fn compared(graph: &Graph) -> Vec<bool> {
         for input in carried(node).iter().filter(|&&input| marks && graph[input].dtype.is_float()) {
             is_compared[input.0] = true;
         }
+    }
+    for (value, node) in graph.values().zip(&graph.nodes) {
+        let is_copy = matches!(node.op, Op::View { .. } | Op::Concat(_) | Op::Gather { .. } | Op::Map(Cast));
+        is_compared[value.0] |=
+            is_copy && node.dtype.is_float() && carried(node).iter().any(|input| is_compared[input.0]);
     }
     is_compared
 }

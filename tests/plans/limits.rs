@@ -1,0 +1,50 @@
+//! Sizes that a kernel could not count are refused. Only shapes are planned here, so nothing is allocated.
+
+use anyhow::Result;
+use expect_test::{Expect, expect};
+use truexec_ir::{Builder, ReduceOp, ScalarOp, Value, WindowAxis};
+use truexec_plan::{Options, Precision};
+use truexec_tensor::DType;
+
+fn check(
+    shape: &[usize],
+    draw: impl FnOnce(&mut Builder, Value) -> Result<Value>,
+    outcome: Expect,
+) -> Result<()> {
+    let mut builder = Builder::default();
+    builder.set_origins(["big".into()]);
+    let x = builder.input("x", DType::F32, shape);
+    let y = draw(&mut builder, x)?;
+    let options = Options { precision: Some(Precision::Fp16), ..Options::default() };
+    let plan = truexec_plan::compile(&builder.finish([("y".into(), y)]), &options);
+    outcome.assert_eq(&plan.map_or_else(|error| error.to_string(), |_| "planned".into()));
+    Ok(())
+}
+
+#[test]
+fn gemms() -> Result<()> {
+    let project = |builder: &mut Builder, x| {
+        let weights = builder.input("w", DType::F32, &[8, builder.shape(x)[1]]);
+        builder.matmul_transposed(x, weights)
+    };
+    check(&[1 << 30, 8], project, expect![""])?;
+    check(&[1 << 31, 8], project, expect![""])?;
+    check(&[1, 1 << 31], project, expect![""])?;
+    check(&[1 << 31, 1, 8], |builder, x| builder.matmul_transposed(x, x), expect![""])
+}
+
+#[test]
+fn a_convolution_with_few_results() -> Result<()> {
+    let strided = |builder: &mut Builder, x| {
+        let weights = builder.input("w", DType::F32, &[8, 32, 3]);
+        builder.conv(x, weights, 1, &[WindowAxis { stride: 1 << 20, ..WindowAxis::DENSE }])
+    };
+    check(&[4, 32, 1 << 29], strided, expect![""])
+}
+
+#[test]
+fn other_kernels() -> Result<()> {
+    check(&[1 << 32], |builder, x| builder.map(ScalarOp::Neg, &[x]), expect![""])?;
+    check(&[1 << 39], |builder, x| builder.map(ScalarOp::Neg, &[x]), expect![""])?;
+    check(&[1 << 31, 2], |builder, x| builder.scan(ReduceOp::Sum, x, 1), expect![""])
+}
