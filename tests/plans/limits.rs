@@ -27,10 +27,10 @@ fn gemms() -> Result<()> {
         let weights = builder.input("w", DType::F32, &[8, builder.shape(x)[1]]);
         builder.matmul_transposed(x, weights)
     };
-    check(&[1 << 30, 8], project, expect![""])?;
-    check(&[1 << 31, 8], project, expect![""])?;
-    check(&[1, 1 << 31], project, expect![""])?;
-    check(&[1 << 31, 1, 8], |builder, x| builder.matmul_transposed(x, x), expect![""])
+    check(&[1 << 30, 8], project, expect!["planned"])?;
+    check(&[1 << 31, 8], project, expect!["the matmul of `big` has 2147483648 rows, and the limit is 2147418112; use a smaller batch or smaller shapes"])?;
+    check(&[1, 1 << 31], project, expect!["the matmul of `big` has 8589934592 bytes along K, and the limit is 2147418112; use a smaller batch or smaller shapes"])?;
+    check(&[1 << 31, 1, 8], |builder, x| builder.matmul_transposed(x, x), expect!["the matmul of `big` has 2147483648 tiles, and the limit is 2147418112; use a smaller batch or smaller shapes"])
 }
 
 #[test]
@@ -39,12 +39,12 @@ fn a_convolution_with_few_results() -> Result<()> {
         let weights = builder.input("w", DType::F32, &[8, 32, 3]);
         builder.conv(x, weights, 1, &[WindowAxis { stride: 1 << 20, ..WindowAxis::DENSE }])
     };
-    check(&[4, 32, 1 << 29], strided, expect![""])
+    check(&[4, 32, 1 << 29], strided, expect!["the convolution of `big` has 2147483648 input pixels, and the limit is 2147418112; use a smaller batch or smaller shapes"])
 }
 
 #[test]
 fn other_kernels() -> Result<()> {
-    check(&[1 << 32], |builder, x| builder.map(ScalarOp::Neg, &[x]), expect![""])?;
-    check(&[1 << 39], |builder, x| builder.map(ScalarOp::Neg, &[x]), expect![""])?;
-    check(&[1 << 31, 2], |builder, x| builder.scan(ReduceOp::Sum, x, 1), expect![""])
+    check(&[1 << 32], |builder, x| builder.map(ScalarOp::Neg, &[x]), expect!["planned"])?;
+    check(&[1 << 39], |builder, x| builder.map(ScalarOp::Neg, &[x]), expect!["the elementwise of `big` has 4294967296 CTAs, and the limit is 2147418112; use a smaller batch or smaller shapes"])?;
+    check(&[1 << 31, 2], |builder, x| builder.scan(ReduceOp::Sum, x, 1), expect!["the scan of `big` has 2147483648 rows, and the limit is 2147418112; use a smaller batch or smaller shapes"])
 }
