@@ -17,7 +17,9 @@ fn check(
     let y = draw(&mut builder, x)?;
     let options = Options { precision: Some(Precision::Fp16), ..Options::default() };
     let plan = truexec_plan::compile(&builder.finish([("y".into(), y)]), &options);
-    outcome.assert_eq(&plan.map_or_else(|error| error.to_string(), |_| "planned".into()));
+    let message = plan.map_or_else(|error| error.to_string(), |_| "planned".into());
+    let remedy = ", and the limit is 2147418112; use a smaller batch or smaller shapes";
+    outcome.assert_eq(message.trim_end_matches(remedy));
     Ok(())
 }
 
@@ -28,9 +30,13 @@ fn gemms() -> Result<()> {
         builder.matmul_transposed(x, weights)
     };
     check(&[1 << 30, 8], project, expect!["planned"])?;
-    check(&[1 << 31, 8], project, expect!["the matmul of `big` has 2147483648 rows, and the limit is 2147418112; use a smaller batch or smaller shapes"])?;
-    check(&[1, 1 << 31], project, expect!["the matmul of `big` has 8589934592 bytes along K, and the limit is 2147418112; use a smaller batch or smaller shapes"])?;
-    check(&[1 << 31, 1, 8], |builder, x| builder.matmul_transposed(x, x), expect!["the matmul of `big` has 2147483648 tiles, and the limit is 2147418112; use a smaller batch or smaller shapes"])
+    check(&[1 << 31, 8], project, expect!["the matmul kernel of `big` has 2147483648 rows"])?;
+    check(&[1, 1 << 31], project, expect!["the matmul kernel of `big` has 4294967296 bytes along K"])?;
+    check(
+        &[1 << 31, 1, 8],
+        |builder, x| builder.matmul_transposed(x, x),
+        expect!["the matmul kernel of `big` has 2147483648 tiles"],
+    )
 }
 
 #[test]
@@ -39,12 +45,20 @@ fn a_convolution_with_few_results() -> Result<()> {
         let weights = builder.input("w", DType::F32, &[8, 32, 3]);
         builder.conv(x, weights, 1, &[WindowAxis { stride: 1 << 20, ..WindowAxis::DENSE }])
     };
-    check(&[4, 32, 1 << 29], strided, expect!["the convolution of `big` has 2147483648 input pixels, and the limit is 2147418112; use a smaller batch or smaller shapes"])
+    check(&[4, 32, 1 << 29], strided, expect!["the convolution kernel of `big` has 2147483648 input pixels"])
 }
 
 #[test]
 fn other_kernels() -> Result<()> {
     check(&[1 << 32], |builder, x| builder.map(ScalarOp::Neg, &[x]), expect!["planned"])?;
-    check(&[1 << 39], |builder, x| builder.map(ScalarOp::Neg, &[x]), expect!["the elementwise of `big` has 4294967296 CTAs, and the limit is 2147418112; use a smaller batch or smaller shapes"])?;
-    check(&[1 << 31, 2], |builder, x| builder.scan(ReduceOp::Sum, x, 1), expect!["the scan of `big` has 2147483648 rows, and the limit is 2147418112; use a smaller batch or smaller shapes"])
+    check(
+        &[1 << 39],
+        |builder, x| builder.map(ScalarOp::Neg, &[x]),
+        expect!["the elementwise kernel of `big` has 4294967296 CTAs"],
+    )?;
+    check(
+        &[1 << 31, 2],
+        |builder, x| builder.scan(ReduceOp::Sum, x, 1),
+        expect!["the scan kernel of `big` has 2147483648 rows"],
+    )
 }

@@ -18,7 +18,7 @@ fn check(
     let outputs = draw(&mut sketch)?;
     let options = Options { precision: Some(precision), pins: [("pinned".into(), Precision::Fp32)].into() };
     let dump = truexec_plan::compile(&sketch.finish(&outputs).0, &options)?.to_string();
-    lines.assert_eq(&dump.lines().filter_map(|line| line.strip_prefix("near miss: ")).join("\n"));
+    lines.assert_eq(&dump.split_inclusive('\n').filter_map(|line| line.strip_prefix("near miss: ")).join(""));
     Ok(())
 }
 
@@ -64,12 +64,26 @@ fn attention_that_fuses_has_none() -> Result<()> {
 
 #[test]
 fn attention_that_no_kernel_takes() -> Result<()> {
-    check(Precision::Fp16, |sketch| attention(sketch, 20, plain), expect!["attention is not fused at `pv`: its head dimension is 20, not a multiple of 8 up to 256"])?;
-    check(Precision::Tf32, |sketch| attention(sketch, 32, plain), expect!["attention is not fused at `pv`: its matmuls run in tf32 and tf32, not both in fp16 or both in bf16"])?;
+    check(
+        Precision::Fp16,
+        |sketch| attention(sketch, 20, plain),
+        expect![[r#"
+            attention is not fused at `pv`: its head dimension is 20, not a multiple of 8 up to 256
+        "#]],
+    )?;
+    check(
+        Precision::Tf32,
+        |sketch| attention(sketch, 32, plain),
+        expect![[r#"
+            attention is not fused at `pv`: its matmuls run in tf32 and tf32, not both in fp16 or both in bf16
+        "#]],
+    )?;
     check(
         Precision::Fp16,
         |sketch| attention(sketch, 32, |sketch, x| through(sketch, x, DType::F64)),
-        expect!["attention is not fused at `pv`: its softmax is in float64"],
+        expect![[r#"
+            attention is not fused at `pv`: its softmax is in float64
+        "#]],
     )
 }
 
@@ -82,10 +96,24 @@ fn attention_that_computes_something_else() -> Result<()> {
     check(
         Precision::Fp16,
         |sketch| attention(sketch, 32, |sketch, x| through(sketch, x, DType::I32)),
-        expect!["attention is not fused at `pv`: its left operand, from `cast_back`, is not a softmax over the last axis"],
+        expect![[r#"
+            attention is not fused at `pv`: its left operand, from `cast_back`, is not a softmax over the last axis
+        "#]],
     )?;
-    check(Precision::Fp16, |sketch| attention(sketch, 32, |sketch, x| sketch.softmax(x, &[1])), expect!["attention is not fused at `pv`: its left operand, from `softmax`, is not a softmax over the last axis"])?;
-    check(Precision::Fp16, |sketch| attention(sketch, 32, transposed), expect!["attention is not fused at `pv`: its scores, from `transpose`, are not an elementwise function of a matmul"])
+    check(
+        Precision::Fp16,
+        |sketch| attention(sketch, 32, |sketch, x| sketch.softmax(x, &[1])),
+        expect![[r#"
+            attention is not fused at `pv`: its left operand, from `softmax`, is not a softmax over the last axis
+        "#]],
+    )?;
+    check(
+        Precision::Fp16,
+        |sketch| attention(sketch, 32, transposed),
+        expect![[r#"
+            attention is not fused at `pv`: its scores, from `transpose`, are not an elementwise function of a matmul
+        "#]],
+    )
 }
 
 #[test]
@@ -94,7 +122,13 @@ fn attention_whose_probabilities_are_an_output() -> Result<()> {
         let result = attention(sketch, 32, plain)?[0];
         Ok(vec![result, sketch.graph()[result].inputs[0]])
     };
-    check(Precision::Fp16, draw, expect!["attention is not fused at `pv`: the result of `softmax` is needed elsewhere too"])
+    check(
+        Precision::Fp16,
+        draw,
+        expect![[r#"
+            attention is not fused at `pv`: the result of `softmax` is needed elsewhere too
+        "#]],
+    )
 }
 
 /// A matmul, a norm of the given name, and another matmul.
@@ -112,9 +146,27 @@ fn a_norm_that_folds_has_none() -> Result<()> {
 
 #[test]
 fn norms_that_are_too_short_or_not_in_fp16() -> Result<()> {
-    check(Precision::Fp16, |sketch| norm(sketch, 64, "norm"), expect!["a norm is not folded at `norm`: its rows have only 64 channels"])?;
-    check(Precision::Bf16, |sketch| norm(sketch, 128, "norm"), expect!["a norm is not folded at `norm`: `behind` runs in bf16, and only fp16 weights take a norm"])?;
-    check(Precision::Fp16, |sketch| norm(sketch, 128, "pinned"), expect!["a norm is not folded at `pinned`: it is pinned"])
+    check(
+        Precision::Fp16,
+        |sketch| norm(sketch, 64, "norm"),
+        expect![[r#"
+            a norm is not folded at `norm`: its rows have only 64 channels
+        "#]],
+    )?;
+    check(
+        Precision::Bf16,
+        |sketch| norm(sketch, 128, "norm"),
+        expect![[r#"
+            a norm is not folded at `norm`: `behind` runs in bf16, and only fp16 weights take a norm
+        "#]],
+    )?;
+    check(
+        Precision::Fp16,
+        |sketch| norm(sketch, 128, "pinned"),
+        expect![[r#"
+            a norm is not folded at `pinned`: it is pinned
+        "#]],
+    )
 }
 
 #[test]
@@ -131,7 +183,25 @@ fn norms_whose_input_or_weights_are_in_the_way() -> Result<()> {
         let normal = named(sketch, "norm").norm(x, &[1], 1e-5)?;
         Ok(vec![named(sketch, "behind").matmul(normal, weights)?])
     };
-    check(Precision::Fp16, of_an_input, expect!["a norm is not folded at `norm`: no earlier kernel stores its input, from `x0`"])?;
-    check(Precision::Fp16, |sketch| between(sketch, ScalarOp::Exp), expect!["a norm is not folded at `norm`: its input, from `activation`, is stored in float32"])?;
-    check(Precision::Fp16, |sketch| between(sketch, ScalarOp::Tanh), expect!["a norm is not folded at `norm`: the weights of `behind` serve elsewhere too, and would be held twice"])
+    check(
+        Precision::Fp16,
+        of_an_input,
+        expect![[r#"
+            a norm is not folded at `norm`: no earlier kernel stores its input, from `x0`
+        "#]],
+    )?;
+    check(
+        Precision::Fp16,
+        |sketch| between(sketch, ScalarOp::Exp),
+        expect![[r#"
+            a norm is not folded at `norm`: its input, from `activation`, is stored in float32
+        "#]],
+    )?;
+    check(
+        Precision::Fp16,
+        |sketch| between(sketch, ScalarOp::Tanh),
+        expect![[r#"
+            a norm is not folded at `norm`: the weights of `behind` serve elsewhere too, and would be held twice
+        "#]],
+    )
 }

@@ -13,13 +13,13 @@ type Norm = fn(&mut Sketch, Value) -> Result<Value>;
 const NORMS: [(&str, Norm); 9] = [
     ("folded/layer", |sketch, x| sketch.norm(x, &[2], 1e-5)),
     ("folded/root_mean_square", root_mean_square),
-    ("folded/without_gain", |sketch, x| standardized(sketch, x, 2)),
+    ("folded/without_gamma", |sketch, x| standardized(sketch, x, 2)),
     ("folded/reshaped", reshaped),
-    ("folded/tiny_gain", |sketch, x| with_gain(sketch, x, 1e-7)),
-    ("folded/huge_gain", |sketch, x| with_gain(sketch, x, 1e7)),
+    ("folded/tiny_gamma", |sketch, x| with_gamma(sketch, x, 1e-7)),
+    ("folded/huge_gamma", |sketch, x| with_gamma(sketch, x, 1e7)),
     ("whole/mean_of_columns", |sketch, x| standardized(sketch, x, 1)),
     ("whole/twice_the_mean", twice_the_mean),
-    ("whole/gain_for_each_row", gain_for_each_row),
+    ("whole/gamma_for_each_row", gamma_for_each_row),
 ];
 
 pub fn cases() -> Vec<Case> {
@@ -39,15 +39,15 @@ pub fn cases() -> Vec<Case> {
     between.into_iter().chain(others).collect()
 }
 
-/// The rows lie far from zero, so that a mean left in them would show, and the norm is also a shortcut.
+/// The rows lie far from zero, so that a mean left in them would show, and the norm is also a residual.
 fn between_matmuls(sketch: &mut Sketch, norm: Norm) -> Result<Vec<Value>> {
     let x = sketch.floats(&[1, WIDTH, 40]);
     let rows = sketch.linear(x, WIDTH)?;
     let rows = sketch.map_scalar(ScalarOp::Add, rows, 1.5)?;
     let normal = norm(sketch, rows)?;
     let weights = sketch.weights(&[WIDTH, WIDTH], 0.15);
-    let product = sketch.matmul(normal, weights)?;
-    Ok(vec![sketch.map(ScalarOp::Add, &[product, normal])?])
+    let projected = sketch.matmul(normal, weights)?;
+    Ok(vec![sketch.map(ScalarOp::Add, &[projected, normal])?])
 }
 
 fn over_their_size(sketch: &mut Sketch, x: Value) -> Result<Value> {
@@ -82,15 +82,15 @@ fn twice_the_mean(sketch: &mut Sketch, x: Value) -> Result<Value> {
     over_their_size(sketch, moved)
 }
 
-fn gain_for_each_row(sketch: &mut Sketch, x: Value) -> Result<Value> {
+fn gamma_for_each_row(sketch: &mut Sketch, x: Value) -> Result<Value> {
     let normal = standardized(sketch, x, 2)?;
     let scaled = sketch.per_channel(ScalarOp::Mul, normal, 1)?;
     sketch.per_channel(ScalarOp::Mul, scaled, 2)
 }
 
-fn with_gain(sketch: &mut Sketch, x: Value, size: f64) -> Result<Value> {
-    let (normal, gain) = (standardized(sketch, x, 2)?, sketch.weights(&[WIDTH], size));
-    sketch.map(ScalarOp::Mul, &[normal, gain])
+fn with_gamma(sketch: &mut Sketch, x: Value, size: f64) -> Result<Value> {
+    let (normal, gamma) = (standardized(sketch, x, 2)?, sketch.weights(&[WIDTH], size));
+    sketch.map(ScalarOp::Mul, &[normal, gamma])
 }
 
 /// Every row has one value throughout, and epsilon alone keeps the factor finite.
@@ -104,14 +104,14 @@ fn equal_values(sketch: &mut Sketch) -> Result<Vec<Value>> {
 
 /// As a model that was exported in FP16 spells it: the norm is wide between two casts.
 fn in_a_half_model(sketch: &mut Sketch) -> Result<Vec<Value>> {
-    let product = |sketch: &mut Sketch, x: Value| {
+    let project = |sketch: &mut Sketch, x: Value| {
         let weights = sketch.noise(&[WIDTH, WIDTH], 0.15).cast(DType::F16);
         let (x, weights) = (sketch.cast(x, DType::F16)?, sketch.constant(weights));
         sketch.matmul(x, weights)
     };
     let x = sketch.floats(&[2, 30, WIDTH]);
-    let rows = product(sketch, x)?;
+    let rows = project(sketch, x)?;
     let wide = sketch.cast(rows, DType::F32)?;
     let normal = sketch.norm(wide, &[2], 1e-5)?;
-    Ok(vec![product(sketch, normal)?])
+    Ok(vec![project(sketch, normal)?])
 }

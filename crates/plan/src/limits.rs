@@ -40,7 +40,10 @@ pub fn check_extents(kernel: &Kernel) -> Result<()> {
     };
     match &kernel.work {
         Work::Gemm(gemm) => {
-            extents.extend([("bytes along K", gemm.k() * size_of::<f32>()), ("input pixels", gemm.pixels())]);
+            extents.extend([
+                ("bytes along K", gemm.k() * gemm.precision.operand_type().size()),
+                ("input pixels", gemm.pixels()),
+            ]);
             let axes = gemm.window.iter().flat_map(|window| window.axes.iter().zip(window.input));
             extents.extend(axes.flat_map(|(axis, size)| {
                 let padded = size.saturating_add(axis.padding[0]).saturating_add(axis.padding[1]);
@@ -57,7 +60,7 @@ pub fn check_extents(kernel: &Kernel) -> Result<()> {
         return Ok(());
     };
     bail!(
-        "the {} of `{}` has {count} {what}, and the limit is {MAX_EXTENT}; use a smaller batch or smaller shapes",
+        "the {} kernel of `{}` has {count} {what}, and the limit is {MAX_EXTENT}; use a smaller batch or smaller shapes",
         problem.kind(),
         kernel.origins.join(", ")
     )

@@ -25,8 +25,8 @@ pub enum Source {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Held {
     Nothing,
-    /// Positions that the model fixes: a range, a grid, anchors.
-    Fixed,
+    /// Numbers that the model makes whole: a range, a grid, anchors, a floor.
+    Whole,
     /// Positions that come with a request, or that are computed from it.
     Given,
 }
@@ -52,7 +52,7 @@ impl Positions {
         for value in graph.values() {
             let (source, held) = (found.source_of(graph, value), found.held_by(graph, value));
             found.sources.push(source);
-            found.held.push(if held == Held::Fixed && source == Source::Integers {
+            found.held.push(if held == Held::Whole && source == Source::Integers {
                 Held::Given
             } else {
                 held
@@ -83,7 +83,7 @@ impl Positions {
             Held::Nothing => false,
             Held::Given if self.source(operand) < Source::Activations => true,
             // Elsewhere they are features among others, or weights that happen to be whole numbers.
-            Held::Given | Held::Fixed => has_purpose || is_thin_matmul(node) || is_short_gemm(graph, gemm),
+            Held::Given | Held::Whole => has_purpose || is_thin_matmul(node) || is_short_gemm(graph, gemm),
         };
         matches!(node.op, Op::MatMul | Op::Conv { .. })
             && (has_purpose && is_short_gemm(graph, gemm) || node.inputs.iter().any(has_positions))
@@ -123,13 +123,14 @@ impl Positions {
         let factors = inputs.iter().filter(is_factor).count();
         match &node.op {
             _ if node.dtype.size() == 1 => Held::Nothing,
-            Op::Iota => Held::Fixed,
-            Op::Const(constant) if is_grid(&constant.tensor) => Held::Fixed,
+            Op::Iota => Held::Whole,
+            Op::Const(constant) if is_grid(&constant.tensor) => Held::Whole,
             Op::Input(_) | Op::Sort { .. } | Op::Map(Cast) | Op::Gather { .. }
                 if !node.is_constant && is_index(graph, node) =>
             {
                 Held::Given
             }
+            Op::Map(Floor | Ceil | Round) => inherited.max(Held::Whole),
             // A count of truth values, as in the cumulative sum of a mask.
             Op::Reduce(ReduceOp::Sum) | Op::Scan(ReduceOp::Sum) if !node.is_constant && factors == 1 => {
                 Held::Given
@@ -179,13 +180,13 @@ pub fn carried(node: &Node) -> &[Value] {
 /// Whether `op` is linear in each input, at least piece by piece.
 pub fn is_linear(op: &Op) -> bool {
     use ScalarOp::*;
-    match op {
-        Op::Map(
-            Cast | Neg | Abs | Floor | Ceil | Round | Add | Sub | Mul | Div | Rem | Min | Max | Select,
-        ) => true,
-        Op::View { .. } | Op::Concat(_) | Op::Gather { .. } | Op::Reduce(_) | Op::Scan(_) => true,
-        _ => false,
-    }
+    let Op::Map(op) = op else {
+        return matches!(
+            op,
+            Op::View { .. } | Op::Concat(_) | Op::Gather { .. } | Op::Reduce(_) | Op::Scan(_)
+        );
+    };
+    matches!(op, Cast | Neg | Abs | Floor | Ceil | Round | Add | Sub | Mul | Div | Rem | Min | Max | Select)
 }
 
 fn is_short_gemm(graph: &Graph, value: Value) -> bool {
