@@ -270,6 +270,7 @@ def test_int8_follows_a_cache_and_a_pin(trtexec, truexec):
     assert "UNFIT" not in log
     assert np.allclose(read(truexec, "o.json")[0]["values"], reference(perceptron(), {"x": x})["y"], atol=0.1)
     trtexec("--onnx=m.onnx --int8 --calib=missing.cache", saying="missing.cache")
+    assert "--calib has no effect" in trtexec("--onnx=m.onnx --fp16 --calib=missing.cache").stderr
 
 
 def test_int8_with_nothing_to_quantize_still_runs(trtexec, truexec):

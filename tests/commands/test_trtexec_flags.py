@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 import pytest
 from engine_models import model
 
@@ -40,6 +41,7 @@ ELEVEN = "--onnx=m.onnx --noSpinWait"
 
 CASES = [
     Case("--onnx=m.onnx", "Engine built", beside=""),
+    Case("--functions=twice.onnx", "^PASSED", "--onnx=custom.onnx"),
     Case("--saveEngine=e", "^wrote e$"),
     Case("--loadEngine=m.engine", "x with dimensions 7x16"),
     Case("--shapes=x:3x16", "x with dimensions 3x16"),
@@ -107,6 +109,11 @@ def prepared(folder):
     truexec = Truexec(folder, folder / "kernels")
     text = "(float[n, 16] x) => (float[n, 16] y) { [layer] y = MatMul(x, w) }"
     truexec.save(model(text, w=2 * np.eye(16, dtype=np.float32)), "m.onnx")
+    custom = model("(float[4] x) => (float[4] y) { y = acme.Twice(x) }")
+    custom.opset_import.append(onnx.helper.make_opsetid("acme", 1))
+    truexec.save(custom, "custom.onnx")
+    twice = '<domain: "acme", opset_import: ["" : 17]> Twice (x) => (y) { y = Add(x, x) }'
+    (folder / "twice.onnx").write_bytes(onnx.parser.parse_function(twice).SerializeToString())
     for name, value in [("ones", 1), ("off", 2.5)]:
         np.full(16, value, np.float32).tofile(folder / name)
     (folder / "cache").write_text("TRT-8601-EntropyCalibration2\nx: 3d010204\n")

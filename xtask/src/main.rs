@@ -7,6 +7,7 @@ mod dist;
 mod fetch;
 mod process;
 mod python;
+mod semver;
 
 use anyhow::Result;
 use clap::Parser;
@@ -28,6 +29,8 @@ enum Task {
     },
     /// Check formatting, lints, the API's documentation and Python's types
     Lint,
+    /// Check the public crates against the last release, with cargo-semver-checks
+    Semver,
     /// Build the binary's archive and the Python wheel under target/dist
     Dist,
     /// Build the wheel, install it in a clean environment, and test it there
@@ -63,6 +66,7 @@ fn main() -> Result<()> {
         Task::Test { pytest } => test(&pytest),
         Task::Dist => dist::build(),
         Task::TestWheel => dist::test_wheel(),
+        Task::Semver => semver::check(),
         Task::Lint => lint(),
         Task::Fetch { model } => model.fetch().map(|path| println!("{}", path.display())),
         Task::GpuTests { without_minilm, with_package } => bundle::build(!without_minilm, with_package),

@@ -10,7 +10,8 @@ use truexec_error::{ErrorKind, OrKind};
 impl Options {
     /// Sets one option of `truexec build`, such as `precision` or `max_shapes`, from the text that it takes.
     ///
-    /// A switch takes `true` or `false`. `dims`, `pins`, `prepare`, `functions`, `include` and `exclude` add to what they hold.
+    /// A switch takes `true` or `false`. `dims`, `pins`, `prepare`, `functions`, `include` and `exclude` add
+    /// to what they hold.
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
         let outcome = self.parse_into(&name.replace('-', "_"), value);
         outcome.with_context(|| format!("cannot set {name} to `{value}`")).or_kind(ErrorKind::BadOption)

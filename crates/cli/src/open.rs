@@ -2,6 +2,7 @@
 
 use crate::console::{self, WrongUsage, note};
 use crate::flags::Flags;
+use crate::results::sources;
 use crate::scales::ScaleArgs;
 use crate::search;
 use anyhow::{Context, Result, bail, ensure};
@@ -11,8 +12,8 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 use truexec_build::{
-    Built, Options, PrecisionChoice, Search, parse_assignment, parse_bytes, parse_positive, read_data,
-    read_inputs,
+    Built, Options, PrecisionChoice, Search, Sources, parse_assignment, parse_bytes, parse_positive,
+    read_data, read_inputs,
 };
 use truexec_cuda::Architecture;
 use truexec_engine::{BuildOptions, Device, DeviceChoice, Engine, EngineFile, Precision, Settled, Shapes};
@@ -155,6 +156,11 @@ impl ModelArgs {
         self.precision.into_iter().for_each(|choice| options.set_precision(choice));
         self.scales.set_in(&mut options);
         Ok(options)
+    }
+
+    /// What a command reads that has these arguments, `files`, and these other `data` options.
+    pub fn sources(&self, files: &[&Path], data: &[&Option<String>]) -> Sources {
+        sources(files, &[data, &[&self.scales.calib]].concat()).and(&self.functions.files)
     }
 
     /// Builds the ONNX file or loads the engine at `path`, and reads `inputs`, the text of `--inputs`.

@@ -2,8 +2,8 @@
 //! ones, and random numbers, never zeros, since data changes a GPU's power draw and so its speed.
 
 use truexec_import::is_mask;
-use truexec_ir::{Graph, Op, ScalarOp};
-use truexec_plan::Port;
+use truexec_ir::Graph;
+use truexec_plan::{Port, angle_inputs};
 use truexec_tensor::{DType, Scalar, Tensor};
 
 /// Positions that no table bounds go up to here. From 2,049 on FP16 cannot hold them, so a check shows a
@@ -34,26 +34,12 @@ pub enum IntegerUse {
 
 /// The use of each of the inputs of `graph`.
 pub fn integer_uses(graph: &Graph) -> Vec<IntegerUse> {
-    // Whether a value reaches a sine or a cosine by being moved, cast, shifted or scaled by constants.
-    let mut is_angle = vec![false; graph.nodes.len()];
-    for value in graph.values().rev() {
-        let node = &graph[value];
-        let is_linear = node.inputs.iter().filter(|&&input| !graph[input].is_constant).count() == 1;
-        let passes_on = match node.op {
-            Op::Map(ScalarOp::Sin | ScalarOp::Cos) => true,
-            Op::View { .. } | Op::Concat(_) | Op::Map(ScalarOp::Cast | ScalarOp::Add | ScalarOp::Sub) => {
-                is_angle[value.0]
-            }
-            Op::MatMul | Op::Map(ScalarOp::Mul | ScalarOp::Div) => is_angle[value.0] && is_linear,
-            _ => false,
-        };
-        node.inputs.iter().for_each(|input| is_angle[input.0] |= passes_on);
-    }
-    let uses = graph.inputs.iter().zip(graph.index_limits()).map(|((_, value), limit)| match limit {
-        Some(limit) => IntegerUse::Index(limit),
-        None if is_angle[value.0] => IntegerUse::Position,
-        None => IntegerUse::Unknown,
-    });
+    let uses =
+        graph.index_limits().into_iter().zip(angle_inputs(graph)).map(|(limit, is_angle)| match limit {
+            Some(limit) => IntegerUse::Index(limit),
+            None if is_angle => IntegerUse::Position,
+            None => IntegerUse::Unknown,
+        });
     uses.collect()
 }
 

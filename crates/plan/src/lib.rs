@@ -38,6 +38,7 @@ pub use kernel::{
 };
 pub use options::Options;
 pub use plan::{ALIGNMENT, Buffer, BufferId, NearMiss, Place, Plan, Port};
+pub use positions::angle_inputs;
 pub use program::{Action, BATCH, COLUMN, Domain, Instruction, Program, ROW, Register, register_type};
 pub use rewrite::MIN_GROUP_CHANNELS;
 pub use truexec_tensor::Precision;

@@ -147,6 +147,12 @@ impl Positions {
     }
 }
 
+/// For each input of `graph`, whether it becomes the angle of a sine or a cosine, and no subscript.
+pub fn angle_inputs(graph: &Graph) -> Vec<bool> {
+    let purposes = purposes(graph);
+    graph.inputs.iter().map(|(_, value)| purposes[value.0] == Purpose::Angle).collect()
+}
+
 /// Walks back from the sines and the subscripts.
 fn purposes(graph: &Graph) -> Vec<Purpose> {
     let mut purposes = vec![Purpose::Other; graph.nodes.len()];

@@ -4,7 +4,7 @@ use crate::Status;
 use crate::console::note;
 use crate::measure::{RunArgs, catch_ctrl_c};
 use crate::open::ModelArgs;
-use crate::results::{ResultArgs, sources};
+use crate::results::ResultArgs;
 use anyhow::{Result, ensure};
 use clap::Args;
 use std::path::PathBuf;
@@ -37,11 +37,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<Status> {
     let Arguments { model, results, trace, profile_csv, .. } = arguments;
-    results.check(
-        &[trace, profile_csv],
-        &sources(&[model], &[&arguments.run.inputs, &arguments.build.scales.calib])
-            .and(&arguments.build.functions.files),
-    )?;
+    results.check(&[trace, profile_csv], &arguments.build.sources(&[model], &[&arguments.run.inputs]))?;
     ensure!(
         arguments.mix.is_empty() || EngineFile::is_engine(model),
         "--mix needs an engine for a range of shapes; make one with `truexec build --min-shapes ... --max-shapes ...`"

@@ -3,7 +3,7 @@
 use crate::Status;
 use crate::console::{note, print, print_lines};
 use crate::open::{ModelArgs, Opened};
-use crate::results::{check_output, sources};
+use crate::results::check_output;
 use crate::search;
 use anyhow::{Result, ensure};
 use clap::Args;
@@ -45,11 +45,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<Status> {
     let (Arguments { model, output, .. }, started) = (arguments, Instant::now());
     ensure!(!EngineFile::is_engine(model), "{} is an engine already; give its ONNX file", model.display());
-    check_output(
-        output,
-        &sources(&[model], &[&arguments.inputs, &arguments.build.scales.calib])
-            .and(&arguments.build.functions.files),
-    )?;
+    check_output(output, &arguments.build.sources(&[model], &[&arguments.inputs]))?;
 
     let mut options = arguments.build.options()?;
     options.engine.min_shapes = arguments.min_shapes.clone().unwrap_or_default();

@@ -5,7 +5,7 @@ use crate::Status;
 use crate::console::{WrongUsage, note};
 use crate::measure::{RunArgs, catch_ctrl_c};
 use crate::open::ModelArgs;
-use crate::results::{ResultArgs, sources};
+use crate::results::ResultArgs;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use itertools::Itertools;
@@ -47,11 +47,9 @@ enum Side {
 }
 
 pub fn run(arguments: &Arguments) -> Result<Status> {
-    let data = [&arguments.run.inputs, &arguments.build.scales.calib];
-    arguments.results.check(
-        &[],
-        &sources(&[&arguments.base, &arguments.new], &data).and(&arguments.build.functions.files),
-    )?;
+    arguments
+        .results
+        .check(&[], &arguments.build.sources(&[&arguments.base, &arguments.new], &[&arguments.run.inputs]))?;
     let mut new_build = arguments.build.clone();
     new_build.precision = arguments.new_precision.or(new_build.precision);
     let base = open(&arguments.base, &arguments.build, &arguments.run)?;

@@ -3,7 +3,7 @@
 use crate::Status;
 use crate::console::{WrongUsage, note, print};
 use crate::open::{ModelArgs, Opened};
-use crate::results::{check_output, sources};
+use crate::results::check_output;
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 use std::path::{Path, PathBuf};
@@ -28,11 +28,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<Status> {
     if let Some(path) = &arguments.outputs {
-        check_output(
-            path,
-            &sources(&[&arguments.model], &[&arguments.inputs, &arguments.build.scales.calib])
-                .and(&arguments.build.functions.files),
-        )?;
+        check_output(path, &arguments.build.sources(&[&arguments.model], &[&arguments.inputs]))?;
     }
     let build = ModelArgs { needs_all_inputs: Some(INVENTS_NONE), ..arguments.build.clone() };
     let Opened { engine, inputs, .. } = build.open(&arguments.model, arguments.inputs.as_deref())?;

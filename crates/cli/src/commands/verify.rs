@@ -4,7 +4,7 @@ use crate::Status;
 use crate::console::{WrongUsage, note, print};
 use crate::measure::{prepare, sizes_to_run};
 use crate::open::ModelArgs;
-use crate::results::{check_targets, sources, write};
+use crate::results::{check_targets, write};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use itertools::Itertools;
@@ -41,10 +41,7 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<Status> {
     let Arguments { model: path, inputs, expected, reference, json, build } = arguments;
     let models = [path.as_path(), reference.as_ref().unwrap_or(path)];
-    check_targets(
-        json.as_deref(),
-        &sources(&models, &[inputs, expected, &build.scales.calib]).and(&build.functions.files),
-    )?;
+    check_targets(json.as_deref(), &build.sources(&models, &[inputs, expected]))?;
     let budget = build.max_error.filter(|_| build.precision == Some(PrecisionChoice::Best));
     let needs_all_inputs = expected.as_ref().map(|_| INVENTS_NONE);
     let opened =

@@ -41,7 +41,17 @@ pub fn set_in(options: &mut Options, line: &Line, model: &Model) -> Result<()> {
 
     // People use `--int8` alone for timing. So the scales are then invented, and a model that takes none still runs.
     let needs_scales = options.engine.precision.is_some_and(Precision::is_quantized) && !model.is_quantized();
-    let files = line.path("calib").map(|path| Calib::Files(path.display().to_string()));
+    let mut path = line.path("calib");
+    // Scripts pass the same flags in every precision, and name a cache that INT8 has yet to write.
+    if let Some(unused) = path
+        .take_if(|path| !needs_scales && !path.metadata().is_ok_and(|file| file.is_dir() || file.len() > 0))
+    {
+        warn(format!(
+            "--calib has no effect here: {} holds nothing, and no scales are needed.",
+            unused.display()
+        ));
+    }
+    let files = path.map(|path| Calib::Files(path.display().to_string()));
     options.engine.allows_missing_scales = files.is_none();
     options.calib = files.or(needs_scales.then_some(Calib::Synthetic));
     Ok(())
