@@ -32,6 +32,17 @@ def test_tensorrts_fp8_nodes_are_qdq_and_run_in_8_bits(truexec, domain):
     assert precisions(bench(truexec, path, "--precision", "fp8"))["gemm"] == "fp8"
 
 
+def test_fp8_nodes_between_casts_run_in_8_bits(truexec):
+    side = """{0}1 = Cast<to = 1>({0}) {0}2 = trt.TRT_FP8QuantizeLinear({0}1, s)
+        {0}3 = trt.TRT_FP8DequantizeLinear({0}2, s) {0}4 = Cast<to = 10>({0}3)"""
+    body = f"{side.format('x')} {side.format('w')} t = Transpose(w4) [gemm] y = MatMul(x4, t)"
+    x, w = floats(4, 32).astype(np.float16), floats(32, 32).astype(np.float16)
+    path = truexec.save(graph(body, {"x": x}, s=np.float32(1 / 64), w=w))
+    wanted = (rounded(x * 64, E4M3) @ rounded(w * 64, E4M3).T / 64**2).astype(np.float16)
+    assert error(truexec.run(path, {"x": x}), {"y": wanted}) < 1e-3
+    assert precisions(bench(truexec, path))["gemm"] == "fp8"
+
+
 @pytest.mark.parametrize("blocks", ["<axis = 0, block_size = 8>", "<axis = 0>", ""])
 def test_tensorrts_int4_nodes_round_each_block(truexec, blocks):
     body = f"q = trt.TRT_INT4QuantizeLinear{blocks}(x, s) y = trt.TRT_INT4DequantizeLinear{blocks}(q, s)"
@@ -122,10 +133,11 @@ def test_erfc_keeps_its_digits_in_the_tail(truexec, dtype, end, rtol):
     np.testing.assert_allclose(run(truexec, "y = Erfc(x)", {"x": x})["y"], wanted, rtol=rtol)
 
 
-def test_keras_gelu_through_erfc(truexec):
+def test_keras_gelu_through_erfc_is_one_kernel(truexec):
     body, inputs = "a = Mul(x, root) b = Erfc(a) c = Mul(x, half) y = Mul(c, b)", {"x": floats(2, 9)}
     found = run(truexec, body, inputs, opset=15, root=np.float32(-(0.5**0.5)), half=np.float32(0.5))
     assert error(found, reference(graph("y = Gelu(x)", inputs, opset=20), inputs)) < 1e-5
+    assert len(bench(truexec, "model.onnx")["plan"]["kernels"]) == 1
 
 
 DEFORMABLE = "stride = [2, 1], padding = [1, 0], dilation = [1, 1], groups = 2, deform_groups = 1"

@@ -36,6 +36,8 @@ RIGHT = {
     "additive mask": f"b = Mul(gaps, low) s = Add(scores, b) {ATTEND}",
     "mask of minus infinity": f"s = Where(is_row, scores, minus_infinity) {ATTEND}",
     "causal without the mask": f"s = Where(is_past, scores, minus_infinity) {ATTEND}",
+    "a mask that is subtracted": f"big = Neg(low) b = Where(is_row, zero, big) s = Sub(scores, b) {ATTEND}",
+    "capped scores": f"c = Tanh(scores) s = Where(is_row, c, low) {ATTEND}",
     "mean pooling": "t = ReduceSum(kept, ones) n = ReduceSum(column, ones) y = Div(t, n)",
     "max pooling": "s = Where(is_column, h, low) y = ReduceMax<axes = [1]>(s)",
     "first token": "y = Gather<axis = 1>(h, i0)",
@@ -59,6 +61,8 @@ WRONG = {
     "masked queries": "s = Where(is_column, scores, low) [culprit] y = Softmax(s)",
     "a mean behind a label": """[culprit] mean = ReduceMean<axes = [1], keepdims = 0>(x) s = Add(mean, bias)
         y = ArgMax<axis = 1, keepdims = 0>(s)""",
+    "a mean of weights that a mask may leave": """big = Neg(low) b = Where(is_column, zero, big) s = Sub(x, b)
+        e = Exp(s) [culprit] y = ReduceMean<axes = [1]>(e)""",
     "a mean over the batch": "[culprit] mean = ReduceMean<axes = [0]>(x) y = Sub(x, mean)",
     "a max that zeros may win": "[culprit] y = ReduceMax<axes = [1]>(kept)",
     "a scale by the length": "[culprit] y = Div(x, real)",

@@ -105,10 +105,10 @@ impl Engine {
                     [&shapes, &larger.shapes].map(|shapes| source.bindings(shapes, &larger.bound));
                 let node = first_changed_node(&source.model, &exact, &padded, Filler::Zeros)?;
                 bail!(
-                    "padding {shapes} to {} changes the output `{output}`, unless the graph hides why not: {} \
-                     may see the padding or the padded size; mask the padding before it, or build without padding",
-                    larger.shapes,
-                    node.map_or("the model".into(), |node| format!("node {node}"))
+                    "{} may see the padding or the padded size, so nothing rules out that padding {shapes} to {} \
+                     changes the output `{output}`; mask the padding before that, or build without padding",
+                    node.map_or("the model".into(), |node| format!("node {node}")),
+                    larger.shapes
                 );
             }
         }

@@ -60,6 +60,17 @@ def test_outputs_outlive_the_next_run_and_the_engine(fixtures, device, tmp_path)
     assert np.array_equal(first["y"], expected(X))
 
 
+def test_functions_define_an_operator(fixtures, device, tmp_path):
+    """Without the onnx package, the files are made by renaming the fixture's Relu, and by hand."""
+    (tmp_path / "m.onnx").write_bytes((fixtures / "model.onnx").read_bytes().replace(b"Relu", b"Flip"))
+    # A FunctionProto: Flip(a) -> b, whose one node is b = Neg(a).
+    (tmp_path / "f.onnx").write_bytes(b"\x0a\x04Flip\x22\x01a\x2a\x01b\x3a\x0b\x0a\x01a\x12\x01b\x22\x03Neg")
+    with pytest.raises(truexec.UnsupportedModelError, match="functions"):
+        truexec.build(tmp_path / "m.onnx", device=device, inputs={"x": X})
+    engine = truexec.build(tmp_path / "m.onnx", device=device, inputs={"x": X}, functions=tmp_path / "f.onnx")
+    assert np.array_equal(engine.run({"x": X})["y"], -2 * X)
+
+
 def test_faults_are_exceptions(engine, fixtures):
     for inputs, kind, phrase in [
         ({"x": X.astype(np.float64)}, truexec.Error, "must be float32"),

@@ -114,7 +114,8 @@ impl Bounds {
             Abs => Self::between(a.min.max(-a.max).max(0.0), a.max.max(-a.min)),
             Floor | Ceil | Round => Self::between(a.min.floor(), a.max.ceil()),
             Add => a.at_corners(b, |x, y| x + y).at_level(a.level + b.level),
-            Sub => a.at_corners(b, |x, y| x - y).at_level(a.level - b.level),
+            // What is taken away counts as large only if it always is.
+            Sub => a.at_corners(b, |x, y| x - y).at_level(a.level - b.level.min(b.min.max(0.0))),
             Mul => a.times(b),
             Min => a.at_corners(b, f64::min).at_level(a.level.min(b.level)),
             Max => a.at_corners(b, f64::max).at_level(a.level.max(b.level)),
@@ -198,7 +199,12 @@ impl Bounds {
                 let may_be_nan =
                     self.may_be_nan || self.min == f64::NEG_INFINITY && self.max == f64::INFINITY;
                 // Adding nothing checks that an integer does not wrap.
-                Self::map(ScalarOp::Add, &[Self { may_be_nan, ..total }, Self::exactly(0.0)], dtype, dtype)
+                Self::map(
+                    ScalarOp::Add,
+                    &[Self { may_be_nan, ..Self::between(total.min, total.max) }, Self::exactly(0.0)],
+                    dtype,
+                    dtype,
+                )
             }
             ReduceOp::Product if self.value() == Some(1.0) => self,
             ReduceOp::Product if self.is_finite() => Self::of_type(dtype),

@@ -105,6 +105,13 @@ struct Dequantized {
 }
 
 fn dequantized(pass: &mut Pass, value: Value) -> Result<Option<Dequantized>> {
+    // Exports of 16-bit models may dequantize to FP32, and cast that back.
+    let value = match operands_of(pass, value, ScalarOp::Cast)?.as_deref() {
+        Some(&[wide]) if pass.builder.dtype(wide) == DType::F32 && pass.builder.dtype(value).size() == 2 => {
+            wide
+        }
+        _ => value,
+    };
     let (widened, scale) = match operands_of(pass, value, ScalarOp::Mul)? {
         Some(factors) => (factors[0], factors[1]),
         None => {
