@@ -171,11 +171,13 @@ fn grouped_query_attention<'a>(op: Call<'a>) -> Result<Vec<Expr<'a>>> {
     let behind = op.int("local_window_size").filter(|&size| size >= 0).map(|size| size - 1);
     ensure!(behind != Some(-1), "its local_window_size is zero");
     let mut scores = scores(op, queries, extended(keys, 2)?)?.capped().biased(bias)?;
-    scores = match op.flag("causal", true) {
-        true => scores.windowed(starts, behind, Some(0))?,
-        false if behind.is_some() => bail!("local_window_size needs causal=1"),
-        false => scores.only(scores.key_positions()?.lt(ends))?,
-    };
+    let is_causal = op.flag("causal", true);
+    ensure!(is_causal || behind.is_none(), "local_window_size needs causal=1");
+    scores = scores.windowed(starts, behind, is_causal.then_some(0))?;
+    // Only in a first prompt do queries lie beyond a sample's end. A window might leave those no key at all.
+    if !is_causal || length == total && behind.is_none() {
+        scores = scores.only(scores.key_positions()?.lt(ends))?;
+    }
     if let Some(sinks) = sinks {
         let is_sink = scores.key_positions()?.equals(key_count as f64);
         scores.values = scores.values.unless(is_sink, sinks.cast(scores.values.dtype()).along(1, 4)?);
