@@ -3,6 +3,7 @@
 mod attention;
 mod gemms;
 mod judge;
+mod layouts;
 mod norms;
 mod random;
 mod scalars;
@@ -66,10 +67,18 @@ impl Case {
 
 /// Every case.
 pub fn cases() -> Vec<Case> {
-    [gemms::cases, attention::cases, norms::cases, structure::cases, scalars::cases, random::cases]
-        .iter()
-        .flat_map(|cases| cases())
-        .collect()
+    [
+        gemms::cases,
+        attention::cases,
+        norms::cases,
+        layouts::cases,
+        structure::cases,
+        scalars::cases,
+        random::cases,
+    ]
+    .iter()
+    .flat_map(|cases| cases())
+    .collect()
 }
 
 /// The case of this name.

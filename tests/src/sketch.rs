@@ -146,17 +146,30 @@ impl Sketch {
         self.map_scalar(ScalarOp::Div, sum, count as f64)
     }
 
-    /// Normalizes over `axes`, and scales and shifts along the first of them.
-    pub fn norm(&mut self, x: Value, axes: &[usize], epsilon: f64) -> Result<Value> {
+    fn standardize(&mut self, x: Value, axes: &[usize], epsilon: f64) -> Result<Value> {
         let mean = self.mean(x, axes)?;
         let centered = self.map(ScalarOp::Sub, &[x, mean])?;
         let squares = self.map(ScalarOp::Mul, &[centered, centered])?;
         let variance = self.mean(squares, axes)?;
         let padded = self.map_scalar(ScalarOp::Add, variance, epsilon)?;
         let deviation = self.map(ScalarOp::Sqrt, &[padded])?;
-        let normal = self.map(ScalarOp::Div, &[centered, deviation])?;
+        self.map(ScalarOp::Div, &[centered, deviation])
+    }
+
+    /// Normalizes over `axes`, and scales and shifts along the first of them.
+    pub fn norm(&mut self, x: Value, axes: &[usize], epsilon: f64) -> Result<Value> {
+        let normal = self.standardize(x, axes, epsilon)?;
         let scaled = self.per_channel(ScalarOp::Mul, normal, axes[0])?;
         self.per_channel(ScalarOp::Add, scaled, axes[0])
+    }
+
+    /// GroupNorm as PyTorch exports it: an InstanceNorm between two reshapes, and then each channel's gamma.
+    pub fn group_norm(&mut self, x: Value, groups: usize) -> Result<Value> {
+        let shape = self.shape(x).to_vec();
+        let grouped = self.reshape(x, &[shape[0], groups, shape[1..].iter().product::<usize>() / groups])?;
+        let normal = self.standardize(grouped, &[2], 1e-5)?;
+        let normal = self.reshape(normal, &shape)?;
+        self.per_channel(ScalarOp::Mul, normal, 1)
     }
 
     /// Pools images over square windows.

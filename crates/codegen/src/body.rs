@@ -28,10 +28,24 @@ pub struct Frame {
 
 /// Neighbouring elements in a variable, as they were loaded.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Loaded {
+pub struct Pack {
     pub name: String,
     pub kind: String,
-    pub lanes: usize,
+    pub bytes: usize,
+}
+
+/// Where the element of one lane is.
+#[derive(Clone)]
+pub struct Loaded {
+    pub pack: Pack,
+    pub element: usize,
+}
+
+/// One load or store instruction.
+struct Access {
+    pointer: String,
+    /// For each element of the vector, the lanes that have its address.
+    lanes: Vec<Vec<usize>>,
 }
 
 /// The statements of one function.
@@ -57,11 +71,9 @@ impl Frame {
         self.values.insert(register, values.into_iter().cycle().take(self.points.len()).collect());
     }
 
-    /// Says that `register` is in these packs.
-    pub fn set_loaded(&mut self, register: Register, packs: &[Loaded]) {
-        let lanes =
-            |pack: &Loaded| (0..pack.lanes).map(|lane| format!("get({}, {lane})", pack.name)).collect_vec();
-        self.set(register, packs.iter().flat_map(lanes));
+    /// Says where `register` is at each lane.
+    pub fn set_loaded(&mut self, register: Register, lanes: &[Loaded]) {
+        self.set(register, lanes.iter().map(|lane| format!("get({}, {})", lane.pack.name, lane.element)));
     }
 
     fn at_each_lane(&self, index: &Index) -> Vec<Index> {
@@ -125,6 +137,13 @@ impl<'a, 'source> Body<'a, 'source> {
         Index::var(id, extent)
     }
 
+    /// A rough count of the instructions so far. An access takes the time of several.
+    pub fn cost(&self) -> usize {
+        const ACCESS_COST: usize = 8;
+        let accesses = self.text.matches("load<").count() + self.text.matches("store(").count();
+        self.text.lines().count() + ACCESS_COST * accesses
+    }
+
     /// Appends the function to the source.
     pub fn finish(self, head: &str) {
         self.source.append(format!("{head} {{\n{}}}", self.text));
@@ -148,8 +167,8 @@ impl<'a, 'source> Body<'a, 'source> {
                 frame.at_each_lane(index).iter().map(within).collect()
             }
             Action::Load(..) => {
-                let packs = self.load(frame, register);
-                frame.set_loaded(register, &packs);
+                let lanes = self.load(frame, register);
+                frame.set_loaded(register, &lanes);
                 frame.values[&register].clone()
             }
             Action::Apply(op, operands) => self.apply(frame, *op, operands, dtype),
@@ -177,14 +196,16 @@ impl<'a, 'source> Body<'a, 'source> {
     pub fn load(&mut self, frame: &Frame, register: Register) -> Vec<Loaded> {
         let instruction = &self.program[register];
         let Action::Load(buffer, address) = &instruction.action else { unreachable!("it is a load") };
-        let (lanes, pointers) = self.pointers(frame, *buffer, address, false);
-        let kind = format!("Pack<{}, {lanes}>", storage_type(instruction.dtype));
-        let load = |pointer| Loaded {
-            name: self.name(&kind, format!("load<{lanes}>({pointer})")),
-            kind: kind.clone(),
-            lanes,
-        };
-        pointers.iter().map(load).collect()
+        let mut lanes = Vec::new();
+        for Access { pointer, lanes: users } in self.accesses(frame, *buffer, address, false) {
+            let kind = format!("Pack<{}, {}>", storage_type(instruction.dtype), users.len());
+            let name = self.name(&kind, format!("load<{}>({pointer})", users.len()));
+            let pack = Pack { name, kind, bytes: users.len() * instruction.dtype.size() };
+            for (element, users) in users.into_iter().enumerate() {
+                lanes.extend(users.into_iter().map(|lane| (lane, Loaded { pack: pack.clone(), element })));
+            }
+        }
+        lanes.into_iter().sorted_by_key(|(lane, _)| *lane).map(|(_, loaded)| loaded).collect()
     }
 
     /// Evaluates what `register` stores, and returns the statements that store it if `condition` holds.
@@ -204,11 +225,13 @@ impl<'a, 'source> Body<'a, 'source> {
         };
         self.evaluate_subscripts(frame, register);
         let values = self.evaluate(frame, value);
-        let (lanes, pointers) = self.pointers(frame, *buffer, address, true);
-        let store = |(pointer, values): (&String, &[String])| {
-            format!("store({pointer}, {{{}}}, {condition});", values.join(", "))
+        let store = |Access { pointer, lanes }| {
+            format!(
+                "store({pointer}, {{{}}}, {condition});",
+                lanes.iter().map(|lanes| &values[lanes[0]]).join(", ")
+            )
         };
-        pointers.iter().zip(values.chunks(lanes)).map(store).unique().collect()
+        self.accesses(frame, *buffer, address, true).into_iter().map(store).collect()
     }
 
     fn evaluate_subscripts(&mut self, frame: &mut Frame, register: Register) {
@@ -244,35 +267,41 @@ impl<'a, 'source> Body<'a, 'source> {
         (0..frame.points.len()).map(at).collect()
     }
 
-    /// The most lanes that one access can take, and the pointer of each access.
-    fn pointers(
+    /// The fewest vector accesses that reach `address` at all lanes, in whatever order the lanes have them.
+    fn accesses(
         &mut self,
         frame: &Frame,
         buffer: BufferId,
         address: &Index,
         is_written: bool,
-    ) -> (usize, Vec<String>) {
+    ) -> Vec<Access> {
         let addresses = frame.at_each_lane(address);
-        let are_vectors = |&lanes: &usize| {
-            let is_vector = |vector: &[Index]| {
-                vector[0].is_multiple_of(lanes)
-                    && (0..lanes).all(|lane| vector.get(lane) == Some(&(vector[0].clone() + lane as i64)))
+        let lanes_at = addresses.iter().cloned().zip(0..).into_group_map();
+        let vectors = |width: usize| {
+            let firsts =
+                addresses.iter().map(|at| at.clone() + -at.offset().rem_euclid(width as i64)).unique();
+            let vector = |first: Index| {
+                let lanes =
+                    (0..width as i64).map(|element| lanes_at.get(&(first.clone() + element)).cloned());
+                let lanes = lanes.collect::<Option<Vec<_>>>()?;
+                first.is_multiple_of(width).then_some((first, lanes))
             };
-            addresses.chunks(lanes).all(is_vector)
+            firsts.map(vector).collect::<Option<Vec<_>>>()
         };
         let widest = VECTOR_BYTES / self.source.generator.buffers[buffer.0].dtype.size();
-        let lanes = [16, 8, 4, 2].into_iter().filter(|&lanes| lanes <= widest).find(are_vectors).unwrap_or(1);
+        let mut widths = [16, 8, 4, 2, 1].into_iter().filter(|&width| width <= widest);
         let base = self.source.parameters.pointer(buffer, address.offset(), is_written);
         let base = self.source.parameters.lifted(base);
-        let mut pointer = |at: &Index| {
+        let access = |(first, lanes): (Index, _)| {
             // The constant stays outside the sum, where it becomes part of the instruction.
-            let varying = self.index(&(at.clone() + -at.offset()));
-            format!("{base} + {varying} + {}", at.offset() - address.offset())
+            let varying = self.index(&(first.clone() + -first.offset()));
+            Access { pointer: format!("{base} + {varying} + {}", first.offset() - address.offset()), lanes }
         };
-        (lanes, addresses.iter().step_by(lanes).map(&mut pointer).collect())
+        widths.find_map(vectors).into_iter().flatten().map(access).collect()
     }
 
-    fn index(&mut self, index: &Index) -> String {
+    /// The name of a constant with the value of `index`, whose variables are this body's.
+    pub fn index(&mut self, index: &Index) -> String {
         let (kind, suffix) = if is_long(index) { ("i64", "ll") } else { ("int", "") };
         let mut terms = Vec::new();
         for (atom, factor) in index.terms() {

@@ -6,11 +6,12 @@ use crate::body::{Body, Frame, Loaded, is_direct_load};
 use crate::scalar::held_type;
 use crate::source::Source;
 use itertools::Itertools;
+use truexec_ir::KeyRanges;
 use truexec_plan::{Action, COLUMN, Domain, Program, ROW, Register};
 use truexec_tensor::DType;
 
 /// The columns that `epilogue.cu` hands over at a time.
-const VEC: usize = 8;
+pub const VEC: usize = 8;
 /// Bounds the shared memory that the values of columns take.
 const MAX_PER_COLUMN: usize = 4;
 const POINT: &str = "const Params& p, int batch, int row, int access";
@@ -64,10 +65,8 @@ pub fn define(
         let along_row =
             |register: Register| program[register].action.index().is_some_and(|at| at.uses(COLUMN));
         let loads = loaded.iter().filter(|(register, _)| along_row(*register) == varies);
-        let each = loads.flat_map(|(register, packs)| {
-            packs.iter().unique().map(|pack| (pack.lanes * program[*register].dtype.size()).div_ceil(4))
-        });
-        each.sum::<usize>()
+        let each = loads.flat_map(|(_, lanes)| lanes).map(|lane| &lane.pack).unique();
+        each.map(|pack| pack.bytes.div_ceil(4)).sum::<usize>()
     };
     source.constants([("VECTOR_WORDS", words(true) * VEC / access.width), ("ROW_WORDS", words(false))]);
     let mut body = Body::new(source, program, true);
@@ -90,16 +89,26 @@ pub fn define(
     source.append(include_str!("cuda/epilogue.cu"));
 }
 
-/// Defines the functions that turn attention's dot products into scores, up to `max_width` at a time.
-pub fn define_score(source: &mut Source, program: &Program, domain: Domain, max_width: usize) {
+/// Defines `name` and `name_load`, which turn attention's dot products into scores, up to `max_width` at a time.
+pub fn define_score(source: &mut Source, name: &str, program: &Program, domain: Domain, max_width: usize) {
     let access = Access { program, domain, width: vector_width(domain.columns, max_width) };
-    source.constants([("SCORE_ACCESS", access.width)]);
-    let loaded = access.define_loads(source, "ScoreLoads", "score_load", &[]);
+    let loads = format!("{name}_loads");
+    let loaded = access.define_loads(source, &loads, &format!("{name}_load"), &[]);
     let mut body = Body::new(source, program, true);
     let mut frame = access.frame_with(&mut body, &loaded);
-    let scores = body.evaluate(&mut frame, Register(program.instructions.len() - 1));
+    let scores = body.evaluate(&mut frame, program.result());
     scores.iter().enumerate().for_each(|(lane, score)| body.line(format!("acc[{lane}] = {score};")));
-    body.finish(&format!("INLINE void score({POINT}, float* acc, const ScoreLoads& loaded)"));
+    body.finish(&format!("INLINE void {name}({POINT}, float* acc, const {loads}& loaded)"));
+}
+
+/// Defines `key_bound`, which gives one of the bounds of a query's keys.
+pub fn define_key_bound(source: &mut Source, program: &Program, scores: Domain) {
+    let domain = Domain { columns: KeyRanges::BOUNDS, ..scores };
+    let mut body = Body::new(source, program, true);
+    let mut frame = Access { program, domain, width: 1 }.frame(&mut body);
+    let bound = body.evaluate(&mut frame, program.result()).remove(0);
+    body.line(format!("return {bound};"));
+    body.finish(&format!("INLINE int key_bound({POINT})"));
 }
 
 /// The greatest power of two up to `max` that divides `extent`.
@@ -120,9 +129,10 @@ impl Access<'_> {
     /// A frame that takes its loads from `loaded` and its accumulator from `acc`.
     fn frame_with(self, body: &mut Body, loaded: &[(Register, Vec<Loaded>)]) -> Frame {
         let mut frame = self.frame(body);
-        for (register, packs) in loaded {
-            let member = |pack: &Loaded| Loaded { name: format!("loaded.{}", pack.name), ..pack.clone() };
-            frame.set_loaded(*register, &packs.iter().map(member).collect_vec());
+        for (register, lanes) in loaded {
+            let mut lanes = lanes.clone();
+            lanes.iter_mut().for_each(|lane| lane.pack.name.insert_str(0, "loaded."));
+            frame.set_loaded(*register, &lanes);
         }
         for (register, _) in self.program.iter().filter(|(_, found)| found.action == Action::Accumulator) {
             frame.set(register, (0..self.width).map(|lane| format!("acc[{lane}]")));
@@ -143,7 +153,7 @@ impl Access<'_> {
         let loads = registers
             .filter(|register| is_direct_load(self.program, *register) && !per_column.contains(register));
         let loaded = loads.map(|register| (register, body.load(&frame, register))).collect_vec();
-        let packs = loaded.iter().flat_map(|(_, packs)| packs).unique().collect_vec();
+        let packs = loaded.iter().flat_map(|(_, lanes)| lanes).map(|lane| &lane.pack).unique().collect_vec();
         body.line(format!("return {{{}}};", packs.iter().map(|pack| &pack.name).join(", ")));
         let members = packs.iter().map(|pack| format!(" {} {};", pack.kind, pack.name)).join("");
         body.finish(&format!("struct {kind} {{{members} }};\nINLINE {kind} {name}({POINT})"));

@@ -6,6 +6,7 @@
 
 mod attention;
 mod body;
+mod depthwise;
 mod epilogue;
 mod fused;
 mod gates;
@@ -107,6 +108,7 @@ impl<'a> Generator<'a> {
         let tactics = match work {
             Work::Fused(fused) => fused::tactics(self, fused),
             Work::Gemm(gemm) => gemm::tactics(self, gemm),
+            Work::Depthwise(work) => depthwise::tactics(self.machine, work),
             Work::Attention(attention) => attention::tactics(self.machine, attention),
             Work::Scan(_) | Work::Sort(_) | Work::Scatter(_) => Vec::new(),
         };
@@ -118,6 +120,7 @@ impl<'a> Generator<'a> {
         match work {
             Work::Fused(fused) => fused::launch(self, fused, tactic),
             Work::Gemm(gemm) => gemm::launch(self, gemm, tactic),
+            Work::Depthwise(work) => depthwise::launch(self, work, tactic),
             Work::Attention(attention) => attention::launch(self, attention, tactic),
             Work::Scan(scan) => rows::scan(self, scan),
             Work::Sort(sort) => rows::sort(self, sort),

@@ -46,8 +46,8 @@ pub struct TensorMap {
     pub is_tf32: bool,
     /// From the innermost out.
     pub axes: Vec<MapAxis>,
-    /// For the im2col mode, on NHWC images: how the filter moves over the width and the height.
-    pub im2col: Option<[Im2colAxis; 2]>,
+    /// For the im2col mode, on NHWC or NDHWC images: how the filter moves, from the width out. Else empty.
+    pub im2col: Vec<Im2colAxis>,
 }
 
 /// An axis of a tensor map.

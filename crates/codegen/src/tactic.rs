@@ -1,6 +1,6 @@
 //! The ways to run a kernel, as plain data.
 
-use crate::{attention, fused, gemm};
+use crate::{attention, depthwise, fused, gemm};
 use std::fmt;
 
 /// One way to run a kernel. Its text names it among the tactics of that kernel, in reports and in engine files.
@@ -16,21 +16,28 @@ pub enum Tactic {
     GemmMma(gemm::mma::Config),
     /// A GEMM on TMA and `wgmma`.
     GemmWgmma(gemm::wgmma::Config),
-    /// FlashAttention.
-    Flash(attention::Config),
+    /// A depthwise convolution that keeps its halo in registers.
+    Depthwise(depthwise::Config),
+    /// FlashAttention on `mma.sync`.
+    AttentionMma(attention::mma::Config),
+    /// FlashAttention on TMA and `wgmma`.
+    AttentionWgmma(attention::wgmma::Config),
 }
 
 impl Tactic {
     /// Whether the kernel's multiplications run on tensor cores.
     pub fn uses_tensor_cores(self) -> bool {
-        matches!(self, Self::GemmMma(_) | Self::GemmWgmma(_) | Self::Flash(_))
+        matches!(
+            self,
+            Self::GemmMma(_) | Self::GemmWgmma(_) | Self::AttentionMma(_) | Self::AttentionWgmma(_)
+        )
     }
 
     /// Whether so much is unrolled that NVRTC takes most of a second.
     pub fn is_slow_to_compile(self) -> bool {
         match self {
             Self::GemmWgmma(config) => config.accumulators() > 64,
-            Self::Flash(config) => config.tile_kv > 64,
+            Self::AttentionWgmma(config) => config.is_slow_to_compile(),
             _ => false,
         }
     }
@@ -44,7 +51,14 @@ impl fmt::Display for Tactic {
             Self::GemmSimt => formatter.write_str("simt 128x128"),
             Self::GemmMma(config) => config.fmt(formatter),
             Self::GemmWgmma(config) => config.fmt(formatter),
-            Self::Flash(config) => config.fmt(formatter),
+            Self::Depthwise(config) => config.fmt(formatter),
+            Self::AttentionMma(config) => config.fmt(formatter),
+            Self::AttentionWgmma(config) => config.fmt(formatter),
         }
     }
+}
+
+/// Appends to a tactic's name those of the features that it has.
+pub fn write_features(formatter: &mut fmt::Formatter<'_>, features: &[(bool, String)]) -> fmt::Result {
+    features.iter().filter(|(has_it, _)| *has_it).try_for_each(|(_, name)| write!(formatter, ", {name}"))
 }

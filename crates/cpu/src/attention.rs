@@ -16,14 +16,16 @@ pub fn run(attention: &Attention, score: &Routine, epilogue: &Routine, memory: &
     let &Attention { precision, batches, heads, q_len, kv_len, qk_dim, v_dim, q, k, v, .. } = attention;
     let height = even_share(q_len, TILE_ROWS, ROW_UNIT);
     (0..batches).into_par_iter().try_for_each(|batch| {
-        let read = |Heads { matrix, head_stride }, first_row: usize, width, target: &mut [f32]| {
-            let head = matrix.offset + batch / heads * matrix.batch_stride + batch % heads * head_stride;
-            let operand = Operand { span: memory[&matrix.buffer], precision };
-            operand.read_rows(head + first_row * matrix.row_stride, matrix.row_stride, width, target);
-        };
+        let read =
+            |Heads { matrix, head_stride }, group: usize, first_row: usize, width, target: &mut [f32]| {
+                let head =
+                    matrix.offset + batch / heads * matrix.batch_stride + batch % heads / group * head_stride;
+                let operand = Operand { span: memory[&matrix.buffer], precision };
+                operand.read_rows(head + first_row * matrix.row_stride, matrix.row_stride, width, target);
+            };
         let (keys, values) = with_scratch([kv_len * qk_dim, kv_len * v_dim, 0], |[left, right, _]| {
-            read(k, 0, qk_dim, left);
-            read(v, 0, v_dim, right);
+            read(k, attention.kv_group, 0, qk_dim, left);
+            read(v, attention.kv_group, 0, v_dim, right);
             let keys = Packed::new(left, [qk_dim, kv_len], [1, qk_dim])?;
             Ok((keys, Packed::new(right, [kv_len, v_dim], [v_dim, 1])?))
         })?;
@@ -32,7 +34,7 @@ pub fn run(attention: &Attention, score: &Routine, epilogue: &Routine, memory: &
             with_scratch(
                 [qk_dim, kv_len, v_dim].map(|width| rows.len() * width),
                 |[left, scores, accumulators]| {
-                    read(q, rows.start, qk_dim, left);
+                    read(q, 1, rows.start, qk_dim, left);
                     keys.multiply(left, qk_dim, scores);
                     let tile = Tile { batch, rows, columns: 0..kv_len };
                     score.run_on_accumulators(&tile, cast_slice_mut(scores), memory)?;

@@ -5,12 +5,11 @@ use crate::memory::Memory;
 use crate::microkernel::{Packed, ROW_UNIT, TILE_ROWS};
 use crate::operand::{Operand, with_scratch};
 use crate::panels::{EXACT_K, Panels};
-use crate::winograd;
+use crate::{im2col, winograd};
 use anyhow::Result;
 use bytemuck::{cast_slice, cast_slice_mut};
 use rayon::prelude::*;
-use std::ops::Range;
-use truexec_plan::{Gemm, Precision, Window};
+use truexec_plan::{Gemm, Precision};
 
 /// Jobs for each thread, so that none waits long for the last.
 const JOBS_PER_THREAD: usize = 6;
@@ -34,7 +33,9 @@ pub fn run(gemm: &Gemm, panels: &Panels, epilogue: &Routine, memory: &Memory) ->
 
     let job = |job: usize| {
         let (batch, rows) = (job / down / groups, nth_run(rows, height, job % down));
-        let addresses = addresses(gemm, batch, rows.clone());
+        let first = gemm.a.offset + batch * gemm.a.batch_stride;
+        let addresses =
+            im2col::addresses(gemm.window.as_ref(), rows.clone(), |pixel| first + pixel * gemm.a.row_stride);
         let widened = if is_in_place { 0 } else { rows.len() * k };
         with_scratch([widened, height * width, height * width], |[widened, accumulators, part]| {
             let operand = Operand { span, precision: gemm.precision };
@@ -85,33 +86,4 @@ fn sum_integers(
             .zip(&*scratch)
             .for_each(|(sum, &addend)| *sum = sum.wrapping_add(addend as i32));
     }
-}
-
-/// For each of `rows` and each of its taps, the address of the channels there, or `None` in the padding.
-fn addresses(gemm: &Gemm, batch: usize, rows: Range<usize>) -> Vec<Option<usize>> {
-    let address = |pixel: usize| gemm.a.offset + batch * gemm.a.batch_stride + pixel * gemm.a.row_stride;
-    let Some(window @ Window { input, taps, axes, .. }) = gemm.window else {
-        return rows.map(|row| Some(address(row))).collect();
-    };
-    let mut addresses = Vec::with_capacity(rows.len() * gemm.taps());
-    for row in rows {
-        let (image, position) = output_pixel(&window, row);
-        let descend = |outer: Option<usize>, axis: usize, tap: usize| {
-            let padded = position[axis] * axes[axis].stride + tap * axes[axis].dilation;
-            let inside = padded.checked_sub(axes[axis].padding[0]).filter(|&inside| inside < input[axis]);
-            Some(outer? * input[axis] + inside?)
-        };
-        for plane in (0..taps[0]).map(|tap| descend(Some(image), 0, tap)) {
-            for line in (0..taps[1]).map(|tap| descend(plane, 1, tap)) {
-                addresses.extend((0..taps[2]).map(|tap| descend(line, 2, tap).map(address)));
-            }
-        }
-    }
-    addresses
-}
-
-/// The image that `row` belongs to, and its place in it.
-fn output_pixel(window: &Window, row: usize) -> (usize, [usize; 3]) {
-    let [depth, height, width] = window.output;
-    (row / width / height / depth, [row / width / height % depth, row / width % height, row % width])
 }

@@ -3,7 +3,7 @@
 use crate::interpreter::{Routine, Sweep};
 use crate::memory::Memory;
 use crate::panels::{Packing, Panels};
-use crate::{attention, gemm, rows};
+use crate::{attention, depthwise, gemm, rows};
 use anyhow::{Context, Result};
 use std::sync::Arc;
 use truexec_plan::{BufferId, Kernel, Plan, Work};
@@ -45,6 +45,10 @@ fn function(plan: &Plan, work: Work, panels: Option<Arc<Panels>>) -> Box<Functio
                     gemm::run(&work, &Packing::of(&work).pack(memory[&work.b.buffer])?, &epilogue, memory)
                 }
             })
+        }
+        Work::Depthwise(work) => {
+            let epilogue = Routine::epilogue(&work.epilogue);
+            Box::new(move |memory| depthwise::run(&work, &epilogue, memory))
         }
         Work::Attention(work) => {
             let (score, epilogue) = (Routine::score(&work.score), Routine::epilogue(&work.epilogue));

@@ -7,13 +7,16 @@
 //! |---|---|
 //! | `interpreter` | fused kernels and epilogues, on blocks of about a thousand points |
 //! | `gemm`, `attention` | matmuls, convolutions and attention, a tile at a time, on `microkernel` |
+//! | `depthwise` | depthwise convolutions |
 //! | `winograd` | 3x3 convolutions in FP32, with fewer multiplications |
 //! | `rows` | scans, sorts and scatters |
 
 mod attention;
 mod convert;
+mod depthwise;
 mod executable;
 mod gemm;
+mod im2col;
 mod interpreter;
 mod kernel;
 mod math;

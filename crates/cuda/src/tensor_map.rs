@@ -105,19 +105,26 @@ impl TensorMap {
         Ok(map)
     }
 
-    /// A map for im2col mode, of an NHWC tensor: each TMA load takes one filter tap of a run of output pixels.
+    /// A map for im2col mode, of an NHWC or NDHWC tensor: each TMA load takes one filter tap of a run of output pixels.
     ///
     /// The width's `tile` is the length of that run.
     pub fn im2col(
         gpu: &Gpu,
         element: MapElement,
         address: Address,
-        axes: &[MapAxis; 4],
-        windows: [MapWindow; 2],
+        axes: &[MapAxis],
+        windows: &[MapWindow],
     ) -> Result<Self> {
+        anyhow::ensure!(
+            axes.len() == windows.len() + 2,
+            "an im2col map needs a window for each spatial axis"
+        );
         let Encoding { data_type, sizes, strides, swizzle } = Encoding::of(element, axes)?;
-        let (lower, upper) = (windows.map(|window| window.lower), windows.map(|window| window.upper));
-        let (steps, mut map) = ([1, windows[0].stride, windows[1].stride, 1], Self::blank());
+        let (lower, upper): (Vec<_>, Vec<_>) =
+            windows.iter().map(|window| (window.lower, window.upper)).unzip();
+        let steps: Vec<_> =
+            [1].into_iter().chain(windows.iter().map(|window| window.stride)).chain([1]).collect();
+        let mut map = Self::blank();
         // SAFETY: as in `tiled`.
         gpu.call(&format!("encoding a TMA im2col map of {axes:?} under {windows:?}"), || unsafe {
             let (address, channels, pixels) = (address as *mut _, axes[0].tile as u32, axes[1].tile as u32);
@@ -126,7 +133,7 @@ impl TensorMap {
             DRIVER.cuTensorMapEncodeIm2col(
                 &mut map.0,
                 data_type,
-                4,
+                axes.len() as u32,
                 address,
                 sizes,
                 strides,

@@ -37,9 +37,9 @@ fn kind(kernel: &Kernel) -> KernelKind {
     };
     match &kernel.work {
         Work::Gemm(gemm) if gemm.window.is_none() => KernelKind::MatMul,
-        Work::Gemm(_) => KernelKind::Conv,
+        Work::Gemm(_) | Work::Depthwise(_) => KernelKind::Conv,
         Work::Attention(_) => KernelKind::Attention,
-        // A depthwise convolution, or a matmul of a type that tensor cores do not take.
+        // A convolution of very few channels, or a matmul of a type that tensor cores do not take.
         Work::Fused(_) if kernel.flops > 0 => KernelKind::Conv,
         Work::Fused(fused) if fused.program.iter().all(|(_, step)| only_moves(&step.action)) => {
             KernelKind::Convert

@@ -140,11 +140,13 @@ fn encode(gpu: &Gpu, map: &truexec_codegen::TensorMap, buffer: Address) -> Resul
         .iter()
         .map(|axis| MapAxis { size: axis.size, stride: axis.stride, tile: axis.box_size })
         .collect();
-    let Some(windows) = map.im2col else { return TensorMap::tiled(gpu, element, address, &axes) };
-    let windows = windows.map(|Im2colAxis { lower_corner: lower, upper_corner: upper, stride }| MapWindow {
-        lower,
-        upper,
-        stride: stride as u32,
-    });
-    TensorMap::im2col(gpu, element, address, axes[..].try_into()?, windows)
+    if map.im2col.is_empty() {
+        return TensorMap::tiled(gpu, element, address, &axes);
+    }
+    let window = |axis: &Im2colAxis| MapWindow {
+        lower: axis.lower_corner,
+        upper: axis.upper_corner,
+        stride: axis.stride as u32,
+    };
+    TensorMap::im2col(gpu, element, address, &axes, &map.im2col.iter().map(window).collect::<Vec<_>>())
 }

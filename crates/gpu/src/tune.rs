@@ -19,7 +19,7 @@ use truexec_cuda::Stream;
 use truexec_plan::{Plan, Work};
 
 const KIND: &str = "tactics";
-const CANDIDATES: usize = 14;
+const CANDIDATES: usize = 18;
 const ROUNDS: usize = 3;
 
 /// The kernels that differ only in their addresses and scales, and so share a tactic.

@@ -65,11 +65,32 @@ pub enum Op {
     /// `softmax(scores[.., S, T])` times `values[.., T, D]`.
     ///
     /// The third input is the `MatMul` that the scores are an elementwise function of. Neither it nor
-    /// the scores have another use, so a back end need not store them.
+    /// the scores have another use, so a back end need not store them. [`KeyRanges`] may follow.
     Attention {
         /// Whether a row whose scores are all minus infinity gives zeros, not NaN.
         zero_if_masked: bool,
     },
+}
+
+/// Two more inputs of an [`Op::Attention`], which change no result but let a kernel skip masked keys.
+#[derive(Clone, Copy, Debug)]
+pub struct KeyRanges {
+    /// The scores before their masks.
+    pub unmasked: Value,
+    /// For each query, as `I32`: the first and the end of the keys outside which all weights are zero, and then of
+    /// some keys whose scores are the unmasked ones.
+    pub bounds: Value,
+}
+
+impl KeyRanges {
+    /// The size of the last axis of `bounds`.
+    pub const BOUNDS: usize = 4;
+
+    /// Those of an attention, if it has any.
+    pub fn of(attention: &Node) -> Option<Self> {
+        let [_, _, _, unmasked, bounds] = attention.inputs[..] else { return None };
+        Some(Self { unmasked, bounds })
+    }
 }
 
 /// How a window moves along one axis.
@@ -189,6 +210,12 @@ impl Graph {
             Op::Const(Constant { tensor, .. }) if tensor.len() == 1 => Some(tensor.get(0)),
             _ => None,
         }
+    }
+
+    /// Whether `value` convolves each of several channels by itself, into one channel.
+    pub fn is_depthwise(&self, value: Value) -> bool {
+        let node = &self[value];
+        matches!(node.op, Op::Conv { groups, .. } if groups > 1 && [self[node.inputs[0]].shape[1], node.shape[1]] == [groups; 2])
     }
 
     /// The operations of a matmul, convolution or attention, at two for a multiply and add. Others count none.

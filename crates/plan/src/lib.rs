@@ -33,8 +33,8 @@ mod storage;
 
 pub use compile::compile;
 pub use kernel::{
-    Attention, COLUMN_GROUP, Fused, Gemm, Heads, Kernel, Matrix, Problem, Rows, Scan, Scatter, Sort, Window,
-    Work,
+    Attention, COLUMN_GROUP, Depthwise, Fused, Gemm, Heads, Kernel, Matrix, Problem, Rows, Scan, Scatter,
+    Sort, Window, Work,
 };
 pub use options::Options;
 pub use plan::{ALIGNMENT, Buffer, BufferId, NearMiss, Place, Plan, Port};

@@ -53,6 +53,9 @@ pub fn check_extents(kernel: &Kernel) -> Result<()> {
                 ]
             }));
         }
+        Work::Depthwise(work) => {
+            extents.push(("input pixels", work.images * work.window.input.iter().product::<usize>()));
+        }
         Work::Attention(attention) => extents.push(("keys", attention.kv_len)),
         _ => {}
     }

@@ -3,7 +3,7 @@
 use crate::emit::Emitter;
 use crate::layout::Layout;
 use crate::precision::Precisions;
-use crate::schedule::{KernelId, Root, Schedule, score_site};
+use crate::schedule::{KernelId, Root, Schedule, score_sites};
 use crate::sites::Sites;
 use crate::{Fused, Kernel, Precision, Program, Work};
 use itertools::Itertools;
@@ -32,8 +32,11 @@ impl Lowering<'_> {
             false => self.problems[&anchor].clone(),
         };
         if let Work::Attention(attention) = &mut work {
-            let score = emitter.compute(graph[anchor].inputs[0], &score_site(graph, anchor));
-            attention.score = emitter.take_program(Some(score));
+            let programs = [&mut attention.score, &mut attention.unmasked_score, &mut attention.key_ranges];
+            for (program, (value, site)) in programs.into_iter().zip(score_sites(graph, anchor)) {
+                let result = emitter.read(value, &site);
+                *program = emitter.take_program(Some(result));
+            }
         }
         for root in roots.iter().rev() {
             let register = match &self.schedule.homes[root.value.0] {

@@ -4,14 +4,17 @@ use crate::layout::{Arrangement, Layout, Location, ROW_ALIGNMENT};
 use crate::precision::Precisions;
 use crate::sites::{Sites, domain, image_coordinates, matrix_coordinates};
 use crate::{
-    Attention, BATCH, BufferId, COLUMN, COLUMN_GROUP, Domain, Fused, Heads, Matrix, Place, Precision,
+    Attention, BATCH, BufferId, COLUMN, COLUMN_GROUP, Depthwise, Domain, Fused, Heads, Matrix, Place,
+    Precision,
 };
 use crate::{Gemm, Program, ROW, Rows, Scan, Scatter, Sort, Window, Work};
-use truexec_ir::{Index, Op, Value, WindowAxis};
+use truexec_ir::{Graph, Index, Op, Value, WindowAxis};
 use truexec_tensor::DType;
 
 /// The id of the variable that counts heads, where an attention's operands are described.
 const HEAD: usize = 3;
+/// The one that counts the heads that share their keys and values.
+const IN_GROUP: usize = 4;
 
 pub struct Operands<'a, 'graph> {
     pub layout: &'a mut Layout<'graph>,
@@ -41,6 +44,9 @@ impl Operands<'_, '_> {
         let has_mma = matches!(node.op, Op::MatMul | Op::Conv { .. } | Op::Attention { .. });
         match (&node.op, has_mma.then(|| self.precisions.gemm(anchor)).flatten()) {
             (Op::MatMul, Some(precision)) => Work::Gemm(self.matmul(anchor, precision)),
+            (Op::Conv { window, .. }, Some(precision)) if graph.is_depthwise(anchor) => {
+                Work::Depthwise(self.depthwise(anchor, precision.operand_type(), window))
+            }
             (Op::Conv { window, .. }, Some(precision)) => Work::Gemm(self.conv(anchor, precision, window)),
             (&Op::Attention { zero_if_masked }, Some(precision)) => {
                 Work::Attention(self.attention(anchor, precision, zero_if_masked))
@@ -128,65 +134,91 @@ impl Operands<'_, '_> {
         let arrangement = Arrangement::Weights { innermost: 1, outer_axis: 0 };
         let b = Need { value: node.inputs[1], coordinates, arrangement, is_grouped: false, ..a };
 
-        fn padded<T: Copy>(items: &[T], filler: T) -> [T; 3] {
-            std::array::from_fn(|k| (k + items.len()).checked_sub(3).map_or(filler, |k| items[k]))
-        }
         let is_pointwise = taps == 1 && axes.iter().all(|axis| axis.stride == 1 && axis.padding == [0, 0]);
-        let window = (!is_pointwise).then(|| Window {
-            input: padded(&image[2..], 1),
-            output: padded(&node.shape[2..], 1),
-            taps: padded(&filter[2..], 1),
-            axes: padded(axes, WindowAxis::DENSE),
-        });
+        let window = (!is_pointwise).then(|| window(graph, anchor, axes));
         let (a, b) = (self.satisfy(&a).matrix, self.satisfy_weights(&b, n));
         Gemm { precision, batches: groups, m, n, channels, window, a, b, epilogue: Program::default() }
+    }
+
+    fn depthwise(&mut self, anchor: Value, image_type: DType, axes: &[WindowAxis]) -> Depthwise {
+        let (graph, node) = (self.layout.graph, &self.layout.graph[anchor]);
+        let (image, filter, channels) = (&graph[node.inputs[0]], &graph[node.inputs[1]], node.shape[1]);
+        let pixels = Domain::matrix(image.elements() / channels, channels);
+        let need = Need {
+            value: node.inputs[0],
+            dtype: image_type,
+            coordinates: image_coordinates(&image.shape, pixels),
+            columns: channels,
+            arrangement: Arrangement::Aligned(1),
+            is_grouped: false,
+        };
+        let [_, tap, channel] = Domain::matrix(filter.elements() / channels, channels).variables();
+        let coordinates = [vec![channel], tap.unflatten(&filter.shape[1..])].concat();
+        let dtype = crate::register_type(node.dtype);
+        let taps =
+            Need { value: node.inputs[1], dtype, coordinates, arrangement: Arrangement::Aligned(0), ..need };
+        Depthwise {
+            image_type,
+            images: node.shape[0],
+            channels,
+            window: window(graph, anchor, axes),
+            image: self.satisfy(&need).matrix,
+            filter: self.satisfy(&taps).matrix,
+            epilogue: Program::default(),
+        }
     }
 
     fn attention(&mut self, anchor: Value, precision: Precision, zero_if_masked: bool) -> Attention {
         let graph = self.layout.graph;
         let (node, Domain { batches, rows: q_len, columns: v_dim }) = (&graph[anchor], domain(graph, anchor));
-        let qk = &graph[node.inputs[2]];
-        let values = [qk.inputs[0], qk.inputs[1], node.inputs[1]];
-        let needs = |heads: usize| {
-            values.map(|value| {
-                let shape = &graph[value].shape;
-                let (leading, &[rows, columns]) = shape.split_last_chunk().expect("an operand is a matrix");
-                let batch = Index::var(BATCH, batches / heads) * heads as i64 + Index::var(HEAD, heads);
-                Need {
-                    value,
-                    dtype: precision.operand_type(),
-                    coordinates: [
-                        batch.unflatten(leading),
-                        vec![Index::var(ROW, rows), Index::var(COLUMN, columns)],
-                    ]
-                    .concat(),
-                    columns,
-                    arrangement: Arrangement::Aligned(shape.len() - 1),
-                    is_grouped: false,
-                }
-            })
+        let [q, k, v] = [graph[node.inputs[2]].inputs[0], graph[node.inputs[2]].inputs[1], node.inputs[1]];
+        let need = |value: Value, batch: &Index| {
+            let shape = &graph[value].shape;
+            let (leading, &[rows, columns]) = shape.split_last_chunk().expect("an operand is a matrix");
+            let coordinates =
+                [batch.unflatten(leading), vec![Index::var(ROW, rows), Index::var(COLUMN, columns)]].concat();
+            let (dtype, arrangement) = (precision.operand_type(), Arrangement::Aligned(shape.len() - 1));
+            Need { value, dtype, coordinates, columns, arrangement, is_grouped: false }
         };
-        // Exporters often merge samples and heads into one axis; the strides show where they part.
+        let divisors = || (1..=batches).filter(|divisor| batches % divisor == 0);
+        // Exporters repeat K and V for the heads of a group, by a view that ignores which of them it is.
+        let is_repeated = |group: &usize| {
+            let batch = Index::var(BATCH, batches / group) * *group as i64 + Index::var(IN_GROUP, *group);
+            [k, v]
+                .iter()
+                .all(|&value| self.source(&need(value, &batch)).1.iter().all(|at| !at.uses(IN_GROUP)))
+        };
+        let kv_group = divisors().rfind(is_repeated).unwrap_or(1);
+        let needs = |heads: usize| {
+            let sample = Index::var(BATCH, batches / heads) * heads as i64;
+            let kv_batch = sample.clone() + Index::var(HEAD, heads / kv_group) * kv_group as i64;
+            [need(q, &(sample + Index::var(HEAD, heads))), need(k, &kv_batch), need(v, &kv_batch)]
+        };
+        // They also often merge samples and heads into one axis; the strides show where they part.
         let copies = |heads: &usize| {
             needs(*heads).iter().filter(|need| self.find(need).is_none() && !self.would_serve(need)).count()
         };
-        let heads = (1..=batches).filter(|heads| batches % heads == 0).min_by_key(copies).unwrap_or(1);
-        let keys = &graph[values[1]].shape;
+        let heads = divisors().filter(|heads| heads % kv_group == 0).min_by_key(copies).unwrap_or(kv_group);
+        let &[kv_len, qk_dim] = graph[k].shape.last_chunk().expect("an operand is a matrix");
         let [q, k, v] = needs(heads).map(|need| self.satisfy(&need));
+        let [score, unmasked_score, key_ranges, epilogue] = Default::default();
         Attention {
             precision,
             batches,
             heads,
+            kv_group,
             q_len,
-            kv_len: keys[keys.len() - 2],
-            qk_dim: keys[keys.len() - 1],
+            kv_len,
+            qk_dim,
             v_dim,
             q,
             k,
             v,
-            score: Program::default(),
+            score,
+            unmasked_score,
+            key_ranges,
             zero_if_masked,
-            epilogue: Program::default(),
+            epilogue,
         }
     }
 
@@ -258,6 +290,21 @@ impl Operands<'_, '_> {
             }
             _ => (need.value, need.coordinates.clone()),
         }
+    }
+}
+
+/// The geometry of a convolution, with as many leading axes of one as it lacks to three.
+fn window(graph: &Graph, conv: Value, axes: &[WindowAxis]) -> Window {
+    fn padded<T: Copy>(items: &[T], filler: T) -> [T; 3] {
+        std::array::from_fn(|k| (k + items.len()).checked_sub(3).map_or(filler, |k| items[k]))
+    }
+    let sizes = |value: Value| padded(&graph[value].shape[2..], 1);
+    let inputs = &graph[conv].inputs;
+    Window {
+        input: sizes(inputs[0]),
+        output: sizes(conv),
+        taps: sizes(inputs[1]),
+        axes: padded(axes, WindowAxis::DENSE),
     }
 }
 

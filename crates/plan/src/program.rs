@@ -170,6 +170,11 @@ impl Program {
         varies
     }
 
+    /// The last register, which is the result of a program that stores nothing.
+    pub fn result(&self) -> Register {
+        Register(self.instructions.len() - 1)
+    }
+
     /// Each load's buffer and address.
     pub fn loads(&self) -> impl Iterator<Item = (BufferId, &Index)> {
         self.instructions.iter().filter_map(|instruction| match &instruction.action {

@@ -9,7 +9,7 @@ use crate::{COLUMN, Domain, Place, ROW, register_type};
 use itertools::Itertools;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
-use truexec_ir::{Graph, Index, Node, Op, ScalarOp, Value};
+use truexec_ir::{Graph, Index, KeyRanges, Node, Op, ScalarOp, Value};
 use truexec_tensor::DType;
 
 /// Storing an element and loading it again takes about as long as this many operations.
@@ -18,6 +18,9 @@ const STORE_COST: usize = 24;
 const LAUNCH_COST: usize = 1 << 20;
 /// Bounds what one node may bring into a program, and with it the compiler's time and stack.
 const MAX_INLINED: usize = 96;
+/// A smaller mask is cheaper to load than to compute, and so is one that takes more steps.
+const MIN_GENERATED_ELEMENTS: usize = 1 << 16;
+const MAX_MASK_STEPS: usize = 10;
 
 /// Tells kernels apart. A node that is both an anchor and copied has two.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -65,13 +68,16 @@ struct Scheduler<'a, 'graph> {
     schedule: Schedule,
 }
 
-/// The site at which an attention kernel evaluates its scores.
-pub fn score_site(graph: &Graph, attention: Value) -> Site {
-    let scores = &graph[graph[attention].inputs[0]].shape;
-    let domain = Domain { columns: scores[scores.len() - 1], ..domain(graph, attention) };
-    // The first matmul anchors nothing else, so it can name the score's program.
-    let anchor = graph[attention].inputs[2];
-    Site { anchor, coordinates: matrix_coordinates(scores, domain) }
+/// What an attention kernel evaluates besides its epilogue, and where: the scores, and then any [`KeyRanges`].
+pub fn score_sites(graph: &Graph, attention: Value) -> impl Iterator<Item = (Value, Site)> {
+    let node = &graph[attention];
+    let ranges = KeyRanges::of(node).into_iter().flat_map(|ranges| [ranges.unmasked, ranges.bounds]);
+    std::iter::once(node.inputs[0]).chain(ranges).map(move |value| {
+        let shape = &graph[value].shape;
+        let domain = Domain { columns: shape[shape.len() - 1], ..domain(graph, attention) };
+        // The first matmul anchors nothing else, so it can name these programs.
+        (value, Site { anchor: node.inputs[2], coordinates: matrix_coordinates(shape, domain) })
+    })
 }
 
 pub fn schedule<'a>(layout: &mut Layout<'a>, sites: &Sites, storage: &Storage) -> Schedule {
@@ -131,9 +137,13 @@ impl Scheduler<'_, '_> {
             computed.extend(self.add_roots(value));
         }
         if matches!(node.op, Op::Attention { .. }) {
-            let site = score_site(self.graph, value);
-            let points = self.graph[node.inputs[0]].elements();
-            self.demands[node.inputs[0].0].insert(Demand { site, points, at_runtime: true });
+            for (input, site) in score_sites(self.graph, value) {
+                self.demands[input.0].insert(Demand {
+                    site,
+                    points: self.graph[input].elements(),
+                    at_runtime: true,
+                });
+            }
         }
         if matches!(node.op, Op::Gather { .. }) {
             self.is_table[node.inputs[0].0] = true;
@@ -252,6 +262,12 @@ impl Scheduler<'_, '_> {
 
     fn is_worth_inlining(&self, value: Value, demands: &[Demand]) -> bool {
         let node = &self.graph[value];
+        // Attention evaluates a mask only in the tiles on its edge, so it need not be in memory.
+        let is_in_scores =
+            |demand: &Demand| !demand.at_runtime || self.sites.scores.contains(&demand.site.anchor);
+        if self.is_generated_mask(value, MAX_MASK_STEPS) && demands.iter().all(is_in_scores) {
+            return true;
+        }
         if !matches!(node.op, Op::Map(_) | Op::Gather { .. })
             || node.is_constant && demands.iter().any(|demand| demand.at_runtime)
         {
@@ -276,6 +292,27 @@ impl Scheduler<'_, '_> {
         let copies = demands.iter().counts_by(|demand| demand.site.anchor).into_values().max().unwrap_or(0);
         let launch = if self.sites.get(value).is_some() { 0 } else { LAUNCH_COST };
         cost * copies <= MAX_INLINED && copies <= 4 && repeated <= node.elements() * STORE_COST + launch
+    }
+
+    /// Whether `value` is a large constant that a few cheap steps compute from small ones, as a causal mask is.
+    fn is_generated_mask(&self, value: Value, steps: usize) -> bool {
+        use ScalarOp::*;
+        let node = &self.graph[value];
+        let is_small = |value: Value| self.graph[value].elements() < MIN_GENERATED_ELEMENTS;
+        let is_cheap = matches!(
+            node.op,
+            Op::View { .. }
+                | Op::Map(Less | LessEqual | Equal | And | Or | Not | Select | Cast | Add | Sub | Mul | Abs)
+        );
+        node.is_constant
+            && !is_small(value)
+            && is_cheap
+            && steps > 0
+            && node
+                .inputs
+                .iter()
+                .unique()
+                .all(|&input| is_small(input) || self.is_generated_mask(input, steps - 1))
     }
 
     /// Whether a few steps lead from what the kernel of `anchor` stores anyway, or could store in a

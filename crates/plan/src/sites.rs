@@ -6,7 +6,7 @@
 
 use crate::{COLUMN, Domain, ROW};
 use itertools::Itertools;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use truexec_ir::{Graph, Index, Op, Value};
 
 /// Bounds the length of a program, and with it the compiler's time and stack.
@@ -21,14 +21,27 @@ pub struct Site {
     pub coordinates: Vec<Index>,
 }
 
+#[derive(Default)]
 pub struct Sites {
     sites: Vec<Option<Site>>,
     /// The last anchor that each node depends on.
     pub latest: Vec<Option<Value>>,
     /// The axis of each node that should be contiguous in memory.
     pub innermost: Vec<usize>,
+    /// The coordinate that counts along memory, in each node's own axes, where some kernel has a wish for one.
+    /// Unlike an axis, it outlives a reshape that merges the channels with the pixels, as GroupNorm's does.
+    pub contiguous: Vec<Option<Index>>,
     /// The nodes between an attention's two matmuls, the first included. They are never stored.
     pub scores: HashSet<Value>,
+    /// For each node, the last reduction that anchors a kernel and reads it.
+    reduced_in: HashMap<Value, Value>,
+}
+
+/// What should be contiguous in memory.
+#[derive(Default)]
+struct Wish {
+    axis: Option<usize>,
+    contiguous: Option<Index>,
 }
 
 /// The axes of a tensor from outermost to innermost.
@@ -46,6 +59,7 @@ pub fn coordinates_in_order(position: &Index, shape: &[usize], order: &[usize]) 
 pub fn domain(graph: &Graph, anchor: Value) -> Domain {
     let (node, elements) = (&graph[anchor], graph[anchor].elements());
     match (&node.op, node.shape.last_chunk()) {
+        _ if graph.is_depthwise(anchor) => Domain::matrix(elements / node.shape[1], node.shape[1]),
         (&Op::Conv { groups, .. }, _) => {
             Domain { batches: groups, rows: elements / node.shape[1], columns: node.shape[1] / groups }
         }
@@ -79,22 +93,31 @@ pub fn image_coordinates(shape: &[usize], domain: Domain) -> Vec<Index> {
 
 impl Sites {
     pub fn find(graph: &Graph) -> Self {
-        let mut sites =
-            Self { sites: Vec::new(), latest: Vec::new(), innermost: Vec::new(), scores: scores(graph) };
+        let mut sites = Self { scores: scores(graph), ..Self::default() };
         let (mut members, mut wishes) = (vec![0; graph.nodes.len()], Vec::new());
         for (value, node) in graph.values().zip(&graph.nodes) {
             // Constants are ready before any inference starts.
             let awaited = node.inputs.iter().filter(|&&input| graph[input].is_constant == node.is_constant);
             let latest = awaited.filter_map(|input| sites.latest[input.0]).max();
-            wishes.push(sites.wished_innermost(graph, value, &wishes));
+            let Wish { axis, contiguous } = sites.wish(graph, value, &wishes).unwrap_or_default();
+            wishes.push(axis);
+            sites.contiguous.push(contiguous);
             sites.innermost.push(wishes[value.0].unwrap_or(node.shape.len().saturating_sub(1)));
             let joined = latest.filter(|anchor| members[anchor.0] < MAX_MEMBERS);
             let site = match sites.scores.contains(&value) {
                 true => None,
                 false => joined
                     .and_then(|anchor| sites.join(graph, value, anchor))
+                    .or_else(|| {
+                        sites
+                            .sibling(graph, value, latest)
+                            .filter(|site| members[site.anchor.0] < MAX_MEMBERS)
+                    })
                     .or_else(|| sites.anchor(graph, value)),
             };
+            if matches!(node.op, Op::Reduce(_)) && site.as_ref().is_some_and(|site| site.anchor == value) {
+                sites.reduced_in.extend(reduced_nodes(graph, value).into_iter().map(|read| (read, value)));
+            }
             site.iter().for_each(|site| members[site.anchor.0] += 1);
             sites.latest.push(site.as_ref().map(|site| site.anchor).or(latest));
             sites.sites.push(site);
@@ -151,6 +174,16 @@ impl Sites {
         Some(Site { anchor: value, coordinates })
     }
 
+    /// Reductions of the same data, such as a sum and a sum of squares, share a kernel and its pass over the data.
+    fn sibling(&self, graph: &Graph, value: Value, latest: Option<Value>) -> Option<Site> {
+        matches!(graph[value].op, Op::Reduce(_)).then_some(())?;
+        let mut anchors =
+            reduced_nodes(graph, value).into_iter().filter_map(|read| self.reduced_in.get(&read));
+        let anchor =
+            anchors.find(|&&anchor| Some(anchor) > latest && graph[anchor].shape == graph[value].shape)?;
+        self.get(*anchor).cloned()
+    }
+
     fn join(&self, graph: &Graph, value: Value, anchor: Value) -> Option<Site> {
         let node = &graph[value];
         let is_reduction = matches!(graph[anchor].op, Op::Reduce(_));
@@ -195,29 +228,51 @@ impl Sites {
 
     /// Convolutions want their channels innermost, and matmuls their columns. Whatever follows keeps
     /// the wish of the last of them. `wishes` are those of the earlier nodes.
-    fn wished_innermost(&self, graph: &Graph, value: Value, wishes: &[Option<usize>]) -> Option<usize> {
+    fn wish(&self, graph: &Graph, value: Value, wishes: &[Option<usize>]) -> Option<Wish> {
         let node = &graph[value];
         let last = node.shape.len().checked_sub(1)?;
+        let along =
+            |axis: usize| Wish { axis: Some(axis), contiguous: Some(Index::var(axis, node.shape[axis])) };
         let mut inputs = node.inputs.iter().filter(|&&input| !graph[input].is_constant);
         match &node.op {
-            Op::Conv { .. } => Some(1),
-            Op::MatMul | Op::Attention { .. } => Some(last),
-            Op::Map(_) | Op::Concat(_) | Op::Reduce(_) => {
+            Op::Conv { .. } => Some(along(1)),
+            Op::MatMul | Op::Attention { .. } => Some(along(last)),
+            Op::Map(_) => {
+                let wishing = inputs.filter(|input| self.contiguous[input.0].is_some());
+                let input = wishing.max_by_key(|input| (wishes[input.0].is_some(), self.latest[input.0]))?;
+                Some(Wish { axis: wishes[input.0], contiguous: self.contiguous[input.0].clone() })
+            }
+            Op::Concat(_) | Op::Reduce(_) => {
                 let wished = inputs.filter_map(|input| Some((self.latest[input.0], wishes[input.0]?)));
-                wished.max_by_key(|&(latest, _)| latest).map(|(_, axis)| axis).filter(|&axis| axis <= last)
+                let (_, axis) = wished.max_by_key(|&(latest, _)| latest)?;
+                (axis <= last).then(|| along(axis))
             }
             Op::View { coordinates, .. } => {
                 // A broadcast, such as that of a row's mean, says nothing of what it is combined with.
                 let is_read = |axis: usize| coordinates.iter().any(|index| index.uses(axis));
                 (0..=last).all(|axis| node.shape[axis] == 1 || is_read(axis)).then_some(())?;
                 let source = inputs.next()?;
-                let contiguous = coordinates.get(self.innermost[source.0])?;
-                let axis = (0..=last).rfind(|&axis| contiguous.stride(axis) == Some(1))?;
-                (axis < last || wishes[source.0].is_some()).then_some(axis)
+                let contiguous = self.contiguous[source.0].as_ref().map(|index| index.at(coordinates));
+                let contiguous = contiguous.filter(|index| !index.is_tangled());
+                let unit_axis = |index: &Index| (0..=last).rfind(|&axis| index.stride(axis) == Some(1));
+                let axis =
+                    contiguous.iter().chain(coordinates.get(self.innermost[source.0])).find_map(unit_axis);
+                let axis = axis.filter(|&axis| axis < last || contiguous.is_some());
+                Some(Wish { axis, contiguous: contiguous.or(axis.and_then(|axis| along(axis).contiguous)) })
             }
             _ => None,
         }
     }
+}
+
+/// What a reduction reads, and what that is computed from in a few elementwise steps.
+fn reduced_nodes(graph: &Graph, reduction: Value) -> Vec<Value> {
+    let before = |values: &Vec<Value>| {
+        let maps = values.iter().filter(|&&value| matches!(graph[value].op, Op::Map(_)));
+        let inputs = maps.flat_map(|&value| graph[value].inputs.iter().copied());
+        Some(inputs.filter(|&input| graph[input].is_constant == graph[reduction].is_constant).collect())
+    };
+    std::iter::successors(Some(graph[reduction].inputs.clone()), before).take(3).flatten().collect()
 }
 
 fn scores(graph: &Graph) -> HashSet<Value> {

@@ -1,10 +1,10 @@
-// Flash attention on `mma.sync`. Each warp takes 16 queries; keys and values alternate between two
-// stages. The host defines WARPS and QK_DIM.
+// FlashAttention-2 on mma.sync, from Turing on. Each warp takes 16 queries; K and V alternate between two stages,
+// which cp.async fills. The host defines QK_DIM, and what attention_scores.cu and online_softmax.cu ask for.
 
-constexpr int THREADS = 32 * WARPS, DEPTH = (QK_DIM + 15) / 16 * 16;
+constexpr int THREADS = 2 * TILE_Q, PADDED_QK_DIM = (QK_DIM + 15) / 16 * 16;
 // The spare 16 bytes put the rows of a matrix into different banks.
-constexpr int KEY_PITCH = 2 * DEPTH + 16, VALUE_PITCH = 2 * WIDTH + 16;
-constexpr int STAGE_BYTES = TILE_KV * (KEY_PITCH + VALUE_PITCH);
+constexpr int K_PITCH = 2 * PADDED_QK_DIM + 16, V_PITCH = 2 * TILE_V + 16;
+constexpr int STAGE_BYTES = TILE_KV * (K_PITCH + V_PITCH);
 
 // Fills ROWS rows of PITCH, with zeros beyond the matrix.
 template <int ROWS, int PITCH> INLINE void copy_rows(u32 to, const Operand* from, i64 stride, int rows, int columns) {
@@ -12,63 +12,67 @@ template <int ROWS, int PITCH> INLINE void copy_rows(u32 to, const Operand* from
   #pragma unroll 4
   for (int i = threadIdx.x; i < ROWS * CHUNKS; i += THREADS) {
     const int row = i / CHUNKS, column = i % CHUNKS * 8;
-    const bool exists = row < rows && column < columns;
-    const Operand* chunk = exists ? from + row * stride + column : from;
-    cp_async(to + row * PITCH + 2 * column, (const char*)chunk, exists ? 16 : 0);
+    const int bytes = row < rows ? 2 * clamped(columns - column, 9) : 0;
+    cp_async(to + row * PITCH + 2 * column, (const char*)(bytes ? from + row * stride + column : from), bytes);
   }
 }
 
 KERNEL(THREADS, 1) {
-  extern __shared__ Pack<u32, 4> memory[];
+  extern __shared__ Pack<u32, 4> smem[];
   pdl_trigger();
-  const u32 queries = shared_address(memory), ring = queries + 16 * WARPS * KEY_PITCH;
+  const u32 q = shared_address(smem), stages = q + TILE_Q * K_PITCH;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const int batch = blockIdx.x / p.row_tiles, first_row = blockIdx.x % p.row_tiles * 16 * WARPS;
-  const Operand *keys = HEAD(keys, batch), *values = HEAD(values, batch);
-  auto load_step = [&](int step) {
-    const int first = step * TILE_KV, left = p.kv_len - first;
-    const u32 stage = ring + step % 2 * STAGE_BYTES;
-    if (left <= 0) return;
-    copy_rows<TILE_KV, KEY_PITCH>(stage, keys + first * p.keys_row_stride, p.keys_row_stride, left, QK_DIM);
-    copy_rows<TILE_KV, VALUE_PITCH>(stage + TILE_KV * KEY_PITCH, values + first * p.values_row_stride,
-                                 p.values_row_stride, left, p.columns);
+  // Under a causal mask the last queries have the most keys, so they go first.
+  const int batch = blockIdx.x / p.tiles_per_head, in_head = p.tiles_per_head - 1 - blockIdx.x % p.tiles_per_head;
+  const int first_row = in_head / V_TILES * TILE_Q, first_column = in_head % V_TILES * TILE_V;
+  const Head head(p, batch);
+  auto load_kv = [&](int tile) {
+    const int first = tile * TILE_KV, left = p.kv_len - first;
+    const u32 k = stages + tile % 2 * STAGE_BYTES, v = k + TILE_KV * K_PITCH;
+    copy_rows<TILE_KV, K_PITCH>(k, head.k + first * p.k_row_stride, p.k_row_stride, left, QK_DIM);
+    copy_rows<TILE_KV, V_PITCH>(v, head.v + first * p.v_row_stride + first_column, p.v_row_stride, left,
+                                p.columns - first_column);
     cp_async_commit();
   };
 
   pdl_wait();
-  const Operand* own = HEAD(queries, batch) + first_row * p.queries_row_stride;
-  copy_rows<16 * WARPS, KEY_PITCH>(queries, own, p.queries_row_stride, p.rows - first_row, QK_DIM);
-  load_step(0);
+  copy_rows<TILE_Q, K_PITCH>(q, head.q + first_row * p.q_row_stride, p.q_row_stride, p.rows - first_row, QK_DIM);
+  const KvRange range = kv_range(p, batch, first_row);
+  load_kv(range.first);
 
-  Softmax softmax = {batch, first_row + 16 * warp + lane / 4};
-  float acc[WIDTH / 2] = {};
-  each_step(p, [&](int step, auto whole) {
-    const u32 stage = ring + step % 2 * STAGE_BYTES;
-    const Masks masks = softmax.fetch<whole.IS_SET>(p, step * TILE_KV);
+  const Scorer scorer = {p, batch, first_row + 16 * warp + lane / 4};
+  OnlineSoftmax softmax;
+  Output o = {};
+  #pragma unroll 1
+  for (int tile = range.first; tile < range.end; tile++) {
+    const u32 k = stages + tile % 2 * STAGE_BYTES, v = k + TILE_KV * K_PITCH;
+    const TileLoads preloaded = scorer.preload(tile, range.is_edge(tile));
     cp_async_wait_and_sync<0>();
-    load_step(step + 1);
-    float dots[TILE_KV / 2] = {};
+    if (tile + 1 < range.end) load_kv(tile + 1);
+
+    Scores s = {};
     #pragma unroll
-    for (int k = 0; k < DEPTH / 16; k++) {
+    for (int d = 0; d < PADDED_QK_DIM / 16; d++) {
       u32 a[4], b[4];
-      ldmatrix(a, queries + (16 * warp + lane % 16) * KEY_PITCH + 32 * k + lane / 16 * 16);
+      ldmatrix(a, q + (16 * warp + lane % 16) * K_PITCH + 32 * d + lane / 16 * 16);
       #pragma unroll
       for (int n = 0; n < TILE_KV / 16; n++) {
-        ldmatrix(b, stage + (16 * n + lane / 16 * 8 + lane % 8) * KEY_PITCH + 32 * k + lane / 8 % 2 * 16);
-        mma_sync(Operand{}, dots + 8 * n, a, b);
-        mma_sync(Operand{}, dots + 8 * n + 4, a, b + 2);
+        ldmatrix(b, k + (16 * n + lane / 16 * 8 + lane % 8) * K_PITCH + 32 * d + lane / 8 % 2 * 16);
+        mma_sync(Operand{}, s + 8 * n, a, b);
+        mma_sync(Operand{}, s + 8 * n + 4, a, b + 2);
       }
     }
-    u32 weights[TILE_KV / 4];
-    softmax.weigh<whole.IS_SET>(p, step * TILE_KV, masks, dots, weights, acc);
+    Probabilities probabilities;
+    softmax.exponentiate(s, scorer.apply(s, tile, range.is_edge(tile), preloaded));
+    softmax.prepare_pv(s, probabilities, o);
     #pragma unroll
-    for (int i = 0; i < TILE_KV / 16 * (WIDTH / 16); i++) {
-      const int k = i / (WIDTH / 16), n = i % (WIDTH / 16);
+    for (int i = 0; i < TILE_KV / 16 * (TILE_V / 16); i++) {
+      const int keys = i / (TILE_V / 16), n = i % (TILE_V / 16);
       u32 b[4];
-      ldmatrix_trans(b, stage + TILE_KV * KEY_PITCH + (16 * k + lane % 16) * VALUE_PITCH + 32 * n + lane / 16 * 16);
-      mma_sync(Operand{}, acc + 8 * n, weights + 4 * k, b);
-      mma_sync(Operand{}, acc + 8 * n + 4, weights + 4 * k, b + 2);
+      ldmatrix_trans(b, v + (16 * keys + lane % 16) * V_PITCH + 32 * n + lane / 16 * 16);
+      mma_sync(Operand{}, o + 8 * n, probabilities + 4 * keys, b);
+      mma_sync(Operand{}, o + 8 * n + 4, probabilities + 4 * keys, b + 2);
     }
-  });
-  softmax.finish(p, acc);
+  }
+  softmax.store(p, batch, scorer.row, first_column, o);
 }

@@ -1,34 +1,33 @@
-// Attention with a thread for each run of results: slow, and the reference for the other tactics.
-// The host defines THREADS, QK_DIM and what softmax.cu needs, for one key at a time.
+// Attention with a thread for each vector of results: slow, and the reference for the other tactics. It skips no key.
+// The host defines THREADS, QK_DIM, ZERO_IF_MASKED, and `score` for one key at a time.
 
 KERNEL(THREADS, 1) {
   pdl_trigger();
   pdl_wait();
-  const int runs = p.columns / VEC;
-  const i64 thread = (i64)blockIdx.x * THREADS + threadIdx.x, query = thread / runs;
+  const int vectors = (p.columns + VEC - 1) / VEC;
+  const i64 thread = (i64)blockIdx.x * THREADS + threadIdx.x, query = thread / vectors;
   if (query >= (i64)p.batches * p.rows) return;
-  const int batch = query / p.rows, row = query % p.rows, column = thread % runs * VEC;
-  const Operand *own = HEAD(queries, batch) + row * p.queries_row_stride;
-  const Operand *keys = HEAD(keys, batch), *values = HEAD(values, batch) + column;
+  const int batch = query / p.rows, row = query % p.rows, column = thread % vectors * VEC;
+  const Head head(p, batch);
 
-  float row_max = -INFINITE, row_sum_all = 0, acc[VEC] = {};
+  float row_max = -INFINITE, row_sum = 0, acc[VEC] = {};
   for (int key = 0; key < p.kv_len; key++) {
-    float dot = 0;
-    for (int channel = 0; channel < QK_DIM; channel += VEC) {
-      const auto q = load<VEC>(own + channel), k = load<VEC>(keys + key * p.keys_row_stride + channel);
+    float s = 0;
+    for (int d = 0; d < QK_DIM; d += VEC) {
+      const auto q = load<VEC>(head.q + row * p.q_row_stride + d), k = load<VEC>(head.k + key * p.k_row_stride + d);
       #pragma unroll
-      for (int i = 0; i < VEC; i++) dot += get(q, i) * get(k, i);
+      for (int i = 0; i < VEC; i++) s += QK_DIM % VEC == 0 || d + i < QK_DIM ? get(q, i) * get(k, i) : 0;
     }
-    score(p, batch, row, key, &dot, score_load(p, batch, row, key));
-    const float latest = fmaxf(row_max, dot), shift = latest == -INFINITE ? 0 : latest;
-    const float decay = expf(row_max - shift), weight = expf(dot - shift);
-    const auto v = load<VEC>(values + key * p.values_row_stride);
-    row_max = latest;
-    row_sum_all = row_sum_all * decay + weight;
+    score(p, batch, row, key, &s, score_load(p, batch, row, key));
+    const float new_max = fmaxf(row_max, s), shift = new_max == -INFINITE ? 0 : new_max;
+    const float rescale = expf(row_max - shift), weight = expf(s - shift);
+    const auto v = load<VEC>(head.v + key * p.v_row_stride + column);
+    row_max = new_max;
+    row_sum = row_sum * rescale + weight;
     #pragma unroll
-    for (int i = 0; i < VEC; i++) acc[i] = acc[i] * decay + rounded_to<Operand>(weight) * get(v, i);
+    for (int i = 0; i < VEC; i++) acc[i] = acc[i] * rescale + rounded_to<Operand>(weight) * get(v, i);
   }
   #pragma unroll
-  for (float& sum : acc) sum = ZERO_IF_MASKED && !(row_sum_all > 0) ? 0 : sum / row_sum_all;
+  for (float& value : acc) value = ZERO_IF_MASKED && !(row_sum > 0) ? 0 : value / row_sum;
   store_vector(p, batch, row, column, acc, load_vector(p, batch, row, column));
 }

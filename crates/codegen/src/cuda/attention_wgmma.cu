@@ -1,126 +1,250 @@
-// Flash attention on Hopper's `wgmma`. Each warpgroup takes 64 queries, and all share the keys and
-// values, which one more warp has TMA bring in slices of 64 channels. A block goes from one
-// tile of queries to the next, and the copies run ahead across that border.
-// The host defines GROUPS, RESIDENT, MAX_STAGES, QK_DIM, start_keys, multiply_keys and multiply_values.
+// FlashAttention-3's design, for Hopper: a persistent, warp-specialized kernel on TMA and wgmma.
+//
+// Each consumer warpgroup takes 64 queries, and all share K and V. A producer warp loads Q, K and V into three
+// pipelines, in slices of 64 channels, and runs ahead from one tile of queries into the next.
+//
+// Besides what attention_scores.cu and online_softmax.cu ask for, the host defines:
+//   CONSUMERS   the consumer warpgroups: 1 to 3
+//   PIPELINED   a tile's softmax overlaps the previous tile's P V, and several consumers ping-pong
+//   SPLIT_KV    a cluster of this many CTAs splits the keys of one tile of queries
+//   SETMAXNREG  whether the producer gives up registers, so that each consumer thread has REGISTERS
+//   QK_DIM, THREADS, CTAS_PER_SM, MAX_STAGES, and the wgmmas: wgmma_qk_first, wgmma_qk and wgmma_pv
 
-constexpr int KEY_SLICES = (QK_DIM + 63) / 64, VALUE_SLICES = WIDTH / 64;
-constexpr int QUERY_SLICE_BYTES = GROUPS * 64 * 128, QUERY_BYTES = KEY_SLICES * QUERY_SLICE_BYTES;
-constexpr int SLICE_BYTES = TILE_KV * 128, STAGE_BYTES = (KEY_SLICES + VALUE_SLICES) * SLICE_BYTES;
+constexpr int QK_SLICES = (QK_DIM + 63) / 64, V_SLICES = (TILE_V + 63) / 64;
+constexpr int Q_SLICE_BYTES = TILE_Q * 128, KV_SLICE_BYTES = TILE_KV * 128;
+constexpr int Q_BYTES = QK_SLICES * Q_SLICE_BYTES, K_BYTES = QK_SLICES * KV_SLICE_BYTES;
+constexpr int V_BYTES = V_SLICES * KV_SLICE_BYTES;
+constexpr int PING_PONG_BARRIER = 1;  // and one more for each further consumer
+constexpr bool PING_PONG = PIPELINED && CONSUMERS > 1;
 
-INLINE Tile tile_at(const Params& p, u32 index) {
-  index = serpentine(index, p.tiles, p.backwards);
-  const int batch = index / p.row_tiles;
-  return {batch, ((int)index - batch * p.row_tiles) * 64 * GROUPS};
-}
+struct Pipelines {
+  Pipeline<Q_BYTES> q;
+  Pipeline<K_BYTES> k;
+  Pipeline<V_BYTES> v;
+  KvRange* ranges;  // one for each stage of Q, which the producer fills
+};
 
-struct Ring {
-  u32 memory;
-  Mbarrier has_keys, has_values, empty;
-  int slot = 0, phase = 0;
+// A static schedule that stays balanced when a mask gives the tiles unequal work.
+//
+// Heads go in sections whose K and V fit L2. A section's tiles are sorted by their queries, the sections go up and
+// down in turn, and each wave of CTAs goes the other way than the last. So every CTA gets long and short tiles.
+struct TileScheduler {
+  int wave = 0;
 
-  INLINE u32 stage() const { return memory + slot * STAGE_BYTES; }
-
-  // Two tiles' queries lie behind the stages. There are too few stages to reach a third.
-  INLINE u32 queries(const Params& p, int count) const {
-    return memory + p.stages * STAGE_BYTES + count % 2 * QUERY_BYTES;
+  INLINE u32 index() const {
+    constexpr u32 CLUSTER = SPLIT_KV;
+    return wave * (gridDim.x / CLUSTER) + serpentine(blockIdx.x / CLUSTER, gridDim.x / CLUSTER, wave % 2);
   }
 
-  INLINE void advance(const Params& p) {
-    if (++slot == p.stages) slot = 0, phase ^= 1;
+  INLINE bool has_tile(const Params& p) const { return index() < p.tiles; }
+
+  INLINE Tile tile(const Params& p) const {
+    const u32 at = serpentine(index(), p.tiles, p.backwards && p.section_heads == 1);
+    const u32 section = at / (p.section_heads * p.tiles_per_head), first_head = section * p.section_heads;
+    const u32 heads = imin(p.section_heads, p.batches - first_head), within = at - first_head * p.tiles_per_head;
+    const u32 in_head = serpentine(within / heads, p.tiles_per_head, (p.sections - section) % 2);
+    return {(int)(first_head + within % heads), (int)(in_head / V_TILES * TILE_Q), (int)(in_head % V_TILES * TILE_V)};
   }
 };
 
-INLINE void load(const Params& p, Ring ring) {
-  prefetch_tensor_map(p.queries), prefetch_tensor_map(p.keys), prefetch_tensor_map(p.values);
-  for (int index = blockIdx.x, count = 0; index < p.tiles; index += gridDim.x, count++) {
-    const Tile tile = tile_at(p, index);
-    const int sample = (u32)tile.batch / p.heads, head = tile.batch - sample * p.heads;
-    if (count == 0) pdl_wait();
-    #pragma unroll 1
-    for (int key = 0; key < p.kv_len; key += TILE_KV, ring.advance(p)) {
-      const Mbarrier has_keys = ring.has_keys[ring.slot], has_values = ring.has_values[ring.slot];
-      ring.empty[ring.slot].wait(ring.phase ^ 1);
-      has_keys.arrive_expect_tx(KEY_SLICES * SLICE_BYTES + (key == 0 ? QUERY_BYTES : 0));
-      #pragma unroll
-      for (int slice = 0; slice < KEY_SLICES; slice++) {
-        const u32 queries = ring.queries(p, count) + slice * QUERY_SLICE_BYTES;
-        if (key == 0) tma_load(queries, p.queries, has_keys, 128 * slice, tile.row, head, sample);
-        tma_load(ring.stage() + slice * SLICE_BYTES, p.keys, has_keys, 128 * slice, key, head, sample);
-      }
-      has_values.arrive_expect_tx(VALUE_SLICES * SLICE_BYTES);
-      #pragma unroll
-      for (int slice = 0; slice < VALUE_SLICES; slice++) {
-        const u32 values = ring.stage() + (KEY_SLICES + slice) * SLICE_BYTES;
-        tma_load(values, p.values, has_values, 128 * slice, key, head, sample);
+// The part of the keys that this CTA takes.
+INLINE KvRange own_range(const Params& p, Tile tile) {
+  KvRange range = kv_range(p, tile.batch, tile.row);
+  const int first = range.first, count = range.end - first, rank = blockIdx.x % SPLIT_KV;
+  range.first = first + count * rank / SPLIT_KV, range.end = first + count * (rank + 1) / SPLIT_KV;
+  return range;
+}
+
+template <int SLICES, int BYTES>
+INLINE void load_slices(Pipeline<BYTES>& pipeline, const TensorMap& map, int column, int row, int head, int sample) {
+  const Mbarrier full = pipeline.producer_acquire(BYTES);
+  #pragma unroll
+  for (int slice = 0; slice < SLICES; slice++) {
+    tma_load(pipeline.stage() + slice * (BYTES / SLICES), map, full, 2 * column + 128 * slice, row, head, sample);
+  }
+  pipeline.advance();
+}
+
+// A whole warp finds each tile's keys, and one of its threads issues the loads.
+INLINE void produce(const Params& p, Pipelines pipelines) {
+  const bool is_leader = elect_one();
+  if (is_leader) prefetch_tensor_map(p.q), prefetch_tensor_map(p.k), prefetch_tensor_map(p.v);
+  pdl_wait();
+  for (TileScheduler scheduler; scheduler.has_tile(p); scheduler.wave++) {
+    const Tile tile = scheduler.tile(p);
+    const KvRange range = own_range(p, tile);
+    if (is_leader) {
+      const int sample = (u32)tile.batch / p.heads, head = tile.batch - sample * p.heads;
+      const int kv_head = (u32)head / p.kv_group;
+      if (HAS_KEY_RANGES) pipelines.q.producer_wait(), pipelines.ranges[pipelines.q.index] = range;
+      load_slices<QK_SLICES>(pipelines.q, p.q, 0, tile.row, head, sample);
+      #pragma unroll 1
+      for (int key = range.first * TILE_KV; key < range.end * TILE_KV; key += TILE_KV) {
+        load_slices<QK_SLICES>(pipelines.k, p.k, 0, key, kv_head, sample);
+        load_slices<V_SLICES>(pipelines.v, p.v, tile.column, key, kv_head, sample);
       }
     }
+    __syncwarp();
   }
 }
 
-INLINE void multiply_by_keys(float (&dots)[TILE_KV / 2], u32 queries, u32 stage) {
-  wgmma_fence();
-  #pragma unroll
-  for (int k = 0; k < (QK_DIM + 15) / 16; k++) {
-    const u64 own = smem_descriptor<128>(queries) + k / 4 * (QUERY_SLICE_BYTES / 16) + k % 4 * 2;
-    const u64 keys = smem_descriptor<128>(stage) + k / 4 * (SLICE_BYTES / 16) + k % 4 * 2;
-    if (k == 0) start_keys(dots, own, keys);
-    else multiply_keys(dots, own, keys);
-  }
-  wgmma_commit();
-  wgmma_wait<0>();
-  fence_registers(dots);
-}
+// One warpgroup's work on one tile of queries.
+struct Consumer {
+  Pipelines& pipelines;
+  const int warpgroup;
+  const Scorer scorer;
+  const KvRange range;
+  OnlineSoftmax softmax;
+  Output o = {};
 
-INLINE void multiply_by_values(float (&acc)[WIDTH / 2], u32 (&weights)[TILE_KV / 4], u32 stage) {
-  const u64 values = smem_descriptor<128>(stage + KEY_SLICES * SLICE_BYTES);
-  fence_registers(acc), fence_registers(weights);
-  wgmma_fence();
-  #pragma unroll
-  for (int i = 0; i < TILE_KV / 16 * VALUE_SLICES; i++) {
-    const int k = i / VALUE_SLICES, slice = i % VALUE_SLICES;
-    multiply_values(acc + 32 * slice, weights + 4 * k, values + slice * (SLICE_BYTES / 16) + k * 128);
+  INLINE void issue_qk(Scores& s) const {
+    const u64 q = smem_descriptor<128>(pipelines.q.stage() + warpgroup * 64 * 128);
+    const u64 k = smem_descriptor<128>(pipelines.k.stage());
+    wgmma_fence();
+    // One wgmma takes 16 channels, and a descriptor counts in units of 16 bytes.
+    #pragma unroll
+    for (int d = 0; d < QK_DIM; d += 16) {
+      const u64 a = q + (d / 64 * Q_SLICE_BYTES + d % 64 * 2) / 16, b = k + (d / 64 * KV_SLICE_BYTES + d % 64 * 2) / 16;
+      if (d == 0) wgmma_qk_first(s, a, b);
+      else wgmma_qk(s, a, b);
+    }
+    wgmma_commit();
   }
-  wgmma_commit();
-  wgmma_wait<0>();
-  fence_registers(acc);
-}
 
-INLINE void attend(const Params& p, Ring ring, int warp) {
+  INLINE void issue_pv(Probabilities& probabilities) {
+    const u64 v = smem_descriptor<128, 8 * 128, KV_SLICE_BYTES>(pipelines.v.stage());
+    fence_registers(o), fence_registers(probabilities);
+    pipelines.v.consumer_wait();
+    wgmma_fence();
+    #pragma unroll
+    for (int key = 0; key < TILE_KV; key += 16) wgmma_pv(o, probabilities + key / 4, v + key * 128 / 16);
+    wgmma_commit();
+  }
+
+  // Waits for Q K^T, while PENDING later groups of wgmmas run on, and takes the scores through the softmax.
+  template <int PENDING> INLINE void softmax_step(Scores& s, int tile, const TileLoads& preloaded = {}) {
+    wgmma_wait<PENDING>();
+    fence_registers(s);
+    pipelines.k.consumer_release_and_advance();
+    softmax.exponentiate(s, scorer.apply(s, tile, range.is_edge(tile), preloaded));
+  }
+
+  INLINE void finish_pv(Probabilities& probabilities) {
+    wgmma_wait<0>();
+    fence_registers(o), fence_registers(probabilities);
+    pipelines.v.consumer_release_and_advance();
+  }
+
+  // Other CTAs on the SM fill the tensor cores during a softmax.
+  INLINE void serial_mainloop() {
+    #pragma unroll 1
+    for (int tile = range.first; tile < range.end; tile++) {
+      const TileLoads preloaded = scorer.preload(tile, range.is_edge(tile));
+      Scores s;
+      Probabilities probabilities;
+      pipelines.k.consumer_wait();
+      issue_qk(s);
+      softmax_step<0>(s, tile, preloaded);
+      softmax.prepare_pv(s, probabilities, o);
+      issue_pv(probabilities);
+      finish_pv(probabilities);
+    }
+    pipelines.q.consumer_release_and_advance();
+  }
+
+  // Each turn issues this tile's Q K^T and the previous tile's P V. The consumers take turns, so that the others'
+  // softmax runs meanwhile. A range is never empty without split-KV.
+  INLINE void pipelined_mainloop() {
+    Scores s;
+    Probabilities probabilities;
+    pipelines.k.consumer_wait();
+    issue_qk(s);
+    softmax_step<0>(s, range.first);
+    softmax.prepare_pv(s, probabilities, o);
+    #pragma unroll 1
+    for (int tile = range.first + 1; tile < range.end; tile++) {
+      pipelines.k.consumer_wait();
+      if (PING_PONG) named_barrier_sync<PING_PONG_BARRIER, 256, CONSUMERS>(warpgroup);
+      issue_qk(s);
+      issue_pv(probabilities);
+      if (PING_PONG) named_barrier_arrive<PING_PONG_BARRIER, 256, CONSUMERS>((warpgroup + 1) % CONSUMERS);
+      softmax_step<1>(s, tile);
+      fence_registers(s);  // or the exponentials could sink below the wait
+      finish_pv(probabilities);
+      softmax.prepare_pv(s, probabilities, o);
+    }
+    pipelines.q.consumer_release_and_advance();
+    issue_pv(probabilities);
+    finish_pv(probabilities);
+  }
+
+  // Split-KV's reduction: each CTA leaves its state in its own shared memory, where the pipelines were, and the
+  // cluster's first CTA merges them. Only the threads with a query take part.
+  INLINE void merge_splits(const Params& p) {
+    constexpr int PACKS = TILE_V / 8 + 1;
+    const u32 own = pipelines.q.smem + 16 * threadIdx.x, pitch = 16 * 128;
+    const bool has_query = scorer.row < p.rows, is_first = blockIdx.x % SPLIT_KV == 0;
+    const float statistics[4] = {softmax.row_max[0], softmax.row_max[1], softmax.row_sum[0], softmax.row_sum[1]};
+    named_barrier_sync<PING_PONG_BARRIER, 128, 1>(0);
+    #pragma unroll
+    for (int i = 0; i < PACKS; i++) {
+      if (has_query && !is_first) store_shared(own + i * pitch, i < PACKS - 1 ? o + 4 * i : statistics);
+    }
+    cluster_sync_ordered();
+    for (int rank = 1; rank < SPLIT_KV && has_query && is_first; rank++) {
+      Pack<float, 4> packs[PACKS];
+      #pragma unroll
+      for (int i = 0; i < PACKS; i++) packs[i] = load_from_cluster(in_cta(own + i * pitch, rank));
+      const float* theirs = packs[PACKS - 1].words;
+      softmax.merge(o, {theirs[0], theirs[1]}, {theirs[2], theirs[3]}, [&](int i) { return packs[i / 4].words[i % 4]; });
+    }
+    __syncwarp();
+    cluster_sync_ordered();  // no CTA exits while the first still reads it
+  }
+};
+
+INLINE void consume(const Params& p, Pipelines pipelines, int warp) {
+  const int warpgroup = CONSUMERS > 1 ? warp / 4 : 0;
+  if (PING_PONG && warpgroup == CONSUMERS - 1) named_barrier_arrive<PING_PONG_BARRIER, 256, CONSUMERS>(0);
   pdl_wait();
-  for (int index = blockIdx.x, count = 0; index < p.tiles; index += gridDim.x, count++) {
-    const Tile tile = tile_at(p, index);
-    const u32 queries = ring.queries(p, count) + warp / 4 * 64 * 128;
-    Softmax softmax = {tile.batch, tile.row + 16 * warp + (int)threadIdx.x % 32 / 4};
-    float acc[WIDTH / 2] = {};
-    each_step(p, [&](int step, auto whole) {
-      const Masks masks = softmax.fetch<whole.IS_SET>(p, step * TILE_KV);
-      float dots[TILE_KV / 2];
-      u32 weights[TILE_KV / 4];
-      ring.has_keys[ring.slot].wait(ring.phase);
-      multiply_by_keys(dots, queries, ring.stage());
-      softmax.weigh<whole.IS_SET>(p, step * TILE_KV, masks, dots, weights, acc);
-      ring.has_values[ring.slot].wait(ring.phase);
-      multiply_by_values(acc, weights, ring.stage());
-      if (threadIdx.x % 32 == 0) ring.empty[ring.slot].arrive();
-      ring.advance(p);
-    });
-    softmax.finish(p, acc);
+  for (TileScheduler scheduler; scheduler.has_tile(p); scheduler.wave++) {
+    const Tile tile = scheduler.tile(p);
+    const Scorer scorer = {p, tile.batch, tile.row + 16 * warp + (int)(threadIdx.x % 32 / 4)};
+    pipelines.q.consumer_wait();
+    const KvRange range = HAS_KEY_RANGES ? warp_uniform(pipelines.ranges[pipelines.q.index]) : own_range(p, tile);
+    Consumer consumer = {pipelines, warpgroup, scorer, range};
+    if constexpr (PIPELINED) consumer.pipelined_mainloop();
+    else consumer.serial_mainloop();
+    if constexpr (SPLIT_KV > 1) consumer.merge_splits(p);
+    if (blockIdx.x % SPLIT_KV == 0) consumer.softmax.store(p, tile.batch, scorer.row, tile.column, consumer.o);
   }
+  // The first consumer takes the turn that the last has offered, so that no barrier is left half reached.
+  if (PING_PONG && warpgroup == 0) named_barrier_sync<PING_PONG_BARRIER, 256, CONSUMERS>(0);
 }
 
-KERNEL(128 * GROUPS + 32, RESIDENT) {
-  __shared__ u64 barriers[3 * MAX_STAGES];
-  const Mbarrier first = {shared_address(barriers)};
-  const Ring ring = {aligned_dynamic_smem(), first, first[MAX_STAGES], first[2 * MAX_STAGES]};
+KERNEL(THREADS, CTAS_PER_SM) {
+  __shared__ u64 mbarriers[6 * MAX_STAGES];
+  __shared__ KvRange ranges[2];
+  const Mbarrier full = {shared_address(mbarriers)}, empty = full[3 * MAX_STAGES];
+  const u32 q = aligned_dynamic_smem(), k = q + p.q_stages * Q_BYTES, v = k + p.stages * K_BYTES;
+  const Pipelines pipelines = {{q, full, empty, p.q_stages},
+                               {k, full[MAX_STAGES], empty[MAX_STAGES], p.stages},
+                               {v, full[2 * MAX_STAGES], empty[2 * MAX_STAGES], p.stages},
+                               ranges};
   const int warp = warp_index();
-  if (threadIdx.x < p.stages) {
-    ring.has_keys[threadIdx.x].init(1);
-    ring.has_values[threadIdx.x].init(1);
-    ring.empty[threadIdx.x].init(4 * GROUPS);
+  if (threadIdx.x < 3 * MAX_STAGES) {
+    full[threadIdx.x].init(1);
+    empty[threadIdx.x].init(4 * CONSUMERS);
     fence_mbarrier_init();
   }
   pdl_trigger();
   __syncthreads();
-  if (warp < 4 * GROUPS) attend(p, ring, warp);
-  else if (elect_one()) load(p, ring);
+  if (warp >= 4 * CONSUMERS) {
+    if constexpr (SETMAXNREG) setmaxnreg_dec<PRODUCER_REGISTERS>();
+    if (warp == 4 * CONSUMERS) produce(p, pipelines);
+    if (SPLIT_KV > 1) cluster_sync_ordered(), cluster_sync_ordered();  // as the consumers do when they merge
+  } else {
+    if constexpr (SETMAXNREG) setmaxnreg_inc<REGISTERS>();
+    consume(p, pipelines, warp);
+  }
 }

@@ -20,9 +20,9 @@ struct Loader {
     #pragma unroll
     for (int i = 0; i < TILE_M / ROWS_PER_PASS; i++) {
       const int row = imin(tile.row + threadIdx.x / CHUNKS + i * ROWS_PER_PASS, p.rows - 1);
-      const Origin origin = IS_CONVOLUTION ? origin_of(p, row) : Origin{{}, row};
+      const Origin origin = IS_CONVOLUTION ? origin_of(p, row) : Origin{};
       corners[i] = origin.corner;
-      rows[i] = (const char*)(p.a + tile.batch * p.a_batch_stride + origin.pixel * p.a_row_stride);
+      rows[i] = (const char*)(p.a + tile.batch * p.a_batch_stride + (IS_CONVOLUTION ? origin.pixel(p) : row) * p.a_row_stride);
     }
     #pragma unroll
     for (int i = 0; i < TILE_N / ROWS_PER_PASS; i++) {

@@ -44,7 +44,7 @@ KERNEL(THREADS, 2) {
     const Origin origin = origin_of(p, imin(tile.row + lines[i], p.rows - 1));
     const i64 column = imin(tile.column + lines[i], p.columns - 1);
     corners[i] = origin.corner;
-    a[i] = p.a + tile.batch * p.a_batch_stride + origin.pixel * p.a_row_stride;
+    a[i] = p.a + tile.batch * p.a_batch_stride + origin.pixel(p) * p.a_row_stride;
     b[i] = p.b + tile.batch * p.b_batch_stride + column * p.taps * p.b_row_stride;
   }
   Tap tap;

@@ -106,13 +106,14 @@ struct Epilogue {
   const Params& p;
   const SplitKReduction& split_k;
   Tile tile;
+  TileRows rows;
   int first_row;  // of the thread, in the tile
   ColumnTable::Share column_share;
   VectorLoads loads[PREFETCHED];
 
   INLINE int row(u32 own_vector) const {
     const u32 vector = own_vector * SPLIT_K + split_k.rank;
-    return tile.row + (first_row + vector / 2 % MMAS_M * 64 + vector % 2 * 8);
+    return rows.at(p, first_row + vector / 2 % MMAS_M * 64 + vector % 2 * 8);
   }
 
   // In the tile.

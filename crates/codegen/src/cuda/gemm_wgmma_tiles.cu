@@ -1,8 +1,10 @@
-// The shape of the Hopper GEMM's tiles, and which of them a CTA computes. gemm_wgmma.cu has the overview.
+// The shape of the Hopper GEMM's tiles, which of them a CTA computes, and how their B is loaded.
+// gemm_wgmma.cu has the overview.
 
 // Cooperative consumers split a tile's rows. In ping-pong each has a tile to itself.
 constexpr int CONSUMERS_PER_TILE = PING_PONG ? 1 : CONSUMERS;
 constexpr int TILE_M = 64 * MMAS_M * CONSUMERS_PER_TILE, CLUSTER = MULTICAST * SPLIT_K;
+constexpr int TILE_K = TILE_K_BYTES / MAP_UNIT;  // as the tensor maps count
 
 // A consumer thread's accumulators: one fragment for each 64 x TILE_N wgmma.
 typedef Accumulator Fragments[MMAS_M][TILE_N / 2];
@@ -25,5 +27,37 @@ struct TileScheduler {
     const int outer = within / p.raster_tiles, inner = within - outer * p.raster_tiles;
     const int m = p.raster_along_m ? inner : outer, n = p.raster_along_m ? outer : inner;
     return {(int)batch, (m * MULTICAST + rank % MULTICAST) * TILE_M, n * TILE_N};
+  }
+};
+
+// The TMA loads of B. Constant weights are loaded without waiting for the kernel before.
+struct WeightLoader {
+  const Params& p;
+  const int part;      // of each tile, which this CTA loads for its whole cluster
+  int until_prefetch;  // our own first stages go before the next GEMM's weights
+  int column_group = 0;
+
+  INLINE WeightLoader(const Params& p, const TileScheduler& scheduler, int first_stages)
+      : p(p), part(scheduler.rank % MULTICAST), until_prefetch(first_stages) {
+    prefetch_tensor_map(p.b);
+    if (!p.b_is_constant) pdl_wait();
+  }
+
+  INLINE void start(Tile tile) {
+    column_group = tile.batch * p.column_groups_per_batch + (tile.column + part * (TILE_N / MULTICAST)) / 32;
+  }
+
+  // The map's three middle axes permute the columns of a group, which is always loaded whole.
+  INLINE void load(u32 stage, Mbarrier full, int k) {
+    tma_load<MULTICAST>(stage + part * (TILE_N / MULTICAST * TILE_K_BYTES), p.b, full, k, 0, 0, 0, column_group);
+    if (--until_prefetch == 0) prefetch_next_weights();
+  }
+
+  // Brings this CTA's share of the next GEMM's weights into L2.
+  INLINE void prefetch_next_weights() const {
+    constexpr int PIECE = 8192;
+    for (i64 at = blockIdx.x * PIECE; at < p.next_weights_bytes; at += gridDim.x * PIECE) {
+      prefetch_to_l2(p.next_weights + at, minimum<i64>(PIECE, p.next_weights_bytes - at));
+    }
   }
 };

@@ -3,17 +3,22 @@
 
 struct Point { int z, y, x; };
 
+// Where the filter's corner is for one output pixel.
 struct Origin {
   Point corner;
-  i64 pixel;  // may lie outside the image
+  int image;
+
+  // It may lie outside the image.
+  INLINE i64 pixel(const Params& p) const {
+    return (((i64)image * p.input_z + corner.z) * p.input_y + corner.y) * p.input_x + corner.x;
+  }
 };
 
-INLINE Origin origin_of(const Params& p, int row) {
-  const int line = row / p.output_x, plane = line / p.output_y, image = plane / p.output_z;
-  const Point corner = {(plane - image * p.output_z) * p.stride_z - p.padding_z,
-                        (line - plane * p.output_y) * p.stride_y - p.padding_y,
-                        (row - line * p.output_x) * p.stride_x - p.padding_x};
-  return {corner, (((i64)image * p.input_z + corner.z) * p.input_y + corner.y) * p.input_x + corner.x};
+INLINE Origin origin_of(const Params& p, u32 row) {
+  const u32 line = row / p.output_x, plane = line / p.output_y, image = IS_3D ? plane / p.output_z : plane;
+  const int z = plane - image * p.output_z, y = line - plane * p.output_y, x = row - line * p.output_x;
+  return {{IS_3D ? z * p.stride_z - p.padding_z : 0, y * p.stride_y - p.padding_y, x * p.stride_x - p.padding_x},
+          (int)image};
 }
 
 // A tap, as its distance from the filter's corner.
@@ -21,11 +26,17 @@ struct Tap {
   Point at = {0, 0, 0};
   int number = 0;
 
+  static INLINE Tap numbered(const Params& p, u32 number) {
+    const int line = number / p.taps_x, z = IS_3D ? line / p.taps_y : 0;
+    const int y = line - z * p.taps_y, x = number - line * p.taps_x;
+    return {{z * p.dilation_z, y * p.dilation_y, x * p.dilation_x}, (int)number};
+  }
+
   INLINE void advance(const Params& p) {
     number++;
     if ((at.x += p.dilation_x) < p.taps_x * p.dilation_x) return;
     at.x = 0;
-    if ((at.y += p.dilation_y) < p.taps_y * p.dilation_y) return;
+    if ((at.y += p.dilation_y) < p.taps_y * p.dilation_y || !IS_3D) return;
     at.y = 0;
     at.z += p.dilation_z;
   }

@@ -1,122 +1,122 @@
-// The running softmax of flash attention, on the fragments that both kinds of tensor core share: of
-// every 8 columns a thread holds one pair, in a row and in the row 8 below.
-// The host defines TILE_KV (of one step), WIDTH (the padded columns of the values), Operand,
-// ZERO_IF_MASKED, and for SCORE_ACCESS keys at a time ScoreLoads, score_load and score.
+// FlashAttention's online softmax, on the fragments of attention_scores.cu.
+// The host defines TILE_V (the columns of V that a CTA computes), Operand, ZERO_IF_MASKED and POLYNOMIAL_EXP.
 
-// A row's row_max may lag this far behind its greatest score. Weights then reach 148, which any float
-// holds as well as it holds 1, and the acc seldom need rescaling.
-constexpr float SLACK = 5;
+// P, packed as the A operand of P V.
+typedef u32 Probabilities[TILE_KV / 4];
+typedef float Output[TILE_V / 2];
 
-struct Masks { ScoreLoads parts[TILE_KV / 2 / SCORE_ACCESS]; };
+// A row's max may lag this far behind its greatest score. Weights then reach 148, which any float holds as well as
+// it holds 1, and the output seldom needs rescaling.
+constexpr float MAX_LAG = 5;
 
-struct Softmax {
-  int batch, row;
-  float row_max[2] = {-INFINITE, -INFINITE}, row_sum[2] = {};
+// 2^x on the FMA units, off by 1e-4. Small heads are bound by the special-function unit, which this relieves.
+INLINE float polynomial_exp2(float x) {
+  constexpr float ROUNDER = 12582912;  // adding it leaves the nearest integer in the low bits
+  x = maximum(x, -127.f);              // which gives exactly zero
+  const float rounded = x + ROUNDER, fraction = x - (rounded - ROUNDER);
+  const float power = fmaf(fmaf(fmaf(0.05500896f, fraction, 0.24221137f), fraction, 0.69328297f), fraction, 1.f);
+  return __uint_as_float(__float_as_uint(power) + (__float_as_uint(rounded) << 23));
+}
 
-  // The key, from the step's first, of the i-th value in a fragment.
-  static INLINE int key_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
-
-  INLINE int row_of(const Params& p, int i) const { return imin(row + i / 2 % 2 * 8, p.rows - 1); }
-
-  template <bool IS_WHOLE> static INLINE u32 run_of(const Params& p, int key) {
-    return (u32)(IS_WHOLE ? key : imin(key, p.kv_len - SCORE_ACCESS)) / SCORE_ACCESS;
-  }
-
-  template <bool IS_WHOLE> INLINE Masks fetch(const Params& p, int first_key) const {
-    Masks masks;
-    #pragma unroll
-    for (int i = 0; i < TILE_KV / 2; i += SCORE_ACCESS) {
-      masks.parts[i / SCORE_ACCESS] = score_load(p, batch, row_of(p, i), run_of<IS_WHOLE>(p, first_key + key_of(i)));
-    }
-    return masks;
-  }
+// The state of a thread's two rows. The row sums are partial: a row lies in four threads.
+struct OnlineSoftmax {
+  float row_max[2] = {-INFINITE, -INFINITE}, row_sum[2] = {}, rescale[2] = {};
+  bool must_rescale = false, is_huge = false;  // the same in a whole warp
 
   // What is subtracted from a row's scores.
-  INLINE float shift(int lower) const { return row_max[lower] == -INFINITE ? 0 : row_max[lower]; }
+  static INLINE float shift(float max) { return max == -INFINITE ? 0 : max; }
 
-  INLINE void raise_peaks(float (&latest)[2], float (&acc)[WIDTH / 2]) {
-    float decays[2];
+  // Replaces `scale * s` by its exponential, less the row max.
+  INLINE void exponentiate(Scores& s, float scale) {
+    float max[4] = {s[0], s[1], s[2], s[3]};
     #pragma unroll
-    for (int lower = 0; lower < 2; lower++) {
-      const float earlier = row_max[lower];
-      latest[lower] = fmaxf(latest[lower], __shfl_xor_sync(~0u, latest[lower], 1));
-      row_max[lower] = fmaxf(latest[lower], __shfl_xor_sync(~0u, latest[lower], 2));
-      decays[lower] = fast_exp(earlier - shift(lower));
-      row_sum[lower] *= decays[lower];
+    for (int i = 4; i < TILE_KV / 2; i++) max[i % 4] = fmaxf(max[i % 4], s[i]);
+    const float tile_max[2] = {scale * fmaxf(max[0], max[1]), scale * fmaxf(max[2], max[3])};
+    must_rescale = __any_sync(~0u, (tile_max[0] > row_max[0] + MAX_LAG) | (tile_max[1] > row_max[1] + MAX_LAG));
+    if (must_rescale) raise_max(tile_max);
+
+    float shifts[2] = {shift(row_max[0]), shift(row_max[1])};
+    // Scaling and shifting in one FMA is not exact enough where a finite mask made a whole row huge.
+    if (is_huge) {
+      #pragma unroll
+      for (int i = 0; i < TILE_KV / 2; i++) s[i] = __fmul_rn(s[i], scale) - shifts[i / 2 % 2];
+      scale = 1, shifts[0] = shifts[1] = 0;
+      __syncwarp();  // keeps this a branch
     }
-    #pragma unroll
-    for (int i = 0; i < WIDTH / 2; i++) acc[i] *= decays[i / 2 % 2];
-  }
-
-  // Turns dot products into weights, packed as the next product's operand.
-  template <bool IS_WHOLE>
-  INLINE void weigh(const Params& p, int first_key, const Masks& masks, float (&dots)[TILE_KV / 2],
-                    u32 (&weights)[TILE_KV / 4], float (&acc)[WIDTH / 2]) {
-    float latest[2] = {row_max[0], row_max[1]};
     #pragma unroll
     for (int i = 0; i < TILE_KV / 2; i++) {
-      const int key = first_key + key_of(i);
-      if (i % SCORE_ACCESS == 0) {
-        score(p, batch, row_of(p, i), run_of<IS_WHOLE>(p, key), dots + i, masks.parts[i / SCORE_ACCESS]);
-      }
-      if (!IS_WHOLE && key >= p.kv_len) dots[i] = -INFINITE;
-      latest[i / 2 % 2] = fmaxf(latest[i / 2 % 2], dots[i]);
-    }
-    if (__any_sync(~0u, (latest[0] > row_max[0] + SLACK) | (latest[1] > row_max[1] + SLACK))) raise_peaks(latest, acc);
-
-    float shifts[2] = {shift(0), shift(1)};
-    // Scaling and shifting in one instruction is not exact enough where a mask made a whole row huge.
-    if (__any_sync(~0u, fmaxf(fabsf(shifts[0]), fabsf(shifts[1])) > 512)) {
-      #pragma unroll
-      for (int i = 0; i < TILE_KV / 2; i++) dots[i] -= shifts[i / 2 % 2];
-      shifts[0] = shifts[1] = 0;
-      __syncwarp();
-    }
-    #pragma unroll
-    for (int i = 0; i < TILE_KV / 4; i++) {
-      const float offset = shifts[i % 2] * -LOG2_E;
-      const float first = fast_exp2(fmaf(dots[2 * i], LOG2_E, offset));
-      const float second = fast_exp2(fmaf(dots[2 * i + 1], LOG2_E, offset));
-      row_sum[i % 2] += first + second;
-      weights[i] = narrow(Operand{}, first, second);
+      const float exponent = fmaf(s[i], scale * LOG2_E, shifts[i / 2 % 2] * -LOG2_E);
+      s[i] = POLYNOMIAL_EXP && i % 4 == 3 ? polynomial_exp2(exponent) : fast_exp2(exponent);
+      if (i % 2) row_sum[i / 2 % 2] += s[i - 1] + s[i];
     }
   }
 
-  INLINE void finish(const Params& p, const float (&acc)[WIDTH / 2]) const {
+  INLINE void raise_max(const float (&tile_max)[2]) {
+    #pragma unroll
+    for (int lower = 0; lower < 2; lower++) {
+      float max = fmaxf(row_max[lower], tile_max[lower]);
+      max = fmaxf(max, __shfl_xor_sync(~0u, max, 1));
+      max = fmaxf(max, __shfl_xor_sync(~0u, max, 2));
+      rescale[lower] = fast_exp(row_max[lower] - shift(max));
+      row_sum[lower] *= rescale[lower];
+      row_max[lower] = max;
+    }
+    is_huge = __any_sync(~0u, fmaxf(fabsf(shift(row_max[0])), fabsf(shift(row_max[1]))) > 512);
+  }
+
+  // Readies the operands of P V, after `exponentiate`.
+  INLINE void prepare_pv(const Scores& s, Probabilities& probabilities, Output& o) const {
+    #pragma unroll
+    for (int i = 0; i < TILE_KV / 4; i++) probabilities[i] = narrow(Operand{}, s[2 * i], s[2 * i + 1]);
+    if (!must_rescale) return;
+    #pragma unroll
+    for (int i = 0; i < TILE_V / 2; i++) o[i] *= rescale[i / 2 % 2];
+  }
+
+  // Takes in the state of other keys of the same rows. `other_o(i)` gives their output.
+  template <class OtherOutput>
+  INLINE void merge(Output& o, const float (&other_max)[2], const float (&other_sum)[2], OtherOutput other_o) {
+    float theirs[2];
+    #pragma unroll
+    for (int lower = 0; lower < 2; lower++) {
+      const float max = fmaxf(row_max[lower], other_max[lower]);
+      rescale[lower] = fast_exp(row_max[lower] - shift(max)), theirs[lower] = fast_exp(other_max[lower] - shift(max));
+      row_sum[lower] = row_sum[lower] * rescale[lower] + other_sum[lower] * theirs[lower];
+      row_max[lower] = max;
+    }
+    #pragma unroll
+    for (int i = 0; i < TILE_V / 2; i++) o[i] = o[i] * rescale[i / 2 % 2] + other_o(i) * theirs[i / 2 % 2];
+  }
+
+  // Normalizes the output, and hands it to the epilogue.
+  INLINE void store(const Params& p, int batch, int row, int first_column, const Output& o) const {
     const int quarter = threadIdx.x % 4;
     #pragma unroll
     for (int lower = 0; lower < 2; lower++) {
-      float row_sum_all = row_sum[lower] + __shfl_xor_sync(~0u, row_sum[lower], 1);
-      row_sum_all += __shfl_xor_sync(~0u, row_sum_all, 2);
-      const float scale = fast_reciprocal(row_sum_all);
+      float sum = row_sum[lower] + __shfl_xor_sync(~0u, row_sum[lower], 1);
+      sum += __shfl_xor_sync(~0u, sum, 2);
+      const float inverse = fast_reciprocal(sum);
       #pragma unroll
-      for (int group = 0; group < WIDTH / 32; group++) {
-        float run[VEC];
-        take_vector(run, acc, group, lower);
-        // Four lanes transpose their pairs, so that each has 8 neighbouring columns.
+      for (int group = 0; group < (TILE_V + 31) / 32; group++) {
+        float vector[VEC];
+        #pragma unroll
+        for (int i = 0; i < VEC; i++) {
+          const int at = 16 * group + i / 2 * 4 + 2 * lower + i % 2;
+          vector[i] = at >= TILE_V / 2 || (ZERO_IF_MASKED && !(sum > 0)) ? 0 : o[imin(at, TILE_V / 2 - 1)] * inverse;
+        }
+        // V's columns are not permuted as a GEMM's B is, so four lanes transpose their pairs.
         #pragma unroll
         for (int i = 0; i < 2 * VEC; i++) {
           const int distance = i / VEC + 1, low = i % VEC, high = low + 2 * distance;
           if (low & 2 * distance) continue;
           const bool is_upper = quarter & distance;
-          const float received = __shfl_xor_sync(~0u, is_upper ? run[low] : run[high], distance);
-          run[low] = is_upper ? received : run[low];
-          run[high] = is_upper ? run[high] : received;
+          const float received = __shfl_xor_sync(~0u, is_upper ? vector[low] : vector[high], distance);
+          vector[low] = is_upper ? received : vector[low];
+          vector[high] = is_upper ? vector[high] : received;
         }
-        #pragma unroll
-        for (float& value : run) value = ZERO_IF_MASKED && !(row_sum_all > 0) ? 0 : value * scale;
-        const int y = row + 8 * lower, x = 32 * group + VEC * quarter;
-        store_vector(p, batch, y, x, run, load_vector(p, batch, y, x));
+        const int y = row + 8 * lower, x = first_column + 32 * group + VEC * quarter;
+        store_vector(p, batch, y, x, vector, load_vector(p, batch, y, x));
       }
     }
   }
 };
-
-template <bool VALUE> struct Flag { static constexpr bool IS_SET = VALUE; };
-
-// Calls `step(number, flag)` for each step; the flag says whether all its keys exist.
-template <class Step> INLINE void each_step(const Params& p, Step step) {
-  #pragma unroll 1
-  for (int number = 0; number < p.kv_len / TILE_KV; number++) step(number, Flag<true>{});
-  if (p.kv_len % TILE_KV) step(p.kv_len / TILE_KV, Flag<false>{});
-}

@@ -8,8 +8,17 @@ INLINE u32 aligned_dynamic_smem() {
   return (shared_address(dynamic_smem) + 1023) & ~1023;
 }
 
-// The shuffle shows the compiler that the index is warp-uniform.
-INLINE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+// The shuffles show the compiler that the value is warp-uniform, so that wgmmas under it stay pipelined.
+template <class T> INLINE T warp_uniform(T value) {
+  int words[sizeof(T) / 4];
+  memcpy(words, &value, sizeof value);
+  #pragma unroll
+  for (int& word : words) word = __shfl_sync(~0u, word, 0);
+  memcpy(&value, words, sizeof value);
+  return value;
+}
+
+INLINE int warp_index() { return warp_uniform(threadIdx.x / 32); }
 
 INLINE bool elect_one() {
   u32 elected;
@@ -35,16 +44,18 @@ INLINE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-// Named barrier ID for the first warpgroup, and the next for the second. Ids are constants, or a CTA
-// would take all 16 barriers.
-template <int ID, int THREADS> INLINE void named_barrier_sync(int warpgroup) {
-  if (warpgroup == 0) asm volatile("bar.sync %0, %1;" :: "n"(ID), "n"(THREADS) : "memory");
-  else asm volatile("bar.sync %0, %1;" :: "n"(ID + 1), "n"(THREADS) : "memory");
+// The same, and what each CTA stored before is visible to all.
+INLINE void cluster_sync_ordered() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// Named barrier ID + `warpgroup`, of COUNT. Ids are constants, or a CTA would take all 16 barriers.
+template <int ID, int THREADS, int COUNT = 2> INLINE void named_barrier_sync(int warpgroup) {
+  if (COUNT == 1 || warpgroup == 0) asm volatile("bar.sync %0, %1;" :: "n"(ID), "n"(THREADS) : "memory");
+  else if constexpr (COUNT > 1) named_barrier_sync<ID + 1, THREADS, COUNT - 1>(warpgroup - 1);
 }
 
-template <int ID, int THREADS> INLINE void named_barrier_arrive(int warpgroup) {
-  if (warpgroup == 0) asm volatile("bar.arrive %0, %1;" :: "n"(ID), "n"(THREADS) : "memory");
-  else asm volatile("bar.arrive %0, %1;" :: "n"(ID + 1), "n"(THREADS) : "memory");
+template <int ID, int THREADS, int COUNT = 2> INLINE void named_barrier_arrive(int warpgroup) {
+  if (COUNT == 1 || warpgroup == 0) asm volatile("bar.arrive %0, %1;" :: "n"(ID), "n"(THREADS) : "memory");
+  else if constexpr (COUNT > 1) named_barrier_arrive<ID + 1, THREADS, COUNT - 1>(warpgroup - 1);
 }
 
 // An mbarrier, or the first of an array of them.
@@ -104,16 +115,18 @@ template <int STAGE_BYTES> struct Pipeline {
     index = (index + count) % stages;
   }
 
+  INLINE void producer_wait() const { empty[index].wait(phase ^ 1); }
+
   // Waits until the stage is free, and returns the mbarrier that counts the `bytes` to come.
   INLINE Mbarrier producer_acquire(int bytes) const {
-    empty[index].wait(phase ^ 1);
+    producer_wait();
     full[index].arrive_expect_tx(bytes);
     return full[index];
   }
 
   // A CTA must not exit while the rest of its cluster still arrives on its mbarriers.
   INLINE void producer_tail() {
-    for (int i = 0; i < stages; i++, advance()) empty[index].wait(phase ^ 1);
+    for (int i = 0; i < stages; i++, advance()) producer_wait();
   }
 
   INLINE void consumer_wait() const { full[index].wait(phase); }
@@ -124,6 +137,8 @@ template <int STAGE_BYTES> struct Pipeline {
     if constexpr (CTAS == 1) empty[stage_index].arrive();
     else empty[stage_index].arrive_in_cta(threadIdx.x % 32);
   }
+
+  INLINE void consumer_release_and_advance() { consumer_release(index), advance(); }
 };
 
 INLINE void prefetch_tensor_map(const TensorMap& map) {
@@ -160,11 +175,30 @@ INLINE void tma_load(u32 to, const TensorMap& map, Mbarrier done, int x, int y, 
   }
 }
 
-INLINE void tma_load_im2col(u32 to, const TensorMap& map, Mbarrier done, int channel, int x, int y, int image,
-                            u16 tap_x, u16 tap_y) {
-  asm volatile(TMA_LOAD("4d", ".im2col") " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
-               :: "r"(to), "l"(&map), "r"(done.address), "r"(channel), "r"(x), "r"(y), "r"(image),
-                  "h"(tap_x), "h"(tap_y) : "memory");
+// Loads the pixels at `tap` of the filter, for a run of output pixels whose first has the filter's corner at `corner`.
+template <bool HAS_DEPTH, class Point>
+INLINE void tma_load_im2col(u32 to, const TensorMap& map, Mbarrier done, int channel, Point corner, int image, Point tap) {
+  if constexpr (HAS_DEPTH) {
+    asm volatile(TMA_LOAD("5d", ".im2col") " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};"
+                 :: "r"(to), "l"(&map), "r"(done.address), "r"(channel), "r"(corner.x), "r"(corner.y), "r"(corner.z),
+                    "r"(image), "h"((u16)tap.x), "h"((u16)tap.y), "h"((u16)tap.z) : "memory");
+  } else {
+    asm volatile(TMA_LOAD("4d", ".im2col") " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
+                 :: "r"(to), "l"(&map), "r"(done.address), "r"(channel), "r"(corner.x), "r"(corner.y), "r"(image),
+                    "h"((u16)tap.x), "h"((u16)tap.y) : "memory");
+  }
+}
+
+INLINE void store_shared(u32 to, const float* four) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};"
+               :: "r"(to), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]) : "memory");
+}
+
+INLINE Pack<float, 4> load_from_cluster(u32 from) {
+  Pack<float, 4> four;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(four.words[0]), "=f"(four.words[1]), "=f"(four.words[2]), "=f"(four.words[3]) : "r"(from) : "memory");
+  return four;
 }
 
 INLINE u32 bits_of(float x) { return __float_as_uint(x); }
@@ -177,10 +211,12 @@ template <class T> INLINE void store_async(u32 to, const T* values, u32 done) {
                   "r"(bits_of(values[3])) : "memory");
 }
 
-// wgmma's matrix descriptor for a tile of swizzled rows of ROW_BYTES each. Adding n moves it by 16 n bytes.
-template <int ROW_BYTES> INLINE u64 smem_descriptor(u32 address) {
-  constexpr u64 EIGHT_ROWS = 8 * ROW_BYTES / 16, SWIZZLE = ROW_BYTES == 128 ? 1 : ROW_BYTES == 64 ? 2 : 3;
-  return (address & 0x3ffff) / 16 | 1ull << 16 | EIGHT_ROWS << 32 | SWIZZLE << 62;
+// wgmma's matrix descriptor for swizzled rows of ROW_BYTES each. Adding n moves it by 16 n bytes. Groups of eight
+// rows are STRIDE_BYTES apart; where an N-major operand is wider than a row, its slices are LEADING_BYTES apart.
+template <int ROW_BYTES, int STRIDE_BYTES = 8 * ROW_BYTES, int LEADING_BYTES = 16>
+INLINE u64 smem_descriptor(u32 address) {
+  constexpr u64 SWIZZLE = ROW_BYTES == 128 ? 1 : ROW_BYTES == 64 ? 2 : 3;
+  return (address & 0x3ffff) / 16 | (u64)(LEADING_BYTES / 16) << 16 | (u64)(STRIDE_BYTES / 16) << 32 | SWIZZLE << 62;
 }
 
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -68,21 +68,26 @@ fn element_bytes(gemm: &Gemm) -> usize {
 /// Defines the epilogue and the addresses, for the templates whose threads load the operands themselves.
 fn describe_operands(source: &mut Source, gemm: &Gemm) {
     let Gemm { a, b, .. } = gemm;
-    let window = gemm.window.unwrap_or(POINTWISE);
     let parameters = &mut source.parameters;
     parameters.add("a", parameters.pointer(a.buffer, a.offset as i64, false));
     parameters.add("b", parameters.pointer(b.buffer, b.offset as i64, false));
     parameters.longs([("a_batch_stride", a.batch_stride), ("a_row_stride", a.row_stride)]);
     parameters.longs([("b_batch_stride", b.batch_stride), ("b_row_stride", b.row_stride)]);
     parameters.ints([("channels", gemm.channels), ("taps", gemm.taps())]);
-    describe_window(source, &window);
+    define_im2col(source, gemm);
     source.alias("Operand", storage_type(gemm.precision.operand_type()));
-    source.flag("IS_3D", is_3d(&window));
-    source.append(include_str!("../cuda/im2col.cu"));
     epilogue::define(source, &gemm.epilogue, gemm.domain(), accumulator_type(gemm), &[]);
 }
 
-fn describe_window(source: &mut Source, window: &Window) {
+fn define_im2col(source: &mut Source, gemm: &Gemm) {
+    let window = gemm.window.unwrap_or(POINTWISE);
+    describe_window(source, &window);
+    source.flag("IS_3D", is_3d(&window));
+    source.append(include_str!("../cuda/im2col.cu"));
+}
+
+/// Adds a convolution's geometry to the parameters.
+pub fn describe_window(source: &mut Source, window: &Window) {
     for (axis, name) in ["z", "y", "x"].into_iter().enumerate() {
         let WindowAxis { stride, dilation, padding: [padding, _] } = window.axes[axis];
         let sizes =

@@ -4,7 +4,7 @@
 //! `I8` have fast kernels; the other types are right but slow.
 
 use super::{Builder, broadcast_shapes};
-use crate::{Op, Value, WindowAxis};
+use crate::{KeyRanges, Op, Value, WindowAxis};
 use anyhow::{Context, Result, ensure};
 use truexec_tensor::{DType, Dims};
 
@@ -88,11 +88,14 @@ impl Builder {
         scores: Value,
         values: Value,
         qk: Value,
+        ranges: Option<KeyRanges>,
         zero_if_masked: bool,
     ) -> Result<Value> {
         let (left, right) = (self.shape(scores), self.shape(values));
         let shape = [&left[..left.len() - 1], &right[right.len() - 1..]].concat();
-        self.push(Op::Attention { zero_if_masked }, &[scores, values, qk], self.dtype(values), &shape)
+        let mut inputs = vec![scores, values, qk];
+        inputs.extend(ranges.into_iter().flat_map(|ranges| [ranges.unmasked, ranges.bounds]));
+        self.push(Op::Attention { zero_if_masked }, &inputs, self.dtype(values), &shape)
     }
 
     fn accumulator_type(&self, a: Value, b: Value) -> Result<DType> {

@@ -13,6 +13,8 @@ pub struct Attention {
     pub batches: usize,
     /// The heads of one sample.
     pub heads: usize,
+    /// How many neighbouring heads share their K and V, as in grouped-query attention.
+    pub kv_group: usize,
     /// The rows of Q.
     pub q_len: usize,
     /// The rows of K and V.
@@ -29,6 +31,11 @@ pub struct Attention {
     pub v: Heads,
     /// Runs at each batch, query and key on the dot product. Its last register is the score.
     pub score: Program,
+    /// The same before the masks. It is empty if `key_ranges` is.
+    pub unmasked_score: Program,
+    /// Runs at each batch, query and column of [`truexec_ir::KeyRanges::bounds`], which its last register is.
+    /// It is empty if nothing is known of the masks.
+    pub key_ranges: Program,
     /// Whether a row whose scores are all minus infinity gives zeros, not NaN.
     pub zero_if_masked: bool,
     /// Turns the result into stores.
@@ -36,7 +43,8 @@ pub struct Attention {
 }
 
 /// The matrices of every head. The one of `batch` starts at
-/// `offset + batch / heads * batch_stride + batch % heads * head_stride`.
+/// `offset + batch / heads * batch_stride + batch % heads * head_stride`, where K and V first divide the head by
+/// [`Attention::kv_group`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Heads {
     /// The first head of each sample.
@@ -48,10 +56,15 @@ pub struct Heads {
 parts!(Attention {
     operands: [q.matrix.buffer, k.matrix.buffer, v.matrix.buffer],
     results: [],
-    programs: [score, epilogue],
+    programs: [key_ranges, unmasked_score, score, epilogue],
 });
 
 impl Attention {
+    /// Whether a kernel can tell which keys the masks rule out.
+    pub fn has_key_ranges(&self) -> bool {
+        !self.key_ranges.instructions.is_empty()
+    }
+
     /// The points that [`Attention::score`] runs at.
     pub fn score_domain(&self) -> Domain {
         Domain { columns: self.kv_len, ..self.domain() }
@@ -72,14 +85,20 @@ impl Problem for Attention {
     }
 
     fn operand_bytes(&self) -> Option<usize> {
-        let elements = self.q_len * self.qk_dim + self.kv_len * (self.qk_dim + self.v_dim);
-        Some(self.batches * elements * self.precision.operand_type().size())
+        let elements = self.kv_group * self.q_len * self.qk_dim + self.kv_len * (self.qk_dim + self.v_dim);
+        Some(self.batches / self.kv_group * elements * self.precision.operand_type().size())
     }
 }
 
 impl fmt::Display for Attention {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{} x Q={} KV={} D={}", self.batches, self.q_len, self.kv_len, self.qk_dim)?;
-        if self.v_dim == self.qk_dim { Ok(()) } else { write!(formatter, "/{}", self.v_dim) }
+        if self.v_dim != self.qk_dim {
+            write!(formatter, "/{}", self.v_dim)?;
+        }
+        if self.kv_group > 1 {
+            write!(formatter, " GQA={}", self.kv_group)?;
+        }
+        if self.has_key_ranges() { formatter.write_str(" masked") } else { Ok(()) }
     }
 }

@@ -4,11 +4,13 @@
 //! by implementing [`Problem`]. The planner, the arena, the CUDA graph and the reports need nothing else of it.
 
 mod attention;
+mod depthwise;
 mod fused;
 mod gemm;
 mod rows;
 
 pub use attention::{Attention, Heads};
+pub use depthwise::Depthwise;
 pub use fused::Fused;
 pub use gemm::{COLUMN_GROUP, Gemm, Matrix, Window};
 pub use rows::{Rows, Scan, Scatter, Sort};
@@ -114,7 +116,7 @@ macro_rules! kinds {
     };
 }
 
-kinds!(Fused, Gemm, Attention, Scan, Sort, Scatter);
+kinds!(Fused, Gemm, Depthwise, Attention, Scan, Sort, Scatter);
 
 impl Work {
     /// The buffers that are read other than by a program.

@@ -1,14 +1,20 @@
 //! Recognizes `softmax(f(queries * keys^T)) * values`, where `f` is any elementwise function.
 
+use super::masks::key_ranges;
 use super::{Pass, uncast, viewed_in_order};
 use crate::{Precision, register_type};
 use anyhow::Result;
 use std::collections::BTreeSet;
+use std::ops::Range;
 use truexec_ir::{Graph, Index, Op, ReduceOp, ScalarOp, Value};
 use truexec_tensor::DType;
 
-/// Wider heads do not fit the kernels' registers, and run as two matmuls.
-const MAX_HEAD_DIM: usize = 256;
+/// Wider heads do not fit the kernels' shared memory, and run as two matmuls.
+const MAX_HEAD_DIM: usize = 512;
+/// The accumulators of wider values do not fit the registers, so the scores are computed for each part of them.
+const MAX_WHOLE_HEAD_DIM: usize = 256;
+/// Two matmuls are then faster, unless there are so few scores that launches count, or too many to store.
+const SCORES_WORTH_STORING: Range<usize> = 1 << 18..1 << 27;
 /// How many nodes may lie between the first matmul and the softmax.
 pub const MAX_SCORE_NODES: usize = 24;
 
@@ -26,6 +32,7 @@ pub fn fuse(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
             return Ok(None);
         }
     };
+    let ranges = key_ranges(pass, scores, &inside)?;
     let [scores, qk, transposed] = [scores, qk, node.inputs[1]].map(|part| pass.copy(part));
     pass.stand_for(&inside.into_iter().chain([value]).collect::<Vec<_>>());
     let (builder, weights_shape, rank) = (&mut pass.builder, &old[node.inputs[0]].shape, node.shape.len());
@@ -33,7 +40,7 @@ pub fn fuse(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
     let batched = [&node.shape[..rank - 2], &[node.shape[rank - 1], weights_shape[rank - 1]]].concat();
     let transposed = builder.broadcast(transposed?, &batched)?;
     let values = builder.move_axis(transposed, rank - 2, rank - 1)?;
-    builder.attention(scores, values, qk?, zero_if_masked).map(Some)
+    builder.attention(scores, values, qk?, ranges, zero_if_masked).map(Some)
 }
 
 struct Match {
@@ -76,10 +83,11 @@ fn recognize(pass: &Pass, pv: Value) -> Result<Match, String> {
     }
     for operand in [old[qk].inputs[0], pv] {
         let head_dim = old[operand].shape[old[operand].shape.len() - 1];
-        if head_dim > MAX_HEAD_DIM || head_dim % 8 != 0 {
-            return Err(format!(
-                "its head dimension is {head_dim}, not a multiple of 8 up to {MAX_HEAD_DIM}"
-            ));
+        if head_dim > MAX_HEAD_DIM {
+            return Err(format!("its head dimension is {head_dim}, and the limit is {MAX_HEAD_DIM}"));
+        }
+        if head_dim > MAX_WHOLE_HEAD_DIM && SCORES_WORTH_STORING.contains(&old[scores].elements()) {
+            return Err(format!("with a head dimension of {head_dim}, two matmuls are faster"));
         }
     }
     Ok(Match { qk, scores, zero_if_masked, inside: pattern.inside })

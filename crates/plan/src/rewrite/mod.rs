@@ -2,10 +2,13 @@
 
 mod attention;
 mod elementwise;
+mod masks;
 mod norms;
 mod requantize;
+mod rotary;
 mod scales;
 mod siblings;
+mod split;
 mod unfold;
 
 pub use unfold::MIN_GROUP_CHANNELS;
@@ -37,6 +40,7 @@ pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Resul
         graph = run(&graph, &mut elementwise::multiply_by_reciprocal)?;
     }
     graph = run(&graph, &mut elementwise::merge_factors)?;
+    graph = run(&graph, &mut rotary::swap_halves_by_view)?;
     graph = run(&graph, &mut siblings::merge)?;
     graph = run(&graph, &mut elementwise::map_before_concat)?;
     graph = run(&graph, &mut |pass, value| {
@@ -49,7 +53,8 @@ pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Resul
     graph = run(&graph, &mut attention::fuse)?;
     let folder = norms::Folder::default();
     graph = run(&graph, &mut |pass, value| folder.fold(pass, value))?;
-    graph = run(&graph, &mut unfold::long_reduction)?;
+    let splitter = split::Splitter::default();
+    graph = run(&graph, &mut |pass, value| splitter.split(pass, value))?;
     Ok(Rewritten { graph, model_flops, near_misses: near_misses.into_iter().unique().collect() })
 }
 

@@ -1,14 +1,17 @@
-//! Respells the matmuls, convolutions and reductions that no kernel would run well as they are.
+//! Respells the matmuls and convolutions that no kernel would run well as they are.
 
 use super::Pass;
+use crate::Precision;
 use anyhow::Result;
 use itertools::Itertools;
 use truexec_ir::{Builder, Index, Node, Op, ReduceOp, ScalarOp, Value, WindowAxis};
 
 /// Tensor cores consume this many bytes of K in one instruction.
 const MMA_K_BYTES: usize = 32;
-/// A group with fewer channels than this is bound by memory, and gains nothing from a GEMM.
+/// A GEMM wants at least this many channels in a group, and the depthwise kernel this many groups.
 pub const MIN_GROUP_CHANNELS: usize = 8;
+/// Narrower groups are merged up to this many channels, the least N of a tensor-core tile.
+const MERGED_CHANNELS: usize = 32;
 
 pub fn gemm(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
     let (old, node) = (pass.old, &pass.old[value]);
@@ -21,18 +24,59 @@ pub fn gemm(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
         return precision.is_none().then(|| matmul_as_sum(builder, node, x, weights)).transpose();
     };
     let filter = &old[node.inputs[1]].shape[1..];
-    let is_thin = *groups > 1 && filter[0] < MIN_GROUP_CHANNELS;
-    let Some(precision) = precision.filter(|_| window.len() <= 3 && !is_thin) else {
+    let Some(precision) = precision.filter(|_| window.len() <= 3) else {
         return conv_as_sum(builder, node, x, weights, *groups, window).map(Some);
     };
+    if *groups > 1 {
+        return grouped(builder, node, [x, weights], *groups, window, precision);
+    }
     let size = precision.operand_type().size();
     let has_taps = filter[1..].iter().any(|&taps| taps > 1);
-    if *groups > 1 || !has_taps || 2 * filter[0] * size >= MMA_K_BYTES {
+    if !has_taps || 2 * filter[0] * size >= MMA_K_BYTES {
         return Ok(None);
     }
     let fits_one_step = filter.iter().product::<usize>() * size <= 2 * MMA_K_BYTES;
     let kept = if fits_one_step { 0 } else { window.len() - 1 };
     with_taps_as_channels(builder, node, x, weights, window, kept, MMA_K_BYTES / size).map(Some)
+}
+
+fn grouped(
+    builder: &mut Builder,
+    node: &Node,
+    [x, weights]: [Value; 2],
+    groups: usize,
+    window: &[WindowAxis],
+    precision: Precision,
+) -> Result<Option<Value>> {
+    let (inputs, outputs) = (builder.shape(weights)[1], node.shape[1] / groups);
+    if inputs == 1 && groups >= MIN_GROUP_CHANNELS {
+        // With a channel multiplier, each input channel is repeated for its outputs.
+        let mut shape = builder.shape(x).to_vec();
+        shape[1] = node.shape[1];
+        let mut at = Index::axes(&shape);
+        at[1] = at[1].floor_div(outputs);
+        let repeated = builder.view(x, &shape, at)?;
+        return builder.conv(repeated, weights, shape[1], window).map(Some);
+    }
+    // CUDA cores would pay for the zeros.
+    let max_merged =
+        if precision == Precision::Fp32 || inputs == 1 { 1 } else { MERGED_CHANNELS / inputs.max(outputs) };
+    let merged = (1..=max_merged).rfind(|merged| groups.is_multiple_of(*merged)).unwrap_or(1);
+    if merged * inputs < MIN_GROUP_CHANNELS {
+        return conv_as_sum(builder, node, x, weights, groups, window).map(Some);
+    }
+    let weights = block_diagonal(builder, weights, outputs, merged)?;
+    builder.conv(x, weights, groups / merged, window).map(Some)
+}
+
+/// The weights of every `merged` groups of `outputs` channels as those of one group, with zeros between them.
+fn block_diagonal(builder: &mut Builder, weights: Value, outputs: usize, merged: usize) -> Result<Value> {
+    let mut shape = builder.shape(weights).to_vec();
+    let inputs = shape[1];
+    shape[1] *= merged;
+    let mut at = Index::axes(&shape);
+    at[1] = at[1].clone() - at[0].floor_div(outputs).modulo(merged) * inputs as i64;
+    builder.padded_view(weights, &shape, at, 0)
 }
 
 /// Gives a convolution of few channels, such as an image's three, rows long enough for tensor cores:
@@ -116,20 +160,4 @@ fn sum_of_products(builder: &mut Builder, node: &Node, a: Value, b: Value) -> Re
     let products = builder.map(ScalarOp::Mul, &factors)?;
     let summed = (node.shape.len()..builder.shape(products).len()).collect_vec();
     builder.reduce(ReduceOp::Sum, products, &summed, false)
-}
-
-/// Splits a reduction of few, long rows in two, because each row occupies only one block of a GPU.
-pub fn long_reduction(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
-    const LONG: usize = 1 << 16;
-    const FEW: usize = 64;
-    let (old, node) = (pass.old, &pass.old[value]);
-    let Op::Reduce(op) = node.op else { return Ok(None) };
-    let (rows, run) = (node.elements(), old[node.inputs[0]].elements() / node.elements());
-    let parts = (2..=256).rev().find(|parts| run % parts == 0);
-    let Some(parts) = parts.filter(|_| run > LONG && rows < FEW) else { return Ok(None) };
-    let input = pass.copy(node.inputs[0])?;
-    let rank = node.shape.len();
-    let split = pass.builder.reshape(input, &[&node.shape[..], &[parts, run / parts]].concat())?;
-    let partial = pass.builder.reduce(op, split, &[rank + 1], false)?;
-    pass.builder.reduce(op, partial, &[rank], false).map(Some)
 }

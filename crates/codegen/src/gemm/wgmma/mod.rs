@@ -1,18 +1,21 @@
 //! The Hopper GEMM of `gemm_wgmma.cu`: what a configuration needs, and how one is launched.
 
+mod halo;
 mod heuristic;
 mod tensor_maps;
 
 pub use heuristic::configs;
 
-use super::{POINTWISE, accumulator_type, describe_window, element_bytes};
+use super::{accumulator_type, define_im2col, element_bytes};
 use crate::source::Source;
 use crate::wgmma::{self, Form};
 use crate::{Field, Grid, Launch, Machine, epilogue};
+use halo::Patch;
 use std::fmt;
 use truexec_plan::{Gemm, Problem};
 
 const MAX_STAGES: usize = 16;
+const MAX_HALO_STAGES: usize = 4;
 
 /// How the consumer warpgroups share the work, under CUTLASS's names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -32,6 +35,8 @@ pub struct Config {
     tile_m: usize,
     tile_n: usize,
     tile_k_bytes: usize,
+    /// For a direct convolution, whose taps share one load of the input: the shape of a tile's rows.
+    patch: Option<Patch>,
     /// The CTAs of a cluster along M, which multicast B to each other.
     multicast: usize,
     /// The CTAs of a cluster that split one tile's K.
@@ -43,16 +48,16 @@ pub struct Config {
 impl fmt::Display for Config {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "wgmma {}x{}", self.tile_m, self.tile_n)?;
+        if let Some(Patch { width, height }) = self.patch {
+            write!(formatter, ", halo patch {height}x{width}")?;
+        }
         let features = [
             (self.schedule == Schedule::PingPong, "ping-pong".to_owned()),
             (self.multicast > 1, format!("multicast {}", self.multicast)),
             (self.split_k > 1, format!("split-K {}", self.split_k)),
             (self.ctas_per_sm > 1, format!("{} CTAs/SM", self.ctas_per_sm)),
         ];
-        features
-            .iter()
-            .filter(|(applies, _)| *applies)
-            .try_for_each(|(_, name)| write!(formatter, ", {name}"))
+        crate::tactic::write_features(formatter, &features)
     }
 }
 
@@ -96,7 +101,7 @@ impl Config {
     }
 
     fn stage_bytes(self) -> usize {
-        (self.tile_m + self.tile_n) * self.tile_k_bytes
+        (if self.patch.is_some() { 0 } else { self.tile_m } + self.tile_n) * self.tile_k_bytes
     }
 
     /// The partial sums that a CTA receives in split-K's reduction.
@@ -106,7 +111,7 @@ impl Config {
 
     /// A multicast cluster's tiles count as one.
     fn tiles_m(self, gemm: &Gemm) -> usize {
-        gemm.m.div_ceil(self.tile_m * self.multicast)
+        self.patch.map_or(gemm.m.div_ceil(self.tile_m), |patch| patch.count(gemm)).div_ceil(self.multicast)
     }
 
     fn tiles_n(self, gemm: &Gemm) -> usize {
@@ -123,24 +128,53 @@ impl Config {
     }
 
     fn k_tiles(self, gemm: &Gemm) -> usize {
-        gemm.taps() * self.k_tiles_per_tap(gemm)
+        gemm.taps() / self.taps_per_k_tile(gemm) * self.k_tiles_per_tap(gemm)
+    }
+
+    /// Each of them is a stage of the pipeline.
+    fn taps_per_k_tile(self, gemm: &Gemm) -> usize {
+        gemm.window.as_ref().filter(|_| self.patch.is_some()).map_or(1, halo::taps_per_plane)
+    }
+
+    /// One input patch. These have a pipeline of their own.
+    fn halo_bytes(self, gemm: &Gemm) -> usize {
+        let pixels =
+            self.patch.zip(gemm.window).map_or(0, |(patch, window)| patch.with_halo(&window).pixels());
+        (pixels * self.tile_k_bytes).next_multiple_of(wgmma::TILE_ALIGNMENT)
+    }
+
+    /// The K tiles that a CTA goes through in all.
+    fn k_tiles_per_cta(self, machine: Machine, gemm: &Gemm) -> usize {
+        let tiles = if self.split_k > 1 { 1 } else { self.ctas(gemm).div_ceil(machine.sm_count) };
+        self.k_tiles(gemm).div_ceil(self.split_k) * tiles
+    }
+
+    /// Two, or as many as fit half of the memory.
+    fn halo_stages(self, machine: Machine, gemm: &Gemm) -> usize {
+        let fitting = (self.pipeline_bytes(machine, gemm) / 2).checked_div(self.halo_bytes(gemm));
+        fitting
+            .map_or(0, |fitting| fitting.clamp(2, MAX_HALO_STAGES).min(self.k_tiles_per_cta(machine, gemm)))
     }
 
     /// The shared memory that is left for the pipeline.
     fn pipeline_bytes(self, machine: Machine, gemm: &Gemm) -> usize {
         let per_column = epilogue::per_column_loads(&gemm.epilogue).len().max(1);
-        let (tables, mbarriers) =
-            (self.consumers() * 2 * per_column * self.tile_n * 4, 8 * (2 * MAX_STAGES + 2));
+        let (tables, mbarriers) = (
+            self.consumers() * 2 * per_column * self.tile_n * 4,
+            8 * (2 * (MAX_STAGES + MAX_HALO_STAGES) + 2),
+        );
         // Static memory is padded to the alignment of the dynamic one, at most 128 bytes.
         let taken = tables + mbarriers + 128 + wgmma::TILE_ALIGNMENT;
         machine.shared_bytes_per_cta(self.ctas_per_sm).saturating_sub(taken)
     }
 
-    /// As many as fit, but no more than a CTA has K tiles in all.
+    /// As many as fit, but no more than a CTA goes through.
     fn stages(self, machine: Machine, gemm: &Gemm) -> usize {
-        let tiles_per_cta = if self.split_k > 1 { 1 } else { self.ctas(gemm).div_ceil(machine.sm_count) };
-        let k_tiles = (self.k_tiles(gemm).div_ceil(self.split_k) * tiles_per_cta).max(2);
-        (self.pipeline_bytes(machine, gemm) / self.stage_bytes()).min(k_tiles).min(MAX_STAGES)
+        let room = self
+            .pipeline_bytes(machine, gemm)
+            .saturating_sub(self.halo_stages(machine, gemm) * self.halo_bytes(gemm));
+        let needed = (self.k_tiles_per_cta(machine, gemm) * self.taps_per_k_tile(gemm)).max(2);
+        (room / self.stage_bytes()).min(needed).min(MAX_STAGES)
     }
 }
 
@@ -148,6 +182,8 @@ pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
     let (machine, bytes, unit) = (source.generator.machine, element_bytes(gemm), tensor_maps::unit(gemm));
     let (stages, tiles_m, tiles_n) =
         (config.stages(machine, gemm), config.tiles_m(gemm), config.tiles_n(gemm));
+    let halo_stages = config.halo_stages(machine, gemm);
+    let pipeline_bytes = stages * config.stage_bytes() + halo_stages * config.halo_bytes(gemm);
     let b_is_constant = source.generator.buffers[gemm.b.buffer.0].is_constant();
     // CTAs that run together should share the larger operand, so that it comes from DRAM once.
     let raster_along_m = gemm.n * gemm.taps() > gemm.pixels();
@@ -172,7 +208,7 @@ pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
         ("is_im2col", gemm.window.is_some().into()),
         ("b_is_constant", b_is_constant.into()),
     ]);
-    describe_window(&mut source, &gemm.window.unwrap_or(POINTWISE));
+    define_im2col(&mut source, gemm);
     source.constants([
         ("CONSUMERS", config.consumers()),
         ("MMAS_M", config.mmas_m()),
@@ -194,12 +230,34 @@ pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
     source.append(include_str!("../../cuda/sm90.cu"));
     source.append(wgmma::function("wgmma", gemm.precision, config.tile_n, Form::SharedA));
     source.append(include_str!("../../cuda/gemm_wgmma_tiles.cu"));
+    match config.patch.zip(gemm.window) {
+        Some((patch, window)) => {
+            let halo = patch.with_halo(&window);
+            source.parameters.ints([
+                ("patches_x", patch.across(&window)),
+                ("patches_y", patch.down(&window)),
+                ("a_stages", halo_stages),
+            ]);
+            source.constants([
+                ("PATCH_X", patch.width),
+                ("PATCH_Y", patch.height),
+                ("HALO_X", halo.width),
+                ("HALO_Y", halo.height),
+            ]);
+            source.constants([
+                ("BLOCK_X", if patch.height == 1 { 64 } else { 8 }),
+                ("MAX_A_STAGES", MAX_HALO_STAGES),
+            ]);
+            source.append(include_str!("../../cuda/conv_wgmma_mainloop.cu"));
+        }
+        None => source.append(include_str!("../../cuda/gemm_wgmma_mainloop.cu")),
+    }
     source.append(include_str!("../../cuda/gemm_wgmma_epilogue.cu"));
     source.append(include_str!("../../cuda/gemm_wgmma.cu"));
     source.finish(Grid {
         ctas: config.ctas(gemm),
         threads: config.threads(),
-        shared_bytes: wgmma::TILE_ALIGNMENT + (stages * config.stage_bytes()).max(config.reduction_bytes()),
+        shared_bytes: wgmma::TILE_ALIGNMENT + pipeline_bytes.max(config.reduction_bytes()),
         cluster: config.multicast * config.split_k,
         is_persistent: config.split_k == 1,
     })

@@ -17,14 +17,14 @@ pub fn tile_k_bytes(generator: &Generator, gemm: &Gemm) -> Option<usize> {
     let batches_are_aligned = *batches == 1
         || groups_are_aligned(gemm)
             && b.batch_stride.is_multiple_of(COLUMN_GROUP * gemm.taps() * b.row_stride);
-    let is_encodable = |Im2colAxis { lower_corner, upper_corner, stride }| {
-        lower_corner >= -128 && (-128..128).contains(&upper_corner) && stride <= 8
-    };
+    // The map and the instruction have fewer bits for each axis if there are three.
     let window_fits = window.as_ref().is_none_or(|window| {
-        let spans = [1, 2].map(|axis| (window.taps[axis] - 1) * window.axes[axis].dilation);
-        !is_3d(window)
-            && spans.iter().all(|&span| span < 256)
-            && im2col_axes(window).into_iter().all(is_encodable)
+        let limit = if is_3d(window) { 16 } else { 128 };
+        let is_encodable = |axis: &Im2colAxis| {
+            axis.lower_corner >= -limit && (-limit..limit).contains(&axis.upper_corner) && axis.stride <= 8
+        };
+        let mut reaches = window.taps.iter().zip(window.axes).map(|(taps, axis)| (taps - 1) * axis.dilation);
+        reaches.all(|reach| reach < 2 * limit as usize) && im2col_axes(window).iter().all(is_encodable)
     });
     // A K tile that runs past a pixel's channels must read zeros there, and multiply them by finite weights.
     let may_overrun = window.is_none() || *batches == 1 && generator.buffers[b.buffer.0].is_constant();
@@ -34,21 +34,24 @@ pub fn tile_k_bytes(generator: &Generator, gemm: &Gemm) -> Option<usize> {
     best.filter(|_| batches_are_aligned && window_fits)
 }
 
-/// The width, and then the height.
-fn im2col_axes(window: &Window) -> [Im2colAxis; 2] {
-    [2, 1].map(|axis| {
-        let (stride, lower) = (window.axes[axis].stride as i64, -(window.axes[axis].padding[0] as i64));
-        let last_corner = lower + (window.output[axis] as i64 - 1) * stride;
-        let upper = last_corner - (window.input[axis] as i64 - 1);
-        let [lower_corner, upper_corner, stride] =
-            [lower, upper, stride].map(|value| value.clamp(i32::MIN.into(), i32::MAX.into()) as i32);
-        Im2colAxis { lower_corner, upper_corner, stride }
-    })
+/// The width, the height, and any depth.
+fn im2col_axes(window: &Window) -> Vec<Im2colAxis> {
+    (usize::from(!is_3d(window))..3)
+        .rev()
+        .map(|axis| {
+            let (stride, lower) = (window.axes[axis].stride as i64, -(window.axes[axis].padding[0] as i64));
+            let last_corner = lower + (window.output[axis] as i64 - 1) * stride;
+            let upper = last_corner - (window.input[axis] as i64 - 1);
+            let [lower_corner, upper_corner, stride] =
+                [lower, upper, stride].map(|value| value.clamp(i32::MIN.into(), i32::MAX.into()) as i32);
+            Im2colAxis { lower_corner, upper_corner, stride }
+        })
+        .collect()
 }
 
 fn tiled(gemm: &Gemm, matrix: Matrix, axes: Vec<MapAxis>) -> TensorMap {
     let offset = matrix.offset * element_bytes(gemm);
-    TensorMap { buffer: matrix.buffer, offset, is_tf32: unit(gemm) > 1, axes, im2col: None }
+    TensorMap { buffer: matrix.buffer, offset, is_tf32: unit(gemm) > 1, axes, im2col: Vec::new() }
 }
 
 /// The innermost axis, of this many of the operand's elements.
@@ -75,14 +78,22 @@ pub fn of_a(gemm: &Gemm, config: Config) -> TensorMap {
         ];
         return tiled(gemm, a, axes);
     };
-    let [_, height, width] = window.input;
-    let axes = vec![
+    let [depth, height, width] = window.input;
+    let halo = config.patch.map(|patch| patch.with_halo(window));
+    let (line, plane) = (width * row_bytes, height * width * row_bytes);
+    let mut axes = vec![
         k_axis(gemm, config, (gemm.batches - 1) * a.batch_stride + gemm.channels),
-        MapAxis { size: width, stride: row_bytes, box_size: config.tile_m },
-        MapAxis { size: height, stride: width * row_bytes, box_size: 1 },
-        MapAxis { size: gemm.pixels() / height / width, stride: height * width * row_bytes, box_size: 1 },
+        MapAxis { size: width, stride: row_bytes, box_size: halo.map_or(config.tile_m, |halo| halo.width) },
+        MapAxis { size: height, stride: line, box_size: halo.map_or(1, |halo| halo.height) },
     ];
-    TensorMap { im2col: Some(im2col_axes(window)), ..tiled(gemm, a, axes) }
+    axes.extend((halo.is_some() || is_3d(window)).then_some(MapAxis {
+        size: depth,
+        stride: plane,
+        box_size: 1,
+    }));
+    axes.push(MapAxis { size: gemm.pixels() / (depth * height * width), stride: depth * plane, box_size: 1 });
+    let im2col = if halo.is_some() { Vec::new() } else { im2col_axes(window) };
+    TensorMap { im2col, ..tiled(gemm, a, axes) }
 }
 
 /// The groups of columns from one batch's B to the next.

@@ -1,0 +1,58 @@
+//! The attention of `attention_mma.cu`: which tiles fit a GPU, and how one is launched.
+
+use super::{Tile, describe_operands};
+use crate::source::Source;
+use crate::{Grid, Launch, Machine};
+use itertools::Itertools;
+use std::fmt;
+use truexec_plan::Attention;
+
+/// One variant of the kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Config(Tile);
+
+impl fmt::Display for Config {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "flash mma {}x{}", self.0.q, self.0.kv)
+    }
+}
+
+/// The most promising first. There are none if the GPU has no MMA for the precision.
+pub fn configs(machine: Machine, attention: &Attention) -> Vec<Config> {
+    let max_v = if attention.qk_dim > 256 { 128 } else { 256 };
+    let v = attention.v_dim.div_ceil(attention.v_dim.div_ceil(max_v)).next_multiple_of(32);
+    let tiles = [
+        Tile { q: 128, kv: 64, v },
+        Tile { q: 64, kv: 64, v },
+        Tile { q: 64, kv: 32, v },
+        Tile { q: 32, kv: 16, v },
+    ];
+    let fits = |tile: &Tile| {
+        let registers = tile.kv / 2 + tile.preloaded_registers(attention) + tile.v / 2 + 32;
+        machine.has_mma(attention.precision)
+            && shared_bytes(*tile, attention) + 256 <= machine.shared_bytes
+            && registers <= 256
+            && tile.suits(attention)
+    };
+    let leaves_sms_idle =
+        |tile: &Tile| tile.q > 64 && attention.batches * tile.per_head(attention) < machine.sm_count;
+    let fitting = tiles.into_iter().filter(fits).sorted_by_key(leaves_sms_idle).collect_vec();
+    // Only Turing has so little shared memory that the widest heads need this one.
+    let smallest = Some(Tile { q: 16, kv: 16, v }).filter(|tile| fitting.is_empty() && fits(tile));
+    fitting.into_iter().chain(smallest).map(Config).collect()
+}
+
+/// Q, and two stages of K and V. Each row has 16 bytes to spare.
+fn shared_bytes(tile: Tile, attention: &Attention) -> usize {
+    let (k_pitch, v_pitch) = (2 * attention.qk_dim.next_multiple_of(16) + 16, 2 * tile.v + 16);
+    tile.q * k_pitch + 2 * tile.kv * (k_pitch + v_pitch)
+}
+
+pub fn launch(mut source: Source, attention: &Attention, Config(tile): Config) -> Launch {
+    describe_operands(&mut source, attention);
+    tile.define_softmax(&mut source, attention, true, false);
+    source.append(include_str!("../cuda/mma_sync.cu"));
+    source.append(include_str!("../cuda/attention_mma.cu"));
+    let grid = Grid::new(attention.batches * tile.per_head(attention), 2 * tile.q);
+    source.finish(Grid { shared_bytes: shared_bytes(tile, attention), ..grid })
+}
