@@ -14,6 +14,8 @@ use truexec_tests::{Case, judge};
 const BATCH: usize = 12;
 /// One batch in this many is run. `TRUEXEC_TEST_ALL_KERNELS` asks for all.
 const SAMPLED: usize = 3;
+/// No scan, sort or scatter has more tactics.
+const MAX_ROW_TACTICS: usize = 9;
 
 /// Memory that is aligned as a GPU's is, since the kernels' vector accesses rely on it.
 #[derive(Clone, Copy)]
@@ -23,14 +25,29 @@ struct Chunk([u8; 16]);
 pub fn trials() -> Vec<Trial> {
     let missing = Command::new("c++").arg("--version").output().is_err().then_some("a C++ compiler");
     let sampled = if std::env::var_os("TRUEXEC_TEST_ALL_KERNELS").is_some() { 1 } else { SAMPLED };
-    let cases = truexec_tests::cases();
+    let (rows, cases): (Vec<_>, Vec<_>) = truexec_tests::cases().into_iter().partition(is_of_rows);
     let count = cases.len().div_ceil(BATCH);
     // Cases are dealt like cards, so that every batch has some of each kind.
     let batches = cases.into_iter().enumerate().into_group_map_by(|(number, _)| number % count);
     let batches = batches.into_iter().sorted_by_key(|(number, _)| *number).step_by(sampled);
-    batches
-        .map(|(number, cases)| crate::trial(format!("host/{number:02}"), missing, move || run_batch(&cases)))
-        .collect()
+    let batches = batches.map(|(number, cases)| {
+        crate::trial(format!("host/{number:02}"), missing, move || {
+            run_batch(cases.iter().enumerate().map(|(position, (number, case))| (case, number + position)))
+        })
+    });
+    let picks = if sampled == 1 { 0..2 * MAX_ROW_TACTICS } else { 0..2 };
+    let rows = rows.into_iter().map(|case| {
+        let picks = picks.clone().filter(|&pick| pick == 0 || pick % 2 == 1);
+        crate::trial(format!("host/{}", case.name), missing, move || {
+            run_batch(picks.map(|pick| (&case, pick)))
+        })
+    });
+    batches.chain(rows).collect()
+}
+
+/// These kernels use no tensor cores, so a host can check each of them: plain, and with the best tactic or with all.
+fn is_of_rows(case: &Case) -> bool {
+    ["scan/", "sort/", "scatter/"].iter().any(|family| case.name.starts_with(family))
 }
 
 /// Every other case gets plain kernels, and the rest one of the other tactics that a host can run.
@@ -48,26 +65,27 @@ fn launches(plan: &Plan, number: usize) -> Vec<Launch> {
     plan.kernels.iter().map(launch).collect()
 }
 
-fn run_batch(cases: &[(usize, Case)]) -> Result<()> {
+/// Each case comes with the number that picks its tactics.
+fn run_batch<'a>(cases: impl Iterator<Item = (&'a Case, usize)>) -> Result<()> {
     let prelude = truexec_codegen::prelude();
     let (mut text, mut runs) = ([include_str!("shim.h"), &prelude].concat(), Vec::new());
-    for (position, (number, case)) in cases.iter().enumerate() {
+    for (number, (case, pick)) in cases.enumerate() {
         let (graph, inputs) = case.graph()?;
         let plan = case.plan(&graph)?;
-        let launches = launches(&plan, number + position);
+        let launches = launches(&plan, pick);
         for (kernel, launch) in launches.iter().enumerate() {
             let (name, own) =
                 (format!("k{number}_{kernel}"), launch.source.strip_prefix(&prelude).context("no prelude")?);
-            text += &format!("namespace {name} {{\n{own}}}\nEXPORT({name})\n#undef IDENTITY\n");
+            text += &format!("namespace {name} {{\n{own}}}\nEXPORT({name})\n");
         }
         runs.push((number, case, truexec_ir::evaluate(&graph, &inputs)?, inputs, plan, launches));
     }
     let folder = tempfile::tempdir()?;
     let library = compile(&text, folder.path())?;
     let failures = runs.iter().filter_map(|(number, case, expected, inputs, plan, launches)| {
-        let outputs = run(&library, **number, plan, launches, inputs);
+        let outputs = run(&library, *number, plan, launches, inputs);
         let error = outputs.and_then(|outputs| judge(&outputs, expected, case.tolerance)).err()?;
-        Some(format!("{}: {error:#}", case.name))
+        Some(format!("{} (run {number}): {error:#}", case.name))
     });
     let failures = failures.collect_vec();
     ensure!(failures.is_empty(), "{}", failures.join("\n"));

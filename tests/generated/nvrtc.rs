@@ -9,6 +9,7 @@ use truexec_tests::Case;
 /// One of each kind of kernel.
 const EVERYWHERE: [&str; 3] = ["conv/strided/fp16", "conv/requantized/int8", "attention/padded/fp16"];
 const FROM_ADA: [&str; 3] = ["matmul/epilogue/fp8", "matmul/ragged/tf32", "attention/causal/bf16"];
+const OF_ROWS: [&str; 3] = ["scan/long_rows/fp32", "sort/top_of_long_rows/fp32", "scatter/many_updates/fp32"];
 /// Of the other cases, Hopper gets one in this many. `TRUEXEC_TEST_ALL_KERNELS` asks for all.
 const SAMPLED: usize = 17;
 
@@ -16,13 +17,18 @@ pub fn trials() -> Vec<Trial> {
     let missing = Nvrtc::get().is_err().then_some("NVRTC");
     let sampled = if std::env::var_os("TRUEXEC_TEST_ALL_KERNELS").is_some() { 1 } else { SAMPLED };
     let mut trials = vec![crate::trial("nvrtc/named_cases_exist".into(), None, || {
-        EVERYWHERE.iter().chain(&FROM_ADA).try_for_each(|name| truexec_tests::case(name).map(drop))
+        EVERYWHERE
+            .iter()
+            .chain(&FROM_ADA)
+            .chain(&OF_ROWS)
+            .try_for_each(|name| truexec_tests::case(name).map(drop))
     })];
     for architecture in [75, 80, 86, 87, 89, 90, 100, 120] {
         for (number, case) in truexec_tests::cases().into_iter().enumerate() {
             let name = case.name.as_str();
             let is_wanted = EVERYWHERE.contains(&name)
                 || [75, 89, 90].contains(&architecture) && FROM_ADA.contains(&name)
+                || [75, 90].contains(&architecture) && OF_ROWS.contains(&name)
                 || architecture == 90 && number % sampled == 0;
             if is_wanted {
                 let name = format!("nvrtc/sm_{architecture}/{name}");

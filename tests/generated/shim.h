@@ -31,6 +31,18 @@ inline float __uint_as_float(unsigned bits) { return with_bits_of<float>(bits); 
 inline unsigned __float_as_uint(float x) { return with_bits_of<unsigned>(x); }
 inline double __longlong_as_double(long long bits) { return with_bits_of<double>(bits); }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
+
+// Fibers are never interrupted.
+template <class T> T exchanged(T* at, T value) {
+  const T old = *at;
+  *at = value;
+  return old;
+}
+
+template <class T> T atomicAdd(T* at, T value) { return exchanged(at, *at + value); }
+template <class T> T atomicMin(T* at, T value) { return exchanged(at, value < *at ? value : *at); }
+template <class T> T atomicMax(T* at, T value) { return exchanged(at, value > *at ? value : *at); }
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   const unsigned long long bytes = (unsigned long long)high << 32 | low;
@@ -85,7 +97,7 @@ struct Barrier {
   }
 };
 
-static Barrier block, warps[MAX_THREADS / 32];
+static Barrier block, first_threads, warps[MAX_THREADS / 32];
 
 inline void thread() {
   for (;;) yield(), kernel(parameter), is_done[threadIdx.x] = true;
@@ -126,6 +138,16 @@ static unsigned threads;
 
 inline void __syncthreads() { fibers::block.wait(fibers::threads); }
 inline void __syncwarp() { fibers::warps[threadIdx.x / 32].wait(32); }
+template <int COUNT> void sync_first() { fibers::first_threads.wait(COUNT); }
+
+inline bool __syncthreads_or(bool vote) {
+  static bool votes[MAX_THREADS];
+  votes[threadIdx.x] = vote;
+  __syncthreads();
+  const bool any = memchr(votes, true, fibers::threads);
+  __syncthreads();
+  return any;
+}
 
 template <class T> T __shfl_sync(unsigned, T value, int lane) {
   memcpy(&fibers::lanes[threadIdx.x], &value, sizeof value);
@@ -137,6 +159,11 @@ template <class T> T __shfl_sync(unsigned, T value, int lane) {
 
 template <class T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
   return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance);
+}
+
+template <class T> T __shfl_up_sync(unsigned mask, T value, int distance) {
+  const int lane = threadIdx.x % 32;
+  return __shfl_sync(mask, value, lane < distance ? lane : lane - distance);
 }
 
 inline unsigned __ballot_sync(unsigned mask, bool vote) {

@@ -6,6 +6,7 @@ mod judge;
 mod layouts;
 mod norms;
 mod random;
+mod rows;
 mod scalars;
 mod sketch;
 mod structure;
@@ -73,6 +74,7 @@ pub fn cases() -> Vec<Case> {
         norms::cases,
         layouts::cases,
         structure::cases,
+        rows::cases,
         scalars::cases,
         random::cases,
     ]

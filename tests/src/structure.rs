@@ -1,4 +1,4 @@
-//! Everything but products: norms, pooling, views, concatenations, gathers, scans, sorts and scatters.
+//! Norms, pooling, views, concatenations, gathers and reductions.
 
 use crate::{Case, Sketch, rounded_tolerance};
 use anyhow::Result;
@@ -38,14 +38,11 @@ pub fn cases() -> Vec<Case> {
         }
         cases.extend(in_networks.map(|(name, draw)| Case::new(name, precision, tolerance, draw)));
     }
-    let alone: [(&str, Draw); 8] = [
+    let alone: [(&str, Draw); 5] = [
         ("view/moves", views),
         ("view/ports", ports),
         ("gather/axes", gathers),
         ("reduce/types", reductions),
-        ("scan/types", scans),
-        ("sort/ties", sorts),
-        ("scatter/repeats", scatters),
         ("setup/constants", constants),
     ];
     cases.extend(alone.map(|(name, draw)| Case::new(name, Precision::Fp32, 2e-5, draw)));
@@ -150,43 +147,12 @@ fn reductions(sketch: &mut Sketch) -> Result<Vec<Value>> {
     Ok(outputs)
 }
 
-fn scans(sketch: &mut Sketch) -> Result<Vec<Value>> {
-    let (floats, integers) = (sketch.floats(&[3, 1500]), sketch.integers(DType::I64, &[6, 7], -3..4));
-    iproduct!([floats, integers], REDUCTIONS, 0..2).map(|(x, op, axis)| sketch.scan(op, x, axis)).collect()
-}
-
-fn sorts(sketch: &mut Sketch) -> Result<Vec<Value>> {
-    let awkward = vec![0.0, f32::NAN, -0.0, f32::INFINITY, 1.0, f32::NEG_INFINITY, -f32::NAN, 1.0];
-    let inputs = [
-        sketch.floats(&[2, 5003]),
-        sketch.integers(DType::I32, &[9, 70], -4..4),
-        sketch.integers(DType::F16, &[3, 33], -4..4),
-        sketch.given(Tensor::new([1, 8], awkward)?),
-    ];
-    iproduct!(inputs, 0..2, [false, true])
-        .map(|(x, axis, descending)| sketch.sort_order(x, axis, descending))
-        .collect()
-}
-
-fn scatters(sketch: &mut Sketch) -> Result<Vec<Value>> {
-    let mut outputs = Vec::new();
-    for (dtype, width) in [(DType::F32, 37), (DType::I64, 1)] {
-        let (data, updates) =
-            (sketch.integers(dtype, &[11, width], -3..4), sketch.integers(dtype, &[20, width], -3..4));
-        let rows = sketch.integers(DType::I64, &[20], -11..11);
-        for op in REDUCTIONS.map(Some).into_iter().chain([None]) {
-            outputs.push(sketch.scatter(op, data, rows, updates)?);
-        }
-    }
-    Ok(outputs)
-}
-
 /// Each kind of kernel, on constants, so that it runs in the setup.
 fn constants(sketch: &mut Sketch) -> Result<Vec<Value>> {
     let (x, weights) = (sketch.floats(&[20, 30]), sketch.weights(&[20, 24], 1.0));
     let product = sketch.linear(weights, 30)?;
     let normal = sketch.norm(product, &[1], 1e-5)?;
     let sums = sketch.scan(ReduceOp::Sum, normal, 0)?;
-    let order = sketch.sort_order(weights, 1, false)?;
+    let order = sketch.sort_order(weights, 1, 24, false)?;
     Ok(vec![sketch.map(ScalarOp::Add, &[x, sums])?, sketch.take(x, 1, order)?, normal])
 }

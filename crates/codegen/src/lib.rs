@@ -110,7 +110,9 @@ impl<'a> Generator<'a> {
             Work::Gemm(gemm) => gemm::tactics(self, gemm),
             Work::Depthwise(work) => depthwise::tactics(self.machine, work),
             Work::Attention(attention) => attention::tactics(self.machine, attention),
-            Work::Scan(_) | Work::Sort(_) | Work::Scatter(_) => Vec::new(),
+            Work::Scan(scan) => rows::scan::tactics(self.machine, scan),
+            Work::Sort(sort) => rows::sort::tactics(self, sort),
+            Work::Scatter(scatter) => rows::scatter::tactics(self, scatter),
         };
         if tactics.is_empty() { vec![Tactic::Plain] } else { tactics }
     }
@@ -122,9 +124,9 @@ impl<'a> Generator<'a> {
             Work::Gemm(gemm) => gemm::launch(self, gemm, tactic),
             Work::Depthwise(work) => depthwise::launch(self, work, tactic),
             Work::Attention(attention) => attention::launch(self, attention, tactic),
-            Work::Scan(scan) => rows::scan(self, scan),
-            Work::Sort(sort) => rows::sort(self, sort),
-            Work::Scatter(scatter) => rows::scatter(self, scatter),
+            Work::Scan(scan) => rows::scan::launch(self, scan, tactic),
+            Work::Sort(sort) => rows::sort::launch(self, sort, tactic),
+            Work::Scatter(scatter) => rows::scatter::launch(self, scatter, tactic),
         }
     }
 }

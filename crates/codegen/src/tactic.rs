@@ -1,6 +1,6 @@
 //! The ways to run a kernel, as plain data.
 
-use crate::{attention, depthwise, fused, gemm};
+use crate::{attention, depthwise, fused, gemm, rows};
 use std::fmt;
 
 /// One way to run a kernel. Its text names it among the tactics of that kernel, in reports and in engine files.
@@ -22,6 +22,12 @@ pub enum Tactic {
     AttentionMma(attention::mma::Config),
     /// FlashAttention on TMA and `wgmma`.
     AttentionWgmma(attention::wgmma::Config),
+    /// A scan in tiles, by shuffles.
+    Scan(rows::scan::Config),
+    /// A sort or a selection in registers.
+    Sort(rows::sort::Config),
+    /// A scatter that copies tiles, and then mends their updated rows.
+    Scatter(rows::scatter::Config),
 }
 
 impl Tactic {
@@ -54,6 +60,9 @@ impl fmt::Display for Tactic {
             Self::Depthwise(config) => config.fmt(formatter),
             Self::AttentionMma(config) => config.fmt(formatter),
             Self::AttentionWgmma(config) => config.fmt(formatter),
+            Self::Scan(config) => config.fmt(formatter),
+            Self::Sort(config) => config.fmt(formatter),
+            Self::Scatter(config) => config.fmt(formatter),
         }
     }
 }

@@ -55,16 +55,20 @@ fn function(plan: &Plan, work: Work, panels: Option<Arc<Panels>>) -> Box<Functio
             Box::new(move |memory| attention::run(&work, &score, &epilogue, memory))
         }
         Work::Scan(work) => {
-            let dtype = plan[work.rows.input].dtype;
-            Box::new(move |memory| rows::scan(&work, dtype, memory))
+            let types = rows::Types::of(plan, &work.rows);
+            Box::new(move |memory| rows::scan(&work, types, memory))
         }
         Work::Sort(work) => {
-            let dtype = plan[work.rows.input].dtype;
-            Box::new(move |memory| rows::sort(&work, dtype, memory))
+            let types = rows::Types::of(plan, &work.rows);
+            Box::new(move |memory| rows::sort(&work, types, memory))
         }
         Work::Scatter(work) => {
-            let dtype = plan[work.rows.input].dtype;
-            Box::new(move |memory| rows::scatter(&work, dtype, memory))
+            let types = rows::Types::of(plan, &work.rows);
+            let given = rows::UpdateTypes {
+                subscripts: plan[work.subscripts].dtype,
+                updates: plan[work.updates].dtype,
+            };
+            Box::new(move |memory| rows::scatter(&work, types, given, memory))
         }
     }
 }

@@ -2,71 +2,169 @@
 
 use crate::memory::Memory;
 use anyhow::Result;
-use itertools::Itertools;
 use rayon::prelude::*;
+use std::borrow::Cow;
 use truexec_ir::resolve_subscript;
-use truexec_plan::{Rows, Scan, Scatter, Sort};
+use truexec_plan::{BufferId, Order, Plan, Rows, Scan, Scatter, Sort, register_type};
 use truexec_tensor::{DType, Scalar};
 
-fn for_each_row(
-    rows: &Rows,
-    dtype: DType,
-    memory: &Memory,
-    result: impl Fn(&[u8]) -> Vec<u8> + Sync,
-) -> Result<()> {
+/// The element types of a kernel's rows.
+#[derive(Clone, Copy)]
+pub struct Types {
+    input: DType,
+    output: DType,
+}
+
+impl Types {
+    pub fn of(plan: &Plan, rows: &Rows) -> Self {
+        Self { input: plan[rows.input].dtype, output: plan[rows.output].dtype }
+    }
+}
+
+pub fn scan(Scan { op, rows, .. }: &Scan, types: Types, memory: &Memory) -> Result<()> {
+    let wide = if types.input.is_float() { DType::F64 } else { types.input };
     let (input, output) = (memory[&rows.input].bytes(), memory[&rows.output]);
-    input.par_chunks_exact(rows.length * dtype.size()).enumerate().for_each(|(position, row)| {
-        let bytes = result(row);
-        output.write(position * bytes.len(), &bytes);
+    input.par_chunks_exact(rows.length * types.input.size()).enumerate().for_each(|(number, row)| {
+        let (mut result, mut total) = (vec![0; rows.length * types.output.size()], op.identity(wide));
+        let cells = result.chunks_exact_mut(types.output.size());
+        for (cell, element) in cells.zip(row.chunks_exact(types.input.size())) {
+            total = op.step().apply(&[total, Scalar::read(types.input, element)], wide);
+            total.write(types.output, cell);
+        }
+        output.write(number * result.len(), &result);
     });
     Ok(())
 }
 
-pub fn scan(Scan { op, rows }: &Scan, dtype: DType, memory: &Memory) -> Result<()> {
-    let wide = if dtype.is_float() { DType::F64 } else { dtype };
-    for_each_row(rows, dtype, memory, |row| {
-        let (mut result, mut total) = (row.to_vec(), op.identity(wide));
-        for cell in result.chunks_exact_mut(dtype.size()) {
-            total = op.step().apply(&[total, Scalar::read(dtype, cell)], wide);
-            total.write(dtype, cell);
-        }
-        result
-    })
-}
-
-pub fn sort(Sort { descending, rows }: &Sort, dtype: DType, memory: &Memory) -> Result<()> {
-    let key = |bytes: &[u8]| {
-        let rank = match Scalar::read(dtype, bytes) {
-            Scalar::Float(x) if x.is_nan() => i128::MAX,
-            // The bits of a magnitude are ordered as it is.
-            Scalar::Float(x) => i128::from(x.abs().to_bits()) * if x < 0.0 { -1 } else { 1 },
-            other => other.to_int(),
+pub fn sort(sort: &Sort, types: Types, memory: &Memory) -> Result<()> {
+    let (keys, size) = (memory[&sort.rows.input].bytes(), types.input.size());
+    let (length, parts) = (sort.rows.length, sort.part_count());
+    let positions = sort.positions.map(|buffer| memory[&buffer]);
+    (0..sort.rows.count * parts).into_par_iter().try_for_each(|number| {
+        let (row, first) = (number / parts, number % parts * sort.part);
+        let part = &keys[(row * length + first) * size..][..sort.part.min(length - first) * size];
+        let ranks = match size {
+            1 => ranks::<1>(part, types.input, sort.order),
+            2 => ranks::<2>(part, types.input, sort.order),
+            4 => ranks::<4>(part, types.input, sort.order),
+            _ => ranks::<8>(part, types.input, sort.order),
         };
-        if *descending { -rank } else { rank }
-    };
-    for_each_row(rows, dtype, memory, |row| {
-        let keyed = row.chunks_exact(dtype.size()).map(key).zip(0i64..);
-        keyed.sorted_unstable().flat_map(|(_, position)| position.to_le_bytes()).collect()
+        let entries = least(&ranks?, sort);
+        let write = |buffer: BufferId, dtype: DType, number_of: &dyn Fn(Entry) -> u64| {
+            let (span, size) = (memory[&buffer], dtype.size());
+            for (slot, &entry) in (row * sort.output_length() + number % parts * sort.kept..).zip(&entries) {
+                span.write(slot * size, &number_of(entry).to_le_bytes()[..size]);
+            }
+        };
+        write(sort.rows.output, types.output, &|Entry { index, .. }| match positions {
+            Some(positions) => u32::from_le_bytes(positions.get(row * length + first + index)).into(),
+            None => (first + index) as u64,
+        });
+        if let Some(ranks) = sort.ranks {
+            write(ranks, sort.order.rank_type(types.input), &|entry| entry.rank);
+        }
+        Ok(())
     })
 }
 
-pub fn scatter(scatter: &Scatter, dtype: DType, memory: &Memory) -> Result<()> {
-    let (Rows { count: height, length: width, input, output }, size) = (scatter.rows, dtype.size());
-    let mut result = memory[&input].bytes().to_vec();
-    let subscripts = memory[&scatter.subscripts].bytes().chunks_exact(size_of::<i64>());
-    for (subscript, update) in subscripts.zip(memory[&scatter.updates].bytes().chunks_exact(width * size)) {
-        let position = resolve_subscript(Scalar::read(DType::I64, subscript).to_int(), height)?;
-        let row = &mut result[position * width * size..][..width * size];
+/// A key of a part. No two are equal.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Entry {
+    rank: u64,
+    index: usize,
+}
+
+/// The same numbers as a GPU's, so that a pass of either can follow a pass of the other.
+fn ranks<const SIZE: usize>(keys: &[u8], dtype: DType, order: Order) -> Result<Vec<u64>> {
+    let bits_of = |key: &[u8; SIZE]| {
+        let mut bytes = [0; 8];
+        bytes[..SIZE].copy_from_slice(key);
+        u64::from_le_bytes(bytes)
+    };
+    let keys = keys.as_chunks().0.iter().map(bits_of);
+    let (sign, max) = (1 << (8 * SIZE - 1), u64::MAX >> (64 - 8 * SIZE));
+    let flipped = match order {
+        Order::Ascending => 0,
+        Order::Descending => max,
+        Order::Subscripts(size) => {
+            return keys.map(|bits| Ok(resolve_subscript((bits as i64).into(), size)? as u64)).collect();
+        }
+    };
+    if !dtype.is_float() {
+        let is_signed = dtype.integer_range().is_some_and(|(min, _)| min < 0);
+        let flipped = if is_signed { flipped ^ sign } else { flipped };
+        return Ok(keys.map(|bits| bits ^ flipped).collect());
+    }
+    let mut infinity = [0; SIZE];
+    Scalar::Float(f64::INFINITY).write(dtype, &mut infinity);
+    let infinity = bits_of(&infinity);
+    let rank = |bits: u64| {
+        let magnitude = bits & !sign;
+        let signed = if bits == magnitude { sign + magnitude } else { sign - magnitude };
+        flipped ^ if magnitude > infinity { max } else { signed }
+    };
+    Ok(keys.map(rank).collect())
+}
+
+/// The entries that `sort` keeps of one part, in order.
+fn least(ranks: &[u64], sort: &Sort) -> Vec<Entry> {
+    let (mut entries, mut bound) = (Vec::with_capacity(ranks.len().min(2 * sort.kept)), None);
+    for (index, &rank) in ranks.iter().enumerate() {
+        if bound.is_none_or(|bound| rank < bound) {
+            entries.push(Entry { rank, index });
+            if entries.len() == 2 * sort.kept {
+                bound = Some(entries.select_nth_unstable(sort.kept - 1).1.rank);
+                entries.truncate(sort.kept);
+            }
+        }
+    }
+    // The stable sort finds the runs, and only merges them.
+    match sort.run {
+        Some(_) => entries.sort_by_key(|&entry| entry),
+        None => entries.sort_unstable(),
+    }
+    entries.truncate(sort.kept);
+    entries
+}
+
+/// The element types of a scatter's other operands.
+#[derive(Clone, Copy)]
+pub struct UpdateTypes {
+    pub subscripts: DType,
+    pub updates: DType,
+}
+
+pub fn scatter(scatter: &Scatter, types: Types, given: UpdateTypes, memory: &Memory) -> Result<()> {
+    let Rows { count: height, length: width, input, output } = scatter.rows;
+    // Combined rows are rounded to a narrow output only at the end.
+    let held = if scatter.op.is_some() { register_type(types.output) } else { types.output };
+    let mut result = converted(memory[&input].bytes(), types.input, held).into_owned();
+    let updates = converted(memory[&scatter.updates].bytes(), given.updates, held);
+    let (positions, row_bytes) = (scatter.positions.map(|buffer| memory[&buffer]), width * held.size());
+    let subscripts = memory[&scatter.subscripts].bytes().chunks_exact(given.subscripts.size());
+    for (number, subscript) in subscripts.enumerate() {
+        let row = resolve_subscript(Scalar::read(given.subscripts, subscript).to_int(), height)?;
+        let number = positions.map_or(number, |positions| u32::from_le_bytes(positions.get(number)) as usize);
+        let row = &mut result[row * row_bytes..][..row_bytes];
+        let update = &updates[number * row_bytes..][..row_bytes];
         let Some(op) = scatter.op else {
             row.copy_from_slice(update);
             continue;
         };
-        for (cell, element) in row.chunks_exact_mut(size).zip(update.chunks_exact(size)) {
-            op.step()
-                .apply(&[Scalar::read(dtype, cell), Scalar::read(dtype, element)], dtype)
-                .write(dtype, cell);
+        for (cell, element) in row.chunks_exact_mut(held.size()).zip(update.chunks_exact(held.size())) {
+            op.step().apply(&[Scalar::read(held, cell), Scalar::read(held, element)], held).write(held, cell);
         }
     }
-    memory[&output].write(0, &result);
+    memory[&output].write(0, &converted(&result, held, types.output));
     Ok(())
+}
+
+fn converted(bytes: &[u8], from: DType, to: DType) -> Cow<'_, [u8]> {
+    if from == to {
+        return bytes.into();
+    }
+    let mut result = vec![0; bytes.len() / from.size() * to.size()];
+    let pairs = result.par_chunks_exact_mut(to.size()).zip(bytes.par_chunks_exact(from.size()));
+    pairs.with_min_len(1 << 14).for_each(|(cell, element)| Scalar::read(from, element).write(to, cell));
+    result.into()
 }

@@ -158,12 +158,13 @@ fn sort(node: &Node, input: &Tensor, descending: bool) -> Result<Tensor> {
         (Scalar::Float(a), Scalar::Float(b)) => a.partial_cmp(&b).unwrap_or(a.is_nan().cmp(&b.is_nan())),
         _ => a.to_int().cmp(&b.to_int()),
     };
-    let length = last_size(&node.shape);
+    let length = last_size(input.shape());
     let orders = (0..input.len()).step_by(length).flat_map(|start| {
-        (0..length as i64).sorted_by(|&a, &b| {
+        let sorted = (0..length as i64).sorted_by(|&a, &b| {
             let order: Ordering = compare(input.get(start + a as usize), input.get(start + b as usize));
             if descending { order.reverse() } else { order }
-        })
+        });
+        sorted.take(last_size(&node.shape))
     });
     Tensor::new(node.shape.clone(), orders.collect())
 }

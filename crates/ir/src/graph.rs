@@ -45,7 +45,9 @@ pub enum Op {
     Reduce(ReduceOp),
     /// Combines each element with all before it on the last axis.
     Scan(ReduceOp),
-    /// The `I64` positions that sort the last axis. Ties keep their order, and NaN is greatest.
+    /// The first of the `I64` positions that sort the last axis, as many as the result has room for.
+    ///
+    /// Ties keep their order, and NaN is greatest.
     Sort {
         /// Whether the greatest element comes first.
         descending: bool,

@@ -9,7 +9,7 @@ use crate::rewrite::{Rewritten, rewrite};
 use crate::schedule::schedule;
 use crate::sites::Sites;
 use crate::storage::{Storage, feeds_a_gemm};
-use crate::{Action, BufferId, Kernel, Options, Place, Plan, Port, Program, Register, arena};
+use crate::{Action, BufferId, Kernel, Options, Place, Plan, Port, Program, Register, arena, passes};
 use anyhow::Result;
 use itertools::Itertools;
 use std::collections::{HashMap, HashSet};
@@ -41,7 +41,9 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<Plan> {
     drop_unread(&mut kernels, &mut read, &layout);
     drop_unread(&mut setup, &mut read, &layout);
     kernels.iter().try_for_each(check_extents)?;
-    let kernels = kernels.into_iter().flat_map(with_few_stores).collect();
+    let mut buffers = layout.buffers.clone();
+    let kernels = kernels.into_iter().flat_map(|kernel| passes::split(kernel, &mut buffers));
+    let kernels = kernels.flat_map(with_few_stores).collect();
     let ports = |named: &[(String, Value)]| {
         let port = |(name, value): &(String, Value)| Port {
             name: name.clone(),
@@ -53,7 +55,7 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<Plan> {
     let mut plan = Plan {
         inputs: ports(&graph.inputs),
         outputs: ports(&graph.outputs),
-        buffers: layout.buffers.clone(),
+        buffers,
         setup,
         kernels,
         arena_bytes: 0,

@@ -22,19 +22,21 @@ mod limits;
 mod lower;
 mod operands;
 mod options;
+mod passes;
 mod plan;
 mod positions;
 mod precision;
 mod program;
 mod rewrite;
+mod rows;
 mod schedule;
 mod sites;
 mod storage;
 
 pub use compile::compile;
 pub use kernel::{
-    Attention, COLUMN_GROUP, Depthwise, Fused, Gemm, Heads, Kernel, Matrix, Problem, Rows, Scan, Scatter,
-    Sort, Window, Work,
+    Attention, COLUMN_GROUP, Depthwise, Fused, Gemm, Heads, Kernel, Matrix, Order, Problem, Rows, Scan,
+    Scatter, Sort, Window, Work,
 };
 pub use options::Options;
 pub use plan::{ALIGNMENT, Buffer, BufferId, NearMiss, Place, Plan, Port};

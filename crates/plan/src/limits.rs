@@ -57,6 +57,8 @@ pub fn check_extents(kernel: &Kernel) -> Result<()> {
             extents.push(("input pixels", work.images * work.window.input.iter().product::<usize>()));
         }
         Work::Attention(attention) => extents.push(("keys", attention.kv_len)),
+        Work::Sort(_) => extents.push(("keys in a row", columns)),
+        Work::Scatter(scatter) => extents.push(("updates", scatter.count)),
         _ => {}
     }
     let Some((what, count)) = extents.into_iter().find(|&(_, count)| count > MAX_EXTENT) else {

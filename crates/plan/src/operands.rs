@@ -7,7 +7,7 @@ use crate::{
     Attention, BATCH, BufferId, COLUMN, COLUMN_GROUP, Depthwise, Domain, Fused, Heads, Matrix, Place,
     Precision,
 };
-use crate::{Gemm, Program, ROW, Rows, Scan, Scatter, Sort, Window, Work};
+use crate::{Gemm, Program, ROW, Window, Work};
 use truexec_ir::{Graph, Index, Op, Value, WindowAxis};
 use truexec_tensor::DType;
 
@@ -51,38 +51,11 @@ impl Operands<'_, '_> {
             (&Op::Attention { zero_if_masked }, Some(precision)) => {
                 Work::Attention(self.attention(anchor, precision, zero_if_masked))
             }
-            (&Op::Scan(op), _) => Work::Scan(Scan { op, rows: self.rows(anchor) }),
-            (&Op::Sort { descending }, _) => Work::Sort(Sort { descending, rows: self.rows(anchor) }),
-            (&Op::Scatter(op), _) => Work::Scatter(Scatter {
-                op,
-                rows: self.rows(anchor),
-                count: graph[node.inputs[1]].elements(),
-                subscripts: self.layout.whole(node.inputs[1], DType::I64),
-                updates: self.layout.whole(node.inputs[2], crate::register_type(node.dtype)),
-            }),
-            _ => {
+            _ => crate::rows::problem(self.layout, anchor).unwrap_or_else(|| {
                 let Domain { rows, columns, .. } = domain(graph, anchor);
                 Work::Fused(Fused { rows, columns, program: Program::default() })
-            }
+            }),
         }
-    }
-
-    /// The result counts as given: no program stores it, and any other location is a copy.
-    fn rows(&mut self, anchor: Value) -> Rows {
-        let node = &self.layout.graph[anchor];
-        let length = node.shape.last().copied().unwrap_or(1);
-        let place = if node.is_constant { Place::Prepared } else { Place::Arena(0) };
-        let [input_type, output_type] =
-            [node.inputs[0], anchor].map(|value| crate::register_type(self.layout.graph[value].dtype));
-        let output = self.layout.locate(anchor, output_type, Arrangement::row_major(&node.shape), place);
-        let rows = Rows {
-            count: node.elements() / length,
-            length,
-            input: self.layout.whole(node.inputs[0], input_type),
-            output: output.buffer,
-        };
-        self.layout.given[anchor.0] = Some(output);
-        rows
     }
 
     fn matmul(&mut self, anchor: Value, precision: Precision) -> Gemm {

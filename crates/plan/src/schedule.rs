@@ -224,10 +224,11 @@ impl Scheduler<'_, '_> {
             return None;
         }
         // Arithmetic on 16-bit floats is done in FP32, so only some nodes are exact in their own type.
-        let is_rounded = node.is_constant || matches!(node.op, Op::Input(_) | Op::Map(ScalarOp::Cast));
+        let is_rounded = node.is_constant || node.op == Op::Map(ScalarOp::Cast);
         let is_exact = |location: &&Location| {
             let held = self.layout.buffer(location).dtype;
-            held == dtype || held.size() > dtype.size() || held == node.dtype && is_rounded
+            let is_given = self.layout.given[value.0].as_ref() == Some(location);
+            is_given || held == dtype || held.size() > dtype.size() || held == node.dtype && is_rounded
         };
         if let Some(location) = self.layout.locations(value).find(is_exact) {
             return Some(location.clone());

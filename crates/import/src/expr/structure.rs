@@ -202,8 +202,8 @@ impl<'a> Expr<'a> {
         self.build(|builder| builder.scatter(op, self.value, rows.value, updates.value))
     }
 
-    pub fn sort_order(self, axis: usize, descending: bool) -> Result<Self> {
-        self.build(|builder| builder.sort_order(self.value, axis, descending))
+    pub fn sort_order(self, axis: usize, count: usize, descending: bool) -> Result<Self> {
+        self.build(|builder| builder.sort_order(self.value, axis, count, descending))
     }
 }
 

@@ -212,7 +212,6 @@ fn top_k(op: Call) -> Result<Vec<Expr>> {
     let count =
         size(op.optional(1)?.map(Expr::int).transpose()?.or(op.int("k")).with_context(|| missing("K"))?)?;
     let axis = op.axis(-1, x.rank())?;
-    ensure!(count <= x.shape()[axis], "K is {count}, but axis {axis} of {} is shorter", Dims(&x.shape()));
-    let order = x.sort_order(axis, op.flag("largest", true))?.slice(axis, 0, count)?;
+    let order = x.sort_order(axis, count, op.flag("largest", true))?;
     Ok(vec![x.take_along(axis, order)?, order])
 }

@@ -110,12 +110,16 @@ impl Builder {
     /// Combines each element with all before it on `axis`.
     pub fn scan(&mut self, op: ReduceOp, x: Value, axis: usize) -> Result<Value> {
         ensure!(op.step().accepts(self.dtype(x)), "{op:?} is not defined on {}", self.dtype(x));
-        self.along(Op::Scan(op), x, axis, self.dtype(x))
+        self.check_axis(x, axis)?;
+        self.along(Op::Scan(op), x, axis, self.shape(x)[axis], self.dtype(x))
     }
 
-    /// The positions that sort `axis`; see [`Op::Sort`].
-    pub fn sort_order(&mut self, x: Value, axis: usize, descending: bool) -> Result<Value> {
-        self.along(Op::Sort { descending }, x, axis, DType::I64)
+    /// The first `count` of the positions that sort `axis`; see [`Op::Sort`].
+    pub fn sort_order(&mut self, x: Value, axis: usize, count: usize, descending: bool) -> Result<Value> {
+        self.check_axis(x, axis)?;
+        let shape = self.shape(x);
+        ensure!(count <= shape[axis], "K is {count}, but axis {axis} of {} is shorter", Dims(shape));
+        self.along(Op::Sort { descending }, x, axis, count, DType::I64)
     }
 
     /// Writes `updates[count, width]` into the rows `subscripts[count]` of `data[rows, width]`; see [`Op::Scatter`].
@@ -144,11 +148,11 @@ impl Builder {
         self.cast(value, DType::I64)
     }
 
-    /// Applies `op`, which works on the last axis, to `axis`.
-    fn along(&mut self, op: Op, x: Value, axis: usize, dtype: DType) -> Result<Value> {
+    /// Applies `op`, which works on the last axis, to `axis`, and gives that `length` results.
+    fn along(&mut self, op: Op, x: Value, axis: usize, length: usize, dtype: DType) -> Result<Value> {
         let last = self.shape(x).len().saturating_sub(1);
         let arranged = self.move_axis(x, axis, last)?;
-        let shape = self.shape(arranged).to_vec();
+        let shape = [&self.shape(arranged)[..last], &[length]].concat();
         let result = self.push(op, &[arranged], dtype, &shape)?;
         self.move_axis(result, last, axis)
     }

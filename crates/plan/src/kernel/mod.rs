@@ -13,7 +13,7 @@ pub use attention::{Attention, Heads};
 pub use depthwise::Depthwise;
 pub use fused::Fused;
 pub use gemm::{COLUMN_GROUP, Gemm, Matrix, Window};
-pub use rows::{Rows, Scan, Scatter, Sort};
+pub use rows::{Order, Rows, Scan, Scatter, Sort};
 
 use crate::{Action, Buffer, BufferId, Domain, Precision, Program};
 use itertools::Itertools;

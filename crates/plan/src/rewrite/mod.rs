@@ -119,7 +119,7 @@ fn has_weights(graph: &Graph, value: Value) -> bool {
 }
 
 /// What `value` views, if its leading axes, of these sizes, count through all of that in order.
-fn viewed_in_order(graph: &Graph, value: Value, sizes: &[usize]) -> Option<Value> {
+pub fn viewed_in_order(graph: &Graph, value: Value, sizes: &[usize]) -> Option<Value> {
     let Op::View { coordinates, fill: None } = &graph[value].op else { return None };
     let source = graph[value].inputs[0];
     let is_in_order =
