@@ -175,6 +175,15 @@ def test_fp8_is_reported_only_where_the_instructions_are_fp8(truexec, architectu
     assert f"FLOPs by precision: {executed} = 100%" in trtexec(truexec, path, "--fp8")
 
 
+@pytest.mark.parametrize(("architecture", "executed"), [(90, "fp16"), (100, "fp16"), (120, "fp8")])
+def test_adas_fp8_code_is_reported_as_the_gpu_at_hand_runs_it(truexec, architecture, executed):
+    words = ["--precision", "fp8", "--synthetic-scales", "--architecture", "sm_89"]
+    report = Machine(truexec, architecture).bench(truexec.save(gemm()), *words)
+    assert precisions(report, "matmul") == {executed}
+    advice = [one["advice"] for one in report["findings"] if one["code"] == "precision-fallback"]
+    assert ["The cause is the GPU" in text for text in advice] == ([] if executed == "fp8" else [True])
+
+
 def test_turing_has_no_tf32_so_it_runs_and_reports_fp32(truexec):
     machine, path = Machine(truexec, 75), truexec.save(gemm())
     machine.bench(path, "--precision", "fp32")

@@ -78,7 +78,7 @@ impl Options {
         ensure!(load.streams > 0, "a run needs at least one stream");
         ensure!(
             load.streams <= MAX_STREAMS,
-            "{} streams are too many; the max is {MAX_STREAMS}",
+            "{} streams are too many; the limit is {MAX_STREAMS}",
             load.streams
         );
         ensure!(self.length != Length::Iterations(0), "a run needs at least one iteration");

@@ -4,7 +4,7 @@
 //! Where 8 bits miss the budget, the most sensitive layers stay in float, and no more of them than needed.
 
 use crate::overflow::pin_overflows;
-use crate::scales::sparing_pins;
+use crate::scales::excluding_pinned;
 use crate::{Built, Calib, Deviation, Options, Untuned};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
@@ -207,7 +207,7 @@ impl Searcher<'_> {
     }
 
     fn quantized(&mut self, calibration: &Calibration, format: Format, precision: Precision) -> Result<()> {
-        let options = sparing_pins(&self.options.quantization, format, calibration, &self.pinned);
+        let options = excluding_pinned(&self.options.quantization, format, calibration, &self.pinned);
         if self.consider(calibration.quantize(&options)?.model, precision, &[])? {
             return Ok(());
         }

@@ -1,8 +1,11 @@
 //! The steps of a build, in order: read the example inputs, settle the sizes, pin what would overflow FP16,
 //! calibrate and quantize, cast the inputs and outputs, and compile.
+//!
+//! For INT8 or FP8 that is `build`, `compile`, `prepare` and `quantize`, which has `truexec-quant` write Q/DQ
+//! nodes. The engine sees only that ONNX model: the planner's `rewrite/scales.rs` turns the nodes into 8-bit GEMMs.
 
 use crate::overflow::pin_overflows;
-use crate::scales::{Calibrated, calibrate, coverage, format_of, lacks_scales, sparing_pins};
+use crate::scales::{Calibrated, calibrate, coverage, excluding_pinned, format_of, lacks_scales};
 use crate::{Calib, Options, Search, best, read_inputs};
 use anyhow::{Result, ensure};
 use std::path::Path;
@@ -139,7 +142,7 @@ fn quantize(
     ensure!(options.calib.is_some(), lacks_scales(format));
     let Calibrated { calibration, origin, notes: of_samples } = calibrate(model, device, options)?;
     let quantized =
-        calibration.quantize(&sparing_pins(&options.quantization, format, &calibration, pinned))?;
+        calibration.quantize(&excluding_pinned(&options.quantization, format, &calibration, pinned))?;
     let done = format!("quantized {}, from {origin}", coverage(&quantized));
     notes.extend(of_samples.into_iter().chain([done]).chain(quantized.notes).map(Message::new));
     Ok(quantized.model)
@@ -175,10 +178,10 @@ fn take_free_sizes(model: &Model, sample: &Feed, options: &mut BuildOptions) {
     }
     for input in &model.graph.inputs {
         let Some((_, tensor)) = sample.iter().find(|(name, _)| *name == input.name) else { continue };
-        let mut shape = tensor.shape().to_vec();
+        let (mut shape, batch_axis) = (tensor.shape().to_vec(), input.batch_axis().unwrap_or(0));
         for (axis, (size, dim)) in shape.iter_mut().zip(input.shape.iter().flatten()).enumerate() {
             let named = if let Dim::Named(name) = dim { options.dims.get(name) } else { None };
-            let batch = options.dims.get("batch").filter(|_| axis == 0 && dim.size().is_none());
+            let batch = options.dims.get("batch").filter(|_| axis == batch_axis && dim.size().is_none());
             *size = named.or(batch).copied().unwrap_or(*size);
         }
         options.shapes.0.insert(input.name.clone(), shape);

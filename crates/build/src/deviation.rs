@@ -8,7 +8,7 @@ use itertools::izip;
 use serde::Serialize;
 use truexec_tensor::{DType, Difference, Tensor};
 
-/// A channel whose max magnitude is below this share of the output's holds nothing that counts.
+/// A channel whose largest magnitude is below this share of the output's holds nothing that counts.
 const NEGLIGIBLE: f64 = 1e-4;
 /// A channel with this relative error has lost what it held.
 const LOST: f64 = 0.75;
@@ -32,11 +32,11 @@ pub struct Deviation {
     /// The norm of the differences over that of the reference less its mean, since an offset carries no
     /// information. For integers, the share that differs.
     pub relative_error: f64,
-    /// The max difference in one value.
+    /// The largest difference in one value.
     pub largest_difference: f64,
     /// The cosine of the angle between the two.
     pub cosine: f64,
-    /// The share of the rows along the last axis whose max value is in the same place.
+    /// The share of the rows along the last axis whose largest value is in the same place.
     pub top1_agreement: Option<f64>,
     /// The channels of the axis that fared worst: axis 1 or the last.
     pub channels: Option<ChannelDeviation>,
@@ -50,7 +50,7 @@ pub struct Deviation {
 pub struct ChannelDeviation {
     /// The axis.
     pub axis: usize,
-    /// The position on it with the max relative error.
+    /// The position on it with the largest relative error.
     pub worst: usize,
     /// That error.
     pub worst_error: f64,

@@ -12,7 +12,7 @@ use truexec_engine::{BuildOptions, Device, Magnitude, Model, Precision};
 use truexec_error::Message;
 use truexec_quant::Feed;
 
-/// Half of FP16's max, since other data may go somewhat further than the samples.
+/// Half of FP16's maximum, since other data may go somewhat further than the samples.
 const MAX_SAFE: f64 = 32752.0;
 
 /// A tensor that is too large, or nearly too large, for FP16.
@@ -23,7 +23,7 @@ pub struct Overflow {
     pub nodes: Vec<String>,
     /// The nodes of the matmuls and convolutions that read it.
     pub readers: Vec<String>,
-    /// Its max magnitude, to two digits. It is infinite if not even BF16 holds it, as with a mask.
+    /// Its largest magnitude, to two digits. It is infinite if not even BF16 holds it, as with a mask.
     pub greatest: f64,
 }
 

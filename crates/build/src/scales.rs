@@ -6,11 +6,11 @@ use truexec_engine::{BuildOptions, Device, Model, Precision};
 use truexec_error::{Error, ErrorKind, Mention, Opt, Tool};
 use truexec_quant::{Cache, Calibration, Format, Quantized};
 
-/// The ranges of a model's tensors.
+/// A calibration, and where it came from.
 pub struct Calibrated {
-    /// They themselves.
+    /// The ranges, from which quantized models are made.
     pub calibration: Calibration,
-    /// What they were learned from, in words.
+    /// What the ranges were learned from, in words.
     pub origin: String,
     /// What the user should be told about that.
     pub notes: Vec<String>,
@@ -58,8 +58,8 @@ pub fn calibrate(model: &Model, device: &Device, options: &Options) -> Result<Ca
     }
 }
 
-/// `base` for `format`. A pin is obeyed, so a layer that `engine` pins gets no Q/DQ.
-pub fn sparing_pins(
+/// The quantizer's options: `base` in `format`, without the layers that `engine` pins to a float precision.
+pub fn excluding_pinned(
     base: &truexec_quant::Options,
     format: Format,
     calibration: &Calibration,

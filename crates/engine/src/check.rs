@@ -24,7 +24,7 @@ pub struct KernelCheck {
     /// The norm of the differences over the norm of the CPU's results. It is infinite if only one
     /// of the two results for an element is finite.
     pub relative_error: f64,
-    /// The max difference in one element.
+    /// The largest difference in one element.
     pub largest_difference: f64,
     /// The elements that were compared: those that either side changed.
     pub elements: usize,
@@ -32,9 +32,9 @@ pub struct KernelCheck {
     pub differing: usize,
     /// Those that are infinite or NaN on the device.
     pub not_finite: usize,
-    /// Those that are the max number of an 8-bit type on the device, as clipped values are.
+    /// Those that are the largest number of an 8-bit type on the device, as clipped values are.
     pub saturated: usize,
-    /// The max magnitude in the whole buffer on the device.
+    /// The largest magnitude in the whole buffer on the device.
     pub greatest: f64,
 }
 
@@ -87,7 +87,7 @@ fn compare(before: &[u8], got: &Tensor, wanted: &Tensor) -> Result<KernelCheck> 
     let (got, wanted) = (cast(got, DType::F64)?, cast(wanted, DType::F64)?);
     let (got, wanted) = (got.values::<f64>()?, wanted.values::<f64>()?);
     check.greatest = got.iter().map(|value| value.abs()).fold(0.0, f64::max);
-    // The min number tells nothing: with a zero point it stands for zero.
+    // The lowest number tells nothing: with a zero point it stands for zero.
     let end = match dtype {
         DType::I8 => Some(127.0),
         DType::F8E4M3 => Some(448.0),

@@ -158,7 +158,7 @@ impl Context {
         self.slots[0].specialization.compiled.check_kernels(self.present_inputs()?)
     }
 
-    /// Runs the kernels one by one, and returns the max value of each 16-bit buffer that they write.
+    /// Runs the kernels one by one, and returns the largest value of each 16-bit buffer that they write.
     #[doc(hidden)]
     pub fn magnitudes(&self) -> Result<Vec<Magnitude>> {
         self.check_weights()?;

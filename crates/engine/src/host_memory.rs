@@ -1,4 +1,4 @@
-//! How much memory this process can still take on Linux: the min of what the machine and a container leave.
+//! How much memory this process can still take on Linux: the smaller of what the machine and a container leave.
 
 use std::fs::read_to_string;
 use std::path::Path;

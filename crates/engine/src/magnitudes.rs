@@ -1,4 +1,4 @@
-//! Looks between the kernels of a plan for the max values that it stores in 16 bits.
+//! Looks between the kernels of a plan for the largest values that it stores in 16 bits.
 //!
 //! The plan is the one that runs, so looking changes no fusion and no precision.
 
@@ -9,7 +9,7 @@ use std::collections::HashSet;
 use truexec_plan::{BufferId, Kernel, Place};
 use truexec_tensor::{DType, Tensor};
 
-/// The max of the 16-bit floats in one buffer, once one kernel has written to it.
+/// The largest of the 16-bit floats in one buffer, once one kernel has written to it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Magnitude {
@@ -17,7 +17,7 @@ pub struct Magnitude {
     pub nodes: Vec<String>,
     /// Those of the matmuls, convolutions and attentions that read the buffer.
     pub readers: Vec<String>,
-    /// The max magnitude, which may be infinite.
+    /// The largest magnitude, which may be infinite.
     pub max: f64,
 }
 

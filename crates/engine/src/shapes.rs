@@ -43,7 +43,7 @@ impl fmt::Display for Shapes {
     }
 }
 
-/// The shape of every input, and what was unopt in settling them.
+/// The shape of every input, and what was unusual in settling them.
 pub struct Settled {
     /// One for each input.
     pub shapes: Shapes,

@@ -28,7 +28,6 @@ pub struct Executable {
     pub(crate) device: Arc<Device>,
     pub(crate) kernels: Vec<Kernel>,
     pub(crate) branches: Branches,
-    machine: Machine,
     weights: Weights,
     /// Dropped after the weights, which its tensors name.
     pub(crate) plan: Arc<Plan>,
@@ -81,7 +80,7 @@ impl Executable {
             (choices.collect(), tuner.notes, Branches::serial(plan.kernels.len()));
 
         let mut executable =
-            Self { device: device.clone(), kernels, branches, machine, weights, plan, choices, notes };
+            Self { device: device.clone(), kernels, branches, weights, plan, choices, notes };
         executable.choose_branches(&library, job.is_urgent)?;
         executable.notes.extend(device.cache.take_trouble());
         executable.notes.extend(device.ptx_note.get().cloned());
@@ -146,7 +145,12 @@ impl truexec_backend::Executable for Executable {
 
     fn executed_precision(&self, position: usize) -> Option<Precision> {
         let planned = self.plan.kernels[position].precision?;
-        Some(self.machine.executed(self.kernels[position].tactic, planned))
+        // The GPU's own architecture decides, even where its driver compiles an older one's PTX.
+        let gpu = self.device.gpu.properties();
+        Some(
+            Machine::new(gpu.architecture.0, gpu.multiprocessors)
+                .executed(self.kernels[position].tactic, planned),
+        )
     }
 
     fn notes(&self) -> Vec<String> {

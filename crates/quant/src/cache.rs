@@ -23,12 +23,7 @@ pub struct Cache {
 
 /// The text in `bytes`, which Windows' shells write as UTF-16.
 fn decode(bytes: &[u8]) -> String {
-    let units = |unit: fn([u8; 2]) -> u16| bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>();
-    match bytes {
-        [0xff, 0xfe, ..] => String::from_utf16_lossy(&units(u16::from_le_bytes)),
-        [0xfe, 0xff, ..] => String::from_utf16_lossy(&units(u16::from_be_bytes)),
-        _ => String::from_utf8_lossy(bytes).into(),
-    }
+    encoding_rs::UTF_8.decode(bytes).0.into()
 }
 
 fn has_header(text: &str) -> bool {
@@ -40,7 +35,7 @@ fn on_one_line(name: &str) -> String {
     name.replace('\n', "\\n").replace('\r', "\\r").trim_start().into()
 }
 
-/// TensorRT gives a tensor that holds infinities or the min float a scale too, which quantizes nothing.
+/// TensorRT gives a tensor that holds infinities or the lowest float a scale too, which quantizes nothing.
 pub(crate) fn is_usable(scale: f32) -> bool {
     scale < 1e30
 }

@@ -9,7 +9,7 @@ use truexec_error::ErrorKind;
 
 /// The share of values that `percentile` keeps unless it is told another.
 const DEFAULT_PERCENTILE: f64 = 99.999;
-/// Ranges are tried down to this many bins, or five octaves, below the max magnitude.
+/// Ranges are tried down to this many bins, or five octaves, below the largest magnitude.
 const CANDIDATES: usize = 80;
 /// Entropy is measured on this many equal cells, of which 8 bits keep this many levels.
 const CELLS: usize = 2048;
@@ -19,7 +19,7 @@ const LEVELS: usize = 128;
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Calibrator {
-    /// The max magnitude.
+    /// The largest magnitude.
     Max,
     /// The magnitude that this percentage of the values does not exceed.
     Percentile(f64),

@@ -24,7 +24,7 @@ const QUIETEST: f32 = 0.25;
 
 /// How a group's activations become 8-bit numbers.
 pub struct Scales {
-    /// The magnitude, after smoothing, that becomes the max 8-bit number.
+    /// The magnitude, after smoothing, that becomes the largest 8-bit number.
     pub range: f32,
     /// What each channel is divided by, and the weights that read it are multiplied by.
     pub factors: Vec<f32>,
@@ -94,7 +94,7 @@ pub fn choose(
     Ok(plain)
 }
 
-/// SmoothQuant's factors, from each channel's max activation and max weight, with a median of one.
+/// SmoothQuant's factors, from each channel's largest activation and weight, with a median of one.
 fn factors((activations, weights): &(Vec<f32>, Vec<f32>), strength: f32, dtype: DType) -> Vec<f32> {
     let factor = |(activation, weight): (&f32, &f32)| activation.powf(strength) / weight.powf(1.0 - strength);
     let factors = activations.iter().zip(weights).map(factor).collect_vec();
@@ -139,7 +139,7 @@ impl<'a> Chooser<'a> {
         Ok(Self { options, channels, readers, powers, importance })
     }
 
-    /// Each channel's max activation and max weight.
+    /// Each channel's largest activation and weight.
     fn maxima(&self, group: &Group) -> (Vec<f32>, Vec<f32>) {
         let mut weights = vec![0.0; self.channels.len()];
         for reader in &self.readers {

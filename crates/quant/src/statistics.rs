@@ -10,7 +10,7 @@ use truexec_tensor::Tensor;
 
 /// A magnitude's bin is its exponent and the first four bits of its mantissa.
 const DROPPED_BITS: u32 = 19;
-/// Sixteen octaves, up to the max magnitude. The first bin also holds all that is smaller.
+/// Sixteen octaves, up to the largest magnitude. The first bin also holds all that is smaller.
 const BINS: usize = 256;
 /// The channels that one thread takes at a time where they lie side by side.
 const STRIP: usize = 64;
@@ -30,7 +30,7 @@ fn lower_edge(bin: usize) -> f32 {
 /// The values seen in one channel of an activation.
 #[derive(Clone)]
 pub struct Channel {
-    /// The max magnitude.
+    /// The largest magnitude.
     pub amax: f32,
     count: f64,
     sum: f64,

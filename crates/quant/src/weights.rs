@@ -109,7 +109,7 @@ impl Matrix<'_> {
         self.values.iter().fold(true, |all, value| all & value.is_finite())
     }
 
-    /// For each input, its max weight.
+    /// For each input, its largest weight.
     pub fn input_maxima(&self) -> Vec<f32> {
         self.fold(false, &vec![1.0; self.weights.outputs()], |weight, _| weight.abs(), greater)
     }
@@ -119,7 +119,7 @@ impl Matrix<'_> {
         self.fold(false, &vec![1.0; self.weights.outputs()], |weight, _| weight * weight, |a, b| a + b)
     }
 
-    /// For each output, its max weight once each input's are multiplied by its factor.
+    /// For each output, its largest weight once each input's are multiplied by its factor.
     pub fn output_maxima(&self, factors: &[f32]) -> Vec<f32> {
         self.fold(true, factors, |weight, factor| weight.abs() * factor, greater)
     }

@@ -16,7 +16,7 @@ pub enum Bound {
     Memory,
 }
 
-/// The min time that a kernel could take. Unknown for a GEMM whose peak was not measured.
+/// The shortest time that a kernel could take. Unknown for a GEMM whose peak was not measured.
 fn min_ms(roofline: &Roofline, kernel: &KernelSummary) -> Option<(f64, Bound)> {
     let memory = 1e3 * kernel.bytes as f64 / roofline.bytes_per_second;
     let compute = match kernel.kind.is_heavy() {

@@ -100,8 +100,8 @@ pub const SECTIONS: &[Section] = &[
     Section { title: "Inference", is_for_build: false, flags: &[
         Flags("loadInputs", Pairs, Honoured, "raw, .npy or .pb files. Other inputs are generated, and valid for the model"),
         Flags("warmUp", Number, Honoured, "milliseconds of warm-up (200)"),
-        Flags("duration", Duration, Honoured, "the min seconds to measure (3); -1 is until Ctrl-C"),
-        Flags("iterations", Count, Honoured, "the min queries of each stream (10)"),
+        Flags("duration", Duration, Honoured, "the minimum seconds to measure (3); -1 is until Ctrl-C"),
+        Flags("iterations", Count, Honoured, "the minimum queries of each stream (10)"),
         Flags("sleepTime", Number, Honoured, "milliseconds to wait before the start"),
         Flags("idleTime", Number, Honoured, "milliseconds to wait after each query"),
         Flags("infStreams streams", Count, Honoured, "execution contexts that run side by side (1)"),

@@ -7,7 +7,7 @@ use crate::report::Report;
 use crate::words::{self, percent};
 use truexec_summary::{KernelSummary, PlanSummary, Precision};
 
-/// Attention and a network's first and last layers stay wide by design, and come to less than this.
+/// Attention and a network's first and last layers keep a wider precision by design, and come to less than this.
 const NOTABLE_SHARE: f64 = 0.10;
 
 pub(super) fn without_scales(report: &Report) -> Option<Finding> {
@@ -61,23 +61,41 @@ pub(super) fn fallback(report: &Report) -> Option<Finding> {
         evidence += &format!(" By time: {}.", words::shares(&precision.time_share));
     }
     evidence.extend(report.plan.iter().flat_map(|plan| reasons(plan, requested)));
+    let is_the_gpus_doing = report.plan.as_ref().is_some_and(|plan| {
+        let lacks_kernel = |why: &String| why.starts_with("this GPU has no");
+        let by_gpu = wider_kernels(plan, requested)
+            .filter(|kernel| kernel.wider_because.as_ref().is_some_and(lacks_kernel));
+        2 * flops(by_gpu) > flops(wider_kernels(plan, requested))
+    });
+    let advice = match is_the_gpus_doing {
+        true => {
+            "The cause is the GPU, and not the model. `truexec sweep` shows which precision is fastest on it."
+        }
+        false => "Remove what keeps those nodes in a wider precision. A profile shows what each costs.",
+    };
     Some(Finding::new(
         Code::PrecisionFallback,
         format!("{} of the {measure} ran wider than the {requested} asked for.", percent(wider)),
         evidence,
-        "Remove what keeps those nodes in a wider precision. A profile shows what each costs.",
+        advice,
     ))
+}
+
+fn wider_kernels(plan: &PlanSummary, requested: Precision) -> impl Iterator<Item = &KernelSummary> {
+    plan.arithmetic_kernels().filter(move |kernel| kernel.precision.bits() > requested.bits())
+}
+
+fn flops<'a>(kernels: impl Iterator<Item = &'a KernelSummary>) -> u128 {
+    kernels.map(|kernel| u128::from(kernel.flops)).sum()
 }
 
 /// A sentence for each of the costliest reasons, naming the nodes of its largest kernels.
 fn reasons(plan: &PlanSummary, requested: Precision) -> Vec<String> {
-    let wider = plan.arithmetic_kernels().filter(|kernel| kernel.precision.bits() > requested.bits());
-    let groups = wider.into_group_map_by(|kernel| (kernel.precision, kernel.wider_because.as_deref()));
-    let flops =
-        |kernels: &[&KernelSummary]| kernels.iter().map(|kernel| u128::from(kernel.flops)).sum::<u128>();
+    let groups = wider_kernels(plan, requested)
+        .into_group_map_by(|kernel| (kernel.precision, kernel.wider_because.as_deref()));
     groups
         .into_iter()
-        .sorted_by_key(|(key, kernels)| (std::cmp::Reverse(flops(kernels)), *key))
+        .sorted_by_key(|(key, kernels)| (std::cmp::Reverse(flops(kernels.iter().copied())), *key))
         .take(3)
         .map(|((precision, reason), mut kernels)| {
             kernels.sort_by_key(|kernel| std::cmp::Reverse(kernel.flops));
