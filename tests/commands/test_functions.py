@@ -95,4 +95,4 @@ def test_a_bad_file_is_named_and_a_good_one_is_not_overwritten(truexec):
     path, words = truexec.save(network()), put(truexec, snake())
     truexec.fails("build", path, "-o", "f.onnx", *words, saying=["is being read"], status=2)
     (truexec.folder / "f.onnx").write_text("def Snake(x): ...")
-    truexec.fails("build", path, "-o", "e", *words, saying=["functions of f.onnx", "not an ONNX"])
+    truexec.fails("build", path, "-o", "e", *words, saying=["functions of f.onnx", "the file is text"])
