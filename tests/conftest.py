@@ -4,6 +4,9 @@ import os
 import warnings
 from pathlib import Path
 
+# ONNX Runtime reads this when it is imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 import pytest
 
 import portable_model

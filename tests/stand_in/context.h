@@ -15,8 +15,8 @@ struct CUctx_st {
 };
 
 static std::vector<CUctx_st> contexts(GPUS.begin(), GPUS.end());
-// One deep is enough for a stack that each call pushes and pops.
-static thread_local CUcontext current;
+// Two deep: an application's own context, and the one that each of our calls pushes and pops.
+static thread_local CUcontext current, covered;
 static std::unordered_map<const void*, CUcontext> owners;
 
 // Opens every call that needs a current context.
@@ -53,6 +53,13 @@ CUresult cuGetErrorString(CUresult, const char** text) { return give(text, "the 
 
 // NVRTC asks for this private interface to the driver's cache, and does without.
 CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_FOUND; }
+
+// The CUDA runtime, which Triton has, finds the driver through this. It is shown one too old to use, and does without.
+CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t, CUdriverProcAddressQueryResult*) {
+  const auto too_old = +[](int* version) { return give(version, 11000); };
+  if (!strcmp(name, "cuDriverGetVersion")) return give(function, (void*)too_old);
+  return give(function, !strcmp(name, "cuGetProcAddress") ? (void*)cuGetProcAddress : nullptr);
+}
 
 CUresult cuDeviceGetCount(int* count) {
   REQUIRE(is_initialized, NOT_INITIALIZED);
@@ -106,11 +113,11 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
 }
 
 CUresult cuCtxPushCurrent(CUcontext context) {
-  REQUIRE(!current, NOT_SUPPORTED);
-  return give(&current, context);
+  REQUIRE(!covered, NOT_SUPPORTED);
+  return give(&covered, std::exchange(current, context));
 }
 
 CUresult cuCtxPopCurrent(CUcontext* context) {
   REQUIRE(current, INVALID_CONTEXT);
-  return give(context, std::exchange(current, nullptr));
+  return give(context, std::exchange(current, std::exchange(covered, nullptr)));
 }

@@ -52,6 +52,7 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream 
   IN_CONTEXT;
   REQUIRE(is_our_stream(stream), INVALID_HANDLE);
   for (const size_t room : {room_at(to), room_at(from)}) REQUIRE(room == 0 || bytes <= room, INVALID_VALUE);
+  log_call("copy bytes=%zu\n", bytes);
   memmove((void*)to, (void*)from, bytes), current->clock_ms += bytes / BYTES_PER_MS;
   return CUDA_SUCCESS;
 }

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::process::Command;
 
 /// The programs of the bundle. Selecting the whole workspace for them builds no crate twice.
-const BUILD: &str = "build --release --workspace --bin truexec --example on_stream --example from_options \
+const BUILD: &str = "build --release --workspace --lib --bin truexec --example on_stream --example from_options \
                      --test backends --test conformance --test generated --test library";
 
 /// Writes `target/gpu-tests.tar.gz`, and leaves its content in `target/gpu-tests`.
@@ -24,7 +24,10 @@ pub fn build(with_minilm: bool, with_package: bool) -> Result<()> {
     for program in cargo::executables(&BUILD.split(' ').collect::<Vec<_>>())? {
         let place = match program.name.as_str() {
             _ if program.source.starts_with(root().join("tests")) => folder.join("suites"),
-            "truexec" => folder.clone(),
+            "truexec" => {
+                crate::library::install(&program.path, &folder.join("prefix"))?;
+                folder.clone()
+            }
             "on_stream" | "from_options" if with_package => folder.clone(),
             _ => continue,
         };
@@ -33,7 +36,7 @@ pub fn build(with_minilm: bool, with_package: bool) -> Result<()> {
     fs::copy(root().join("xtask/bundle/run"), folder.join("run"))?;
     fs::copy(root().join("pyproject.toml"), folder.join("pyproject.toml"))?;
     for sources in ["tests", "benchmarks"] {
-        copy_python(&root().join(sources), &folder.join(sources))?;
+        copy_sources(&root().join(sources), &folder.join(sources))?;
     }
     if with_package {
         add_package(&folder)?;
@@ -52,23 +55,23 @@ pub fn build(with_minilm: bool, with_package: bool) -> Result<()> {
 
 /// Adds the installed wheel, its tests, and the example that `benchmarks/deployed.py` times.
 fn add_package(folder: &Path) -> Result<()> {
-    let wheel = crate::dist::wheel("release", folder)?;
+    let wheel = crate::dist::wheel(&Environment::for_tests()?, &["--release"], folder)?;
     let install = ["-m", "pip", "install", "--quiet", "--no-deps", "--no-index", "--no-compile", "--target"];
     Environment::for_tests()?.python()?.args(install).arg(folder.join("package")).arg(&wheel).run()?;
     fs::remove_file(wheel)?;
     for part in ["examples", "tests"] {
-        copy_python(&root().join("crates/python").join(part), &folder.join("crates/python").join(part))?;
+        copy_sources(&root().join("crates/python").join(part), &folder.join("crates/python").join(part))?;
     }
     Ok(())
 }
 
-fn copy_python(from: &Path, to: &Path) -> Result<()> {
+fn copy_sources(from: &Path, to: &Path) -> Result<()> {
     for entry in fs::read_dir(from)? {
         let entry = entry?;
         let (source, copy) = (entry.path(), to.join(entry.file_name()));
         if source.is_dir() {
-            copy_python(&source, &copy)?;
-        } else if source.extension().is_some_and(|extension| extension == "py")
+            copy_sources(&source, &copy)?;
+        } else if source.extension().is_some_and(|extension| extension == "py" || extension == "c")
             || from.parent().is_some_and(|parent| parent.ends_with("fixtures"))
         {
             fs::create_dir_all(to)?;

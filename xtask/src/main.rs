@@ -5,6 +5,7 @@ mod cargo;
 mod demo;
 mod dist;
 mod fetch;
+mod library;
 mod process;
 mod python;
 mod semver;
@@ -32,7 +33,13 @@ enum Task {
     /// Check the public crates against the last release, with cargo-semver-checks
     Semver,
     /// Build the binary's archive and the Python wheel under target/dist
-    Dist,
+    Dist {
+        /// Cargo's profile
+        #[arg(long, default_value = "release")]
+        profile: String,
+    },
+    /// Generate the C API's header again
+    Header,
     /// Build the wheel, install it in a clean environment, and test it there
     TestWheel,
     /// Download a model, and print its path
@@ -64,7 +71,8 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Demo => demo::run(),
         Task::Test { pytest } => test(&pytest),
-        Task::Dist => dist::build(),
+        Task::Dist { profile } => dist::build(&profile),
+        Task::Header => library::write_header(),
         Task::TestWheel => dist::test_wheel(),
         Task::Semver => semver::check(),
         Task::Lint => lint(),
@@ -89,7 +97,13 @@ fn test(pytest_arguments: &[String]) -> Result<()> {
         environment.activate(cargo::command(["test", "--workspace", "--no-fail-fast"]))?.run()?;
     }
     // Selecting the whole workspace unifies features as `cargo test` did, so nothing is built twice.
-    let truexec = cargo::truexec(&["build", "--workspace"])?;
+    let truexec = cargo::truexec(&["build", "--workspace", "--lib"])?;
+    let prefix = dist::emptied("prefix")?;
+    library::install(&truexec, &prefix)?;
+    pytest.env("TRUEXEC_TEST_PREFIX", prefix);
+    if library::has_triton_wheel() {
+        pytest.env("TRUEXEC_TEST_TRITON", Environment::triton_server()?);
+    }
     pytest.env("TRUEXEC", truexec).args(["-m", "pytest"]).args(pytest_arguments).run()
 }
 
@@ -99,6 +113,7 @@ fn lint() -> Result<()> {
     for tool in [&["ruff", "check"][..], &["ruff", "format", "--check"], &["mypy"]] {
         environment.python()?.arg("-m").args(tool).run()?;
     }
+    library::check_header()?;
     cargo::command(["clippy", "--workspace", "--all-targets", "--", "--deny", "warnings"]).run()?;
     cargo::command(["doc", "--workspace", "--no-deps", "--lib"]).env("RUSTDOCFLAGS", "--deny warnings").run()
 }

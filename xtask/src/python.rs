@@ -26,7 +26,24 @@ impl Environment {
         Self::install("python-wheel", "crates/python/tests/requirements.txt")
     }
 
+    /// What builds the wheel and the archive for an older glibc.
+    pub fn for_dist() -> Result<Self> {
+        Self::install("python-dist", "xtask/requirements.txt")
+    }
+
+    /// Triton's server, from NVIDIA's wheel, whose Python half pins an old NumPy and is not used.
+    pub fn triton_server() -> Result<PathBuf> {
+        let environment = Self::install_with("python-triton", "tests/serving/triton.txt", &["--no-deps"])?;
+        let find = "import sysconfig; print(sysconfig.get_path('platlib'))";
+        let packages = PathBuf::from(environment.python()?.args(["-c", find]).read()?.trim());
+        Ok(packages.join("pytriton/tritonserver/bin/tritonserver"))
+    }
+
     fn install(name: &str, requirements: &str) -> Result<Self> {
+        Self::install_with(name, requirements, &[])
+    }
+
+    fn install_with(name: &str, requirements: &str, flags: &[&str]) -> Result<Self> {
         let environment = Self { folder: in_target(name) };
         let requirements = root().join(requirements);
         // An environment cannot be moved, so its path is part of what it was made for.
@@ -42,7 +59,7 @@ impl Environment {
                     "Python 3.11 or later is needed, with its venv module; PYTHON names the one to use",
                 )?;
             let install = ["-m", "pip", "install", "--quiet", "--no-compile", "--requirement"];
-            environment.python()?.args(install).arg(requirements).run()?;
+            environment.python()?.args(install).arg(requirements).args(flags).run()?;
             fs::write(stamp, made_for)?;
         }
         Ok(environment)

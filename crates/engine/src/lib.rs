@@ -36,6 +36,7 @@ mod magnitudes;
 mod options;
 mod padding;
 mod range;
+mod serving;
 mod shapes;
 mod source;
 mod specialization;

@@ -72,6 +72,14 @@ pub struct ForeignTensor {
     pub(crate) rest: Opaque,
 }
 
+impl ForeignTensor {
+    /// A tensor of the packed elements `bytes`.
+    #[doc(hidden)]
+    pub fn new(type_code: i64, shape: Vec<usize>, bytes: Bytes) -> Self {
+        Self { type_code, shape, bytes, rest: Opaque::default() }
+    }
+}
+
 /// A stored tensor of any element type.
 pub enum Stored {
     Native(Tensor),

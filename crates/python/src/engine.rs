@@ -12,23 +12,16 @@ use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use truexec_bench::{Bench, Inputs, Interrupt, Length, Options};
-use truexec_build::{Built, Sources, build_file};
-use truexec_engine::{Device, EngineFile, Transfers};
-use truexec_error::{ErrorKind, Message};
+use truexec_engine::{Device, Transfers};
+use truexec_error::ErrorKind;
 use truexec_report::{Arrivals, to_json};
+use truexec_serve::Opened;
 
 #[pyclass(frozen)]
 pub struct Engine {
-    inner: truexec_engine::Engine,
+    opened: Opened,
     /// What it was built or loaded from.
     path: PathBuf,
-    /// What it must not be saved over.
-    sources: Sources,
-    #[pyo3(get)]
-    notes: Vec<String>,
-    /// What the search for the best precision tried, as JSON.
-    #[pyo3(get)]
-    search: String,
 }
 
 #[derive(FromPyObject)]
@@ -49,56 +42,51 @@ pub struct BenchRequest {
 pub fn build(py: Python, path: PathBuf, device: &str, request: BuildRequest) -> PyResult<Engine> {
     without_lock(py, || {
         let options = request.options()?;
-        let Built { engine, notes, search, .. } =
-            build_file(&path, &Device::open(device.parse()?)?, &options)?;
-        let sources = Sources::of_build(&path, &options);
-        Ok(Engine { inner: engine, path, sources, notes: spelled(&notes), search: to_json(&search)? })
+        Ok(Engine { opened: Opened::build(&path, &Device::open(device.parse()?)?, &options)?, path })
     })
 }
 
 #[pyfunction]
 pub fn load(py: Python, path: PathBuf, device: &str) -> PyResult<Engine> {
-    without_lock(py, || {
-        let (device, file) = (Device::open(device.parse()?)?, EngineFile::open(&path)?);
-        let inner = truexec_engine::Engine::from_file(&file, &device)
-            .with_context(|| format!("cannot load {}", path.display()))?;
-        let (sources, notes) = (Sources::new(file.origin().source), spelled(inner.notes()));
-        Ok(Engine { inner, path, sources, notes, search: "null".into() })
-    })
-}
-
-fn spelled(notes: &[Message]) -> Vec<String> {
-    notes.iter().map(|note| note.spell(&Keywords)).collect()
+    without_lock(py, || Ok(Engine { opened: Opened::load(&path, &Device::open(device.parse()?)?)?, path }))
 }
 
 #[pymethods]
 impl Engine {
+    #[getter]
+    fn notes(&self) -> Vec<String> {
+        self.opened.notes.iter().map(|note| note.spell(&Keywords)).collect()
+    }
+
+    /// What the search for the best precision tried, as JSON.
+    #[getter]
+    fn search(&self) -> PyResult<String> {
+        to_json(&self.opened.search).or_raise()
+    }
+
     fn save(&self, py: Python, path: PathBuf) -> PyResult<()> {
-        without_lock(py, || {
-            self.sources.check(&path).context("the file holds the engine's model or its data")?;
-            self.inner.save(path)
-        })
+        without_lock(py, || self.opened.save(&path))
     }
 
     fn context(&self, py: Python) -> PyResult<Context> {
-        without_lock(py, || Context::new(&self.inner))
+        without_lock(py, || Context::new(&self.opened.engine))
     }
 
     /// As JSON.
     fn summary(&self) -> PyResult<String> {
-        to_json(self.inner.summary()).or_raise()
+        to_json(self.opened.engine.summary()).or_raise()
     }
 
     fn why_no_gpu(&self) -> Option<&str> {
-        self.inner.device().why_no_gpu()
+        self.opened.engine.device().why_no_gpu()
     }
 
     fn __repr__(&self) -> String {
-        format!("<truexec.{:?}>", self.inner)
+        format!("<truexec.{:?}>", self.opened.engine)
     }
 
     fn metadata(&self) -> BTreeMap<String, String> {
-        self.inner.metadata().clone()
+        self.opened.engine.metadata().clone()
     }
 
     fn generate_inputs<'py>(
@@ -107,7 +95,7 @@ impl Engine {
         shapes: GivenShapes,
         seed: u64,
     ) -> PyResult<Vec<Array<'py>>> {
-        let inputs = without_lock(py, || self.inner.generate_inputs_for(&shapes.read()?, seed))?;
+        let inputs = without_lock(py, || self.opened.engine.generate_inputs_for(&shapes.read()?, seed))?;
         Ok(arrays(py, inputs.into_iter().map(|input| (input.name, input.tensor))))
     }
 
@@ -132,7 +120,7 @@ impl Engine {
             (load.streams, load.cuda_graph) = (request.streams, request.cuda_graph);
             load.arrivals = if request.serial { Arrivals::Serial } else { Arrivals::Pipelined };
             load.transfers = if request.transfers { Transfers::Pinned } else { Transfers::None };
-            let mut bench = Bench::new(&self.inner, &inputs)?;
+            let mut bench = Bench::new(&self.opened.engine, &inputs)?;
             bench.facts_mut().model = self.path.file_name().unwrap_or_default().to_string_lossy().into();
             to_json(&bench.run(&options)?)
         };

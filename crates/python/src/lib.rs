@@ -13,6 +13,8 @@ use errors::{Error, OrRaise};
 use pyo3::prelude::*;
 use std::ffi::OsString;
 use std::sync::OnceLock;
+// This makes the module's file an execution provider for ONNX Runtime too.
+use truexec_ort as _;
 
 /// Runs `job` without the interpreter's lock.
 fn without_lock<T: Send>(py: Python, job: impl FnOnce() -> anyhow::Result<T> + Send) -> PyResult<T> {

@@ -1,0 +1,184 @@
+//! Running an engine on host tensors, or on the caller's GPU memory and stream.
+
+use crate::engine::Engine;
+use crate::error::{Error, report};
+use crate::pointers::{borrow, create, free, nth, write_struct};
+use crate::tensor::{Checked, Tensor};
+use anyhow::{Context as _, Result, bail};
+use std::ffi::{CString, c_void};
+use std::sync::{Mutex, MutexGuard, TryLockError};
+use truexec_engine::{DType, ErrorKind};
+use truexec_onnx::dtype_to_code;
+use truexec_serve::{c_string, shape_to_c};
+
+/// The memory of one inference at a time.
+pub struct Context(Mutex<State>);
+
+struct State {
+    context: truexec_engine::Context,
+    /// Those of the latest run or preparation, if it succeeded.
+    outputs: Option<Vec<Output>>,
+}
+
+/// What the [`Tensor`] of an output points into.
+struct Output {
+    name: CString,
+    dtype: DType,
+    shape: Vec<i64>,
+    bytes: usize,
+    /// Words, so that the elements are aligned whatever their type. `None` after a preparation.
+    data: Option<Vec<u64>>,
+}
+
+impl Output {
+    fn new(name: &str, dtype: DType, shape: &[usize], data: Option<&[u8]>) -> Self {
+        let bytes = shape.iter().product::<usize>() * dtype.size();
+        let aligned = |data: &[u8]| {
+            let mut words = vec![0u64; data.len().div_ceil(size_of::<u64>())];
+            // SAFETY: the words hold at least that many bytes.
+            unsafe { words.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(data.as_ptr(), data.len()) };
+            words
+        };
+        Self { name: c_string(name), dtype, shape: shape_to_c(shape), bytes, data: data.map(aligned) }
+    }
+
+    fn view(&self) -> Tensor {
+        Tensor {
+            struct_size: 0,
+            name: self.name.as_ptr(),
+            dtype: dtype_to_code(self.dtype) as i32,
+            rank: self.shape.len() as i32,
+            shape: self.shape.as_ptr(),
+            data: self.data.as_ref().map_or(std::ptr::null_mut(), |words| words.as_ptr().cast_mut().cast()),
+            bytes: self.bytes,
+        }
+    }
+}
+
+unsafe fn lock<'a>(context: *mut Context) -> Result<MutexGuard<'a, State>> {
+    // SAFETY: the header asks for valid pointers.
+    let why = match unsafe { borrow(context, "context") }?.0.try_lock() {
+        Ok(state) => return Ok(state),
+        Err(TryLockError::WouldBlock) => "the context is in another call; give each thread its own",
+        Err(TryLockError::Poisoned(_)) => "an earlier call broke the context; make a new one",
+    };
+    bail!(ErrorKind::BadCall.error(why))
+}
+
+/// Makes a context, which shares the weights of `engine`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn truexec_context_create(
+    engine: *const Engine,
+    context: *mut *mut Context,
+) -> *mut Error {
+    // SAFETY: the header asks for valid pointers.
+    report(|| unsafe {
+        create(context, "context", || {
+            let context = borrow(engine, "engine")?.opened.engine.context()?;
+            Ok(Context(Mutex::new(State { context, outputs: None })))
+        })
+    })
+}
+
+/// Runs one inference on host tensors, in any order. `truexec_context_get_output` then gives the outputs.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn truexec_context_run(
+    context: *mut Context,
+    inputs: *const Tensor,
+    input_count: usize,
+) -> *mut Error {
+    // SAFETY: the header asks for valid pointers.
+    report(|| unsafe {
+        let mut state = lock(context)?;
+        // They may be this call's inputs.
+        let _earlier = state.outputs.take();
+        let inputs = Checked::all(inputs, input_count, "inputs")?.into_iter().map(|input| input.on_host());
+        let outputs = state.context.run(&inputs.collect::<Result<Vec<_>>>()?)?;
+        let outputs = outputs
+            .iter()
+            .map(|(name, tensor)| Output::new(name, tensor.dtype(), tensor.shape(), Some(tensor.bytes())));
+        state.outputs = Some(outputs.collect());
+        Ok(())
+    })
+}
+
+/// Makes the context ready for inputs of these shapes, whose `data` may be NULL.
+///
+/// `truexec_context_get_output` then gives the outputs that `truexec_context_enqueue` needs memory for.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn truexec_context_prepare(
+    context: *mut Context,
+    inputs: *const Tensor,
+    input_count: usize,
+) -> *mut Error {
+    // SAFETY: the header asks for valid pointers.
+    report(|| unsafe {
+        let mut state = lock(context)?;
+        let _earlier = state.outputs.take();
+        let inputs = Checked::all(inputs, input_count, "inputs")?;
+        let layouts = state.context.prepare(&inputs.iter().map(Checked::on_device).collect::<Vec<_>>())?;
+        let outputs =
+            layouts.iter().map(|layout| Output::new(&layout.name, layout.dtype, &layout.shape, None));
+        state.outputs = Some(outputs.collect());
+        Ok(())
+    })
+}
+
+/// Fills in `tensor` for the output at `index`, in the model's order.
+///
+/// What it points to is the context's, until the next run or preparation. After a preparation `data` is NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn truexec_context_get_output(
+    context: *mut Context,
+    index: usize,
+    tensor: *mut Tensor,
+) -> *mut Error {
+    // SAFETY: the header asks for valid pointers.
+    report(|| unsafe {
+        let state = lock(context)?;
+        let lacking = || ErrorKind::BadCall.error("the context has no outputs; run or prepare it first");
+        write_struct(
+            tensor,
+            "tensor",
+            nth(state.outputs.as_ref().with_context(lacking)?, index, "output")?.view(),
+        )
+    })
+}
+
+/// Queues one inference on `stream`, a `cudaStream_t` or `CUstream`, and returns at once.
+///
+/// The stream and the tensors' data must be of the engine's GPU, and stay valid until the inference is done.
+/// No output may overlap another tensor. From their second use on, addresses that are multiples of 16 are
+/// worked on in place.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn truexec_context_enqueue(
+    context: *mut Context,
+    stream: *mut c_void,
+    inputs: *const Tensor,
+    input_count: usize,
+    outputs: *const Tensor,
+    output_count: usize,
+) -> *mut Error {
+    // SAFETY: the header asks for valid pointers, and for what `enqueue` needs.
+    report(|| unsafe {
+        let sides =
+            [Checked::all(inputs, input_count, "inputs")?, Checked::all(outputs, output_count, "outputs")?];
+        let [inputs, outputs] =
+            sides.each_ref().map(|side| side.iter().map(Checked::on_device).collect::<Vec<_>>());
+        lock(context)?.context.enqueue(stream.addr(), &inputs, &outputs)
+    })
+}
+
+/// Waits for all that `truexec_context_enqueue` queued, and fails if an index was out of range.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn truexec_context_synchronize(context: *mut Context) -> *mut Error {
+    // SAFETY: the header asks for valid pointers.
+    report(|| unsafe { lock(context) }?.context.synchronize())
+}
+
+/// Waits for what it has queued, and frees `context`, which may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn truexec_context_free(context: *mut Context) {
+    // SAFETY: the header asks for valid pointers.
+    unsafe { free(context) }
+}

@@ -1,0 +1,64 @@
+//! What `truexec-serve` needs of an engine, to batch and pad requests outside it.
+
+use crate::compiled::History;
+use crate::engine::Shared;
+use crate::specialization::Specialization;
+use crate::{Engine, Shapes};
+use anyhow::{Context, Result};
+use std::sync::Arc;
+use truexec_import::Imported;
+
+/// The max of a size that has no bound.
+const ANY_SIZE: usize = i32::MAX as usize;
+
+#[doc(hidden)]
+impl Engine {
+    /// The model's graph at these shapes. Nothing is compiled.
+    pub fn import_at(&self, shapes: &Shapes) -> Result<Imported> {
+        self.0.source.import(shapes, &self.0.prepared[0].bound)
+    }
+
+    /// The shapes that never wait for a compiler. The first are those that it was built for.
+    pub fn prepared_shapes(&self) -> impl Iterator<Item = &Shapes> {
+        self.0.prepared.iter().map(|prepared| &prepared.shapes)
+    }
+
+    /// Whether it was built to pad other shapes up to prepared ones.
+    pub fn pads(&self) -> bool {
+        self.0.source.options.pad_to_prepared
+    }
+
+    /// Whether it has a CPU segment or a bound input, and so takes only host tensors.
+    pub fn needs_host_tensors(&self) -> bool {
+        self.0.prepared.iter().any(|prepared| prepared.tail.is_some() || !prepared.bound.is_empty())
+    }
+
+    /// Prepares more shapes of its range.
+    pub fn prepare(&mut self, shapes: Shapes) -> Result<()> {
+        let Shared { source, device, prepared, .. } = self.unshared()?;
+        source.range.check(&shapes)?;
+        if prepared.iter().all(|known| known.shapes != shapes) {
+            let history = History { shares_weights: true, ..History::default() };
+            let values = prepared[0].bound.clone();
+            prepared.push(Arc::new(Specialization::build(source, device, shapes, values, history)?));
+        }
+        Ok(())
+    }
+
+    /// Widens the range to all shapes that the model's inputs allow.
+    pub fn accept_any_shapes(&mut self) -> Result<()> {
+        let source = &mut self.unshared()?.source;
+        for input in &source.model.graph.inputs {
+            let is_free = |axis: usize| input.shape.as_ref().is_none_or(|dims| dims[axis].size().is_none());
+            for (end, size) in [(&mut source.range.min, 0), (&mut source.range.max, ANY_SIZE)] {
+                let sizes = end.0.get_mut(&input.name).into_iter().flatten().enumerate();
+                sizes.filter(|(axis, _)| is_free(*axis)).for_each(|(_, free)| *free = size);
+            }
+        }
+        Ok(())
+    }
+
+    fn unshared(&mut self) -> Result<&mut Shared> {
+        Arc::get_mut(&mut self.0).context("an engine cannot change once it has a clone or a context")
+    }
+}

@@ -1,0 +1,75 @@
+//! How the engine of one partition is built from a session's options, which speak of the whole model.
+
+use crate::api::Log;
+use anyhow::Result;
+use truexec_build::{Options, build};
+use truexec_engine::{Device, Engine, Model, Shapes, Tensor, ValueInfo};
+use truexec_import::{labels, matches_pattern};
+
+pub struct Recipe {
+    model: Model,
+    device: Device,
+    options: Options,
+}
+
+impl Recipe {
+    /// For the only partition. The runtime has dropped those of the model's inputs `all` that it does not read.
+    pub fn of_whole(model: Model, all: &[ValueInfo], device: &Device, mut options: Options) -> Self {
+        let has = |inputs: &[ValueInfo], name: &str| inputs.iter().any(|input| input.name == name);
+        for shapes in shape_options(&mut options) {
+            shapes.0.retain(|name, _| has(&model.graph.inputs, name) || !has(all, name));
+        }
+        Self { model, device: device.clone(), options }
+    }
+
+    /// For one among several, or beside the runtime's nodes. Sizes that were given do not reach it.
+    pub fn of_part(mut model: Model, all: &[ValueInfo], device: &Device, mut options: Options) -> Self {
+        shape_options(&mut options).for_each(|shapes| shapes.0.clear());
+        (options.input_files, options.engine.pad_to_prepared) = (None, false);
+        options.engine.dims.clear();
+        options.engine.prepared_shapes.clear();
+        let labels = labels(&model.graph.nodes);
+        options.engine.pins.retain(|pattern, _| labels.iter().any(|label| matches_pattern(pattern, label)));
+        // A file's claims about inner tensors are often those of the shapes that it was exported at.
+        if all.iter().any(|input| input.fixed_shape().is_none()) {
+            let inner =
+                model.graph.inputs.iter_mut().filter(|input| all.iter().all(|own| own.name != input.name));
+            inner.for_each(|input| input.shape = None);
+        }
+        Self { model, device: device.clone(), options }
+    }
+
+    /// Whether it is better built for the first inputs that come than for a guess.
+    pub fn waits_for_inputs(&self) -> bool {
+        let has_free_sizes = self.model.graph.inputs.iter().any(|input| input.fixed_shape().is_none());
+        has_free_sizes && !gives_sizes(&self.options) && self.options.calib.is_none()
+    }
+
+    /// Without a range among the options, the engine takes any shapes.
+    pub fn build(&self, examples: Vec<(String, Tensor)>, log: Log) -> Result<Engine> {
+        let mut options = self.options.clone();
+        options.engine.inputs = examples;
+        let built = build(self.model.clone(), &self.device, &options)?;
+        built.notes.iter().for_each(|note| log.warn(&note.to_string()));
+        let mut engine = built.engine;
+        log.info(&format!("built an {engine:?}"));
+        if options.engine.min_shapes.0.is_empty() && options.engine.max_shapes.0.is_empty() {
+            engine.accept_any_shapes()?;
+        }
+        Ok(engine)
+    }
+}
+
+pub fn gives_sizes(options: &Options) -> bool {
+    let engine = &options.engine;
+    let has_shapes =
+        [&engine.shapes, &engine.min_shapes, &engine.max_shapes].iter().any(|shapes| !shapes.0.is_empty());
+    has_shapes || !engine.dims.is_empty() || options.input_files.is_some()
+}
+
+fn shape_options(options: &mut Options) -> impl Iterator<Item = &mut Shapes> {
+    let engine = &mut options.engine;
+    [&mut engine.shapes, &mut engine.min_shapes, &mut engine.max_shapes]
+        .into_iter()
+        .chain(&mut engine.prepared_shapes)
+}

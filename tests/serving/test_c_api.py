@@ -1,0 +1,92 @@
+"""C and C++ programs, compiled as the manual says and run under AddressSanitizer, which also finds leaks."""
+
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from engine_models import model, perceptron
+
+import stand_in
+from driver import DEVICE, reference
+from serving import LIBRARY, PREFIX, needs_library
+
+pytestmark = needs_library
+EXAMPLES = PREFIX / "share/doc/truexec/examples"
+
+
+def compiled(truexec, source, *flags):
+    """A function that runs the program, and gives what it printed."""
+    variables = {**os.environ, "PKG_CONFIG_PATH": str(PREFIX / "lib/pkgconfig")}
+    ours = subprocess.check_output(["pkg-config", "--cflags", "--libs", "truexec"], env=variables, text=True)
+    compiler = ["cc", "-std=c99", "-pedantic"] if source.suffix == ".c" else ["c++", "-std=c++17", "-pthread"]
+    checks = ["-Wall", "-Wextra", "-Werror", "-fsanitize=address,undefined", "-fno-sanitize-recover"]
+    program = truexec.folder / source.stem
+    command = [
+        *compiler,
+        *checks,
+        source,
+        "-o",
+        program,
+        *ours.split(),
+        f"-Wl,-rpath,{LIBRARY.parent}",
+        *flags,
+    ]
+    subprocess.run(command, check=True)
+
+    def run(*words, status=0):
+        # The driver maps memory where the sanitizer would keep a gap.
+        variables = {**truexec.environment, "ASAN_OPTIONS": "protect_shadow_gap=0"}
+        done = subprocess.run(
+            [program, *words], cwd=truexec.folder, env=variables, capture_output=True, text=True
+        )
+        assert done.returncode == status and "Sanitizer" not in done.stderr, done.stderr
+        return done
+
+    return run
+
+
+def test_each_function_is_used_and_misused(truexec):
+    text = "(float[batch, 2] x) => (float[batch, 2] y) { r = Relu(x) y = Add(r, r) }"
+    done = compiled(truexec, Path(__file__).with_name("c_api.c"))(
+        f"device={DEVICE}", truexec.save(model(text))
+    )
+    assert done.stdout.strip() == truexec("--version").stdout.split()[1]
+
+
+def test_the_cpp_example_agrees_with_onnx_runtime(truexec):
+    threads, path = compiled(truexec, EXAMPLES / "threads.cpp"), truexec.save(perceptron())
+    sums = threads(path, f"device={DEVICE}", "dims=batch=3").stdout.split()
+    wanted = [
+        reference(perceptron(), {"x": np.full((3, 256), value, np.float32)})["y"].sum()
+        for value in (1, 2, 3, 4)
+    ]
+    np.testing.assert_allclose(np.float32(sums), wanted, rtol=1e-4)
+    assert "no such option" in threads(path, "speed=9", status=1).stderr
+
+
+@pytest.mark.skipif(not stand_in.is_available(), reason=stand_in.NEEDS)
+def test_the_c_example_runs_on_its_own_stream(truexec):
+    truexec.environment |= stand_in.environment([90], "13.0") | {"TRUEXEC_TUNING": "1"}
+    truexec("build", truexec.save(perceptron()), "-o", "e", "--device", "cuda")
+    cuda = [
+        "-isystem",
+        stand_in.wheel_file(stand_in.HEADER).parent,
+        f"-L{stand_in.build('13.0')}",
+        "-l:libcuda.so.1",
+    ]
+    milliseconds, unit = compiled(truexec, EXAMPLES / "on_stream.c", *cuda)("e").stdout.split()
+    assert float(milliseconds) > 0 and unit == "ms"
+
+
+def test_the_library_exports_only_its_three_interfaces():
+    symbols = subprocess.check_output(
+        ["nm", "--dynamic", "--defined-only", "--format=posix", LIBRARY], text=True
+    )
+    names = {line.split()[0] for line in symbols.splitlines()}
+    header = (PREFIX / "include/truexec.h").read_text()
+    others = {
+        name for name in names if f"{name}(" not in header and not name.startswith("TRITONBACKEND_Model")
+    }
+    assert others == {"CreateEpFactories", "ReleaseEpFactory"}
