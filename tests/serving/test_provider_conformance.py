@@ -1,6 +1,6 @@
 """ONNX's operator cases through the provider, with the runtime's CPU fallback off.
 
-Each case that the command passes must be right, unless the runtime refuses the model before any provider sees it.
+Each case that the command passes must be right, unless the runtime refuses the model itself.
 """
 
 import os

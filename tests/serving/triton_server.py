@@ -61,7 +61,7 @@ class Server:
         )
 
     def load(self, name, model, config="", instances=1, **parameters):
-        """`model` is a graph, or a file to link to. Gives the configuration as the server has completed it."""
+        """`model` is a graph, or a file to link to. Gives the configuration as the server completes it."""
         version = self.repository / name / "1"
         version.mkdir(parents=True, exist_ok=True)
         partial = version.parent.with_suffix(".partial")
