@@ -7,36 +7,41 @@ use truexec_error::{ErrorKind, Opt};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use truexec_engine::{Context, Engine, Shapes};
-use truexec_report::{Arrivals, Check, DeviceKind, Load, Profile, Report, Sample, Stop};
+use truexec_report::{Arrivals, Check, DeviceKind, Load, Report, Sample, Stop};
 use truexec_stats::{Progress, StoppingRule, warm_up_length};
 use truexec_tensor::Tensor;
 
+use crate::facts::{Positions, note_compilation, tensor_core_note};
 use crate::inputs::{Completed, Inputs, shapes_of};
 use crate::options::{Length, Options};
 use crate::phase::{self, Phase, elapsed_ms};
 use crate::telemetry::Sensors;
+use crate::traffic::Traffic;
 
 /// A GPU's clocks take this long to follow a load, up or down.
 const MIN_GPU_WARM_UP_SECONDS: f64 = 0.3;
 const MAX_WARM_UP: Duration = Duration::from_secs(1);
-const PROFILE_PASSES: usize = 15;
-const PROFILE_TIME: Duration = Duration::from_secs(2);
+/// The median of a mixture never settles, so its default lengths are fixed.
+const MIXED_LENGTH: Duration = Duration::from_secs(3);
+const MIXED_WARM_UP: Duration = Duration::from_millis(300);
 
 /// An engine that is ready to be measured.
 pub struct Bench {
     pub(crate) engine: Engine,
     inputs: Vec<(String, Tensor)>,
-    contexts: Vec<Context>,
+    pub(crate) contexts: Vec<Context>,
     outputs: Vec<(String, Tensor)>,
     /// What every report of it starts from.
-    facts: Report,
+    pub(crate) facts: Report,
+    /// What requests take in place of `inputs`.
+    pub(crate) traffic: Option<Traffic>,
 }
 
 impl Bench {
     /// Runs one inference and checks its outputs. A failed check is among the [facts](Self::facts).
     pub fn new(engine: &Engine, inputs: &Inputs) -> Result<Self> {
         let Completed { tensors, origins, notes } = inputs.complete(engine)?;
-        let began = Instant::now();
+        let (began, compiled) = (Instant::now(), engine.compilations());
         let mut context = engine.context()?;
         let outputs = context.run(&tensors).map_err(|error| match ErrorKind::of(&error) {
             ErrorKind::BadInput if inputs.given.len() < tensors.len() => {
@@ -48,17 +53,48 @@ impl Bench {
         })?;
 
         let mut facts = Report::default();
-        facts.cold_start.first_inference_ms = Some(elapsed_ms(began));
+        let first_ms = *facts.cold_start.first_inference_ms.insert(elapsed_ms(began));
+        note_compilation(&mut facts, engine.compilations() > compiled, first_ms);
         facts.producer = format!("truexec {}", env!("CARGO_PKG_VERSION"));
         (facts.inputs, facts.notes, facts.checks) = (origins, notes, vec![check_finite(&outputs, &context)]);
-        let (given, plan) = (shapes_of(&tensors), facts.plan.insert(context.summary().clone()));
+        let (given, plan) = (shapes_of(&tensors), facts.plan.insert(context.executed()?));
         let run: Shapes = plan.inputs.iter().map(|input| (&input.name, input.shape.clone())).collect();
         if run != given {
             plan.batch = engine.batch_of(&given);
             facts.notes.push(format!("{given} was padded to {run}; only the samples that were given count"));
         }
+        let mut positions = Positions::default();
+        positions.add(&tensors, &plan.inputs, plan.batch);
+        facts.padding = positions.padding();
+        facts.notes.extend(tensor_core_note(plan));
         facts.analyze();
-        Ok(Self { engine: engine.clone(), inputs: tensors, contexts: vec![context], outputs, facts })
+        Ok(Self {
+            engine: engine.clone(),
+            inputs: tensors,
+            contexts: vec![context],
+            outputs,
+            facts,
+            traffic: None,
+        })
+    }
+
+    /// The same bench, on a context of its own.
+    pub(crate) fn with_new_context(&self) -> Result<Self> {
+        let Self { engine, inputs, outputs, facts, .. } = self;
+        let (inputs, outputs, facts) = (inputs.clone(), outputs.clone(), facts.clone());
+        Ok(Self {
+            engine: engine.clone(),
+            inputs,
+            contexts: vec![engine.context()?],
+            outputs,
+            facts,
+            traffic: None,
+        })
+    }
+
+    /// Its engine.
+    pub fn engine(&self) -> &Engine {
+        &self.engine
     }
 
     /// What is known before any timing: the plan, the inputs' origins and the checks.
@@ -84,14 +120,19 @@ impl Bench {
     /// Warms up, measures and analyses.
     pub fn run(&mut self, options: &Options) -> Result<Report> {
         let mut report = self.prepare(options)?;
-        let load = report.load;
+        let (load, mut recompiled) = (report.load, 0);
         let ((warm_up, (phase, stop)), telemetry) = Sensors::open(&report.device).watch(|| {
             let warm_up = self.warm_up(&load, options)?;
+            let compiled = self.engine.compilations();
             let measured = self.measure(&load, options)?;
+            recompiled = self.engine.compilations() - compiled;
             Ok((measured.0.began, (warm_up, measured)))
         })?;
         ensure!(!phase.samples.is_empty(), "interrupted during the warm-up, before anything was timed");
 
+        if recompiled > 0 {
+            report.compilations.get_or_insert_default().while_timed = recompiled;
+        }
         report.warm_up_ms = warm_up.samples.iter().map(|sample| sample.compute_ms).collect();
         report.wall_seconds = Some(wall_seconds(&phase.samples, load.arrivals));
         (report.samples, report.stop, report.telemetry) =
@@ -103,6 +144,10 @@ impl Bench {
     pub(crate) fn prepare(&mut self, options: &Options) -> Result<Report> {
         let mut report = self.facts.clone();
         report.load = options.load_on(report.device.kind)?;
+        // A context takes new inputs only while it is idle.
+        if self.traffic.is_some() && report.load.arrivals == Arrivals::Pipelined {
+            report.load.arrivals = Arrivals::Serial;
+        }
         if options.load.cold_cache && !report.load.cold_cache {
             report.notes.push("The CPU's caches are not cleared; a cold cache needs a GPU.".into());
         }
@@ -127,28 +172,52 @@ impl Bench {
     pub(crate) fn warm_up(&mut self, load: &Load, options: &Options) -> Result<Phase> {
         let min_seconds =
             if self.facts.device.kind == DeviceKind::Cpu { 0.0 } else { MIN_GPU_WARM_UP_SECONDS };
-        let length = match options.warm_up.unwrap_or(MAX_WARM_UP) {
+        let length = match options.warm_up.unwrap_or(if self.facts.mix.is_empty() {
+            MAX_WARM_UP
+        } else {
+            MIXED_WARM_UP
+        }) {
             Duration::ZERO => Length::Iterations(0),
             time => Length::AtLeast(time, load.streams),
         };
-        phase::run(&mut self.contexts, (load, length), options, |times, seconds| {
-            options.warm_up.is_none() && seconds >= min_seconds && warm_up_length(times).is_some()
-        })
+        let phase = phase::run(
+            &mut self.contexts,
+            self.traffic.as_ref(),
+            (load, length),
+            options,
+            |times, seconds| {
+                options.warm_up.is_none() && seconds >= min_seconds && warm_up_length(times).is_some()
+            },
+        );
+        self.traffic.iter().for_each(Traffic::rewind);
+        phase
     }
 
     /// Runs for a set length.
     pub(crate) fn burst(&mut self, load: &Load, length: Length, options: &Options) -> Result<Phase> {
-        phase::run(&mut self.contexts, (load, length), options, |_, _| false)
+        phase::run(&mut self.contexts, self.traffic.as_ref(), (load, length), options, |_, _| false)
     }
 
     fn measure(&mut self, load: &Load, options: &Options) -> Result<(Phase, Stop)> {
         let mut progress = Progress::Continue;
-        let phase = phase::run(&mut self.contexts, (load, options.length), options, |times, seconds| {
-            if options.length == Length::Settled {
-                progress = StoppingRule::default().judge(times, seconds);
+        let length = match (options.length, &self.traffic) {
+            (Length::Settled, Some(traffic)) if !self.facts.mix.is_empty() => {
+                Length::AtLeast(MIXED_LENGTH, traffic.len())
             }
-            progress != Progress::Continue
-        })?;
+            (length, _) => length,
+        };
+        let phase = phase::run(
+            &mut self.contexts,
+            self.traffic.as_ref(),
+            (load, length),
+            options,
+            |times, seconds| {
+                if length == Length::Settled {
+                    progress = StoppingRule::default().judge(times, seconds);
+                }
+                progress != Progress::Continue
+            },
+        )?;
         let stop = match (options.length, progress) {
             (_, Progress::Settled) => Stop::Settled,
             (_, Progress::Unsettled) => Stop::Unsettled,
@@ -159,22 +228,13 @@ impl Bench {
         Ok((phase, stop))
     }
 
-    /// Adds the profile, if one is wanted, and analyses.
+    /// Adds a profile, and analyses.
     pub(crate) fn conclude(&mut self, mut report: Report, options: &Options) -> Result<Report> {
-        if options.profile && !options.interrupt.is_raised() {
-            report.profile = Some(self.profile()?);
+        if !options.interrupt.is_raised() {
+            self.add_profile(&mut report, options.profile)?;
         }
         report.analyze();
         Ok(report)
-    }
-
-    fn profile(&mut self) -> Result<Profile> {
-        let (began, mut passes) = (Instant::now(), Vec::new());
-        while passes.is_empty() || (passes.len() < PROFILE_PASSES && began.elapsed() < PROFILE_TIME) {
-            passes.push(self.contexts[0].profile()?);
-        }
-        let precisions: Vec<_> = self.engine.summary().flops_share().into_keys().collect();
-        Ok(Profile::of_passes(&passes, self.engine.device().roofline(&precisions)?))
     }
 }
 

@@ -13,6 +13,8 @@ use crate::telemetry::Sensors;
 
 /// Short enough that clocks and temperature hardly change within a round.
 const TURN: Duration = Duration::from_millis(20);
+/// The requests of a data set differ, so a turn is a count of them, and both sides get the same ones.
+const REPLAYED_IN_A_TURN: usize = 5;
 const MIN_ROUNDS: usize = 16;
 /// With fewer, the ratio has no interval at all.
 const MIN_ROUNDS_WHEN_SLOW: usize = 6;
@@ -79,7 +81,11 @@ fn take_turn(
     began: Instant,
     options: &Options,
 ) -> Result<Option<f64>> {
-    let turn = bench.burst(&report.load, Length::AtLeast(TURN, report.load.streams), options)?;
+    let length = match bench.traffic {
+        Some(_) => Length::Iterations(REPLAYED_IN_A_TURN.max(report.load.streams)),
+        None => Length::AtLeast(TURN, report.load.streams),
+    };
+    let turn = bench.burst(&report.load, length, options)?;
     *report.wall_seconds.get_or_insert(0.0) += wall_seconds(&turn.samples, report.load.arrivals);
     let offset_ms = 1e3 * (turn.began - began).as_secs_f64();
     for mut sample in turn.samples.iter().copied() {

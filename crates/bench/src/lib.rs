@@ -23,24 +23,31 @@
 
 mod bench;
 mod best;
+mod culprit;
+mod facts;
 mod inputs;
 mod interleave;
-mod mix;
+
 mod options;
 mod phase;
+mod profile;
 mod schedule;
 mod stream;
 mod sweep;
 mod telemetry;
+mod traffic;
 mod verify;
 
 pub use bench::Bench;
 #[doc(hidden)]
 pub use bench::non_finite_values;
 pub use best::{Budget, Choice, choose_precision};
+pub use culprit::Culprit;
 pub use inputs::Inputs;
 pub use interleave::interleave;
 pub use options::{Interrupt, Length, Options};
 pub use sweep::{Grid, sweep, sweep_adapted};
-pub use truexec_build::{Candidate, ChannelDeviation, Deviation, Overflow, Untuned, find_overflows};
-pub use verify::{Culprit, Verification, usual_error, verify};
+pub use truexec_build::{
+    Agreement, Candidate, ChannelDeviation, Deviation, Gates, Overflow, Untuned, find_overflows,
+};
+pub use verify::{Verification, Verifier, usual_error, verify};

@@ -14,6 +14,7 @@ use truexec_report::{Load, Sample};
 use crate::options::{Interrupt, Length, Options};
 use crate::schedule::Schedule;
 use crate::stream::{self, Stream};
+use crate::traffic::Traffic;
 
 /// A sleep may overrun by this much, so the last of a wait is spun.
 const SPIN_MS: f64 = 0.5;
@@ -41,6 +42,7 @@ struct Shared<'a> {
     began: Instant,
     request: Request,
     schedule: Mutex<Schedule>,
+    traffic: Option<&'a Traffic>,
     interrupt: &'a Interrupt,
     ended: Interrupt,
 }
@@ -54,6 +56,7 @@ impl Shared<'_> {
 /// Runs `load` for `length`, or until `is_enough` says so of the compute times and the seconds so far.
 pub(crate) fn run(
     contexts: &mut [Context],
+    traffic: Option<&Traffic>,
     (load, length): (&Load, Length),
     options: &Options,
     mut is_enough: impl FnMut(&[f64], f64) -> bool,
@@ -62,6 +65,7 @@ pub(crate) fn run(
         began: Instant::now(),
         request: request(load),
         schedule: Mutex::new(Schedule::new(load.arrivals, length, options.seed)),
+        traffic,
         interrupt: &options.interrupt,
         ended: Interrupt::default(),
     };
@@ -73,7 +77,7 @@ pub(crate) fn run(
     thread::scope(|scope| {
         let start = |(index, context)| {
             let (mut stream, running) =
-                (RealStream { index, context, shared, sender: sender.clone() }, running.clone());
+                (RealStream { index, context, shared, sender: sender.clone(), place: 0 }, running.clone());
             let serve = move || {
                 let _running = running;
                 stream::serve(&mut stream, load).inspect_err(|_| shared.ended.raise())
@@ -115,6 +119,8 @@ struct RealStream<'a> {
     context: &'a mut Context,
     shared: &'a Shared<'a>,
     sender: mpsc::Sender<Sample>,
+    /// That of the request in flight. With traffic there is only one.
+    place: usize,
 }
 
 impl Stream for RealStream<'_> {
@@ -138,15 +144,23 @@ impl Stream for RealStream<'_> {
     }
 
     fn submit(&mut self) -> Result<()> {
+        if let Some(entry) = self.shared.traffic.map(Traffic::take) {
+            self.place = entry.place;
+            self.context.set_inputs(&entry.feed)?;
+        }
         self.context.submit(self.shared.request)
     }
 
     fn collect(&mut self) -> Result<Timing> {
-        self.context.collect()
+        let timing = self.context.collect()?;
+        if self.shared.traffic.is_some() {
+            self.context.outputs()?;
+        }
+        Ok(timing)
     }
 
     fn record(&mut self, mut sample: Sample) {
-        sample.stream = self.index;
+        (sample.stream, sample.place) = (self.index, self.place);
         self.sender.send(sample).expect("the receiver outlives the streams");
     }
 }

@@ -41,7 +41,7 @@ pub(crate) fn serve(stream: &mut impl Stream, load: &Load) -> Result<()> {
 }
 
 /// A sample with all but its queue and latency, which depend on the load.
-pub(crate) fn timed(timing: Timing, start_ms: f64, end_ms: f64) -> Sample {
+fn timed(timing: Timing, start_ms: f64, end_ms: f64) -> Sample {
     let mut sample = Sample::default();
     (sample.start_ms, sample.end_ms) = (start_ms, end_ms);
     (sample.enqueue_ms, sample.compute_ms) = (timing.enqueue_ms, timing.compute_ms);

@@ -3,8 +3,11 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::{Itertools, iproduct};
-use truexec_engine::{BuildOptions, Device, Engine, Model, Precision};
+use truexec_build::{sized_inputs, take_extent};
+use truexec_engine::{BuildOptions, Device, Engine, Model, Precision, Shapes};
 use truexec_model::{Batch, RebatchOptions, Rebatched};
+use truexec_onnx::{Dim, ValueInfo};
+use truexec_quant::DataSet;
 use truexec_report::{Point, Report, Setting, Sweep};
 
 use crate::bench::Bench;
@@ -21,12 +24,16 @@ pub struct Grid {
     pub precisions: Vec<Option<Precision>>,
     /// The numbers of streams.
     pub streams: Vec<usize>,
-    /// Other dimensions by name, each with its sizes.
+    /// Other dimensions by name, each with its sizes. Those of a name such as `height=width` are tied.
     pub dims: Vec<(String, Vec<usize>)>,
     /// What all builds share. In its shapes, the swept axes are replaced.
     pub build: BuildOptions,
-    /// The median latency that the best setting may not exceed.
+    /// The latency that the best setting may not exceed.
     pub latency_limit_ms: Option<f64>,
+    /// The percentile that the limit is on, such as 99. `None` is the median.
+    pub latency_percentile: Option<f64>,
+    /// The samples that each point replays, in batches of its size. By default inputs are generated.
+    pub inputs: Option<DataSet>,
 }
 
 impl Default for Grid {
@@ -38,6 +45,8 @@ impl Default for Grid {
             dims: Vec::new(),
             build: BuildOptions::default(),
             latency_limit_ms: None,
+            latency_percentile: None,
+            inputs: None,
         }
     }
 }
@@ -54,6 +63,7 @@ impl Grid {
         };
         let mut build = self.build_options(model, None, &[&[("batch", fixed)], sizes].concat());
         build.dims.remove("batch");
+        self.add_example(model, &mut build)?;
         let mut options = RebatchOptions::default();
         options.shapes = build.input_shapes(model)?.0.0;
         truexec_model::rebatch(model, Batch::Dynamic, &options)
@@ -70,20 +80,64 @@ impl Grid {
     ) -> BuildOptions {
         let mut options = self.build.clone();
         options.precision = precision;
-        for &(name, size) in sizes {
+        let untied =
+            sizes.iter().flat_map(|&(names, size)| names.split('=').map(move |name| (name.trim(), size)));
+        for (name, size) in untied {
             options.dims.insert(name.into(), size);
-            for (input, axis) in axes_named(&model.graph.inputs, name) {
-                let key = if options.shapes.0.contains_key("") { "" } else { input };
-                options
-                    .shapes
-                    .0
-                    .get_mut(key)
-                    .and_then(|shape| shape.get_mut(axis))
-                    .into_iter()
-                    .for_each(|old| *old = size);
-            }
+            resize(&model.graph.inputs, &mut options.shapes, name, size);
         }
         options
+    }
+
+    /// Lets the data set's first inference settle the sizes that `build` leaves open.
+    fn add_example(&self, model: &Model, build: &mut BuildOptions) -> Result<()> {
+        if let Some(data_set) = &self.inputs {
+            let mut samples = data_set.samples(&sized_inputs(&model.graph, &build.shapes, &build.dims))?;
+            build.inputs = samples.next().context("there are no samples")??;
+        }
+        Ok(())
+    }
+
+    /// One point's engine, with its inputs.
+    fn bench(&self, model: &Model, device: &Device, mut build: BuildOptions, seed: u64) -> Result<Bench> {
+        let mut inputs = Inputs { seed, ..Inputs::default() };
+        let Some(data_set) = &self.inputs else {
+            return Bench::new(&Engine::build(model.clone(), device, &build)?, &inputs);
+        };
+        let graph = sized_inputs(&model.graph, &build.shapes, &build.dims);
+        take_extent(data_set.extent(&graph)?, &mut build);
+        inputs.given.clone_from(&build.inputs);
+        let mut bench = Bench::new(&Engine::build(model.clone(), device, &build)?, &inputs)?;
+        bench.replay(data_set.samples(&graph)?)?;
+        Ok(bench)
+    }
+}
+
+/// Gives the dimension `name` a size in `shapes`, and moves the sizes that are tied to it: sums such as
+/// `past + 1`, and those on the same axis that were equal to it and have no name of their own.
+fn resize(inputs: &[ValueInfo], shapes: &mut Shapes, name: &str, size: usize) {
+    if let ([only], Some(unnamed)) = (inputs, shapes.0.get("").cloned()) {
+        *shapes = Shapes::from_iter([(&only.name, unnamed)]);
+    }
+    let axes = axes_named(inputs, name);
+    let given = axes.iter().find_map(|&(input, axis)| Some((axis, *shapes.0.get(input)?.get(axis)?)));
+    let Some((own_axis, old)) = given else { return };
+    for input in inputs {
+        let dims = input.shape.iter().flatten().enumerate();
+        for ((axis, dim), present) in dims.zip(shapes.0.get_mut(&input.name).into_iter().flatten()) {
+            let is_alike = axis == own_axis && *present == old;
+            match dim {
+                _ if axes.contains(&(&input.name, axis)) => *present = size,
+                Dim::Named(sum) if sum.split('+').any(|term| term.trim() == name) => {
+                    *present = (*present + size).saturating_sub(old);
+                }
+                Dim::Named(own) if is_alike && (name == "batch" || own.starts_with("unk__")) => {
+                    *present = size
+                }
+                Dim::Unknown if is_alike => *present = size,
+                _ => {}
+            }
+        }
     }
 }
 
@@ -111,7 +165,7 @@ pub fn sweep_adapted(
     mut on_point: impl FnMut(&Point),
 ) -> Result<Sweep> {
     ensure!(!grid.batches.contains(&0), "a batch has at least one sample");
-    if let Some(name) = grid.dims.iter().map(|(name, _)| name).duplicates().next() {
+    if let Some(name) = grid.dims.iter().flat_map(|(names, _)| names.split('=')).duplicates().next() {
         bail!("the dimension `{name}` is given twice; list its sizes together, as in {name}=128,384");
     }
     let each_dim = grid.dims.iter().map(|(name, sizes)| sizes.iter().map(move |&size| (name.as_str(), size)));
@@ -123,6 +177,7 @@ pub fn sweep_adapted(
     for &precision in grid.precisions.iter().unique() {
         let batch = grid.batches.iter().min().map(|&batch| ("batch", batch));
         let mut build = grid.build_options(model, precision, &[batch.as_slice(), &shapes[0]].concat());
+        grid.add_example(model, &mut build)?;
         variants.push((precision, adapt(model, &mut build)?, build.pins));
     }
 
@@ -135,8 +190,7 @@ pub fn sweep_adapted(
         let mut bench = {
             let mut build = grid.build_options(model, precision, &[&[("batch", batch)], &shape[..]].concat());
             build.pins.clone_from(pins);
-            let inputs = Inputs { seed: options.seed, ..Inputs::default() };
-            Engine::build(model.clone(), device, &build).and_then(|engine| Bench::new(&engine, &inputs))
+            grid.bench(model, device, build, options.seed)
         };
         for &streams in grid.streams.iter().sorted().dedup() {
             let outcome = match &mut bench {
@@ -157,7 +211,16 @@ pub fn sweep_adapted(
     {
         bail!("no point could be measured: {reason}");
     }
-    let mut sweep = Sweep::new("", points, grid.latency_limit_ms);
+    let mut sweep =
+        Sweep::new("", points, grid.latency_limit_ms).with_latency_percentile(grid.latency_percentile);
+    if let Some(percent) = grid.latency_percentile {
+        let needed = truexec_stats::samples_needed(percent / 1e2);
+        if sweep.points.iter().flat_map(|point| &point.report).any(|report| report.samples.len() < needed) {
+            sweep.notes.push(format!(
+                "A p{percent} takes {needed} requests, so points with fewer are judged by their slowest."
+            ));
+        }
+    }
     if variants.iter().any(|(_, model, _)| model.metadata.contains_key(Model::SYNTHETIC_SCALES)) {
         sweep.notes.push("The 8-bit scales are made up, so those points are good for timing only.".into());
     }

@@ -1,17 +1,12 @@
-//! Compares an engine's outputs with a reference, and on failure finds the first kernel that goes wrong.
-//!
-//! The search looks between the kernels of the failing plan itself, so it cannot make the fault go away.
+//! Compares an engine's outputs with a reference, on one inference or on a stream of them.
 
-use crate::Deviation;
-use anyhow::{Result, ensure};
-use itertools::Itertools;
+use crate::culprit::{Culprit, culprit};
+use crate::{Agreement, Deviation, Gates};
+use anyhow::Result;
 use serde::Serialize;
-use truexec_engine::{Context, DType, KernelCheck, PlanSummary, Precision, Tensor};
-
-/// A calibrated range clips far less than this share of a tensor.
-const MAX_SATURATED: f64 = 0.05;
-/// An INT8 tensor whose values all lie below this is left with two bits.
-const MIN_STEPS: f64 = 4.0;
+use truexec_build::{Accuracy, WorstSample};
+use truexec_engine::{Context, PlanSummary, Precision, Tensor};
+use truexec_quant::{Batch, Feed};
 
 /// The outcome of [`verify`].
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -21,26 +16,20 @@ pub struct Verification {
     pub passed: bool,
     /// The relative error that each output was allowed.
     pub max_error: f64,
-    /// The outputs that have a reference.
+    /// The outputs that have a reference. Of a data set, each has the figures of its worst sample.
     pub outputs: Vec<Deviation>,
     /// What is wrong, a sentence for each output that failed.
     pub faults: Vec<String>,
+    /// What is doubtful, though no gate failed.
+    pub warnings: Vec<String>,
+    /// The samples that were compared.
+    pub samples: usize,
+    /// Those of a data set that have the largest errors, the worst first.
+    pub worst_samples: Vec<WorstSample>,
+    /// The top-1 accuracy of both sides, if there are labels.
+    pub accuracy: Option<Accuracy>,
     /// After a failure, the first kernel that goes wrong. Without one, all kernels do what the plan says.
     pub culprit: Option<Culprit>,
-}
-
-/// A kernel that goes wrong on inputs that were still right.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct Culprit {
-    /// Its name in the plan.
-    pub kernel: String,
-    /// How it is carried out.
-    pub tactic: String,
-    /// The ONNX nodes whose work it does.
-    pub nodes: Vec<String>,
-    /// What it does wrong, and the remedy.
-    pub fault: String,
 }
 
 /// The relative error that a sound network stays within, at the narrowest precision of `plan`.
@@ -67,108 +56,72 @@ pub fn verify(
     expected: &[(String, Tensor)],
     max_error: f64,
 ) -> Result<Verification> {
-    let compare = |(name, output): &(String, Tensor)| {
-        expected
-            .iter()
-            .find(|(known, _)| known == name)
-            .map(|(_, reference)| Deviation::of(name, output, reference))
-    };
-    let outputs: Vec<_> = context.run(inputs)?.iter().filter_map(compare).try_collect()?;
-    ensure!(!outputs.is_empty(), "the reference has none of the model's outputs");
-    let faults = outputs.iter().filter_map(|output| output.fault(max_error)).collect_vec();
-    let culprit = if faults.is_empty() {
-        None
-    } else {
-        let shows_non_finite = outputs.iter().any(|output| output.not_finite > 0);
-        culprit(context.summary(), &context.check_kernels()?, shows_non_finite)
-    };
-    Ok(Verification { passed: faults.is_empty(), max_error, outputs, faults, culprit })
+    let mut verifier = Verifier::new(context, max_error, &Gates::default());
+    verifier.add(&Batch::whole(inputs.into()), &[expected.into()])?;
+    verifier.finish()
 }
 
-/// The first kernel that is surely wrong, or else the first that is suspect.
-fn culprit(plan: &PlanSummary, checks: &[KernelCheck], shows_non_finite: bool) -> Option<Culprit> {
-    let first = |fault: fn(&KernelCheck) -> Option<String>| {
-        checks.iter().find_map(|check| Some((check, fault(check)?)))
-    };
-    // A mask holds infinities in FP32 on purpose, so these are suspect only if they reach an output.
-    let (check, fault) = first(fault)
-        .or_else(|| first(non_finite).filter(|_| shows_non_finite))
-        .or_else(|| first(unfit_scale))?;
-    let kernel = &plan.kernels[check.kernel];
-    Some(Culprit {
-        kernel: kernel.name.clone(),
-        tactic: kernel.tactic.clone(),
-        nodes: check.nodes.clone(),
-        fault,
-    })
+/// [`verify`] for any number of inferences, in memory that does not grow with their size.
+pub struct Verifier<'a> {
+    context: &'a mut Context,
+    max_error: f64,
+    agreement: Agreement,
+    worst: Option<Inference>,
 }
 
-fn non_finite(check: &KernelCheck) -> Option<String> {
-    (check.not_finite > 0).then(|| format!(
-        "{} of its results are NaN or infinite, as they are on the CPU; look at these nodes' inputs and types",
-        check.not_finite
-    ))
+/// An inference, kept so that it can be looked into.
+struct Inference {
+    severity: f64,
+    batch: Batch,
+    references: Vec<Feed>,
 }
 
-fn unfit_scale(check: &KernelCheck) -> Option<String> {
-    let KernelCheck { dtype, saturated, greatest, .. } = check;
-    let symptom = if *saturated > 1 && *saturated as f64 > MAX_SATURATED * check.elements as f64 {
-        format!("{saturated} of its results are clipped at the end of {dtype}, so their scale is too small")
-    } else if *dtype == DType::I8 && *greatest < MIN_STEPS {
-        format!("its {dtype} results reach only {greatest}, so their scale is too large")
-    } else {
-        return None;
-    };
-    Some(format!("{symptom}; calibrate on samples like these inputs"))
-}
-
-fn fault(check: &KernelCheck) -> Option<String> {
-    // Accumulation runs in another order, which now and then tips a rounding of the stored type.
-    let allowed = match check.dtype {
-        DType::F32 | DType::F16 => 5e-3,
-        DType::Bf16 => 1e-2,
-        _ => 5e-2,
-    };
-    if check.not_finite > 0 && check.dtype == DType::F16 {
-        return Some(format!(
-            "{} of its results do not fit in float16; build with calibration data, which pins such tensors to tf32, or pin these nodes to fp32",
-            check.not_finite
-        ));
+impl<'a> Verifier<'a> {
+    /// Starts with no samples.
+    pub fn new(context: &'a mut Context, max_error: f64, gates: &Gates) -> Self {
+        Self { context, max_error, agreement: Agreement::new(gates), worst: None }
     }
-    (check.relative_error > allowed).then(|| format!(
-        "on the same inputs, its {} results differ from the CPU's by {:.1e}; that is a bug in truexec, which pinning these nodes to fp32 may avoid",
-        check.dtype, check.relative_error
-    ))
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use truexec_engine::{BuildOptions, Device, Engine, Model};
-    use truexec_onnx::{Graph, Node, ValueInfo};
-
-    #[test]
-    fn the_first_kernel_that_differs_by_more_than_rounding_is_named() -> Result<()> {
-        let weights = Tensor::from_fn(DType::F32, [16, 16], |at| (at as f64).sin().into());
-        let graph = Graph::default()
-            .with_input(ValueInfo::new("x", DType::F32, [16, 16]))
-            .with_initializer("w", weights.clone())
-            .with_node(Node::new("MatMul", ["x", "w"], ["a"]).named("first"))
-            .with_node(Node::new("MatMul", ["a", "w"], ["b"]).named("second"))
-            .with_node(Node::new("Relu", ["b"], ["c"]).named("fused"))
-            .with_node(Node::new("MatMul", ["c", "w"], ["y"]).named("third"))
-            .with_output(ValueInfo::untyped("y"));
-        let engine = Engine::build(Model::new(graph, 17), &Device::cpu(), &BuildOptions::default())?;
-        let mut context = engine.context()?;
-        context.set_inputs(&[("x", weights)])?;
-        let (plan, mut checks) = (context.summary(), context.check_kernels()?);
-        assert_eq!(culprit(plan, &checks, false), None);
-
-        // The CPU never differs from itself, so these stand for what a GPU's kernels gave.
-        checks.iter_mut().zip([1e-4, 0.25, 0.5]).for_each(|(check, error)| check.relative_error = error);
-        let found = culprit(plan, &checks, false).expect("two kernels are wrong");
-        assert_eq!((&found.kernel, found.nodes.join(" ")), (&plan.kernels[1].name, "second fused".into()));
-        assert!(found.fault.contains("differ from the CPU's by 2.5e-1"), "{}", found.fault);
+    /// Runs one inference. `references` are the right outputs of the whole batch, or those of each sample.
+    #[doc(hidden)]
+    pub fn add(&mut self, batch: &Batch, references: &[Feed]) -> Result<()> {
+        let severity = self.agreement.add(batch, &self.context.run(&batch.feed)?, references)?;
+        if self.worst.as_ref().is_none_or(|worst| severity > worst.severity) {
+            self.worst = Some(Inference { severity, batch: batch.clone(), references: references.into() });
+        }
         Ok(())
+    }
+
+    /// The inference that fared worst so far, with its references.
+    #[doc(hidden)]
+    pub fn worst(&self) -> Option<(Batch, Vec<Feed>)> {
+        self.worst.as_ref().map(|worst| (worst.batch.clone(), worst.references.clone()))
+    }
+
+    /// Applies the gates. If an error is too large, it looks for the culprit in the worst inference.
+    pub fn finish(self) -> Result<Verification> {
+        let Self { context, max_error, agreement, worst } = self;
+        agreement.check_complete()?;
+        let (outputs, mut faults) = (agreement.outputs(), agreement.error_faults(max_error));
+        let culprit = match worst.filter(|_| !faults.is_empty()) {
+            Some(worst) => {
+                context.set_inputs(&worst.batch.feed)?;
+                let shows_non_finite = outputs.iter().any(|output| output.not_finite > 0);
+                culprit(context.summary(), &context.check_kernels()?, shows_non_finite)
+            }
+            None => None,
+        };
+        faults.extend(agreement.gate_faults()?);
+        Ok(Verification {
+            passed: faults.is_empty(),
+            max_error,
+            outputs,
+            faults,
+            warnings: agreement.warnings(),
+            samples: agreement.samples(),
+            worst_samples: agreement.worst_samples().into(),
+            accuracy: agreement.accuracy(),
+            culprit,
+        })
     }
 }

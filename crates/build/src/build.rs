@@ -6,7 +6,7 @@
 
 use crate::overflow::pin_overflows;
 use crate::scales::{Calibrated, calibrate, coverage, excluding_pinned, format_of, lacks_scales};
-use crate::{Calib, Options, Search, best, read_inputs};
+use crate::{Calib, Gates, Options, Search, best, read_inputs};
 use anyhow::{Result, ensure};
 use std::path::Path;
 use truexec_engine::{BuildOptions, DType, Device, DeviceKind, Dim, Engine, Model, Precision, Tensor};
@@ -52,20 +52,16 @@ pub fn build(model: Model, device: &Device, options: &Options) -> Result<Built> 
         let with_io_types = options.io_types.apply(model.clone(), &mut Vec::new())?;
         notes.extend(read_inputs(&files, &with_io_types, &mut options.engine)?.into_iter().map(Message::new));
     }
-    if let Some(calib) = options.calib.as_ref().filter(|_| options.engine.settle_shapes(&model).is_err())
-        && let Some(sample) = calib.first_feed(&model)?
-    {
-        take_free_sizes(&model, &sample, &mut options.engine);
-    }
+    settle_from_samples(&model, &mut options)?;
     if options.searches_precision {
         let mut built = best::search(&model, device, &options, &|stage| device.announce(stage))?;
         built.notes = [&notes, &built.notes, built.engine.notes()].concat();
         return Ok(built);
     }
-    if options.max_error.is_some() {
+    if options.max_error.is_some() || options.gates != Gates::default() {
         let unused = Message::new("the error budget has no effect");
         notes.push(unused.remedy(
-            "{} is for {}, and for `truexec verify`",
+            "{} and the gates are for {}, and for `truexec verify`",
             [Opt::MaxError.into(), Opt::Precision.set_to("best")],
         ));
     }
@@ -75,6 +71,16 @@ pub fn build(model: Model, device: &Device, options: &Options) -> Result<Built> 
     let engine = compile(model, device, &options, &mut notes)?;
     notes.extend_from_slice(engine.notes());
     Ok(Built { engine, notes, search: None })
+}
+
+/// Takes the sizes that `options` leave open from the first calibration sample.
+pub(crate) fn settle_from_samples(model: &Model, options: &mut Options) -> Result<()> {
+    if let Some(calib) = options.calib.as_ref().filter(|_| options.engine.settle_shapes(model).is_err())
+        && let Some(sample) = calib.first_feed(model)?
+    {
+        take_free_sizes(model, &sample, &mut options.engine);
+    }
+    Ok(())
 }
 
 /// Of the GPUs that can be opened, only Turing has no TF32 tensor cores.

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use std::fmt;
 use std::sync::Arc;
 use truexec_engine::Model;
-use truexec_quant::{Cache, Feed, InputRange, Samples};
+use truexec_quant::{Batch, Cache, DataSet, Feed, InputRange, Samples};
 
 /// The inputs of one inference after another.
 pub type Feeds = Box<dyn Iterator<Item = Result<Feed>>>;
@@ -18,6 +18,8 @@ pub enum Calib {
     Files(String),
     /// An array for each input, whose first axis counts the samples.
     Arrays(Feed),
+    /// Samples in any other form, such as photographs.
+    DataSet(DataSet),
     /// Starts a pass over the same inferences each time that it is called. A build may make several.
     Feeds(Arc<dyn Fn() -> Feeds + Send + Sync>),
     /// Nothing: the scales are made up, and the engine is marked as good for timing only.
@@ -41,6 +43,7 @@ impl Calib {
         Ok(match self {
             Self::Files(source) => Pass::Samples(Samples::open(model, source)?.into()),
             Self::Arrays(arrays) => Pass::Samples(Samples::from_arrays(model, arrays)?.into()),
+            Self::DataSet(data_set) => Pass::Samples(data_set.samples(&model.graph)?.into()),
             Self::Feeds(start) => Pass::Feeds(start()),
             Self::Synthetic => bail!("made-up scales have no samples"),
         })
@@ -57,6 +60,7 @@ impl fmt::Debug for Calib {
         match self {
             Self::Files(source) => write!(formatter, "Files({source:?})"),
             Self::Arrays(arrays) => write!(formatter, "Arrays({arrays:?})"),
+            Self::DataSet(data_set) => data_set.fmt(formatter),
             Self::Feeds(_) => formatter.write_str("Feeds(..)"),
             Self::Synthetic => formatter.write_str("Synthetic"),
         }
@@ -70,6 +74,14 @@ pub enum Pass {
 }
 
 impl Pass {
+    /// The next inference, with the samples that it holds where those are known.
+    pub fn next_batch(&mut self) -> Result<Option<Batch>> {
+        match self {
+            Self::Samples(samples) => samples.next_batch(),
+            Self::Feeds(feeds) => Ok(feeds.next().transpose()?.map(Batch::whole)),
+        }
+    }
+
     /// What the user should be told about the samples so far.
     pub fn notes(&self) -> Vec<String> {
         if let Self::Samples(samples) = self { samples.notes() } else { Vec::new() }

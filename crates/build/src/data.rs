@@ -1,9 +1,11 @@
 //! Reads files of data for a model's inputs and outputs.
 
 use anyhow::{Result, ensure};
+use std::collections::BTreeMap;
 use truexec_engine::{BuildOptions, Dim, Model, Shapes, ValueInfo};
 use truexec_error::{ErrorKind, Opt};
 use truexec_onnx::Graph;
+use truexec_quant::Extent;
 use truexec_tensor::{Data, DataReader, Dims, Wanted};
 
 /// A reader of data for a model's inputs or outputs. `shapes` are those that raw bytes are read in.
@@ -40,4 +42,42 @@ pub fn read_inputs(files: &str, model: &Model, options: &mut BuildOptions) -> Re
     }
     options.inputs.extend(data.tensors);
     Ok(data.notes)
+}
+
+/// `graph` without its nodes, and with the sizes that `shapes` and `dims` give its inputs declared as fixed.
+pub fn sized_inputs(graph: &Graph, shapes: &Shapes, dims: &BTreeMap<String, usize>) -> Graph {
+    let given = |input: &ValueInfo| {
+        shapes.0.get(&input.name).or(shapes.0.get("").filter(|_| graph.inputs.len() == 1))
+    };
+    let mut sizes = dims.clone();
+    for input in &graph.inputs {
+        let pairs = input.shape.iter().flatten().zip(given(input).into_iter().flatten());
+        for (axis, (dim, &size)) in pairs.enumerate().filter(|(_, (dim, _))| dim.size().is_none()) {
+            let names =
+                [(axis == 0).then(|| "batch".into()), (*dim != Dim::Unknown).then(|| dim.to_string())];
+            names.into_iter().flatten().for_each(|name| _ = sizes.entry(name).or_insert(size));
+        }
+    }
+    let mut sized = Graph::default();
+    (sized.inputs, sized.initializers) = (graph.inputs.clone(), graph.initializers.clone());
+    for input in &mut sized.inputs {
+        let own = given(input);
+        for (axis, dim) in
+            input.shape.iter_mut().flatten().enumerate().filter(|(_, dim)| dim.size().is_none())
+        {
+            let size = own.and_then(|shape| shape.get(axis)).or(sizes.get(&dim.to_string()));
+            if let Some(&size) = size.or(sizes.get("batch").filter(|_| axis == 0)) {
+                *dim = size.into();
+            }
+        }
+    }
+    sized
+}
+
+/// Has an engine built for a data set's first inference, and accept all of its shapes unless it was given a range.
+pub fn take_extent(extent: Extent, options: &mut BuildOptions) {
+    options.inputs = extent.first;
+    if extent.min != extent.max && options.min_shapes.0.is_empty() && options.max_shapes.0.is_empty() {
+        (options.min_shapes, options.max_shapes) = (Shapes(extent.min), Shapes(extent.max));
+    }
 }

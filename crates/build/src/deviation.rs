@@ -3,6 +3,7 @@
 //! The whole is not enough. A detector whose scores were all rounded to zero beside its pixel
 //! coordinates is still within a fraction of a percent of its reference.
 
+use crate::{Matches, Spread};
 use anyhow::Result;
 use itertools::izip;
 use serde::Serialize;
@@ -13,7 +14,7 @@ const NEGLIGIBLE: f64 = 1e-4;
 /// A channel with this relative error has lost what it held.
 const LOST: f64 = 0.75;
 /// Noise alone gives a channel of fewer values any relative error, so it is lost only if it is all zeros.
-const MIN_VALUES: usize = 16;
+pub(crate) const MIN_VALUES: usize = 16;
 /// Noise wipes out a few sparse channels. More than this share of them is a fault.
 const MAX_LOST_SHARE: f64 = 0.1;
 /// The spread of a reference counts as at least this share of its size.
@@ -42,6 +43,12 @@ pub struct Deviation {
     pub channels: Option<ChannelDeviation>,
     /// The values that are NaN, or where only one of the two is infinite.
     pub not_finite: usize,
+    /// If it is part of a list of detections, how they match. The other figures are then of the matched ones.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub detections: Option<Matches>,
+    /// Over a data set: how the samples' errors are spread.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spread: Option<Spread>,
 }
 
 /// The errors along one axis of an output.
@@ -140,8 +147,7 @@ impl Deviation {
             return Ok(deviation);
         }
         deviation.relative_error = sums.error_over_spread();
-        let row = shape.last().copied().filter(|&row| row > 1);
-        deviation.top1_agreement = row.map(|row| top1_agreement(&values, &references, row));
+        deviation.top1_agreement = classes(shape).map(|row| top1_agreement(&values, &references, row));
         let axes = (0..shape.len()).filter(|&axis| shape[axis] > 1 && (axis == 1 || axis == shape.len() - 1));
         let along = axes.map(|axis| ChannelDeviation::along(axis, shape, &values, &references, sums.amax));
         deviation.channels =
@@ -163,7 +169,14 @@ impl Deviation {
             .channels
             .as_ref()
             .filter(|channels| channels.lost_share() > MAX_LOST_SHARE && max_error < LOST);
-        Some(if shape != wanted {
+        let unmatched = self.detections.as_ref().filter(|matches| matches.unmatched_share() > max_error);
+        Some(if let Some(matches @ Matches { matched, missed, extra, .. }) = unmatched {
+            format!(
+                "`{name}` lacks {missed} of the reference's {} detections and has {extra} others: {:.3} by score, and {max_error} is allowed",
+                matched + missed,
+                matches.unmatched_share()
+            )
+        } else if shape != wanted && self.detections.is_none() {
             format!(
                 "`{name}` is {}, and its reference {}",
                 truexec_tensor::Dims(shape),
@@ -209,8 +222,20 @@ impl ChannelDeviation {
     }
 }
 
+/// The size of the axis that a top-1 is taken along: the last, but for the ones that pooling leaves behind.
+pub(crate) fn classes(shape: &[usize]) -> Option<usize> {
+    match *shape {
+        [_, classes, 1, 1] | [.., classes] if classes > 1 => Some(classes),
+        _ => None,
+    }
+}
+
+/// The first place of the largest value.
+pub(crate) fn top(row: &[f64]) -> Option<usize> {
+    (0..row.len()).rev().max_by(|&a, &b| row[a].total_cmp(&row[b]))
+}
+
 fn top1_agreement(values: &[f64], references: &[f64], row: usize) -> f64 {
-    let top = |row: &[f64]| (0..row.len()).rev().max_by(|&a, &b| row[a].total_cmp(&row[b]));
     let agreeing =
         izip!(values.chunks(row), references.chunks(row)).filter(|(ours, theirs)| top(ours) == top(theirs));
     agreeing.count() as f64 / (values.len() / row) as f64

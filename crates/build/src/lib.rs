@@ -24,11 +24,14 @@
 //! # anyhow::Ok(())
 //! ```
 
+mod agreement;
 mod best;
 mod build;
 mod calib;
 mod data;
+mod detections;
 mod deviation;
+mod gates;
 mod io_types;
 mod options;
 mod overflow;
@@ -37,10 +40,13 @@ mod sources;
 mod text_options;
 mod untuned;
 
+pub use agreement::{Accuracy, Agreement, Spread, WorstSample};
 pub use best::{Candidate, Search};
 pub use build::{Built, build, build_file};
 pub use calib::{Calib, Feeds};
+pub use detections::Matches;
 pub use deviation::{ChannelDeviation, Deviation};
+pub use gates::Gates;
 pub use io_types::IoTypes;
 pub use options::{Options, PrecisionChoice};
 pub use overflow::{Overflow, find_overflows};
@@ -48,9 +54,9 @@ pub use sources::Sources;
 pub use untuned::Untuned;
 #[doc(hidden)]
 pub use {
-    best::search,
+    best::{Mix, best_mix, search},
     build::{Prepared, prepare},
-    data::{data_reader, read_data, read_inputs},
+    data::{data_reader, read_data, read_inputs, sized_inputs, take_extent},
     scales::{Calibrated, calibrate, coverage, format_of},
-    text_options::{parse_assignment, parse_bytes, parse_positive},
+    text_options::{parse_assignment, parse_bytes, parse_positive, parse_share},
 };

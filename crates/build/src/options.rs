@@ -1,7 +1,7 @@
 //! All that a front end can ask of a build.
 
 use crate::best::lacks_budget;
-use crate::{Calib, IoTypes};
+use crate::{Calib, Gates, IoTypes};
 use anyhow::{Result, ensure};
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -20,6 +20,8 @@ pub struct Options {
     pub searches_precision: bool,
     /// The relative error beside FP32 that the search allows each output.
     pub max_error: Option<f64>,
+    /// What else the search demands. The labels are those of the samples of `calib`.
+    pub gates: Gates,
     /// What 8-bit scales are taken from. Samples also show which tensors FP16 cannot hold.
     pub calib: Option<Calib>,
     /// How layers are quantized. Its format follows from the precision.
@@ -69,8 +71,13 @@ impl Options {
     /// Fails if they contradict each other, whatever the model. A build checks this first.
     pub fn check(&self) -> Result<()> {
         ensure!(
-            !self.searches_precision || self.samples().is_some() && self.max_error.is_some(),
+            !self.searches_precision
+                || self.samples().is_some() && (self.max_error.is_some() || self.gates.are_set()),
             lacks_budget()
+        );
+        ensure!(
+            self.gates.max_drop.is_none() || self.gates.labels.is_some(),
+            ErrorKind::BadOption.error("a drop in accuracy cannot be measured without labels")
         );
         let truexec_quant::Options { calibrator, smoothing, .. } = self.quantization;
         let needs_samples = calibrator.is_some() || matches!(smoothing, Smoothing::Strength(_));

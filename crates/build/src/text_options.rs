@@ -22,6 +22,9 @@ impl Options {
         match name {
             "precision" => self.set_precision(value.parse()?),
             "max_error" => self.max_error = Some(parse_positive(value)?),
+            "min_top1" => self.gates.min_top1 = Some(parse_share(value)?),
+            "max_drop" => self.gates.max_drop = Some(parse_share(value)?),
+            "labels" => self.gates.load_labels(value)?,
             "shapes" => engine.shapes = value.parse()?,
             "min_shapes" => engine.min_shapes = value.parse()?,
             "max_shapes" => engine.max_shapes = value.parse()?,
@@ -70,6 +73,15 @@ pub fn parse_positive(text: &str) -> Result<f64> {
         .ok()
         .filter(|&number: &f64| number > 0.0 && number.is_finite())
         .context("give a number above zero")
+}
+
+/// A share of the whole: `0.99`, or `99%`.
+pub fn parse_share(text: &str) -> Result<f64> {
+    let (number, whole) = text.strip_suffix('%').map_or((text, 1.0), |number| (number, 100.0));
+    let share = number.trim().parse().ok().map(|number: f64| number / whole);
+    share
+        .filter(|share| (0.0..=1.0).contains(share))
+        .context("give a share from 0 to 1, such as 0.99, or write 99%")
 }
 
 /// `NAME=VALUE`. The name may hold `=` too.

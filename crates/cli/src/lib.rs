@@ -2,7 +2,9 @@
 
 mod commands;
 mod console;
+mod data;
 mod flags;
+mod gates;
 mod measure;
 mod open;
 mod results;

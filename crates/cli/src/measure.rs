@@ -1,6 +1,7 @@
 //! What the commands that measure share: the options of a load, Ctrl-C, and the way from a file to a bench.
 
 use crate::console::note;
+use crate::data::Fitted;
 use crate::open::{ModelArgs, Opened, ShapeArgs};
 use anyhow::{Context, Result};
 use clap::Args;
@@ -61,7 +62,7 @@ pub struct LoadArgs {
 /// How `bench` and `compare` run one model.
 #[derive(Args, Clone, Debug, Default, PartialEq)]
 pub struct RunArgs {
-    /// The inputs [default: generated, and valid for the model]
+    /// The inputs, or a data set to replay [default: generated, and valid for the model]
     #[arg(long, value_name = "DATA")]
     pub inputs: Option<String>,
     #[command(flatten)]
@@ -69,6 +70,12 @@ pub struct RunArgs {
     /// Run this many execution contexts side by side [default: 1]
     #[arg(long, value_name = "N", value_parser = at_least_one())]
     streams: Option<usize>,
+}
+
+/// A bench, and the data set that it replays.
+pub struct Ready {
+    pub bench: Bench,
+    pub data: Option<Fitted>,
 }
 
 pub fn at_least_one() -> RangedU64ValueParser<usize> {
@@ -115,11 +122,13 @@ impl RunArgs {
     }
 
     /// Builds or loads the engine at `path`, and runs its first inference.
-    pub fn open(&self, path: &Path, build: &ModelArgs) -> Result<Bench> {
-        let opened = build.open(path, self.inputs.as_deref())?;
-        let mut inputs = sizes_to_run(&opened, &build.sizes)?;
+    pub fn open(&self, path: &Path, build: &ModelArgs) -> Result<Ready> {
+        let mut opened = build.open(path, self.inputs.as_deref())?;
+        let (mut inputs, data) = (sizes_to_run(&opened, &build.sizes)?, opened.data.take());
         inputs.seed = self.load.seed;
-        prepare(path, opened, inputs)
+        let mut bench = prepare(path, opened, inputs)?;
+        data.iter().try_for_each(|data| bench.replay(data.samples()?))?;
+        Ok(Ready { bench, data })
     }
 }
 

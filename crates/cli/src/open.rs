@@ -1,7 +1,9 @@
 //! The options that commands share, and the way from a `MODEL` on the command line to an engine.
 
 use crate::console::{self, WrongUsage, note};
+use crate::data::{DataArgs, Fitted, inputs_of};
 use crate::flags::Flags;
+use crate::gates::GateArgs;
 use crate::results::sources;
 use crate::scales::ScaleArgs;
 use crate::search;
@@ -12,13 +14,13 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 use truexec_build::{
-    Built, Options, PrecisionChoice, Search, Sources, parse_assignment, parse_bytes, parse_positive,
-    read_data, read_inputs,
+    Built, Options, PrecisionChoice, Search, Sources, parse_assignment, parse_bytes, read_data, read_inputs,
+    sized_inputs, take_extent,
 };
 use truexec_cuda::Architecture;
 use truexec_engine::{BuildOptions, Device, DeviceChoice, Engine, EngineFile, Precision, Settled, Shapes};
 use truexec_error::spell;
-use truexec_onnx::{Model, ValueInfo};
+use truexec_onnx::{Graph, Model, ValueInfo};
 use truexec_tensor::Tensor;
 
 #[derive(Args, Clone, Debug, Default)]
@@ -50,12 +52,10 @@ pub struct FunctionArgs {
 pub struct ModelArgs {
     #[command(flatten)]
     pub device: DeviceArgs,
-    /// fp32, tf32, fp16, bf16, int8, fp8, or best: the fastest within --max-error [default: the file's own types]
+    /// fp32, tf32, fp16, bf16, int8, fp8, or best: the fastest within the gates [default: the file's own types]
     #[arg(long)]
     pub precision: Option<PrecisionChoice>,
-    /// The relative error that the outputs may have, such as 0.02, for `--precision best` and for `verify`
-    #[arg(long, value_name = "ERROR", value_parser = parse_positive)]
-    pub max_error: Option<f64>,
+
     #[command(flatten)]
     pub sizes: ShapeArgs,
     #[command(flatten)]
@@ -71,16 +71,25 @@ pub struct ModelArgs {
     pub memory_limit: Option<u64>,
     #[command(flatten)]
     pub scales: ScaleArgs,
+    #[command(flatten)]
+    pub data: DataArgs,
+    #[command(flatten)]
+    pub gates: GateArgs,
     /// Why the command invents no inputs, if it does not. A missing one is then refused before the build.
     #[arg(skip)]
     pub needs_all_inputs: Option<&'static str>,
+    /// Whether arrays that hold more than a fixed batch are a data set, and no mistake.
+    #[arg(skip)]
+    pub cuts_stacks: bool,
 }
 
 /// An engine, with what it took to get it.
 pub struct Opened {
     pub engine: Engine,
-    /// Those of its inputs that were given.
+    /// Those of its inputs that were given, or the first inference of `data`.
     pub inputs: Vec<(String, Tensor)>,
+    /// The samples, if the inputs are a data set.
+    pub data: Option<Fitted>,
     pub search: Option<Search>,
     pub build_ms: Option<f64>,
     pub load_ms: Option<f64>,
@@ -152,7 +161,8 @@ impl ModelArgs {
         options.engine = self.sizes.options()?;
         options.engine.pins = each_once("--pin", &self.pins)?;
         options.engine.architecture = self.architecture.map(|wanted| wanted.0);
-        (options.engine.memory_limit, options.max_error) = (self.memory_limit, self.max_error);
+        (options.engine.memory_limit, options.max_error) = (self.memory_limit, self.gates.max_error);
+        options.gates = self.gates.gates()?;
         self.precision.into_iter().for_each(|choice| options.set_precision(choice));
         self.scales.set_in(&mut options);
         Ok(options)
@@ -160,7 +170,28 @@ impl ModelArgs {
 
     /// What a command reads that has these arguments, `files`, and these other `data` options.
     pub fn sources(&self, files: &[&Path], data: &[&Option<String>]) -> Sources {
-        sources(files, &[data, &[&self.scales.calib]].concat()).and(&self.functions.files)
+        sources(files, &[data, &[&self.scales.calib]].concat()).and(
+            &[self.functions.files.clone(), self.data.files(), Vec::from_iter(self.gates.labels.clone())]
+                .concat(),
+        )
+    }
+
+    /// The same for a command that applies the gates itself. A search still gets those that need no labels,
+    /// since the labels are those of the command's inputs.
+    pub fn leaving_gates(&self) -> Self {
+        let searches = self.precision == Some(PrecisionChoice::Best);
+        let of_search = GateArgs { labels: None, max_drop: None, ..self.gates.clone() };
+        Self { gates: if searches { of_search } else { GateArgs::default() }, ..self.clone() }
+    }
+
+    /// The data set that `inputs` names, if it does, for a model that takes the inputs of `graph`.
+    fn data_set(&self, inputs: Option<&str>, graph: Graph) -> Result<Option<Fitted>> {
+        self.data.check_used(&[inputs, self.scales.calib.as_deref()])?;
+        let Some(source) = inputs.filter(|_| !graph.inputs.is_empty()) else { return Ok(None) };
+        Ok(match self.data.data_set(source, &graph)? {
+            Some(data_set) => Some(Fitted::new(data_set, graph)),
+            None => self.cuts_stacks.then(|| Fitted::of_stack(source, &graph)).flatten(),
+        })
     }
 
     /// Builds the ONNX file or loads the engine at `path`, and reads `inputs`, the text of `--inputs`.
@@ -177,8 +208,13 @@ impl ModelArgs {
     pub fn build(&self, path: &Path, inputs: Option<&str>, mut options: Options) -> Result<Opened> {
         options.check().map_err(WrongUsage::of)?;
         let model = self.functions.load(path)?;
-        if let Some(files) = inputs {
-            read_inputs(files, &model, &mut options.engine)?.iter().for_each(note);
+        self.data.decode_calib(&mut options)?;
+        let data =
+            self.data_set(inputs, sized_inputs(&model.graph, &options.engine.shapes, &options.engine.dims))?;
+        match (&data, inputs) {
+            (Some(data), _) => take_extent(data.extent()?, &mut options.engine),
+            (None, Some(files)) => read_inputs(files, &model, &mut options.engine)?.iter().for_each(note),
+            (None, None) => {}
         }
         if let Some(reason) = self.needs_all_inputs {
             check_all_are_given(&model.graph.inputs, &options.engine.inputs, reason)?;
@@ -189,7 +225,7 @@ impl ModelArgs {
         let build_ms = Some(1e3 * started.elapsed().as_secs_f64());
         console::clear_progress();
         notes.iter().for_each(console::relay);
-        Ok(Opened { engine, inputs: options.engine.inputs, search, build_ms, load_ms: None })
+        Ok(Opened { engine, inputs: options.engine.inputs, data, search, build_ms, load_ms: None })
     }
 
     fn load(&self, path: &Path, inputs: Option<&str>, asked: &Options) -> Result<Opened> {
@@ -199,7 +235,7 @@ impl ModelArgs {
         self.functions.note_unused(path);
         self.memory_limit.map_or(Ok(()), |limit| file.check_memory(limit))?;
         ensure!(
-            !asked.asks_for_scales() && asked.max_error.is_none() && !asked.searches_precision,
+            !asked.asks_for_scales() && !self.gates.are_given() && !asked.searches_precision,
             WrongUsage(
                 "an engine's precision and scales were settled when it was built; give its ONNX file".into()
             )
@@ -210,12 +246,19 @@ impl ModelArgs {
         let load_ms = Some(1e3 * started.elapsed().as_secs_f64());
         let is_fixed = built_with.min_shapes == built_with.max_shapes;
         let shapes = if is_fixed { &built_with.shapes } else { &asked.engine.shapes };
-        let data =
-            inputs.map(|files| read_data(files, engine.graph(), shapes)).transpose()?.unwrap_or_default();
+        let data = self.data_set(inputs, inputs_of(&engine, &asked.engine))?;
+        let inputs = match (&data, inputs) {
+            (Some(data), _) => data.samples()?.next().context("there are no samples")??,
+            (None, Some(files)) => {
+                let read = read_data(files, engine.graph(), shapes)?;
+                read.notes.iter().for_each(note);
+                read.tensors
+            }
+            (None, None) => Vec::new(),
+        };
         console::clear_progress();
-        data.notes.iter().for_each(note);
         engine.notes().iter().for_each(console::relay);
-        Ok(Opened { engine, inputs: data.tensors, search: None, build_ms: None, load_ms })
+        Ok(Opened { engine, inputs, data, search: None, build_ms: None, load_ms })
     }
 }
 

@@ -170,6 +170,19 @@ impl Context {
         &self.slots[0].specialization.summary
     }
 
+    /// [`Context::summary`], with the FLOPs that a CPU segment did in the last request. They depend on the data.
+    #[doc(hidden)]
+    pub fn executed(&mut self) -> Result<PlanSummary> {
+        let (mut summary, Slot { specialization, session }) = (self.summary().clone(), &mut self.slots[0]);
+        let segment = summary.kernels.last_mut().filter(|_| self.has_outputs);
+        if let Some((tail, kernel)) = specialization.tail.as_ref().zip(segment) {
+            kernel.flops = tail.flops(&session.outputs()?, &truexec_cpu::evaluate)?;
+            kernel.wider_because = (kernel.flops > 0)
+                .then(|| "its shapes depend on the data, so it runs in the CPU segment".into());
+        }
+        Ok(summary)
+    }
+
     /// Makes these the present input shapes, and returns the outputs that [`Context::enqueue`] then writes.
     pub fn prepare(&mut self, inputs: &[DeviceTensor]) -> Result<Vec<OutputLayout>> {
         self.ensure_idle()?;

@@ -12,6 +12,7 @@ use itertools::Itertools;
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use truexec_error::{ErrorKind, Message, Opt, OrKind};
 use truexec_onnx::{Graph, Model, ValueInfo};
@@ -33,6 +34,7 @@ pub struct Shared {
     /// The most recently used comes first.
     recent: Mutex<VecDeque<Arc<Specialization>>>,
     pub proofs: Proofs,
+    compilations: AtomicUsize,
 }
 
 /// A specialization that an engine is to start with.
@@ -155,6 +157,7 @@ impl Engine {
             prepared,
             recent: Mutex::default(),
             proofs: Proofs::default(),
+            compilations: AtomicUsize::new(0),
         })))
     }
 
@@ -207,6 +210,12 @@ impl Engine {
     /// The model that it was built from, unless its file kept the weights only in a narrower type.
     pub fn model(&self) -> Option<&Model> {
         self.0.source.weight_types.is_empty().then_some(&self.0.source.model)
+    }
+
+    /// How many requests have had to wait for their shapes to be compiled.
+    #[doc(hidden)]
+    pub fn compilations(&self) -> usize {
+        self.0.compilations.load(Ordering::Relaxed)
     }
 
     /// How many samples inputs of these shapes hold, before any padding.
@@ -263,8 +272,10 @@ impl Engine {
         let cached = recent().iter().find(|known| known.serves(shapes, values)).cloned();
         // The lock is not held meanwhile, so that other threads go on with the shapes that are ready.
         let history = History { saved: None, shares_weights: true, is_urgent: true };
-        let build =
-            || Specialization::build(source, device, shapes.clone(), values.clone(), history).map(Arc::new);
+        let build = || {
+            self.0.compilations.fetch_add(1, Ordering::Relaxed);
+            Specialization::build(source, device, shapes.clone(), values.clone(), history).map(Arc::new)
+        };
         let found = cached.map_or_else(build, Ok)?;
         let mut recent = recent();
         recent.retain(|known| !known.serves(shapes, values));

@@ -60,8 +60,20 @@ impl Tail {
 
     /// Computes all of the model's outputs.
     pub fn run(&self, head_outputs: &[Tensor], evaluator: Evaluator) -> Result<Vec<Tensor>> {
+        self.run_in(&Session::new(self.functions.clone(), evaluator), head_outputs)
+    }
+
+    /// The operations of its matmuls and convolutions on this data, which takes a run.
+    pub fn flops(&self, head_outputs: &[Tensor], evaluator: Evaluator) -> Result<u64> {
         let session = Session::new(self.functions.clone(), evaluator);
-        let renamed = self.start(&session, head_outputs)?;
+        self.run_in(&session, head_outputs)?;
+        let builder = session.builder.borrow();
+        let graph = builder.graph();
+        Ok(graph.values().filter(|&value| !graph[value].is_constant).map(|value| graph.flops(value)).sum())
+    }
+
+    fn run_in(&self, session: &Session, head_outputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let renamed = self.start(session, head_outputs)?;
         let resolve = |item: &Item, results: &[Vec<Item>]| match item {
             Item::Tensor(value) => Item::Tensor(renamed[value]),
             Item::Narrow(value, narrow) => Item::Narrow(renamed[value], *narrow),

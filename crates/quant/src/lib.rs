@@ -26,6 +26,7 @@
 mod cache;
 mod calibration;
 mod calibrator;
+mod data_set;
 mod emit;
 mod excerpt;
 mod measurements;
@@ -42,6 +43,9 @@ mod weights;
 pub use cache::Cache;
 pub use calibration::{Calibration, Layer, Quantized};
 pub use calibrator::Calibrator;
+pub use data_set::DataSet;
+#[doc(hidden)]
+pub use data_set::{Batch, Extent, Part, SampleId, Thinned, in_order, slice_of};
 pub use options::{Format, Options, Smoothing};
 pub use samples::{InputRange, Samples};
 

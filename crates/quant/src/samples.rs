@@ -1,27 +1,37 @@
-//! Cuts calibration data into inferences, one part of it in memory at a time.
+//! Cuts a data set into inferences, one part of it in memory at a time.
 //!
 //! The first axis of an array counts samples. Data that the model cannot take, or that would spoil the
 //! ranges, is refused with the likely cause.
 
-use crate::Feed;
+use crate::{Batch, Feed, Part, SampleId, in_order};
 use anyhow::{Context, Result, bail, ensure};
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 use std::collections::VecDeque;
+use std::sync::Arc;
 use truexec_error::{ErrorKind, OrKind};
-use truexec_onnx::{Dim, Model, ValueInfo};
+use truexec_onnx::{Dim, Graph, Model, ValueInfo};
 use truexec_tensor::{DType, DataReader, Dims, Tensor, Wanted};
 
-/// A stream of inferences' inputs, read from files of calibration data.
+const REPEATED: &str = "were repeated to fill one";
+
+/// A stream of inferences' inputs, read from a data set.
 pub struct Samples {
     inputs: Vec<ValueInfo>,
-    reader: DataReader,
-    parts: VecDeque<String>,
+    parts: Box<dyn Iterator<Item = Result<Part>> + Send + Sync>,
     /// The samples that make one inference: the model's batch if that is fixed, and otherwise one.
     batch: usize,
-    waiting: VecDeque<Feed>,
+    /// The samples of the present part.
+    waiting: VecDeque<Sample>,
+    /// The batches that are not full yet, each of one size of sample.
+    filling: Vec<Vec<Sample>>,
     count: usize,
     ranges: Vec<InputRange>,
     notes: Vec<String>,
+}
+
+struct Sample {
+    id: SampleId,
+    feed: Feed,
 }
 
 /// The min and the max value that the samples gave an input.
@@ -37,30 +47,34 @@ pub struct InputRange {
 impl Samples {
     /// Opens an `.npz`, a folder of `NAME.npy` files or of one file for each sample, or `name:FILE,...`.
     pub fn open(model: &Model, source: &str) -> Result<Self> {
-        let none = Self::none(model);
-        Ok(Self { parts: none.reader.parts(source).or_kind(ErrorKind::BadInput)?.into(), ..none })
+        Self::from_files(&model.graph, source)
+    }
+
+    /// [`Samples::open`], for the inputs of `graph`.
+    #[doc(hidden)]
+    pub fn from_files(graph: &Graph, source: &str) -> Result<Self> {
+        let reader = reader(graph);
+        let files = reader.parts(source).or_kind(ErrorKind::BadInput)?;
+        let read = move |file: String| read_part(&reader, &file).with_context(|| cannot_use(&file));
+        Ok(Self::from_parts(&graph.inputs, in_order(files).into_iter().map(read)))
     }
 
     /// Takes an array for each input, as an `.npz` holds them.
     pub fn from_arrays(model: &Model, arrays: &[(String, Tensor)]) -> Result<Self> {
-        let mut samples = Self::none(model);
-        let checked = samples.reader.check_constants(|name| arrays.iter().any(|(given, _)| given == name));
-        checked
-            .and_then(|()| samples.add(arrays).context("cannot calibrate on the data"))
-            .or_kind(ErrorKind::BadInput)?;
+        let mut samples = Self::from_parts(&model.graph.inputs, std::iter::empty());
+        let is_given = |name: &String| arrays.iter().any(|(given, _)| given == name);
+        let part = Part::new("the data", arrays.into());
+        let added = reader(&model.graph).check_constants(is_given).and_then(|()| samples.add(part));
+        added.or_kind(ErrorKind::BadInput)?;
         Ok(samples)
     }
 
-    fn none(model: &Model) -> Self {
-        let inputs = model.graph.inputs.clone();
-        let wanted = inputs.iter().filter_map(|input| {
-            let sizes = |dims: &Vec<Dim>| {
-                (0..).zip(dims).map(|(axis, dim)| dim.size().filter(|_| axis > 0)).collect()
-            };
-            Some(Wanted::new(&input.name, input.dtype?, input.shape.as_ref().map(sizes)))
-        });
-        let reader =
-            DataReader::new(wanted).with_proto_decoder(|bytes| Ok(truexec_onnx::tensor_from_bytes(bytes)?.1));
+    /// Cuts `parts` into inferences that fit `inputs`.
+    #[doc(hidden)]
+    pub fn from_parts(
+        inputs: &[ValueInfo],
+        parts: impl Iterator<Item = Result<Part>> + Send + Sync + 'static,
+    ) -> Self {
         let batch =
             inputs.iter().map(|input| input.shape.as_ref()?.first()?.size()).all_equal_value().ok().flatten();
         let range = |input: &ValueInfo| InputRange {
@@ -69,14 +83,28 @@ impl Samples {
             greatest: f64::NEG_INFINITY,
         };
         Self {
-            parts: VecDeque::new(),
-            reader: reader.keeping_types().refusing_constants(model.graph.initializers.keys().cloned()),
+            parts: Box::new(parts),
             batch: batch.unwrap_or(1).max(1),
             waiting: VecDeque::new(),
+            filling: Vec::new(),
             count: 0,
             ranges: inputs.iter().map(range).collect(),
             notes: Vec::new(),
-            inputs,
+            inputs: inputs.into(),
+        }
+    }
+
+    /// Whether all inferences are sure to have the same shapes.
+    pub(crate) fn have_one_shape(&self) -> bool {
+        let is_fixed = |dims: &Vec<Dim>| dims.iter().skip(1).all(|dim| dim.size().is_some());
+        self.inputs.iter().all(|input| input.shape.as_ref().is_some_and(is_fixed))
+    }
+
+    /// Adds to [`Samples::notes`], unless they say so already.
+    #[doc(hidden)]
+    pub fn note(&mut self, note: String) {
+        if !self.notes.contains(&note) {
+            self.notes.push(note);
         }
     }
 
@@ -95,18 +123,24 @@ impl Samples {
         let idle = self.ranges.iter().all(|range| (range.least, range.greatest) == (0.0, 0.0));
         let warning =
             idle.then(|| "every sample is all zeros, so the scales will not fit real data".to_owned());
-        self.notes.iter().cloned().unique().chain(warning).collect()
+        self.notes.iter().cloned().chain(warning).collect()
     }
 
-    fn read_part(&mut self, part: &str) -> Result<()> {
-        let is_empty = std::fs::metadata(part).is_ok_and(|file| file.is_file() && file.len() == 0);
-        ensure!(!is_empty, "the file is empty");
-        let data = self.reader.read(part)?;
-        self.notes.extend(data.notes);
-        self.add(&data.tensors)
+    fn add(&mut self, part: Part) -> Result<()> {
+        let Part { name, arrays, mut notes } = part;
+        let feeds = self.cut(&arrays, &mut notes).with_context(|| cannot_use(&name))?;
+        notes.into_iter().for_each(|note| self.note(note));
+        let (part, part_len) = (Arc::<str>::from(name), feeds.len());
+        for (position, feed) in feeds.into_iter().enumerate() {
+            let id = SampleId { index: self.count + position, part: part.clone(), position, part_len };
+            self.waiting.push_back(Sample { id, feed });
+        }
+        self.count += part_len;
+        Ok(())
     }
 
-    fn add(&mut self, arrays: &[(String, Tensor)]) -> Result<()> {
+    /// Each sample of `arrays`, in the types that the model takes.
+    fn cut(&mut self, arrays: &[(String, Tensor)], notes: &mut Vec<String>) -> Result<Vec<Feed>> {
         let mut stacks = Vec::new();
         for (input, range) in self.inputs.iter().zip(&mut self.ranges) {
             let name = &input.name;
@@ -122,7 +156,7 @@ impl Samples {
                 } else {
                     ""
                 };
-                self.notes.push(format!("`{name}` was converted from {} to {dtype}{doubt}", array.dtype()));
+                notes.push(format!("`{name}` was converted from {} to {dtype}{doubt}", array.dtype()));
             }
             let stack = stack.convert(dtype).with_context(|| format!("`{name}`"))?;
             widen(range, &stack)?;
@@ -135,45 +169,50 @@ impl Samples {
             bail!("the inputs need equally many samples, but the first axis counts {counts}");
         };
         ensure!(count > 0, "it holds no samples");
-        for sample in 0..count {
+        let sample = |sample: usize| {
             let slice = |(name, stack): &(&String, Tensor)| {
                 let size = stack.bytes().len() / count;
                 let bytes = stack.bytes().slice(sample * size..(sample + 1) * size);
                 anyhow::Ok(((*name).clone(), Tensor::from_bytes(stack.dtype(), &stack.shape()[1..], bytes)?))
             };
-            self.waiting.push_back(stacks.iter().map(slice).try_collect()?);
-        }
-        self.count += count;
-        Ok(())
+            stacks.iter().map(slice).try_collect()
+        };
+        (0..count).map(sample).collect()
     }
 
-    fn next_feed(&mut self) -> Result<Option<Feed>> {
-        while self.waiting.len() < self.batch
-            && let Some(part) = self.parts.pop_front()
-        {
-            self.read_part(&part).with_context(|| format!("cannot calibrate on {part}"))?;
+    /// The next inference, with the samples that it holds. Samples of one size are batched together.
+    #[doc(hidden)]
+    pub fn next_batch(&mut self) -> Result<Option<Batch>> {
+        let samples = self.next_samples().or_kind(ErrorKind::BadInput)?;
+        samples.map(|samples| joined(samples, self.batch)).transpose()
+    }
+
+    fn next_samples(&mut self) -> Result<Option<Vec<Sample>>> {
+        loop {
+            while let Some(sample) = self.waiting.pop_front() {
+                let is_alike = |other: &Sample| {
+                    izip!(&other.feed, &sample.feed).all(|(a, b)| a.1.shape() == b.1.shape())
+                };
+                let known = self.filling.iter().position(|batch| is_alike(&batch[0]));
+                let mut batch = known.map_or_else(Vec::new, |position| self.filling.remove(position));
+                batch.push(sample);
+                if batch.len() == self.batch {
+                    return Ok(Some(batch));
+                }
+                self.filling.push(batch);
+            }
+            match self.parts.next() {
+                Some(part) => self.add(part?)?,
+                None => break,
+            }
         }
-        let (batch, left) = (self.batch, self.waiting.len());
-        if batch == 1 || left == 0 {
-            return Ok(self.waiting.pop_front());
+        let (batch, left) = (self.batch, self.filling.iter().map(Vec::len).sum::<usize>());
+        if left > 0 && !self.notes.iter().any(|note| note.contains(REPEATED)) {
+            self.note(format!(
+                "the model takes batches of {batch}, so the last {left} of the samples {REPEATED}"
+            ));
         }
-        if left < batch {
-            self.notes.push(format!("the model takes batches of {batch}, so the last {left} of the samples were repeated to fill one"));
-        }
-        let samples = self.waiting.drain(..batch.min(left)).collect_vec();
-        let join = |(position, (name, first)): (usize, &(String, Tensor))| {
-            let tensors = || samples.iter().cycle().take(batch).map(|sample| &sample[position].1);
-            ensure!(
-                tensors().map(Tensor::shape).all_equal(),
-                "the model takes batches of {batch}, so the samples of `{name}` need one size"
-            );
-            let bytes = tensors().map(|tensor| &tensor.bytes()[..]).collect_vec().concat();
-            Ok((
-                name.clone(),
-                Tensor::from_bytes(first.dtype(), [&[batch], &first.shape()[1..]].concat(), bytes)?,
-            ))
-        };
-        samples[0].iter().enumerate().map(join).try_collect().map(Some)
+        Ok(self.filling.pop())
     }
 }
 
@@ -181,8 +220,45 @@ impl Iterator for Samples {
     type Item = Result<Feed>;
 
     fn next(&mut self) -> Option<Result<Feed>> {
-        self.next_feed().or_kind(ErrorKind::BadInput).transpose()
+        Some(self.next_batch().transpose()?.map(|batch| batch.feed))
     }
+}
+
+fn reader(graph: &Graph) -> DataReader {
+    let wanted = graph.inputs.iter().filter_map(|input| {
+        let sizes =
+            |dims: &Vec<Dim>| (0..).zip(dims).map(|(axis, dim)| dim.size().filter(|_| axis > 0)).collect();
+        Some(Wanted::new(&input.name, input.dtype?, input.shape.as_ref().map(sizes)))
+    });
+    let reader =
+        DataReader::new(wanted).with_proto_decoder(|bytes| Ok(truexec_onnx::tensor_from_bytes(bytes)?.1));
+    reader.keeping_types().refusing_constants(graph.initializers.keys().cloned())
+}
+
+fn cannot_use(part: &str) -> String {
+    format!("cannot take samples from {part}")
+}
+
+fn read_part(reader: &DataReader, file: &str) -> Result<Part> {
+    let is_empty = std::fs::metadata(file).is_ok_and(|file| file.is_file() && file.len() == 0);
+    ensure!(!is_empty, "the file is empty");
+    let data = reader.read(file)?;
+    Ok(Part { name: file.into(), arrays: data.tensors, notes: data.notes })
+}
+
+/// One inference of `size` samples, which are repeated if they are fewer.
+fn joined(mut samples: Vec<Sample>, size: usize) -> Result<Batch> {
+    let join = |(position, (name, first)): (usize, &(String, Tensor))| {
+        let tensors = samples.iter().cycle().take(size).map(|sample| &sample.feed[position].1);
+        let bytes = tensors.map(|tensor| &tensor.bytes()[..]).collect_vec().concat();
+        let shape = [&[size], &first.shape()[1..]].concat();
+        anyhow::Ok((name.clone(), Tensor::from_bytes(first.dtype(), shape, bytes)?))
+    };
+    let feed = match size {
+        1 => std::mem::take(&mut samples[0].feed),
+        _ => samples[0].feed.iter().enumerate().map(join).try_collect()?,
+    };
+    Ok(Batch { feed, size, samples: samples.into_iter().map(|sample| sample.id).collect() })
 }
 
 /// `array` with a first axis that counts samples, and then the shape of one sample as the model takes it.

@@ -1,16 +1,18 @@
 //! Two runs side by side: a ratio with its interval, a verdict, and why they differ.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use serde::{Serialize, Serializer};
-use truexec_stats::{Interval, Ratio, Verdict};
+use truexec_stats::{Interval, Level, Ratio, Series, Verdict};
 
+use crate::findings::between::{no_longer_asked, slower_in_eight_bits, widened};
 use crate::findings::{Code, Finding};
 use crate::json::Schema;
 use crate::plan_difference::{self, KernelChange};
 use crate::report::{PrecisionSummary, Report};
 use crate::samples::{Summary, ends};
-use crate::words::{self, percent};
+use crate::sweep::does_same_work;
+use crate::words;
 
 /// The figures of one of the two runs.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -28,6 +30,8 @@ pub struct Side {
     pub batches_per_second: Option<f64>,
     /// The throughput in samples.
     pub samples_per_second: Option<f64>,
+    /// The number of separate runs. The other figures are those of the middle one.
+    pub runs: usize,
     /// The precision asked for, and those executed.
     pub precision: PrecisionSummary,
 }
@@ -58,6 +62,25 @@ pub struct Comparison {
     pub findings: Vec<Finding>,
     /// The kernels that changed, the costliest first.
     pub changes: Vec<KernelChange>,
+    /// How their outputs compare, if both sides are models that were run on the same inputs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub outputs: Option<OutputComparison>,
+}
+
+/// How the new model's outputs relate to the base's.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct OutputComparison {
+    /// The samples that both were run on.
+    pub samples: usize,
+    /// The relative error of the worst output, in the worst sample.
+    pub relative_error: f64,
+    /// The error that was allowed.
+    pub max_error: f64,
+    /// The least top-1 agreement of any output.
+    pub top1_agreement: Option<f64>,
+    /// How they differ, a sentence each. Empty if they agree.
+    pub faults: Vec<String>,
 }
 
 fn serialize_verdict<S: Serializer>(verdict: &Verdict, serializer: S) -> Result<S::Ok, S::Error> {
@@ -68,17 +91,42 @@ impl Comparison {
     /// The change below which two runs are not told apart, unless another is given.
     pub const DEFAULT_THRESHOLD: f64 = 0.02;
 
-    /// Compares two separate runs.
+    /// Compares two separate runs. The interval allows for the noise between runs, which neither of them shows.
     pub fn of_runs(base: &Report, new: &Report, threshold: f64) -> Result<Self> {
-        let (base_side, new_side) = (side(base, "base")?, side(new, "new")?);
-        let ratio = if base.samples == new.samples && base.compute_ms == new.compute_ms {
-            // One run given twice has no sampling error.
+        Self::of_repeated_runs(std::slice::from_ref(base), std::slice::from_ref(new), threshold)
+    }
+
+    /// Compares two sides that were each run once or more. Repeats show the noise between runs.
+    pub fn of_repeated_runs(base: &[Report], new: &[Report], threshold: f64) -> Result<Self> {
+        let (base_levels, new_levels) = (levels(base, "base")?, levels(new, "new")?);
+        let is_same = |(one, other): (&Report, &Report)| {
+            one.samples == other.samples && one.compute_ms == other.compute_ms
+        };
+        let ratio = if base.len() == new.len() && base.iter().zip(new).all(is_same) {
+            // What is given twice has no sampling error.
             let exact = (1.0, Some(Interval { low: 1.0, high: 1.0 }));
             Ratio::of_medians(exact, exact)
         } else {
-            Ratio::of_medians(estimate(base, &base_side.compute_ms), estimate(new, &new_side.compute_ms))
+            Ratio::of_runs(&base_levels, &new_levels).context("a side has no runs")?
         };
-        Self::new(base, new, ratio, threshold, None)
+        let mut comparison = Self::new(middle(base)?, middle(new)?, ratio, threshold, None)?;
+        (comparison.base.runs, comparison.new.runs) = (base.len(), new.len());
+        Ok(comparison)
+    }
+
+    /// Adds how the outputs compare, and a finding if they differ.
+    pub fn set_outputs(&mut self, outputs: OutputComparison) {
+        if !outputs.faults.is_empty() {
+            let finding = Finding::new(
+                Code::OutputsDiffer,
+                "The two models give different results, so one cannot stand in for the other.",
+                format!("On {}: {}.", words::count(outputs.samples, "sample"), outputs.faults.join("; ")),
+                "`truexec verify NEW --reference BASE` shows where. If some difference is expected, say how much with \
+             --max-error.",
+            );
+            self.findings.insert(0, finding);
+        }
+        self.outputs = Some(outputs);
     }
 
     /// Compares two runs that took turns; each round is a `(base, new)` pair of median compute times.
@@ -100,11 +148,14 @@ impl Comparison {
             new: side(new, "new")?,
             warnings: warnings(base, new),
             findings: widened(base, new, &changes)
-                .or_else(|| no_longer_asked(base, new, ratio))
+                .or_else(|| no_longer_asked(base, new))
+                .or_else(|| slower_in_eight_bits(base, new))
+                .or_else(|| slower_in_eight_bits(new, base))
                 .into_iter()
                 .chain(own_findings(base, new, rounds.is_some()))
                 .collect(),
             changes,
+            outputs: None,
         })
     }
 }
@@ -134,13 +185,36 @@ fn side(report: &Report, label: &str) -> Result<Side> {
         compute_ms: compute_ms.with_context(|| format!("the {label} run has no compute time to compare"))?,
         batches_per_second: report.batches_per_second,
         samples_per_second: report.samples_per_second,
+        runs: 1,
         precision: report.precision.clone(),
     })
 }
 
+/// The run with the median time.
+fn middle(runs: &[Report]) -> Result<&Report> {
+    let by_time = runs.iter().sorted_by(|left, right| {
+        left.median_ms().unwrap_or(0.0).total_cmp(&right.median_ms().unwrap_or(0.0))
+    });
+    by_time.into_iter().nth(runs.len() / 2).context("a side has no runs")
+}
+
+fn levels(runs: &[Report], label: &str) -> Result<Vec<Level>> {
+    for (first, other) in runs.iter().tuple_windows() {
+        ensure!(
+            first.batch == other.batch
+                && first.precision.requested == other.precision.requested
+                && does_same_work(first, other),
+            "{} and {} differ in their device, shapes or precision, so they are no repeats of the {label} run",
+            first.name(),
+            other.name()
+        );
+    }
+    runs.iter().map(|run| Ok(level(run, &side(run, label)?.compute_ms))).collect()
+}
+
 /// The median and its interval. A log's trace of averages shows how much the level wandered. Without
 /// even that, the median surely lies between the minimum and the tail.
-fn estimate(report: &Report, compute: &Summary) -> (f64, Option<Interval>) {
+fn level(report: &Report, compute: &Summary) -> Level {
     let from_trace = || {
         let averages = Summary::of(&report.samples.compute_ms).filter(|averages| averages.median > 0.0)?;
         Some(averages.median_interval?.map(|end| end * compute.median / averages.median))
@@ -148,7 +222,9 @@ fn estimate(report: &Report, compute: &Summary) -> (f64, Option<Interval>) {
     let tail = compute.p90.or(compute.p95).or(compute.p99).or(compute.max);
     let bounds = compute.min.zip(tail).filter(|_| report.iterations.is_none_or(|count| count >= 6));
     let interval = compute.median_interval.or_else(from_trace).or(bounds.map(Into::into));
-    (compute.median, interval.map(|[low, high]| Interval { low, high }))
+    let times = Series::new(&report.samples.compute_ms)
+        .filter(|_| report.mix.is_empty() && report.samples.are_requests());
+    Level::new(compute.median, interval.map(|[low, high]| Interval { low, high }), times.as_ref())
 }
 
 fn warnings(base: &Report, new: &Report) -> Vec<String> {
@@ -178,66 +254,4 @@ fn warnings(base: &Report, new: &Report) -> Vec<String> {
         warnings.push(format!("The GPU's clocks differ: {before:.0} against {after:.0} MHz."));
     }
     warnings
-}
-
-/// A finding if the new run does notably more of its arithmetic in wide formats, whatever was asked for.
-fn widened(base: &Report, new: &Report, changes: &[KernelChange]) -> Option<Finding> {
-    let ((before, base_measure), (after, measure)) = (base.precision.executed(), new.precision.executed());
-    if before.is_empty() || after.is_empty() || base_measure != measure {
-        return None;
-    }
-    let growth = |bits: u32| {
-        let [before, after] = [before, after].map(|shares| {
-            shares
-                .iter()
-                .filter(|(precision, _)| precision.bits() > bits)
-                .map(|(_, share)| share)
-                .sum::<f64>()
-        });
-        after - before
-    };
-    let moved = before.keys().map(|precision| growth(precision.bits())).fold(0.0, f64::max);
-    if moved < 0.05 {
-        return None;
-    }
-    let mut evidence =
-        format!("The {measure} were {}, and are {}.", words::shares(before), words::shares(after));
-    let wider = || changes.iter().filter(|change| change.is_wider());
-    let nodes = words::some_of(wider().filter_map(|change| change.nodes.first()), 3);
-    if !nodes.is_empty() {
-        evidence += &format!(" Wider now: {nodes}.");
-    }
-    let reasons = words::some_of(wider().filter_map(|change| change.wider_because.as_ref()).unique(), 3);
-    let requested = |report: &Report| words::requested(report.precision.requested);
-    let advice = if base.precision.requested != new.precision.requested {
-        format!(
-            "The base asked for {} and the new run for {}: set --precision alike.",
-            requested(base),
-            requested(new)
-        )
-    } else if reasons.is_empty() {
-        "Both asked for the same, so the model's own types changed: check its export, or set --precision."
-            .into()
-    } else {
-        format!("Remove the reason: {reasons}.")
-    };
-    let message = format!("{} of the {measure} run in a wider precision than in the base.", percent(moved));
-    Some(Finding::new(Code::PrecisionFallback, message, evidence, advice))
-}
-
-/// Logs seldom show what was executed, but they do show that a slower run lost its precision flag.
-fn no_longer_asked(base: &Report, new: &Report, ratio: Ratio) -> Option<Finding> {
-    let (before, after) = (base.precision.requested?, new.precision.requested);
-    let is_unknown = [base, new].iter().any(|run| run.precision.executed().0.is_empty());
-    (is_unknown && ratio.value > 1.2 && after.unwrap_or_default().bits() > before.bits()).then(|| {
-        Finding::new(
-            Code::PrecisionFallback,
-            format!("The new run has likely lost {before}: the base asked for it, and the new one did not."),
-            format!("The new run takes {} times as long, with {}.", words::figure(ratio.value), words::requested(after)),
-            format!(
-                "Build it with --{before} too. TensorRT 11 has no such flag and takes the types from the model, \
-                 so convert the model first."
-            ),
-        )
-    })
 }

@@ -1,14 +1,16 @@
 //! What any number of saved runs say, each alone and together.
 
+use itertools::Itertools;
 use serde::{Serialize, Serializer};
 
 use crate::compare::Comparison;
+use crate::findings::between::slower_in_eight_bits;
 use crate::findings::{Code, Finding};
 use crate::json::Schema;
 use crate::report::Report;
 use crate::samples::{Samples, Summary};
 use crate::saved::Saved;
-use crate::sweep::Sweep;
+use crate::sweep::{Sweep, is_one_series, is_same_network};
 
 /// The findings of one run or several.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -75,14 +77,38 @@ impl Explanation {
         let findings = match &comparison {
             Some(comparison) => comparison.findings.clone(),
             None => {
-                let of_series = sweep.iter().flat_map(|sweep| &sweep.findings[..sweep.curves.len()]).cloned();
+                let of_precisions = runs.iter().enumerate().filter_map(|(position, narrow)| {
+                    let finding = runs
+                        .iter()
+                        .filter(|wide| is_same_network(wide, narrow))
+                        .find_map(|wide| slower_in_eight_bits(wide, narrow))?;
+                    Some(finding.about(&format!("Run {}", position + 1)))
+                });
                 let of_each = runs.iter().enumerate().flat_map(|(position, run)| {
                     let relevant = run.findings.iter().filter(|finding| finding.code != Code::TooFewSamples);
                     relevant.map(move |finding| finding.about(&format!("Run {}", position + 1)))
                 });
-                of_series.chain(of_each).collect()
+                of_series(&runs).into_iter().chain(of_precisions).chain(of_each).collect()
             }
         };
         Self { findings, comparison, sweep, runs, ..Self::default() }
     }
+}
+
+/// Whether the device is full, for each model that was run at several batch sizes.
+fn of_series(runs: &[Report]) -> Vec<Finding> {
+    let mut all: Vec<Vec<Report>> = Vec::new();
+    for run in runs {
+        match all.iter_mut().find(|series| is_one_series(&series[0], run)) {
+            Some(series) => series.push(run.clone()),
+            None => all.push(vec![run.clone()]),
+        }
+    }
+    let findings = |sweep: Sweep| {
+        let of_curves = sweep.findings[..sweep.curves.len()].iter();
+        of_curves
+            .map(|finding| if all.len() > 1 { finding.about(&sweep.model) } else { finding.clone() })
+            .collect_vec()
+    };
+    all.iter().filter_map(|series| Sweep::of_runs(series)).flat_map(findings).collect()
 }

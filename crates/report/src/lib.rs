@@ -34,12 +34,12 @@ mod text;
 mod trtexec;
 mod words;
 
-pub use compare::{Comparison, Side};
+pub use compare::{Comparison, OutputComparison, Side};
 pub use explain::Explanation;
 pub use findings::{Code, Finding};
 pub use json::to_json;
 pub use load::{Arrivals, Load};
-pub use mix::MixedShape;
+pub use mix::{Compilations, MixedShape, Padding};
 
 pub use plan_difference::KernelChange;
 pub use profile::{Bound, KernelTime, Profile};

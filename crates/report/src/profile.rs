@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::findings::slow_kernels;
 use crate::samples::Summary;
 use truexec_summary::{KernelSummary, PlanSummary, Roofline};
 
@@ -17,7 +18,7 @@ pub enum Bound {
 }
 
 /// The shortest time that a kernel could take. Unknown for a GEMM whose peak was not measured.
-fn min_ms(roofline: &Roofline, kernel: &KernelSummary) -> Option<(f64, Bound)> {
+pub(crate) fn min_ms(roofline: &Roofline, kernel: &KernelSummary) -> Option<(f64, Bound)> {
     let memory = 1e3 * kernel.bytes as f64 / roofline.bytes_per_second;
     let compute = match kernel.kind.is_heavy() {
         true => 1e3 * kernel.flops as f64 / roofline.flops_per_second.get(&kernel.precision)?,
@@ -79,10 +80,16 @@ impl Profile {
         Self { kernels, roofline, passes: Some(passes.len()), ..Self::default() }
     }
 
+    /// Whether `plan` would have a `slow-kernel` finding on a device with these limits.
+    #[doc(hidden)]
+    pub fn has_slow_kernels(&self, plan: &PlanSummary, roofline: &Roofline) -> bool {
+        !slow_kernels(plan, self, roofline).is_empty()
+    }
+
     pub(crate) fn analyze(&mut self, plan: &PlanSummary, compute_ms: Option<f64>) {
         for (time, kernel) in self.kernels.iter_mut().zip(&plan.kernels) {
             let limit = self.roofline.as_ref().and_then(|roofline| min_ms(roofline, kernel));
-            let limit = limit.filter(|_| time.ms > 0.0);
+            let limit = limit.filter(|_| time.ms > 0.0 && !kernel.is_host_segment());
             time.name.clone_from(&kernel.name);
             time.roofline_share = limit.map(|(min_ms, _)| min_ms / time.ms);
             time.bound = limit.map(|(_, bound)| bound);

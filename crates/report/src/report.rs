@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::findings::{self, Finding};
 use crate::json::Schema;
 use crate::load::Load;
-use crate::mix::{self, MixedShape};
+use crate::mix::{self, Compilations, MixedShape, Padding};
 use crate::profile::{KernelTime, Profile};
 use crate::samples::{Samples, Summary};
 use crate::telemetry::Telemetry;
@@ -26,6 +26,12 @@ pub struct Report {
     pub producer: String,
     /// The name of the model or engine file.
     pub model: String,
+    /// Its whole path, as a log's command gave it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model_path: Option<String>,
+    /// Whether the figures are those of a log's summary. They stand, whatever the samples would give.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_from_summary: bool,
     /// The file that it was read back from.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
@@ -70,6 +76,12 @@ pub struct Report {
     /// The shapes that the requests took in rotation, if there were several.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub mix: Vec<MixedShape>,
+    /// The requests that waited for a compiler, if any did.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compilations: Option<Compilations>,
+    /// How much of the work is on padding, if any is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub padding: Option<Padding>,
     /// Why the run ended.
     pub stop: Option<Stop>,
     /// The costs paid once, which no other figure includes.
@@ -84,6 +96,9 @@ pub struct Report {
     pub plan: Option<PlanSummary>,
     /// Each kernel's time.
     pub profile: Option<Profile>,
+    /// Without a `profile`: the same from a few inferences, which is taken only for the findings' sake.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub quick_profile: Option<Profile>,
     /// The GPU's state beside the samples.
     pub telemetry: Option<Telemetry>,
     /// The compute times of the warm-up.
@@ -111,6 +126,9 @@ pub struct PrecisionSummary {
     /// From trtexec's log: its first warnings that work runs wider than was asked.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub builder_warnings: Vec<String>,
+    /// From trtexec's log: the narrow types that its flags name, the narrowest first. They have no effect on a loaded engine.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub flags: Vec<Precision>,
 }
 
 impl PrecisionSummary {
@@ -214,6 +232,9 @@ impl Report {
         for (summary, column) in columns.into_iter().filter(|(_, column)| !column.is_empty()) {
             let of_column = Summary::of(column);
             match summary {
+                Some(logged) if self.is_from_summary && self.samples.averaged_over.is_none() => {
+                    *logged = logged.completed_by(of_column.unwrap_or_default());
+                }
                 _ if self.samples.averaged_over.is_none() => *summary = of_column,
                 None => *summary = of_column.map(|averages| Summary::of_median(averages.median)),
                 Some(_) => {}
@@ -226,10 +247,16 @@ impl Report {
 
     fn sum_up_plan(&mut self) {
         let compute_ms = self.median_ms();
-        let Some(plan) = &self.plan else { return };
-        if let Some(profile) = &mut self.profile {
-            profile.analyze(plan, compute_ms);
+        let profiled_shape =
+            self.mix.iter().find_map(|shape| Some((shape.plan.as_ref()?, shape.compute_ms.as_ref())));
+        let of_shape = profiled_shape.map(|(plan, compute)| (plan, compute.map(|compute| compute.median)));
+        if let Some((plan, compute_ms)) = self.plan.as_ref().map(|plan| (plan, compute_ms)).or(of_shape) {
+            self.profile
+                .iter_mut()
+                .chain(&mut self.quick_profile)
+                .for_each(|profile| profile.analyze(plan, compute_ms));
         }
+        let Some(plan) = &self.plan else { return };
         if plan.is_complete() {
             (self.device, self.batch) = (plan.device.clone(), Some(plan.batch.max(1)));
             self.precision.requested = plan.requested;
@@ -239,7 +266,7 @@ impl Report {
             let heavy = plan.kernels.iter().filter(|kernel| kernel.kind.is_heavy());
             self.precision.layers_share = shares(heavy.map(|kernel| (kernel.precision, 1.0)));
         }
-        let heavy = self.timed_kernels().filter(|(kernel, _)| kernel.kind.is_heavy());
+        let heavy = self.timed_kernels().filter(|(kernel, _)| kernel.has_gemms());
         self.precision.time_share = shares(heavy.map(|(kernel, time)| (kernel.precision, time.ms)));
     }
 
@@ -248,7 +275,8 @@ impl Report {
         if let Some(seconds) =
             self.wall_seconds.filter(|&seconds| seconds > 0.0 && self.samples.are_requests())
         {
-            self.batches_per_second = Some(self.samples.len() as f64 / seconds);
+            let logged = self.batches_per_second.filter(|_| self.is_from_summary);
+            self.batches_per_second = logged.or(Some(self.samples.len() as f64 / seconds));
         }
         if let Some((batches, batch)) = self.batches_per_second.zip(self.batch) {
             self.samples_per_second = Some(batches * batch as f64);
@@ -280,9 +308,19 @@ impl Report {
         self.compute_ms.as_ref().map(|compute| compute.median)
     }
 
+    /// The plan that a profile would be of: the run's, or that of one of its shapes.
+    pub(crate) fn profiled_plan(&self) -> Option<&PlanSummary> {
+        self.plan.as_ref().or_else(|| self.mix.iter().find_map(|shape| shape.plan.as_ref()))
+    }
+
+    /// The profile that was asked for, or else the quick one, with its plan.
+    pub(crate) fn any_profile(&self) -> Option<(&PlanSummary, &Profile)> {
+        self.profiled_plan().zip(self.profile.as_ref().or(self.quick_profile.as_ref()))
+    }
+
     /// The plan's kernels with their times; empty without a profile.
     pub(crate) fn timed_kernels(&self) -> impl Iterator<Item = (&KernelSummary, &KernelTime)> {
-        let kernels = self.plan.iter().flat_map(|plan| &plan.kernels);
+        let kernels = self.profiled_plan().into_iter().flat_map(|plan| &plan.kernels);
         kernels.zip(self.profile.iter().flat_map(|profile| &profile.kernels))
     }
 

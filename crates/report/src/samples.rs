@@ -13,6 +13,8 @@ pub struct Sample {
     pub end_ms: f64,
     /// The execution context that ran it, counted from 0.
     pub stream: usize,
+    /// The position of its shapes in [`Report::mix`](crate::Report::mix).
+    pub place: usize,
     /// How long it waited between its arrival and being served.
     pub queue_ms: f64,
     /// The host's time to submit it.
@@ -40,6 +42,8 @@ pub struct Samples {
     pub start_ms: Vec<f64>,
     pub end_ms: Vec<f64>,
     pub stream: Vec<usize>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub place: Vec<usize>,
     pub queue_ms: Vec<f64>,
     pub enqueue_ms: Vec<f64>,
     pub copy_in_ms: Vec<f64>,
@@ -59,6 +63,11 @@ impl Samples {
         self.start_ms.push(sample.start_ms);
         self.end_ms.push(sample.end_ms);
         self.stream.push(sample.stream);
+        // Most runs have one shape, and no such column.
+        if sample.place > 0 || !self.place.is_empty() {
+            self.place.resize(self.len(), 0);
+            self.place.push(sample.place);
+        }
         self.queue_ms.push(sample.queue_ms);
         self.enqueue_ms.push(sample.enqueue_ms);
         self.copy_in_ms.push(sample.copy_in_ms);
@@ -75,6 +84,7 @@ impl Samples {
                 start_ms: at(&self.start_ms),
                 end_ms: at(&self.end_ms),
                 stream: self.stream.get(position).copied().unwrap_or(0),
+                place: self.place.get(position).copied().unwrap_or(0),
                 queue_ms: at(&self.queue_ms),
                 enqueue_ms: at(&self.enqueue_ms),
                 copy_in_ms: at(&self.copy_in_ms),
@@ -163,6 +173,22 @@ impl Summary {
     /// A column of which only the median is known.
     pub fn of_median(median: f64) -> Self {
         Self { median, ..Self::default() }
+    }
+
+    /// These figures, and those of `other` where they have none.
+    pub(crate) fn completed_by(&self, other: Self) -> Self {
+        Self {
+            median: self.median,
+            median_interval: self.median_interval.or(other.median_interval),
+            mean: self.mean.or(other.mean),
+            min: self.min.or(other.min),
+            max: self.max.or(other.max),
+            p90: self.p90.or(other.p90),
+            p95: self.p95.or(other.p95),
+            p99: self.p99.or(other.p99),
+            p99_interval: self.p99_interval.or(other.p99_interval),
+            p99_9: self.p99_9.or(other.p99_9),
+        }
     }
 
     /// Sums up times in the order measured; `None` if there are none.

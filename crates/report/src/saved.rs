@@ -14,7 +14,7 @@ use crate::json::SCHEMA;
 use crate::report::Report;
 use crate::sweep::Sweep;
 use crate::text;
-use crate::trtexec::{self, Export};
+use crate::trtexec::{self, Content, Export, Piece};
 
 const REMEDY: &str =
     "give a report from `truexec bench MODEL --json FILE`, or trtexec's log or --exportTimes file";
@@ -23,42 +23,64 @@ const REMEDY: &str =
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Saved {
-    /// The runs, in the order read. An export of trtexec's that completes the run before it is part of that run.
+    /// The runs, in the order read. An export of trtexec's is part of the run that it belongs to.
     pub runs: Vec<Report>,
     /// What `sweep` wrote.
     pub sweeps: Vec<Sweep>,
     /// What was passed over, and why: a log's runs that have no times, and a folder's other files.
     pub skipped: Vec<String>,
+    pieces: Vec<Piece>,
 }
 
 impl Saved {
     /// Reads files, and the files in folders.
     pub fn read(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<Self> {
         let mut saved = Self::default();
-        paths.into_iter().try_for_each(|path| saved.add_path(path.as_ref()))?;
+        saved.add_paths(paths)?;
         Ok(saved)
     }
 
     /// Adds a file, or the files in a folder.
     pub fn add_path(&mut self, path: &Path) -> Result<()> {
+        self.add_paths([path])
+    }
+
+    /// Adds files, and the files in folders.
+    pub fn add_paths(&mut self, paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Result<()> {
+        let outcome = paths.into_iter().try_for_each(|path| self.read_path(path.as_ref()));
+        self.runs = trtexec::join(&self.pieces);
+        outcome
+    }
+
+    fn read_path(&mut self, path: &Path) -> Result<()> {
         let name = path.display().to_string();
         if !path.is_dir() {
-            return self.add(&name, File::open(path).with_context(|| format!("cannot open {name}"))?);
+            return self.read_source(&name, File::open(path).with_context(|| format!("cannot open {name}"))?);
         }
         let entries = path.read_dir().and_then(|entries| entries.map_ok(|entry| entry.path()).try_collect());
         let files: Vec<PathBuf> = entries.with_context(|| format!("cannot list {name}"))?;
-        let known = self.runs.len() + self.sweeps.len();
+        let (pieces, sweeps) = (self.pieces.len(), self.sweeps.len());
         for file in files.iter().filter(|file| file.is_file()).sorted() {
-            if let Err(error) = self.add_path(file) {
+            if let Err(error) = self.read_path(file) {
                 self.skipped.push(format!("{error:#}"));
             }
         }
-        ensure!(self.runs.len() + self.sweeps.len() > known, "no file in {name} holds a run; {REMEDY}");
+        self.pieces[pieces..].iter_mut().for_each(|piece| piece.is_named = false);
+        ensure!(
+            self.pieces.len() > pieces || self.sweeps.len() > sweeps,
+            "no file in {name} holds a run; {REMEDY}"
+        );
         Ok(())
     }
 
     /// Adds what `source` holds. A log is read in constant memory.
     pub fn add(&mut self, name: &str, source: impl Read) -> Result<()> {
+        self.read_source(name, source)?;
+        self.runs = trtexec::join(&self.pieces);
+        Ok(())
+    }
+
+    fn read_source(&mut self, name: &str, source: impl Read) -> Result<()> {
         self.add_text(name, source).with_context(|| format!("cannot read a run from {name}"))
     }
 
@@ -99,7 +121,7 @@ impl Saved {
         let has_several = outcomes.len() > 1;
         for (number, outcome) in (1..).zip(outcomes) {
             match outcome {
-                Ok(run) => self.push(name, has_several.then_some(number), run),
+                Ok(run) => self.push(name, has_several.then_some(number), Content::Log(run.into())),
                 Err(reason) => self.skipped.push(format!("{name}, run {number} has no times: {reason}")),
             }
         }
@@ -114,11 +136,7 @@ impl Saved {
         };
         restore_integers(&mut document);
         if let Some(export) = Export::parse(&document)? {
-            let is_ours = |run: &Report| run.plan.as_ref().is_some_and(|plan| plan.is_complete());
-            match self.runs.last_mut().filter(|run| !is_ours(run) && export.completes(run)) {
-                Some(run) => export.add_to(run),
-                None => self.push(name, None, export.into_run()),
-            }
+            self.push(name, None, Content::Export(export));
             return Ok(());
         }
         match document["schema"].as_u64() {
@@ -136,14 +154,13 @@ impl Saved {
             let mut run: Report = parse(&document, text)?;
             validate(&run)?;
             run.analyze();
-            self.push(name, None, run);
+            self.push(name, None, Content::Report(run.into()));
         }
         Ok(())
     }
 
-    fn push(&mut self, source: &str, number: Option<usize>, mut run: Report) {
-        (run.source, run.source_run) = (Some(source.into()), number);
-        self.runs.push(run);
+    fn push(&mut self, source: &str, number: Option<usize>, content: Content) {
+        self.pieces.push(Piece { source: source.into(), number, is_named: true, content });
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
-use truexec_stats::Line;
+use truexec_stats::{Line, Series};
 
 use crate::findings::{Code, Finding};
 use crate::json::Schema;
@@ -60,6 +60,9 @@ pub struct Point {
     pub compute_ms: Option<f64>,
     /// The median latency, or the compute time where only that is known.
     pub latency_ms: Option<f64>,
+    /// The latency at the sweep's percentile. A run that is too short to have one gives its max.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tail_latency_ms: Option<f64>,
     /// The throughput in samples.
     pub samples_per_second: Option<f64>,
     /// Why it did not run, such as a lack of memory.
@@ -75,12 +78,15 @@ impl Point {
         Self { batch, setting, failure, report: outcome.ok(), ..Self::default() }
     }
 
-    fn analyze(&mut self) {
+    fn analyze(&mut self, percentile: Option<f64>) {
         let Some(report) = &mut self.report else { return };
         report.analyze();
         self.compute_ms = report.median_ms();
         self.latency_ms = report.latency_ms.as_ref().map(|latency| latency.median).or(self.compute_ms);
         self.samples_per_second = report.samples_per_second;
+        let latencies = Series::new(&report.samples.latency_ms).zip(percentile);
+        self.tail_latency_ms =
+            latencies.map(|(series, percent)| series.percentile(percent / 1e2).unwrap_or(series.max()));
     }
 }
 
@@ -112,10 +118,15 @@ pub struct Sweep {
     schema: Schema,
     /// The name of the model file.
     pub model: String,
-    /// The median latency that the best point may not exceed.
+    /// The latency that the best point may not exceed.
     pub latency_limit_ms: Option<f64>,
+    /// The percentile that the limit is on, such as 99. `None` is the median.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub latency_percentile: Option<f64>,
     /// The position in `points` of the highest throughput within the limit.
     pub best: Option<usize>,
+    /// The same for each shape, such as a sequence length, that has a point within the limit.
+    pub best_by_shape: Vec<usize>,
     /// A curve for each setting that ran at two batch sizes or more.
     pub curves: Vec<Curve>,
     /// Whether the device is full, one for each curve; then what else bears on the figures.
@@ -138,9 +149,13 @@ impl Sweep {
     pub fn of_runs(reports: &[Report]) -> Option<Self> {
         let first = reports.first()?;
         let point = |report: &Report| {
-            let setting = Setting::new(report.precision.requested, report.load.streams, "");
+            let setting = Setting::new(
+                report.precision.requested.or(report.precision.flags.first().copied()),
+                report.load.streams,
+                "",
+            );
             Some(Point::new(
-                report.batch.filter(|_| does_same_work(first, report))?,
+                report.batch.filter(|_| is_one_series(first, report))?,
                 setting,
                 Ok(report.clone()),
             ))
@@ -149,15 +164,34 @@ impl Sweep {
         (!sweep.curves.is_empty()).then_some(sweep)
     }
 
-    pub(crate) fn analyze(&mut self) {
-        self.points.iter_mut().for_each(Point::analyze);
+    /// The same sweep, with its limit on this percentile of the latency, such as 99.
+    pub fn with_latency_percentile(mut self, percentile: Option<f64>) -> Self {
+        self.latency_percentile = percentile;
+        self.analyze();
+        self
+    }
+
+    pub(crate) fn shapes(&self) -> impl Iterator<Item = &str> {
+        self.points.iter().map(|point| point.setting.shape.as_str()).unique()
+    }
+
+    /// The position of the highest throughput within the limit, among the points that are `wanted`.
+    fn best_among(&self, wanted: impl Fn(&Point) -> bool) -> Option<usize> {
         let is_allowed = |point: &Point| {
-            self.latency_limit_ms.is_none_or(|limit| point.latency_ms.is_some_and(|latency| latency <= limit))
+            let latency = point.tail_latency_ms.or(point.latency_ms);
+            self.latency_limit_ms.is_none_or(|limit| latency.is_some_and(|latency| latency <= limit))
         };
         let rates = (self.points.iter().enumerate()).filter_map(|(position, point)| {
-            Some((position, point.samples_per_second.filter(|_| is_allowed(point))?))
+            Some((position, point.samples_per_second.filter(|_| wanted(point) && is_allowed(point))?))
         });
-        self.best = rates.max_by(|left, right| left.1.total_cmp(&right.1)).map(|(position, _)| position);
+        rates.max_by(|left, right| left.1.total_cmp(&right.1)).map(|(position, _)| position)
+    }
+
+    pub(crate) fn analyze(&mut self) {
+        self.points.iter_mut().for_each(|point| point.analyze(self.latency_percentile));
+        self.best = self.best_among(|_| true);
+        self.best_by_shape =
+            self.shapes().filter_map(|shape| self.best_among(|point| point.setting.shape == shape)).collect();
 
         let (curves, mut findings): (Vec<_>, Vec<_>) =
             self.settings().filter_map(|setting| fit(setting, &self.measured(setting))).unzip();
@@ -192,24 +226,49 @@ impl Sweep {
     }
 }
 
-/// Whether two runs do the same for each sample, on the same device.
-fn does_same_work(first: &Report, second: &Report) -> bool {
+/// Whether two runs take the same for each sample, on the same device.
+pub(crate) fn does_same_work(first: &Report, second: &Report) -> bool {
     let sample_shapes = |report: &Report| {
         let inputs = report.plan.iter().flat_map(|plan| &plan.inputs);
         inputs
             .map(|input| (input.name.clone(), input.shape.iter().skip(1).copied().collect_vec()))
             .collect_vec()
     };
+    first.device.name == second.device.name && sample_shapes(first) == sample_shapes(second)
+}
+
+/// Whether two runs are of one network, as far as their FLOPs or else their files' paths tell.
+///
+/// A network often has a file for each batch and precision: `net_b1.fp16.trt`, `net_b8.int8.trt`.
+pub(crate) fn is_same_network(first: &Report, second: &Report) -> bool {
     let flops = |report: &Report| {
         Some(report.plan.as_ref().filter(|plan| plan.is_complete())?.flops() as f64 / report.batch? as f64)
     };
-    // A log has no FLOPs. Its models are often exported one for each batch: `net_b1.onnx`, `net_b8.onnx`.
-    let family = |report: &Report| report.model.replace(|character: char| character.is_ascii_digit(), "");
-    let is_same_model = match flops(first).zip(flops(second)) {
-        Some((first, second)) => (first - second).abs() <= 0.05 * first,
-        None => family(first) == family(second),
+    if let Some((first, second)) = flops(first).zip(flops(second)) {
+        return (first - second).abs() <= 0.05 * first;
+    }
+    let words = |report: &Report| {
+        let path = report.model_path.as_ref().unwrap_or(&report.model).to_lowercase();
+        let path = Precision::ALL.iter().fold(path, |path, precision| path.replace(precision.name(), ""));
+        let runs = path.chars().chunk_by(char::is_ascii_digit);
+        let words = runs
+            .into_iter()
+            .map(|(_, run)| run.filter(|letter| letter.is_alphanumeric()).collect::<String>());
+        words.filter(|word| !word.is_empty()).collect_vec()
     };
-    is_same_model && first.device.name == second.device.name && sample_shapes(first) == sample_shapes(second)
+    let (ours, theirs) = (words(first), words(second));
+    let are_batches = |one: &str, other: &str| {
+        first.batch.is_some() && (one.parse().ok(), other.parse().ok()) == (first.batch, second.batch)
+    };
+    ours.len() == theirs.len()
+        && ours.iter().zip(&theirs).all(|(one, other)| one == other || are_batches(one, other))
+}
+
+/// Whether two runs may be points of one sweep.
+pub(crate) fn is_one_series(first: &Report, second: &Report) -> bool {
+    first.batch.is_some() == second.batch.is_some()
+        && does_same_work(first, second)
+        && is_same_network(first, second)
 }
 
 /// One setting's curve, and whether the device is full at its end.
@@ -245,7 +304,8 @@ fn fit(setting: &Setting, points: &[&Point]) -> Option<(Curve, Finding)> {
         Some(knee) => Finding::new(
             Code::Saturated,
             format!(
-                "The device is full from batch {knee} on ({setting}): the time grows in step with the batch."
+                "The device is full {} ({setting}): the time grows in step with the batch.",
+                onset(knee, &times, line)
             ),
             evidence,
             "A larger batch adds latency and little throughput; only less work helps, such as a narrower \
@@ -267,4 +327,20 @@ fn fit(setting: &Setting, points: &[&Point]) -> Option<(Curve, Finding)> {
         next_gain,
     };
     Some((curve, finding))
+}
+
+/// From which batch on a device is full. Across a wide gap between two runs, only the fit can say.
+fn onset(knee: usize, times: &[(f64, f64)], line: Line) -> String {
+    let before = times.iter().map(|&(batch, _)| batch).rfind(|&batch| batch < knee as f64);
+    let Some((before, &(last_batch, last_ms))) =
+        before.filter(|batch| 2.0 * batch < knee as f64).zip(times.last())
+    else {
+        return format!("from batch {knee} on");
+    };
+    let rate = KNEE_SHARE * last_batch / last_ms;
+    let fitted =
+        (rate * line.intercept / (1.0 - rate * line.slope)).ceil().max(before + 1.0).min(knee as f64);
+    format!(
+        "at batch {knee}, and by the fit from about {fitted}, though nothing between {before} and {knee} was run"
+    )
 }

@@ -19,12 +19,14 @@
 
 mod compare;
 mod fit;
+mod runs;
 mod series;
 mod shape;
 mod stopping;
 
 pub use compare::{Ratio, Verdict};
 pub use fit::Line;
+pub use runs::Level;
 pub use series::{Interval, Series, median, samples_needed};
 pub use shape::{Drift, Modes, period};
 pub use stopping::{Progress, StoppingRule, warm_up_length};

@@ -80,6 +80,18 @@ impl KernelSummary {
         Self { name: name.into(), kind, precision, ..Self::default() }
     }
 
+    /// Whether it stands for nodes that the host interprets, since their shapes depend on the data.
+    #[doc(hidden)]
+    pub fn is_host_segment(&self) -> bool {
+        self.tactic == "host"
+    }
+
+    /// Whether it does any of the work that a precision applies to.
+    #[doc(hidden)]
+    pub fn has_gemms(&self) -> bool {
+        self.kind.is_heavy() || self.is_host_segment() && self.flops > 0
+    }
+
     /// How a sentence refers to it: by its ONNX nodes, which the user knows, if it has any.
     #[doc(hidden)]
     pub fn label(&self) -> String {
@@ -155,8 +167,8 @@ impl PlanSummary {
     /// The kernels that a requested precision applies to: the GEMMs, or all the kernels of a
     /// plan that has none. Element-wise arithmetic is FP32 in every mode, so it says nothing.
     pub fn arithmetic_kernels(&self) -> impl Iterator<Item = &KernelSummary> {
-        let has_heavy = self.kernels.iter().any(|kernel| kernel.kind.is_heavy());
-        self.kernels.iter().filter(move |kernel| kernel.kind.is_heavy() || !has_heavy)
+        let has_gemms = self.kernels.iter().any(KernelSummary::has_gemms);
+        self.kernels.iter().filter(move |kernel| kernel.has_gemms() || !has_gemms)
     }
 
     /// The share of the [arithmetic kernels'](Self::arithmetic_kernels) FLOPs in each executed precision.

@@ -42,7 +42,7 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
         arguments.mix.is_empty() || EngineFile::is_engine(model),
         "--mix needs an engine for a range of shapes; make one with `truexec build --min-shapes ... --max-shapes ...`"
     );
-    let mut bench = arguments.run.open(model, &arguments.build)?;
+    let mut bench = arguments.run.open(model, &arguments.build)?.bench;
     let options = arguments.run.options();
 
     let may_run = arguments.allow_non_finite || bench.facts().checks.iter().all(|check| check.passed);

@@ -36,11 +36,10 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
 /// Reads the files, and says what in them was passed over.
 pub fn read(files: &[&Path]) -> Result<Saved> {
     let mut saved = Saved::default();
-    for &file in files {
-        if file == "-" {
-            saved.add("standard input", std::io::stdin().lock())?
-        } else {
-            saved.add_path(file)?
+    for stretch in files.chunk_by(|&file, &next| file != "-" && next != "-") {
+        match stretch {
+            [only] if *only == "-" => saved.add("standard input", std::io::stdin().lock())?,
+            paths => saved.add_paths(paths)?,
         }
     }
     saved.skipped.iter().for_each(note);

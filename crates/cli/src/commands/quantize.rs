@@ -1,57 +1,97 @@
 //! `truexec quantize`: a float model becomes a standard Q/DQ model.
 
 use crate::Status;
-use crate::console::{MAX_NAMED, WrongUsage, note, print_lines};
+use crate::console::{MAX_NAMED, WrongUsage, note, print_lines, relay};
+use crate::data::DataArgs;
+use crate::gates::GateArgs;
 use crate::open::{DeviceArgs, ShapeArgs};
 use crate::results::{check_output, check_targets, sources};
 use crate::rewriting::RewriteArgs;
 use crate::scales::ScaleArgs;
-use anyhow::{Context, Result};
+use crate::search;
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use itertools::Itertools;
 use std::path::PathBuf;
-use truexec_build::{Calibrated, Options, Sources, calibrate, coverage, format_of};
-use truexec_engine::Precision;
-use truexec_quant::Layer;
+use truexec_build::{
+    Calibrated, Mix, Options, PrecisionChoice, Sources, best_mix, calibrate, coverage, format_of,
+};
+use truexec_engine::{Device, Model, Precision};
+use truexec_quant::{Format, Layer};
 use truexec_report::some_of;
 
 #[derive(Args)]
 pub struct Arguments {
     #[command(flatten)]
     files: RewriteArgs,
-    /// int8 or fp8
+    /// int8, fp8, or best: as many layers in 8 bits as the gates allow
     #[arg(long, default_value = "int8")]
-    precision: Precision,
+    precision: PrecisionChoice,
     #[command(flatten)]
     device: DeviceArgs,
     #[command(flatten)]
     sizes: ShapeArgs,
     #[command(flatten)]
     scales: ScaleArgs,
+    #[command(flatten)]
+    data: DataArgs,
+    #[command(flatten)]
+    gates: GateArgs,
     /// Also write the ranges as TensorRT's calibration cache
     #[arg(long, value_name = "FILE", requires = "calib")]
     save_cache: Option<PathBuf>,
 }
 
-pub fn run(arguments: &Arguments) -> Result<Status> {
-    let format = format_of(arguments.precision).with_context(|| {
+impl Arguments {
+    fn options(&self) -> Result<Options> {
+        let mut asked = Options::default();
+        (asked.engine, asked.max_error, asked.gates) =
+            (self.sizes.options()?, self.gates.max_error, self.gates.gates()?);
+        self.scales.set_in(&mut asked);
+        self.data.check_used(&[self.scales.calib.as_deref()])?;
+        if let PrecisionChoice::Fixed(precision) = self.precision {
+            asked.quantization.format = format(precision)?;
+            let unused =
+                "the gates are for --precision best; `truexec verify` applies them to a finished model";
+            ensure!(!self.gates.are_given(), WrongUsage(unused.into()));
+        } else {
+            asked.searches_precision = true;
+            ensure!(
+                self.save_cache.is_none(),
+                WrongUsage("a cache cannot hold a mix; leave --save-cache out".into())
+            );
+        }
+        asked.check().map_err(WrongUsage::of)?;
+        Ok(asked)
+    }
+}
+
+fn format(precision: Precision) -> Result<Format> {
+    format_of(precision).with_context(|| {
         WrongUsage(format!(
-            "quantize writes int8 or fp8; {0} needs only `truexec build --precision {0}`",
-            arguments.precision
+            "quantize writes int8 or fp8; {precision} needs only `truexec build --precision {precision}`"
         ))
-    })?;
+    })
+}
+
+pub fn run(arguments: &Arguments) -> Result<Status> {
+    let mut asked = arguments.options()?;
     let model = arguments.files.load()?;
     let targets = [&arguments.files.output].into_iter().chain(&arguments.save_cache);
     check_targets(
         targets.map(PathBuf::as_path),
-        &sources(&[&arguments.files.model], &[&arguments.scales.calib]).and(&arguments.files.functions.files),
+        &sources(&[&arguments.files.model], &[&arguments.scales.calib])
+            .and(&arguments.files.functions.files)
+            .and(&arguments.data.files())
+            .and(arguments.gates.labels.as_slice()),
     )?;
     arguments.save_cache.iter().try_for_each(|path| check_output(path, &Sources::default()))?;
-    let mut asked = Options::default();
-    (asked.engine, asked.quantization.format) = (arguments.sizes.options()?, format);
-    arguments.scales.set_in(&mut asked);
-    asked.check().map_err(WrongUsage::of)?;
-    let Calibrated { calibration, origin, notes } = calibrate(&model, &arguments.device.open()?, &asked)?;
+    arguments.data.decode_calib(&mut asked)?;
+    let device = arguments.device.open()?;
+    if asked.searches_precision {
+        return write_best(arguments, &model, &device, &asked);
+    }
+    let Calibrated { calibration, origin, notes } = calibrate(&model, &device, &asked)?;
     notes.iter().for_each(note);
     let options = asked.quantization;
     let quantized = calibration.quantize(&options)?;
@@ -63,8 +103,9 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
 
     let mut lines = vec![
         format!(
-            "Wrote {} in {format}, at opset {}",
+            "Wrote {} in {}, at opset {}",
             arguments.files.output.display(),
+            options.format,
             quantized.model.opset()
         ),
         format!("  scales     from {origin}"),
@@ -79,6 +120,38 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     }
     lines.extend(left_in_float(&quantized.layers));
     print_lines(lines)?;
+    Ok(Status::Done)
+}
+
+fn write_best(arguments: &Arguments, model: &Model, device: &Device, asked: &Options) -> Result<Status> {
+    let (mut notes, output) = (Vec::new(), &arguments.files.output);
+    let mix = best_mix(model, device, asked, &mut notes)?;
+    notes.iter().for_each(relay);
+    let Some(Mix { quantized, candidate, held_out }) = mix else {
+        note("no mix with 8 bits meets the gates, so nothing was written; loosen them, or build in fp16");
+        return Ok(Status::CheckFailed);
+    };
+    quantized.notes.iter().for_each(note);
+    quantized.model.save(output)?;
+    let lines = [
+        format!(
+            "Wrote {} in {}, at opset {}",
+            output.display(),
+            candidate.precision,
+            quantized.model.opset()
+        ),
+        format!("  quantized  {}", coverage(&quantized)),
+        format!(
+            "  error      {:.5} on {held_out} held-out inferences{}",
+            candidate.error,
+            search::gates(&candidate)
+        ),
+    ];
+    let (spared, others): (Vec<_>, Vec<_>) =
+        quantized.layers.into_iter().partition(|layer| candidate.float_layers.contains(&layer.name));
+    let names = candidate.float_layers.iter().map(|name| format!("`{name}`")).join(", ");
+    let spared = (!spared.is_empty()).then(|| format!("  in float   {names}: the most sensitive"));
+    print_lines(lines.into_iter().chain(spared).chain(left_in_float(&others)))?;
     Ok(Status::Done)
 }
 

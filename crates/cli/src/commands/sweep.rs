@@ -2,6 +2,7 @@
 
 use crate::Status;
 use crate::console::{WrongUsage, note, relay};
+use crate::data::DataArgs;
 use crate::measure::{LoadArgs, at_least_one, catch_ctrl_c, file_name};
 use crate::open::{DeviceArgs, FunctionArgs};
 use crate::results::{ResultArgs, sources};
@@ -12,6 +13,7 @@ use std::path::PathBuf;
 use truexec_bench::{Grid, sweep_adapted};
 use truexec_build::{Options, parse_bytes, parse_positive, prepare};
 use truexec_engine::{BuildOptions, EngineFile, Model, Precision, Shapes};
+use truexec_quant::DataSet;
 use truexec_report::Point;
 
 #[derive(Args)]
@@ -28,15 +30,21 @@ pub struct Arguments {
     /// The numbers of execution contexts that run side by side
     #[arg(long, value_name = "N,...", value_delimiter = ',', default_value = "1", value_parser = at_least_one())]
     streams: Vec<usize>,
-    /// The sizes of a named dimension, such as sequence=128,384. It may be repeated
+    /// The sizes of a named dimension, such as sequence=128,384, or of tied ones: height=width=224,448. It may be repeated
     #[arg(long = "dim", value_name = "NAME=SIZE,...", value_delimiter = ',')]
     dims: Vec<String>,
     /// The shapes of inputs, in which the swept axes are replaced
     #[arg(long)]
     shapes: Option<Shapes>,
-    /// Choose the best setting among those whose median latency is within this
+    /// A data set that each point replays, in batches of its size [default: generated inputs]
+    #[arg(long, value_name = "DATA")]
+    inputs: Option<String>,
+    /// Choose the best setting of each shape among those whose latency is within this
     #[arg(long, value_name = "MS", value_parser = parse_positive)]
     latency_limit: Option<f64>,
+    /// The percentile of the latency that the limit is on, such as 99 [default: the median]
+    #[arg(long, value_name = "P", value_parser = percentile)]
+    percentile: Option<f64>,
     /// Fail the points whose engine needs more device memory than this, such as 512M or 2G
     #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
     memory_limit: Option<u64>,
@@ -47,24 +55,39 @@ pub struct Arguments {
     #[command(flatten)]
     scales: ScaleArgs,
     #[command(flatten)]
+    data: DataArgs,
+    #[command(flatten)]
     load: LoadArgs,
     #[command(flatten)]
     results: ResultArgs,
 }
 
+fn percentile(text: &str) -> Result<f64> {
+    let percent = text.trim_start_matches('p').parse().ok().filter(|percent| (50.0..100.0).contains(percent));
+    percent.context("give a percentile from 50 to below 100, such as 99")
+}
+
 pub fn run(arguments: &Arguments) -> Result<Status> {
     let path = &arguments.model;
     ensure!(!EngineFile::is_engine(path), "a sweep builds an engine for each point; give the ONNX file");
-    arguments
-        .results
-        .check(&[], &sources(&[path], &[&arguments.scales.calib]).and(&arguments.functions.files))?;
+    arguments.results.check(
+        &[],
+        &sources(&[path], &[&arguments.scales.calib, &arguments.inputs])
+            .and(&arguments.functions.files)
+            .and(&arguments.data.files()),
+    )?;
+    arguments.data.check_used(&[arguments.inputs.as_deref(), arguments.scales.calib.as_deref()])?;
     let (mut grid, options) = (grid(arguments)?, arguments.load.options());
     let mut asked = Options::default();
     arguments.scales.set_in(&mut asked);
     asked.check().map_err(WrongUsage::of)?;
     let (model, device) = (arguments.functions.load(path)?, arguments.device.open()?);
 
-    if let Some(calib) = asked.calib.as_ref().filter(|_| arguments.shapes.is_none())
+    arguments.data.decode_calib(&mut asked)?;
+    if let Some(source) = &arguments.inputs {
+        grid.inputs =
+            Some(arguments.data.data_set(source, &model.graph)?.unwrap_or_else(|| DataSet::of_files(source)));
+    } else if let Some(calib) = asked.calib.as_ref().filter(|_| arguments.shapes.is_none())
         && let Some(sample) = calib.first_feed(&model)?
     {
         grid.build.shapes = sample.iter().map(|(name, tensor)| (name, tensor.shape())).collect();
@@ -93,12 +116,16 @@ fn grid(arguments: &Arguments) -> Result<Grid> {
     }
     grid.build.shapes = arguments.shapes.clone().unwrap_or_default();
     (grid.latency_limit_ms, grid.build.memory_limit) = (arguments.latency_limit, arguments.memory_limit);
+    grid.latency_percentile = arguments.percentile;
 
     // In `a=1,2,b=3`, a size without a name belongs to the name before it.
     for item in &arguments.dims {
         let (name, size) =
             item.rsplit_once('=').map_or((None, item.as_str()), |(name, size)| (Some(name), size));
-        ensure!(name != Some("batch"), WrongUsage("give the batch sizes with --batch".into()));
+        ensure!(
+            name.is_none_or(|names| names.split('=').all(|name| name != "batch")),
+            WrongUsage("give the batch sizes with --batch".into())
+        );
         grid.dims.extend(name.map(|name| (name.trim().to_owned(), Vec::new())));
         let usage = || WrongUsage(format!("`{item}` in --dim is not like sequence=128,384"));
         let ((_, sizes), size) = grid.dims.last_mut().zip(size.trim().parse().ok()).with_context(usage)?;

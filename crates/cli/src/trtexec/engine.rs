@@ -72,7 +72,8 @@ pub fn open(line: &Line, path: &Path, device: &Device) -> Result<Ready> {
 impl Ready {
     fn new(engine: Engine, run: Run, notes: &[Message]) -> Self {
         notes.iter().for_each(|note| warn(note.spell(&TrtexecFlags)));
-        let opened = Opened { engine, inputs: run.inputs, search: None, build_ms: None, load_ms: None };
+        let opened =
+            Opened { engine, inputs: run.inputs, data: None, search: None, build_ms: None, load_ms: None };
         Self { opened, shapes: run.shapes }
     }
 }

@@ -3,15 +3,20 @@
 //! Each rule reads only the report. A healthy run has no findings, and a cause is named only when the
 //! data shows it.
 
+pub(crate) mod between;
 mod cause;
 mod device;
 mod jitter;
+mod kernels;
 mod pace;
 mod precision;
+mod shapes;
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+
+pub(crate) use kernels::slow_kernels;
 
 use crate::report::Report;
 
@@ -46,6 +51,16 @@ pub enum Code {
     GpuShared,
     /// A tail figure rests on too little.
     TooFewSamples,
+    /// Kernels far below their roofline take a notable share of the time.
+    SlowKernel,
+    /// Part of the model runs on the CPU, and takes a notable share of the time.
+    HostSegment,
+    /// Requests waited for a compiler.
+    Recompiled,
+    /// A notable share of the work is on masked tokens or on padding.
+    PaddingWaste,
+    /// The two sides of a comparison give different results.
+    OutputsDiffer,
     /// A code from a later version.
     #[serde(other)]
     Unknown,
@@ -96,6 +111,10 @@ pub(crate) fn of_run(report: &Report) -> Vec<Finding> {
         pace::impossible_throughput,
         precision::without_scales,
         precision::fallback,
+        kernels::host_segment,
+        kernels::slow_kernel,
+        shapes::recompiled,
+        shapes::padding_waste,
         pace::overloaded,
         pace::enqueue_bound,
         pace::transfer_bound,

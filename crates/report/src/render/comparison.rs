@@ -7,7 +7,7 @@ use super::csv::{self, Sheet};
 use super::document::Column::{Number, Text};
 use super::document::{Block, Document, Layout, Table, cell, line};
 use super::{run, sweep};
-use crate::compare::{Comparison, Side};
+use crate::compare::{Comparison, OutputComparison, Side};
 use crate::explain::Explanation;
 use crate::findings::Finding;
 use crate::plan_difference::KernelChange;
@@ -36,7 +36,7 @@ fn verdict(comparison: &Comparison) -> Block {
     let verdict = match comparison.verdict {
         Verdict::Faster => "Faster:",
         Verdict::Slower => "Slower:",
-        Verdict::Same => "The same:",
+        Verdict::Same => "The same speed:",
         Verdict::Inconclusive => "Inconclusive:",
     };
     let interval =
@@ -49,13 +49,28 @@ fn verdict(comparison: &Comparison) -> Block {
         digits(comparison.ratio, 4),
         percent(comparison.threshold)
     );
-    Block::Answer(vec![(verdict.into(), words)])
+    Block::Answer(
+        [(verdict.into(), words)].into_iter().chain(comparison.outputs.as_ref().map(outputs)).collect(),
+    )
+}
+
+fn outputs(outputs: &OutputComparison) -> (String, String) {
+    let top1 = cell(outputs.top1_agreement, |share| format!("; top-1 agreement {}", percent(share)));
+    let (error, samples) = (outputs.relative_error, count(outputs.samples, "sample"));
+    (
+        if outputs.faults.is_empty() { "The outputs agree:" } else { "The outputs differ:" }.into(),
+        format!(
+            "the relative error is at most {error:.1e} on {samples} ({} is allowed{top1})",
+            outputs.max_error
+        ),
+    )
 }
 
 fn sides(comparison: &Comparison) -> Block {
     let row = |(label, side): (&str, &Side)| {
         [
             label.to_owned(),
+            cell((side.runs > 1).then_some(side.runs), |runs| runs.to_string()),
             cell(side.batch, |batch| batch.to_string()),
             digits(side.compute_ms.median, 4),
             cell(side.compute_ms.p99, |ms| digits(ms, 4)),
@@ -67,6 +82,7 @@ fn sides(comparison: &Comparison) -> Block {
     };
     let columns = [
         Text(""),
+        Number("runs"),
         Number("batch"),
         Number("compute ms"),
         Number("p99"),
@@ -80,8 +96,11 @@ fn sides(comparison: &Comparison) -> Block {
 
 /// Why the runs are not comparable, and the kernels that changed.
 fn differences(comparison: &Comparison) -> Vec<Block> {
-    let mut blocks =
-        vec![Block::Facts(comparison.warnings.iter().map(|text| ("Warning", text.clone())).collect())];
+    let warnings = comparison.warnings.iter().map(|text| ("Warning", text.clone()));
+    let is_open = comparison.verdict == Verdict::Inconclusive && comparison.rounds.is_none();
+    let remedy = "Separate runs differ by more than any one of them shows. Give several reports for each side, or the \
+              two models, which then take turns.";
+    let mut blocks = vec![Block::Facts(warnings.chain(is_open.then(|| ("Note", remedy.into()))).collect())];
     let changes = &comparison.changes;
     let table = |changes: &[KernelChange]| {
         let row = |change: &KernelChange| {

@@ -11,10 +11,15 @@ use crate::report::Report;
 use crate::words::{self, count, figure, milliseconds, percent, scaled};
 use truexec_summary::{KernelKind, KernelSummary, Roofline};
 
+/// The rows of the first table. A profile of hundreds of layers has a few that matter.
+const ROWS_SHOWN: usize = 25;
+
 type Timed<'a> = (&'a KernelSummary, &'a KernelTime);
 
 pub(super) fn profile(report: &Report) -> Vec<Block> {
-    let Some((profile, plan)) = report.profile.as_ref().zip(report.plan.as_ref()) else { return Vec::new() };
+    let Some((profile, plan)) = report.profile.as_ref().zip(report.profiled_plan()) else {
+        return Vec::new();
+    };
     let work = |(kernel, _): &Timed| {
         // Where the amount of work is unknown, no two kernels are known to be alike.
         let name = (kernel.bytes == 0).then(|| kernel.name.clone());
@@ -25,13 +30,16 @@ pub(super) fn profile(report: &Report) -> Vec<Block> {
     let groups = groups.sorted_by(|left, right| total_ms(right).total_cmp(&total_ms(left))).collect_vec();
     let each = report.timed_kernels().map(|timed| vec![timed]).collect_vec();
 
+    let (shown, rest) = groups.split_at(groups.len().min(ROWS_SHOWN));
     let label = |group: &[Timed]| group[0].0.label();
     let every_node = |group: &[Timed]| group[0].0.nodes.join(", ");
     let folded = &plan.folded_nodes;
     let mut blocks = vec![
         Block::Heading("Kernels".into()),
-        Block::Table(table(&groups, profile, label)),
-        Block::Paragraph(gap(profile) + &cell(profile.roofline.as_ref(), roofline)),
+        Block::Table(table(shown, profile, label)),
+        Block::Paragraph(
+            left_out(&rest.concat(), profile) + &gap(profile) + &cell(profile.roofline.as_ref(), roofline),
+        ),
         Block::Details(
             "Every kernel, in launch order".into(),
             Block::Table(table(&each, profile, every_node)).into(),
@@ -42,6 +50,13 @@ pub(super) fn profile(report: &Report) -> Vec<Block> {
         blocks.push(Block::Details(summary, Block::Paragraph(folded.join(", ")).into()));
     }
     blocks
+}
+
+fn left_out(kernels: &[Timed], profile: &Profile) -> String {
+    let share = percent(total_ms(kernels) / profile.total_ms.max(f64::MIN_POSITIVE));
+    cell((!kernels.is_empty()).then_some(kernels.len()), |others| {
+        format!("The page lists {} more, with {share} of the time. ", count(others, "kernel"))
+    })
 }
 
 fn total_ms(group: &[Timed]) -> f64 {
@@ -63,7 +78,7 @@ fn table(groups: &[Vec<Timed>], profile: &Profile, name: impl Fn(&[Timed]) -> St
             percent(total_ms / profile.total_ms.max(f64::MIN_POSITIVE)),
             if group.len() > 1 { format!("{} x", group.len()) } else { String::new() },
             figure(1e3 * each_ms),
-            rate(if kernel.kind.is_heavy() { kernel.flops } else { 0 }, 1e12),
+            rate(if kernel.has_gemms() { kernel.flops } else { 0 }, 1e12),
             rate(kernel.bytes, 1e9),
             limit,
             match (kernel.kind, kernel.bytes) {

@@ -1,5 +1,7 @@
 //! One run, laid out: the answer, the findings, the times, and the conditions that they hold under.
 
+use std::cmp::Reverse;
+
 use itertools::Itertools;
 
 use super::csv::{self, Sheet};
@@ -11,6 +13,8 @@ use crate::report::{Report, Stop};
 use crate::samples::Summary;
 use crate::words::{self, count, digits, duration, figure, scaled};
 
+const SHAPES_SHOWN: usize = 12;
+
 impl Layout for Report {
     fn document(&self) -> Document {
         let mut blocks = vec![answer(self)];
@@ -19,7 +23,7 @@ impl Layout for Report {
         }
         blocks.extend(run_charts::timeline(self));
         blocks.extend(run_charts::distribution(self));
-        blocks.extend((!self.mix.is_empty()).then(|| mix(self)));
+        blocks.extend(mix(self));
         blocks.extend([times(self), facts(self)]);
         blocks.extend(kernels::profile(self));
         Document { title: title(self), blocks }
@@ -94,7 +98,7 @@ fn times(report: &Report) -> Block {
     Block::Table(Table::new(columns, stages.into_iter().filter_map(row)))
 }
 
-fn mix(report: &Report) -> Block {
+fn mix(report: &Report) -> Vec<Block> {
     let row = |place: &MixedShape| {
         let median = |times: &Option<Summary>| cell(times.as_ref(), |times| figure(times.median));
         let slowest = cell(place.latency_ms.as_ref().and_then(|times| times.max), figure);
@@ -113,7 +117,21 @@ fn mix(report: &Report) -> Block {
         Number("slowest"),
         Text("shapes"),
     ];
-    Block::Table(Table::new(columns, report.mix.iter().map(row)))
+    let table = |places: Vec<&MixedShape>| Block::Table(Table::new(columns, places.into_iter().map(row)));
+    let all = report.mix.iter().collect_vec();
+    match all.len() {
+        0 => Vec::new(),
+        ..=SHAPES_SHOWN => vec![table(all)],
+        shapes => {
+            let commonest =
+                all.iter().copied().sorted_by_key(|place| Reverse(place.iterations)).take(SHAPES_SHOWN);
+            vec![
+                Block::Heading(format!("The commonest of {shapes} shapes:")),
+                table(commonest.collect()),
+                Block::Details("Every shape".into(), table(all).into()),
+            ]
+        }
+    }
 }
 
 fn facts(report: &Report) -> Block {

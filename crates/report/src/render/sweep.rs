@@ -28,29 +28,38 @@ impl Layout for Sweep {
                 csv::number(point.latency_ms),
                 csv::number(point.samples_per_second),
                 csv::text(point.failure.as_deref().unwrap_or_default()),
+                csv::number(point.tail_latency_ms),
             ]
         };
-        let header = "batch,precision,streams,shape,compute_ms,latency_ms,samples_per_second,failure";
+        let header =
+            "batch,precision,streams,shape,compute_ms,latency_ms,samples_per_second,failure,tail_latency_ms";
         Sheet::new(header, self.points.iter().map(row))
     }
 }
 
+/// The best setting of each shape. Samples of different lengths are not the same work.
 fn answer(sweep: &Sweep) -> Block {
+    let tail = cell(sweep.latency_percentile, |percent| format!("p{percent} "));
     let limit = cell(sweep.latency_limit_ms, |ms| format!(" within {}", milliseconds(ms)));
-    let best = sweep.best.and_then(|position| sweep.points.get(position));
-    let answer = match best.and_then(|point| Some((point, point.samples_per_second?))) {
-        Some((point, rate)) => (
+    let answer = |shape: &str| {
+        let best = sweep
+            .best_by_shape
+            .iter()
+            .filter_map(|&at| sweep.points.get(at))
+            .find(|point| point.setting.shape == shape);
+        let Some((point, rate)) = best.and_then(|point| Some((point, point.samples_per_second?))) else {
+            let place = cell(Some(shape).filter(|shape| !shape.is_empty()), |shape| format!(" at {shape}"));
+            return ("No setting".into(), format!("ran{limit}{place}"));
+        };
+        let latency = cell(point.tail_latency_ms.or(point.latency_ms), |ms| {
+            format!(", with a {tail}latency of {}", milliseconds(ms))
+        });
+        (
             format!("{} samples/s", figure(rate)),
-            format!(
-                "is the best{limit}: batch {}, {}{}",
-                point.batch,
-                point.setting,
-                cell(point.latency_ms, |ms| format!(", with a latency of {}", milliseconds(ms)))
-            ),
-        ),
-        None => ("No setting".into(), format!("ran{limit}")),
+            format!("is the best{limit}: batch {}, {}{latency}", point.batch, point.setting),
+        )
     };
-    Block::Answer(vec![answer])
+    Block::Answer(sweep.shapes().map(answer).collect())
 }
 
 /// The charts and tables.
@@ -64,7 +73,7 @@ pub(super) fn figures(sweep: &Sweep) -> Vec<Block> {
         let is_knee = |curve: &Curve| curve.setting == point.setting && curve.knee == Some(point.batch);
         let marks = [
             sweep.curves.iter().any(is_knee).then(|| "knee".into()),
-            (sweep.best == Some(position)).then(|| "best".into()),
+            sweep.best_by_shape.contains(&position).then(|| "best".into()),
             point.failure.clone(),
         ];
         [
@@ -72,6 +81,7 @@ pub(super) fn figures(sweep: &Sweep) -> Vec<Block> {
             point.batch.to_string(),
             cell(point.compute_ms, figure),
             cell(point.latency_ms, figure),
+            cell(point.tail_latency_ms, figure),
             cell(point.samples_per_second, figure),
             cell(point.samples_per_second, |rate| figure(rate / point.batch as f64)),
             line(marks, ", ").unwrap_or_default(),
@@ -82,6 +92,7 @@ pub(super) fn figures(sweep: &Sweep) -> Vec<Block> {
         Number("batch"),
         Number("compute ms"),
         Number("latency ms"),
+        Number("at the percentile"),
         Number("samples/s"),
         Number("batches/s"),
         Text(""),

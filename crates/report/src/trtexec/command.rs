@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use truexec_tensor::{parse_dims, parse_named_dims};
 
-use crate::load::Load;
+use crate::load::{Arrivals, Load};
 use truexec_summary::Transfers;
 use truexec_summary::{Precision, TensorSummary};
 
@@ -66,9 +66,14 @@ impl Setup {
         self.program().starts_with("truexec")
     }
 
-    pub(super) fn model(&self) -> &str {
-        let path = self.value("loadEngine").or(self.value("onnx")).unwrap_or_default();
-        path.rsplit(['/', '\\']).next().unwrap_or_default()
+    /// The path of the engine or the model. Caffe's `--model` holds only the weights.
+    pub(super) fn model_path(&self) -> Option<&str> {
+        ["loadEngine", "deploy", "uff", "onnx"].into_iter().find_map(|flag| self.value(flag))
+    }
+
+    /// The DLA core that was asked for. The options print `0(With GPU fallback)`, or nothing.
+    pub(super) fn dla_core(&self) -> Option<usize> {
+        self.value("useDLACore")?.split(['(', ' ']).next()?.parse().ok()
     }
 
     /// Whether the log shows a Caffe or UFF engine that was built for `--batch`. No other can run it.
@@ -84,10 +89,15 @@ impl Setup {
         by_best || self.has(precision.name()) || printed.contains(precision.name())
     }
 
+    /// The narrow types that the flags allow, the narrowest first.
+    pub(super) fn allowed(&self) -> Vec<Precision> {
+        let narrow = [Precision::Fp8, Precision::Int8, Precision::Fp16, Precision::Bf16].into_iter();
+        narrow.filter(|&precision| !self.has("stronglyTyped") && self.asks_for(precision)).collect()
+    }
+
     /// The narrowest type that the build was allowed. A loaded engine's is unknown, whatever is printed.
     pub(super) fn requested(&self) -> Option<Precision> {
-        let narrow = [Precision::Fp8, Precision::Int8, Precision::Fp16, Precision::Bf16];
-        narrow.into_iter().find(|&precision| self.value("loadEngine").is_none() && self.asks_for(precision))
+        self.allowed().first().copied().filter(|_| self.value("loadEngine").is_none())
     }
 
     pub(super) fn load(&self) -> Load {
@@ -98,8 +108,12 @@ impl Setup {
         let enabled =
             |name: &str, otherwise: bool| self.value(name).map_or(otherwise, |value| value == "Enabled");
         let copies = if is_eleven { self.has("includeDataTransfers") } else { !self.has("noDataTransfers") };
+        let idle_ms = self.value("idleTime").and_then(|text| text.trim_end_matches("ms").parse().ok());
+        let is_serial = self.value("exposeDMA").is_some_and(|value| value != "Disabled");
         Load {
             streams: self.streams().unwrap_or(1),
+            arrivals: if is_serial { Arrivals::Serial } else { Arrivals::Pipelined },
+            idle_ms: idle_ms.filter(|ms: &f64| ms.is_finite() && *ms > 0.0).unwrap_or(0.0),
             transfers: if enabled("transfers", copies) { Transfers::Pinned } else { Transfers::None },
             cuda_graph: enabled(
                 "graph",
@@ -123,4 +137,9 @@ impl Setup {
 /// An input from its name and sizes, such as `1x3x224x224`.
 pub(super) fn input(name: &str, sizes: &str) -> Option<TensorSummary> {
     Some(TensorSummary::new(name.trim().trim_matches(['\'', '\\']), "", parse_dims(sizes)?))
+}
+
+/// The last part of a path from any system.
+pub(super) fn file_name(path: &str) -> &str {
+    path.rsplit(['/', '\\']).next().unwrap_or(path)
 }

@@ -3,16 +3,49 @@
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::Value;
+use truexec_stats::median;
 
 use super::layers;
 use crate::report::Report;
-use crate::samples::{Sample, Samples};
+use crate::samples::Samples;
 use truexec_summary::Transfers;
 use truexec_summary::{DeviceKind, KernelSummary};
 
+/// Time stamps may be this coarse beside a length that is taken from them.
+const MAX_ROUNDING: f64 = 0.1;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ExportKind {
+    Times,
+    Profile,
+    Layers,
+}
+
+impl ExportKind {
+    pub(super) const ALL: [Self; 3] = [Self::Times, Self::Profile, Self::Layers];
+
+    pub(super) fn flag(self) -> &'static str {
+        match self {
+            Self::Times => "exportTimes",
+            Self::Profile => "exportProfile",
+            Self::Layers => "exportLayerInfo",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Times {
+    samples: Samples,
+    median_ms: f64,
+    wall_seconds: Option<f64>,
+    /// Whether the enqueue times were left out, since the rounding of their stamps would show in them.
+    has_coarse_stamps: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Export {
-    /// `--exportTimes`, with the wall time in seconds.
-    Times(Box<Samples>, f64),
+    /// `--exportTimes`.
+    Times(Box<Times>),
     /// `--exportProfile`: each layer's time in one inference.
     Profile(Vec<(String, f64)>),
     /// `--exportLayerInfo`.
@@ -29,11 +62,11 @@ struct Query {
     start_h2d_ms: Option<f64>,
     #[serde(alias = "endOutMs")]
     end_d2h_ms: Option<f64>,
-    #[serde(alias = "inMs", default)]
-    h2d_ms: f64,
+    #[serde(alias = "inMs")]
+    h2d_ms: Option<f64>,
     compute_ms: f64,
-    #[serde(alias = "outMs", default)]
-    d2h_ms: f64,
+    #[serde(alias = "outMs")]
+    d2h_ms: Option<f64>,
 }
 
 impl Export {
@@ -56,46 +89,49 @@ impl Export {
         }))
     }
 
-    /// Whether this can be another part of `run`, rather than the start of a new one.
-    pub(crate) fn completes(&self, run: &Report) -> bool {
+    pub(super) fn kind(&self) -> ExportKind {
         match self {
-            Self::Times(samples, _) => {
-                let lacks_samples = run.samples.is_empty() || run.samples.averaged_over.is_some();
-                let median = truexec_stats::median(samples.compute_ms.iter().copied());
-                let agrees = run
-                    .median_ms()
-                    .zip(median)
-                    .is_none_or(|(logged, own)| (logged - own).abs() <= 1e-3 * own);
-                lacks_samples && agrees
-            }
-            Self::Profile(_) => run.profile.is_none() || run.compute_ms.is_some(),
-            Self::Layers(_) => run.precision.layers_share.is_empty() || run.compute_ms.is_some(),
+            Self::Times(_) => ExportKind::Times,
+            Self::Profile(_) => ExportKind::Profile,
+            Self::Layers(_) => ExportKind::Layers,
         }
     }
 
-    /// The run that this starts.
-    pub(crate) fn into_run(self) -> Report {
+    /// Whether its times are those of `run`, if both have any.
+    pub(super) fn agrees_with(&self, run: &Report) -> Option<bool> {
+        let Self::Times(times) = self else { return None };
+        Some((run.median_ms()? - times.median_ms).abs() <= 1e-3 * times.median_ms)
+    }
+
+    /// A run of which nothing else is known, for this to be added to.
+    pub(super) fn empty_run(&self) -> Report {
         let mut run = Report::default();
         (run.device.kind, run.load.cuda_graph) = (DeviceKind::Cuda, false);
-        if let Self::Times(samples, wall_seconds) = &self {
-            run.load.streams = streams_needed(samples.compute_ms.iter().sum::<f64>() / 1e3, *wall_seconds);
-            if samples.copy_in_ms.iter().chain(&samples.copy_out_ms).all(|&ms| ms == 0.0) {
+        if let Self::Times(times) = self {
+            let Samples { compute_ms, copy_in_ms, copy_out_ms, .. } = &times.samples;
+            let compute_seconds = compute_ms.iter().sum::<f64>() / 1e3;
+            run.load.streams = streams_needed(compute_seconds, times.wall_seconds.unwrap_or(0.0));
+            if copy_in_ms.iter().chain(copy_out_ms).all(|&ms| ms == 0.0) {
                 run.load.transfers = Transfers::None;
             }
         }
-        self.add_to(&mut run);
         run
     }
 
-    pub(crate) fn add_to(self, run: &mut Report) {
+    pub(super) fn add_to(&self, run: &mut Report) {
         match self {
-            Self::Times(samples, wall_seconds) => {
-                (run.samples, run.wall_seconds) = (*samples, Some(wall_seconds))
+            Self::Times(times) => {
+                run.samples = times.samples.clone();
+                run.wall_seconds = run.wall_seconds.or(times.wall_seconds);
+                if times.has_coarse_stamps && run.enqueue_ms.is_none() {
+                    run.notes.push(
+                        "The time stamps are too coarse to give the enqueue time; the log has it.".into(),
+                    );
+                }
             }
-            Self::Profile(times) => layers::set_times(run, times),
-            Self::Layers(kernels) => layers::set_layers(run, kernels),
+            Self::Profile(times) => layers::set_times(run, times.clone()),
+            Self::Layers(kernels) => layers::set_layers(run, kernels.clone()),
         }
-        run.analyze();
     }
 }
 
@@ -105,28 +141,50 @@ pub(super) fn streams_needed(compute_seconds: f64, wall_seconds: f64) -> usize {
 }
 
 fn times(records: &[Value]) -> Result<Export> {
-    let (mut samples, mut span) = (Samples::default(), (f64::INFINITY, 0.0f64));
-    for (position, record) in records.iter().enumerate() {
+    let query = |(position, record)| {
         let query = Query::deserialize(record).with_context(|| format!("record {position} is damaged"))?;
         ensure!(query.compute_ms >= 0.0, "record {position} has a negative compute time");
-        let [enqueued, submitted, start, end] =
-            [query.start_enq_ms, query.end_enq_ms, query.start_h2d_ms, query.end_d2h_ms]
-                .map(Option::unwrap_or_default);
-        span = (span.0.min(start), span.1.max(end));
-        samples.push(Sample {
-            start_ms: start,
-            end_ms: end,
-            enqueue_ms: (submitted - enqueued).max(0.0),
-            copy_in_ms: query.h2d_ms,
-            compute_ms: query.compute_ms,
-            copy_out_ms: query.d2h_ms,
-            latency_ms: query.h2d_ms + query.compute_ms + query.d2h_ms,
-            ..Sample::default()
-        });
+        Ok(query)
+    };
+    let queries: Vec<Query> = records.iter().enumerate().map(query).collect::<Result<_>>()?;
+    // What any record lacks is not measured.
+    let column = |figure: &dyn Fn(&Query) -> Option<f64>| {
+        queries
+            .iter()
+            .map(|query| Some(figure(query)?.max(0.0)))
+            .collect::<Option<Vec<_>>>()
+            .unwrap_or_default()
+    };
+    let first_ms = column(&|query| query.start_h2d_ms).into_iter().fold(f64::INFINITY, f64::min);
+    let mut samples = Samples {
+        start_ms: column(&|query| Some(query.start_h2d_ms? - first_ms)),
+        end_ms: column(&|query| query.start_h2d_ms.and(Some(query.end_d2h_ms? - first_ms))),
+        enqueue_ms: column(&|query| Some(query.end_enq_ms? - query.start_enq_ms?)),
+        copy_in_ms: column(&|query| query.h2d_ms),
+        compute_ms: column(&|query| Some(query.compute_ms)),
+        copy_out_ms: column(&|query| query.d2h_ms),
+        latency_ms: column(&|query| Some(query.h2d_ms? + query.compute_ms + query.d2h_ms?)),
+        ..Samples::default()
+    };
+    let step_ms = rounding_step(&column(&|query| query.end_enq_ms));
+    let has_coarse_stamps =
+        median(samples.enqueue_ms.iter().copied()).is_some_and(|ms| step_ms > MAX_ROUNDING * ms);
+    if has_coarse_stamps {
+        samples.enqueue_ms.clear();
     }
-    samples.start_ms.iter_mut().chain(&mut samples.end_ms).for_each(|ms| *ms -= span.0);
-    samples.queue_ms.clear();
-    Ok(Export::Times(Box::new(samples), (span.1 - span.0).max(0.0) / 1e3))
+    Ok(Export::Times(Box::new(Times {
+        median_ms: median(samples.compute_ms.iter().copied()).context("its times are not finite")?,
+        wall_seconds: samples.end_ms.iter().map(|ms| ms / 1e3).reduce(f64::max),
+        samples,
+        has_coarse_stamps,
+    })))
+}
+
+/// What a typical one of `stamps` was rounded to. trtexec writes six digits; with more, nothing was lost.
+fn rounding_step(stamps: &[f64]) -> f64 {
+    let has_six_digits = |stamp: &f64| format!("{stamp:.5e}").parse() == Ok(*stamp);
+    let typical = median(stamps.iter().copied()).filter(|_| stamps.iter().all(has_six_digits));
+    typical.map_or(0.0, |stamp| 10f64.powf(stamp.log10().floor() - 5.0))
 }
 
 fn profile(records: &[Value]) -> Result<Export> {

@@ -42,7 +42,17 @@ pub(super) fn kernel(name: &str, layer_type: &str, inputs: &str) -> KernelSummar
 pub(super) fn from_verbose_line(text: &str) -> Option<KernelSummary> {
     let (layer_type, rest) = text.split_once("): ")?;
     let (name, tensors) = rest.split_once(", Tactic: ")?;
-    Some(kernel(name, layer_type, tensors.split(" -> ").next()?))
+    // A tensor's name may hold a type's, and comes before the bracket that holds its real type.
+    let inputs = tensors.split(" -> ").next()?;
+    Some(kernel(name, layer_type, inputs.find(['[', '(']).map_or("", |bracket| &inputs[bracket..])))
+}
+
+/// A line of `--dumpLayerInfo`, from after `Name: `.
+pub(super) fn from_dumped_line(text: &str) -> Option<KernelSummary> {
+    let (name, rest) = text.split_once(", LayerType: ")?;
+    let (layer_type, tensors) = rest.split_once(',')?;
+    let inputs = tensors.split("Outputs: ").next()?;
+    Some(kernel(name, layer_type, inputs.split_once("Datatype: ").map_or("", |(_, types)| types)))
 }
 
 /// A layer's name and its time in one inference, from a row of `--dumpProfile`.

@@ -7,14 +7,14 @@ use std::io::BufRead;
 
 use anyhow::Result;
 
+use super::join::LoggedRun;
 use super::layers;
 use super::messages::{self, Message, Topic};
 use super::run::Run;
-use crate::report::Report;
 use crate::text;
 
 /// Each run of the log, or the reason why it has no times.
-pub(crate) fn read(source: impl BufRead) -> Result<Vec<Result<Report, String>>> {
+pub(crate) fn read(source: impl BufRead) -> Result<Vec<Result<LoggedRun, String>>> {
     let mut log = Log::default();
     text::for_each_line(source, |line| log.read_line(line))?;
     log.end_run();
@@ -24,7 +24,7 @@ pub(crate) fn read(source: impl BufRead) -> Result<Vec<Result<Report, String>>> 
 #[derive(Default)]
 struct Log {
     run: Run,
-    finished: Vec<Result<Report, String>>,
+    finished: Vec<Result<LoggedRun, String>>,
     /// What the next line may continue.
     open: Option<Topic>,
 }

@@ -35,7 +35,12 @@ pub(super) enum Topic {
     ExplicitScales,
     /// A warning that work runs wider than was asked.
     Fallback,
+    /// A line of a verbose build.
     Layer,
+    /// A line of `--dumpLayerInfo`.
+    DumpedLayer,
+    /// In a build for the DLA, a layer that was left to the GPU.
+    GpuLayer,
     FlopsShare,
     Queries,
     Average,
@@ -65,6 +70,10 @@ const OPENINGS: &[(&str, Topic)] = {
         ("[E] ", Error),
         ("Format:", Setting("format")),
         ("Model:", Setting("onnx")),
+        ("Prototxt:", Setting("deploy")),
+        ("DLACore:", Setting("useDLACore")),
+        ("Idle time:", Setting("idleTime")),
+        ("ExposeDMA:", Setting("exposeDMA")),
         ("Load engine:", Setting("loadEngine")),
         ("Max batch:", Setting("maxBatch")),
         ("Precision:", Setting("precision")),
@@ -77,6 +86,8 @@ const OPENINGS: &[(&str, Topic)] = {
         ("Back end:", Setting("backEnd")),
         ("Samples per query:", Setting("samples")),
         ("TensorRT version:", Setting("version")),
+        ("Export timing to JSON file:", Setting("exportTimes")),
+        ("Export profile to JSON file:", Setting("exportProfile")),
         ("Input inference shape:", InputShape),
         ("Input inference shape :", InputShape),
         ("Created input binding for ", InputBinding),
@@ -94,6 +105,8 @@ const OPENINGS: &[(&str, Topic)] = {
         ("Warning: no implementation of", Fallback),
         ("Invalid usage, setting ", Fallback),
         ("Layer(", Layer),
+        ("Name: ", DumpedLayer),
+        ("[GpuLayer] ", GpuLayer),
         ("FLOPs by precision:", FlopsShare),
         ("Timing trace has ", Queries),
         ("Average on ", Average),
@@ -171,6 +184,7 @@ pub(super) fn recognize(entry: &str) -> Option<Message<'_>> {
         let fits = match topic {
             Topic::Heading(_) => !rest.contains(char::is_alphanumeric),
             Topic::Figures(_) => rest.starts_with("min"),
+            Topic::DumpedLayer => rest.contains(", LayerType: "),
             _ => true,
         };
         (opens_message && fits).then_some(Message { topic, opening, rest })

@@ -5,10 +5,12 @@
 
 mod command;
 mod exports;
+mod join;
 mod layers;
 mod log;
 mod messages;
 mod run;
 
 pub(crate) use exports::Export;
+pub(crate) use join::{Content, Piece, join};
 pub(crate) use log::read as read_log;

@@ -1,9 +1,12 @@
 //! One run of a log, gathered message by message into a report. What it keeps is bounded, however long
 //! the log.
 
+use itertools::Itertools;
 use truexec_stats::samples_needed;
 
 use super::command::{self, Setup};
+use super::exports::ExportKind;
+use super::join::LoggedRun;
 use super::layers;
 use super::messages::{Message, Stage, Topic, number_between};
 use crate::report::{PrecisionSummary, Report};
@@ -27,6 +30,8 @@ pub(super) struct Run {
     precision: PrecisionSummary,
     has_explicit_scales: bool,
     layers: Vec<KernelSummary>,
+    dumped_layers: Vec<KernelSummary>,
+    gpu_layers: usize,
     layer_ms: Vec<(String, f64)>,
     queries: Option<f64>,
     averages: Samples,
@@ -92,6 +97,10 @@ impl Run {
                 push_bounded(&mut self.precision.builder_warnings, Some(warning), MAX_WARNINGS);
             }
             Topic::Layer => push_bounded(&mut self.layers, layers::from_verbose_line(rest), MAX_ITEMS),
+            Topic::DumpedLayer => {
+                push_bounded(&mut self.dumped_layers, layers::from_dumped_line(rest), MAX_ITEMS)
+            }
+            Topic::GpuLayer => self.gpu_layers += 1,
             Topic::FlopsShare => {
                 let share = |precision: Precision| {
                     Some((precision, number_between(rest, &format!("{precision} ="), "%")? / 1e2))
@@ -149,7 +158,7 @@ impl Run {
     }
 
     /// The report, or why there are no times; `None` if nothing of trtexec's was seen.
-    pub(super) fn finish(mut self) -> Option<Result<Report, String>> {
+    pub(super) fn finish(mut self) -> Option<Result<LoggedRun, String>> {
         if self.averages.enqueue_ms.len() != self.averages.len() {
             self.averages.enqueue_ms.clear();
         }
@@ -158,26 +167,39 @@ impl Run {
         self.describe_times(&mut report);
         let reason = self.why_no_times();
         self.add_notes(&mut report);
-        layers::set_layers(&mut report, self.layers);
+        let layers = if self.dumped_layers.is_empty() { self.layers } else { self.dumped_layers };
+        layers::set_layers(&mut report, layers);
         layers::set_times(&mut report, self.layer_ms);
         report.samples = self.averages;
         report.analyze();
         let has_content =
             report.compute_ms.is_some() || report.profile.is_some() || !report.findings.is_empty();
-        if has_content { Some(Ok(report)) } else { reason.map(Err) }
+        let named = |kind: ExportKind| Some((kind, self.setup.value(kind.flag())?.to_owned()));
+        let exports = ExportKind::ALL.into_iter().filter_map(named).collect();
+        if has_content { Some(Ok(LoggedRun { report, exports })) } else { reason.map(Err) }
     }
 
     fn describe_setup(&self, report: &mut Report) {
         let setup = &self.setup;
         let kind = if setup.value("backEnd") == Some("cpu") { DeviceKind::Cpu } else { DeviceKind::Cuda };
-        report.device = DeviceSummary::new(kind, setup.value("deviceName").unwrap_or_default());
-        (report.producer, report.model, report.load) = (setup.program(), setup.model().into(), setup.load());
-        report.precision = PrecisionSummary { requested: setup.requested(), ..self.precision.clone() };
+        let board = setup.value("deviceName");
+        let dla = setup.dla_core().map(|core| format!("DLA {core}"));
+        report.device = DeviceSummary::new(kind, dla.as_deref().into_iter().chain(board).join(" of "));
+        (report.producer, report.load) = (setup.program(), setup.load());
+        report.model_path = setup.model_path().map(String::from);
+        report.model = command::file_name(setup.model_path().unwrap_or_default()).into();
+        report.precision = PrecisionSummary {
+            requested: setup.requested(),
+            flags: setup.allowed(),
+            ..self.precision.clone()
+        };
         if self.precision.synthetic_scales {
             report.precision.requested.get_or_insert(Precision::Int8);
         }
         let mut inputs = if self.inputs.is_empty() { setup.shapes() } else { self.inputs.clone() };
-        let leading_size = inputs.iter().find(|input| input.shape.len() > 1).map(|input| input.shape[0]);
+        // Inputs that disagree on their first size do not say which of them is the batch.
+        let leading_sizes = inputs.iter().filter(|input| input.shape.len() > 1).map(|input| input.shape[0]);
+        let leading_size = leading_sizes.into_iter().all_equal_value().ok();
         report.batch = if setup.has_implicit_batch() {
             setup.count("batch")
         } else {
@@ -215,6 +237,8 @@ impl Run {
         [report.latency_ms, report.enqueue_ms, report.copy_in_ms, report.compute_ms, report.copy_out_ms] =
             [Stage::Latency, Stage::Enqueue, Stage::CopyIn, Stage::Compute, Stage::CopyOut].map(summary);
 
+        report.is_from_summary = report.compute_ms.is_some();
+
         let is_zero = |copy: &Option<Summary>| copy.as_ref().is_some_and(|copy| copy.max == Some(0.0));
         if is_zero(&report.copy_in_ms) && is_zero(&report.copy_out_ms) {
             report.load.transfers = Transfers::None;
@@ -230,6 +254,7 @@ impl Run {
         let scales_are_known =
             self.has_explicit_scales || self.precision.synthetic_scales || setup.has("calib");
         let by_tensorrt = !setup.is_ours();
+        let has_no_times = report.compute_ms.is_none() && self.averages.is_empty();
         let notes = [
             (
                 setup.is_empty(),
@@ -241,9 +266,14 @@ impl Run {
                 report.compute_ms.is_none() && !self.averages.is_empty(),
                 "The summary is missing, so the figures are those of the trace's averages.",
             ),
+            (has_no_times && self.only_builds(), "The run only built an engine, so it has no times."),
             (
-                report.compute_ms.is_none() && self.averages.is_empty(),
+                has_no_times && !self.only_builds() && !self.layer_ms.is_empty(),
                 "The log has no GPU Compute Time. With --dumpProfile, that takes --separateProfileRun.",
+            ),
+            (
+                has_no_times && !self.only_builds() && self.layer_ms.is_empty(),
+                "The log ends before its performance summary.",
             ),
             (
                 by_tensorrt && wants_int8 && !setup.asks_for(Precision::Fp16),
@@ -258,6 +288,17 @@ impl Run {
         report
             .notes
             .extend(notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.to_owned()));
+        report.notes.extend(setup.dla_core().map(|core| {
+    let fallback = match self.gpu_layers {
+        0 => String::new(),
+        count => format!(" The builder left {count} of its layers to the GPU, and each change of device costs time."),
+    };
+    format!("It ran on DLA core {core}, which is made for low power and is mostly slower than the GPU.{fallback}")
+}));
+    }
+
+    fn only_builds(&self) -> bool {
+        self.setup.has("skipInference") || self.setup.has("buildOnly")
     }
 
     fn why_no_times(&self) -> Option<String> {
@@ -270,9 +311,7 @@ impl Run {
             None if self.has_failed => {
                 "it failed; the reason went to standard error, so log with `2>&1`".into()
             }
-            None if self.setup.has("skipInference") || self.setup.has("buildOnly") => {
-                "it only built an engine".into()
-            }
+            None if self.only_builds() => "it only built an engine".into(),
             None => "it ends before the performance summary".to_owned(),
         };
         Some(reason)

@@ -40,7 +40,7 @@ fn a_silent_change_to_fp32_is_named_with_its_layers() {
     expect![[r#"
         model.onnx (new) against model.onnx (base)
 
-          Slower: the new run takes 2.735 times the base's compute time (95% interval 2.733 to 2.736;
+          Slower: the new run takes 2.735 times the base's compute time (95% interval 2.692 to 2.775;
           changes under 2.0% do not count)
 
         ! precision-fallback: 94% of the FLOPs run in a wider precision than in the base.
