@@ -239,7 +239,8 @@ def triton(arguments: argparse.Namespace, options: dict[str, str], folder: Path)
         clients = load(None, seconds / 6).get()
         errors += sum(client.errors for client in clients)
         answered = sum(len(client.latencies) - client.errors for client in clients)
-        print(f"at most {answered / (seconds / 6):.0f} requests/s, from {16 * processes} waiting clients")
+        elapsed = time.monotonic() - clients[0].start
+        print(f"at most {answered / elapsed:.0f} requests/s, from {16 * processes} waiting clients")
     has_grown = any(late[place] > (1 + ALLOWED_GROWTH) * early[place] for place in early)
     return errors == 0 and p99 < ALLOWED_P99_MS and not has_grown
 

@@ -36,8 +36,9 @@ def compiled(truexec, source, *flags):
     subprocess.run(command, check=True)
 
     def run(*words, status=0):
-        # The driver maps memory where the sanitizer would keep a gap.
-        variables = {**truexec.environment, "ASAN_OPTIONS": "protect_shadow_gap=0"}
+        # NVIDIA's driver maps memory where the sanitizer would keep a gap, and its leaks are not ours.
+        relaxed = "" if DEVICE == "cpu" else "protect_shadow_gap=0:detect_leaks=0"
+        variables = {**truexec.environment, "ASAN_OPTIONS": relaxed}
         done = subprocess.run(
             [program, *words], cwd=truexec.folder, env=variables, capture_output=True, text=True
         )

@@ -28,7 +28,7 @@ def test_minilm_agrees_with_onnx_runtime_from_eight_clients(minilm):
     check_minilm_from_many_clients(minilm, lambda _, inputs: run(runtime, inputs))
 
 
-def test_it_takes_the_options_of_build(capfd):
+def test_it_takes_the_options_of_build():
     inputs = {"x": floats(3, 256)}
     narrow = session(perceptron(), precision="fp16", max_shapes="x:4x256")
     assert 1e-5 < error(run(narrow, inputs), reference(perceptron(), inputs)) < 3e-3
@@ -64,6 +64,26 @@ def test_nodes_that_it_cannot_build_are_left_to_the_runtime_and_named(capfd):
     assert warning.count("truexec leaves 3 of 6 nodes to the runtime. Engines for the rest: 2") == 1
     assert all(f"node `{name}`" in warning for name in ["text", "joined", "number"])
     assert all(agrees(runtime, graph, {"x": floats(rows, 3)}) for rows in (2, 5))
+
+
+def test_an_attribute_that_it_lacks_is_found_behind_another(capfd, tmp_path):
+    text = """(float[n, 3] x) => (float[n, 3] y) {
+        [first] a = Cast<to = 17, saturate = 0>(x)
+        b = Cast<to = 1>(a)
+        c = Exp(b)
+        [second] d = Cast<to = 17, saturate = 0>(c)
+        e = Cast<to = 1>(d)
+        y = Neg(e)
+    }"""
+    graph, cached = model(text, opset=21), str(tmp_path / "cached.onnx")
+    runtime = session(graph, cpu_fallback=True)
+    warning = capfd.readouterr().err
+    assert all(f"node `{name}`: saturate=0 is not supported" in warning for name in ["first", "second"])
+    assert agrees(runtime, graph, {"x": floats(4, 3)})
+
+    session(graph, {"ep.context_enable": "1", "ep.context_file_path": cached}, cpu_fallback=True)
+    assert [node.op_type for node in onnx.load(cached).graph.node] == ["Cast", "EPContext"] * 2
+    assert agrees(session(cached, cpu_fallback=True), graph, {"x": floats(4, 3)})
 
 
 def test_branches_take_weights_and_tensors_from_around_them():

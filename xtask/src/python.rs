@@ -21,7 +21,7 @@ impl Environment {
         Self::install("python-benchmarks", "benchmarks/requirements.txt")
     }
 
-    /// What a user of the wheel has, and pytest.
+    /// What a user of the wheel has, with pytest and ONNX Runtime.
     pub fn for_wheel() -> Result<Self> {
         Self::install("python-wheel", "crates/python/tests/requirements.txt")
     }

@@ -3,24 +3,50 @@
 use itertools::{Itertools, izip};
 use std::collections::{BTreeMap, HashMap, HashSet};
 use truexec_engine::BuildOptions;
-use truexec_import::{Bindings, labels, survey, unsupported};
-use truexec_onnx::{Graph, Model};
+use truexec_import::{Bindings, Blocker, labels, survey, unsupported};
+use truexec_onnx::{Graph, Model, Node};
 
 /// Why nodes are left to the runtime, by their positions.
 pub type Refusals = BTreeMap<usize, String>;
 
-/// The nodes that cannot be built. Attributes and types are judged only if `options` settle the shapes.
-pub fn blocked(model: &Model, options: &BuildOptions) -> Refusals {
-    let surveyed = options.input_shapes(model).and_then(|(shapes, _)| {
-        let bindings = Bindings { shapes: shapes.0, ..Bindings::default() };
-        Ok(survey(model, &bindings, &truexec_cpu::evaluate)?.1)
-    });
-    let positions: HashMap<_, _> = izip!(labels(&model.graph.nodes), 0..).collect();
-    let blockers = surveyed.unwrap_or_else(|_| unsupported(model)).into_iter();
-    let reasons = blockers.map(|blocker| {
-        (positions[&blocker.node], blocker.fault.unwrap_or(format!("{} is not supported", blocker.operator)))
-    });
-    reasons.collect()
+/// Adds the nodes that cannot be built. Attributes and types are judged only where `options` settle the shapes.
+pub fn refuse_blocked(model: &Model, options: &BuildOptions, refusals: &mut Refusals) {
+    // A survey cannot see beyond a node that fails, so what is left is surveyed again.
+    loop {
+        let (rest, known) = (without(model, refusals), refusals.len());
+        let surveyed = options.input_shapes(&rest).and_then(|(shapes, _)| {
+            let bindings = Bindings { shapes: shapes.0, ..Bindings::default() };
+            Ok(survey(&rest, &bindings, &truexec_cpu::evaluate)?.1)
+        });
+        let kept = (0..).filter(|position| !refusals.contains_key(position));
+        let positions: HashMap<_, _> = izip!(labels(&rest.graph.nodes), kept).collect();
+        for Blocker { node, operator, fault } in surveyed.unwrap_or_else(|_| unsupported(&rest)) {
+            refusals.insert(positions[&node], fault.unwrap_or(format!("{operator} is not supported")));
+        }
+        if refusals.len() == known {
+            return;
+        }
+    }
+}
+
+/// `model` with the refused nodes cut out: what they read is an output, and what they give an input.
+fn without(model: &Model, refusals: &Refusals) -> Model {
+    let (graph, mut rest) = (&model.graph, model.clone());
+    let refused = || refusals.keys().map(|&position| &graph.nodes[position]);
+    let given: HashSet<_> = refused().flat_map(|node| &node.outputs).collect();
+    let read: HashSet<_> = refused().flat_map(Node::reads).collect();
+    let mut positions = 0..;
+    rest.graph.nodes.retain(|_| positions.next().is_some_and(|position| !refusals.contains_key(&position)));
+    rest.graph.outputs.retain(|output| !given.contains(&output.name));
+    let needed: HashSet<_> = rest.graph.nodes.iter().flat_map(Node::reads).collect();
+    for value in &graph.value_info {
+        match given.contains(&value.name) {
+            true if needed.contains(value.name.as_str()) => rest.graph.inputs.push(value.clone()),
+            false if read.contains(value.name.as_str()) => rest.graph.outputs.push(value.clone()),
+            _ => {}
+        }
+    }
+    rest
 }
 
 /// The positions of the nodes of each engine. No path leaves one and comes back to it.
@@ -48,7 +74,7 @@ fn stages(graph: &Graph, refusals: &Refusals) -> Vec<Option<usize>> {
         is_from_engine: bool,
     }
     let mut tensors: HashMap<&str, Earliest> = HashMap::new();
-    let stage = |(position, (node, is_live)): (usize, (&'_ truexec_onnx::Node, bool))| {
+    let stage = |(position, (node, is_live)): (usize, (&Node, bool))| {
         // An engine of nodes that nothing reads would have no outputs.
         let is_taken = !refusals.contains_key(&position) && (is_live || refusals.is_empty());
         let inputs = node.reads().filter_map(|name| tensors.get(name));
@@ -97,7 +123,7 @@ fn unfit_at_borders(graph: &Graph, stages: &[Option<usize>]) -> Refusals {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use truexec_onnx::{DType, Node, ValueInfo};
+    use truexec_onnx::{DType, ValueInfo};
 
     /// Each node is `OUTPUT=INPUT,...`. `refused` and `untyped` are names of outputs.
     fn groups(nodes: &str, refused: &str, untyped: &str) -> Vec<String> {

@@ -6,7 +6,7 @@ use crate::ep_context::{ContextOptions, holds_engine};
 use crate::factory::get_name;
 use crate::fused::{Fused, Stage};
 use crate::graph::{self, Reading, Weights};
-use crate::partition::{Refusals, blocked, partition};
+use crate::partition::{Refusals, partition, refuse_blocked};
 use crate::recipe::{Recipe, gives_sizes};
 use anyhow::{Context, Result, bail};
 use itertools::{Itertools, izip};
@@ -67,24 +67,23 @@ impl Provider {
         // SAFETY: the caller vouches for the graph, and the model does not leave this function.
         let Reading { model, nodes, faults } = unsafe { graph::read(source, Weights::Borrowed) }?;
         let model = model.with_functions(&self.settings.options.functions)?;
-        let mut refusals = blocked(&model, &self.settings.options.engine);
-        refusals.extend(faults);
-        let mut taken = Vec::new();
-        for (position, &node) in nodes.iter().enumerate() {
-            // SAFETY: it is one of the graph's.
-            if !unsafe { text(node, Node_GetEpName) }?.is_empty() {
-                taken.push(position);
-            }
-        }
-        refusals.extend(taken.iter().map(|&position| (position, String::new())));
+        // SAFETY: the nodes are the graph's.
+        let owners: Vec<_> = nodes.iter().map(|&node| unsafe { text(node, Node_GetEpName) }).try_collect()?;
+        let is_taken = |position: usize| !owners[position].is_empty();
+        let is_cached = |position: usize| holds_engine(&model.graph.nodes[position]);
+        // Neither kind of node can join a new engine, and neither is worth a warning.
+        let set_aside =
+            (0..nodes.len()).filter(|&position| is_taken(position) || is_cached(position)).collect_vec();
+
+        let mut refusals = faults;
+        refusals.extend(set_aside.iter().map(|&position| (position, String::new())));
+        refuse_blocked(&model, &self.settings.options.engine, &mut refusals);
         let mut groups = partition(&model.graph, &mut refusals);
         let is_whole = refusals.is_empty();
-
-        let cached =
-            model.graph.nodes.iter().positions(holds_engine).filter(|position| !taken.contains(position));
-        groups.extend(cached.map(|position| vec![position]));
-        refusals
-            .retain(|position, _| !taken.contains(position) && !holds_engine(&model.graph.nodes[*position]));
+        for position in set_aside {
+            refusals.remove(&position);
+            groups.extend((!is_taken(position)).then(|| vec![position]));
+        }
         let warning =
             (!refusals.is_empty()).then(|| self.describe(&model.graph.nodes, &refusals, groups.len()));
         self.claim = Claim { inputs: model.graph.inputs, is_whole, warning };
@@ -108,7 +107,7 @@ impl Provider {
             (left > MAX_NAMED)
                 .then(|| format!("and {} more; `truexec inspect` lists them", left - MAX_NAMED)),
         );
-        if gives_sizes(&self.settings.options) {
+        if gives_sizes(&self.settings.options) && !self.contexts.is_enabled {
             lines.push(
                 "the shapes in the options are not used: each engine is built for the first that reach it"
                     .into(),
@@ -146,8 +145,11 @@ impl Provider {
                 engine
             }
             _ => {
-                let new = if self.claim.is_whole { Recipe::of_whole } else { Recipe::of_part };
-                let recipe = new(model, &self.claim.inputs, &self.device, self.settings.options.clone());
+                let (all, options) = (&self.claim.inputs, self.settings.options.clone());
+                let recipe = match self.claim.is_whole {
+                    true => Recipe::of_whole(model, all, &self.device, options),
+                    false => Recipe::of_part(model, all, &self.device, options, self.contexts.is_enabled)?,
+                };
                 if recipe.waits_for_inputs() && !self.contexts.is_enabled {
                     return Ok((Fused::new(fused, Stage::Waiting(Box::new(recipe)), self.log), None));
                 }

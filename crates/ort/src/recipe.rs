@@ -15,16 +15,25 @@ pub struct Recipe {
 impl Recipe {
     /// For the only partition. The runtime has dropped those of the model's inputs `all` that it does not read.
     pub fn of_whole(model: Model, all: &[ValueInfo], device: &Device, mut options: Options) -> Self {
-        let has = |inputs: &[ValueInfo], name: &str| inputs.iter().any(|input| input.name == name);
         for shapes in shape_options(&mut options) {
             shapes.0.retain(|name, _| has(&model.graph.inputs, name) || !has(all, name));
         }
         Self { model, device: device.clone(), options }
     }
 
-    /// For one among several, or beside the runtime's nodes. Sizes that were given do not reach it.
-    pub fn of_part(mut model: Model, all: &[ValueInfo], device: &Device, mut options: Options) -> Self {
+    /// For one among several, or beside the runtime's nodes. It takes any shapes.
+    ///
+    /// The sizes that were given reach it only if it `cannot_wait` for a run, through the runtime's inference.
+    pub fn of_part(
+        mut model: Model,
+        all: &[ValueInfo],
+        device: &Device,
+        mut options: Options,
+        cannot_wait: bool,
+    ) -> Result<Self> {
+        let inferred = cannot_wait.then(|| inferred_shapes(&model, all, &options)).transpose()?;
         shape_options(&mut options).for_each(|shapes| shapes.0.clear());
+        options.engine.shapes = inferred.unwrap_or_default();
         (options.input_files, options.engine.pad_to_prepared) = (None, false);
         options.engine.dims.clear();
         options.engine.prepared_shapes.clear();
@@ -32,11 +41,10 @@ impl Recipe {
         options.engine.pins.retain(|pattern, _| labels.iter().any(|label| matches_pattern(pattern, label)));
         // A file's claims about inner tensors are often those of the shapes that it was exported at.
         if all.iter().any(|input| input.fixed_shape().is_none()) {
-            let inner =
-                model.graph.inputs.iter_mut().filter(|input| all.iter().all(|own| own.name != input.name));
+            let inner = model.graph.inputs.iter_mut().filter(|input| !has(all, &input.name));
             inner.for_each(|input| input.shape = None);
         }
-        Self { model, device: device.clone(), options }
+        Ok(Self { model, device: device.clone(), options })
     }
 
     /// Whether it is better built for the first inputs that come than for a guess.
@@ -58,6 +66,23 @@ impl Recipe {
         }
         Ok(engine)
     }
+}
+
+fn has(inputs: &[ValueInfo], name: &str) -> bool {
+    inputs.iter().any(|input| input.name == name)
+}
+
+/// The shapes of the inputs of `part`, which share named sizes with `all` those of the whole model.
+fn inferred_shapes(part: &Model, all: &[ValueInfo], options: &Options) -> Result<Shapes> {
+    let mut both = part.clone();
+    both.graph.inputs.extend(all.iter().filter(|input| !has(&part.graph.inputs, &input.name)).cloned());
+    let mut options = options.clone();
+    // They may name the inputs of other parts.
+    shape_options(&mut options)
+        .for_each(|shapes| shapes.0.retain(|name, _| name.is_empty() || has(&both.graph.inputs, name)));
+    let (mut shapes, _) = options.engine.input_shapes(&both)?;
+    shapes.0.retain(|name, _| has(&part.graph.inputs, name));
+    Ok(shapes)
 }
 
 pub fn gives_sizes(options: &Options) -> bool {

@@ -1,4 +1,4 @@
-"""These tests run against the installed wheel, in an environment that has only NumPy and pytest beside it."""
+"""These tests run against the installed wheel, in an environment with only NumPy, pytest and onnxruntime."""
 
 import os
 from pathlib import Path

@@ -100,8 +100,11 @@ impl<'a, R: Request> Inference<'a, R> {
 
     fn inputs_on_gpu(&mut self, staging: &mut Staging, is_whole: bool) -> Result<Vec<Whole<'a>>> {
         let gpu = Some(staging.ordinal());
-        // This also settles the GPU of the copier's stream.
-        staging.follow_default_stream(self.copier)?;
+        // The first use of the copier settles its GPU, and an input may lie on another.
+        self.copier.stream(staging.ordinal())?;
+        if self.requests.iter().flat_map(R::inputs).any(|input| input.buffer.gpu.is_some()) {
+            staging.follow_default_stream(self.copier)?;
+        }
         let mut inputs = Vec::new();
         for (name, shape) in &self.run.0 {
             let &Input { dtype, buffer, .. } = input(&self.requests[0], name);
