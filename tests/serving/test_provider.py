@@ -57,7 +57,7 @@ MIXED = """(float[n, 3] x) => (float[n, 3] y) {
 }"""
 
 
-def test_nodes_that_it_cannot_build_are_left_to_the_runtime_and_named(capfd):
+def test_nodes_that_it_cannot_build_are_left_to_the_runtime_and_named(capfd, tmp_path):
     graph = model(MIXED, opset=20)
     runtime = session(graph, cpu_fallback=True)
     warning = capfd.readouterr().err
@@ -65,8 +65,13 @@ def test_nodes_that_it_cannot_build_are_left_to_the_runtime_and_named(capfd):
     assert all(f"node `{name}`" in warning for name in ["text", "joined", "number"])
     assert all(agrees(runtime, graph, {"x": floats(rows, 3)}) for rows in (2, 5))
 
+    cached = str(tmp_path / "cached.onnx")
+    session(graph, {"ep.context_enable": "1", "ep.context_file_path": cached}, cpu_fallback=True, dims="n=2")
+    assert [node.op_type for node in onnx.load(cached).graph.node].count("EPContext") == 2
+    assert agrees(session(cached, cpu_fallback=True), graph, {"x": floats(4, 3)})
 
-def test_an_attribute_that_it_lacks_is_found_behind_another(capfd, tmp_path):
+
+def test_an_attribute_that_it_lacks_is_found_behind_another(capfd):
     text = """(float[n, 3] x) => (float[n, 3] y) {
         [first] a = Cast<to = 17, saturate = 0>(x)
         b = Cast<to = 1>(a)
@@ -75,15 +80,11 @@ def test_an_attribute_that_it_lacks_is_found_behind_another(capfd, tmp_path):
         e = Cast<to = 1>(d)
         y = Neg(e)
     }"""
-    graph, cached = model(text, opset=21), str(tmp_path / "cached.onnx")
+    graph = model(text, opset=21)
     runtime = session(graph, cpu_fallback=True)
     warning = capfd.readouterr().err
     assert all(f"node `{name}`: saturate=0 is not supported" in warning for name in ["first", "second"])
     assert agrees(runtime, graph, {"x": floats(4, 3)})
-
-    session(graph, {"ep.context_enable": "1", "ep.context_file_path": cached}, cpu_fallback=True)
-    assert [node.op_type for node in onnx.load(cached).graph.node] == ["Cast", "EPContext"] * 2
-    assert agrees(session(cached, cpu_fallback=True), graph, {"x": floats(4, 3)})
 
 
 def test_branches_take_weights_and_tensors_from_around_them():
