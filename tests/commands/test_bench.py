@@ -304,6 +304,12 @@ def test_compare_gives_a_status_fit_for_ci(truexec):
         assert truexec.json("compare", base, new, status=status)["verdict"] == verdict
     assert truexec.json("compare", base, "a", "--threshold", 10)["ratio"] == pytest.approx(1.05)
 
+    (truexec.folder / "new").mkdir()
+    for count in (401, 402, 403):
+        save(f"new/{count}.json", 2.2, count)
+    result = truexec.json("compare", "base.json,c", "new", status=3)
+    assert (result["base"]["runs"], result["new"]["runs"]) == (2, 3)
+
 
 def test_two_models_take_turns_and_their_plans_are_compared(truexec):
     path = truexec.save(perceptron())

@@ -241,3 +241,11 @@ def test_only_a_process_on_the_same_sms_takes_turns(truexec, neighbour, takes_tu
     report = Machine(truexec, 80, STAND_IN_NEIGHBOUR=neighbour).bench(truexec.save(gemm()))
     assert ("gpu-shared" in findings(report)) == takes_turns
     assert "the list of processes" not in report["telemetry"]["unseen"]
+
+
+def test_fp32_by_default_says_what_tensor_cores_offer(truexec):
+    machine, path = Machine(truexec, 90), truexec.save(gemm())
+    report = machine.bench(path)
+    assert any("--new-precision fp16" in note for note in report["notes"])
+    assert len(report["quick_profile"]["kernels"]) == len(report["plan"]["kernels"])
+    assert not any("tensor cores" in note for note in machine.bench(path, "--precision", "fp32")["notes"])

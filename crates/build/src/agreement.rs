@@ -138,9 +138,11 @@ impl Tally {
         if self.is_discrete {
             deviation.relative_error = self.mean_error();
         } else {
-            deviation.top1_agreement = self.top1.get();
+            deviation.top1_agreement = self.top1.get().filter(|_| self.matches.is_none());
         }
-        deviation.detections = deviation.detections.and(self.matches.clone());
+        if deviation.detections.is_some() || deviation.shape == deviation.reference_shape {
+            deviation.detections = self.matches.clone();
+        }
         deviation.spread = Series::new(&self.errors).filter(|_| self.errors.len() > 1).map(|errors| Spread {
             median: errors.median(),
             p90: errors.quantile(0.9),

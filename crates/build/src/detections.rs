@@ -7,7 +7,7 @@ use crate::Deviation;
 use anyhow::Result;
 use itertools::{Itertools, izip};
 use serde::Serialize;
-use truexec_tensor::Tensor;
+use truexec_tensor::{Difference, Tensor};
 
 /// Two boxes of one class are the same object from this intersection over union on, as in PASCAL VOC.
 const MIN_OVERLAP: f64 = 0.5;
@@ -71,6 +71,10 @@ struct Detection {
 }
 
 impl Detection {
+    fn has_area(&self) -> bool {
+        self.corners[0] < self.corners[2] && self.corners[1] < self.corners[3]
+    }
+
     fn overlap(&self, other: &Self) -> f64 {
         let area = |[left, top, right, bottom]: [f64; 4]| (right - left).max(0.0) * (bottom - top).max(0.0);
         let (own, theirs) = (self.corners, other.corners);
@@ -106,6 +110,15 @@ impl<'a> Rows<'a> {
     /// The values in each row of an output, if it has these rows.
     fn width(&self, output: usize) -> Option<usize> {
         Some(self.outputs[output].shape().strip_prefix(self.sizes)?.iter().product())
+    }
+
+    /// Whether each row of an output sums to one, as a classifier's with as few classes would.
+    fn are_probabilities(&self, output: usize) -> bool {
+        let (values, width) = (
+            self.outputs[output].scalars().map(|value| value.to_f64()),
+            self.width(output).unwrap_or(1).max(1),
+        );
+        self.len() > 0 && values.chunks(width).into_iter().all(|row| (row.sum::<f64>() - 1.0).abs() < 0.01)
     }
 
     /// The output that says how many rows of each image are in use, as TensorRT's plugins have.
@@ -195,11 +208,15 @@ pub(crate) fn deviations(
         let Some((ours, theirs)) = Rows::of(outputs, boxes).zip(Rows::of(references, boxes)) else {
             continue;
         };
-        let are_alike = ours.sizes.split_last().map(|sizes| sizes.1)
-            == theirs.sizes.split_last().map(|sizes| sizes.1)
+        let are_alike = !theirs.are_probabilities(boxes)
+            && ours.sizes.split_last().map(|sizes| sizes.1) == theirs.sizes.split_last().map(|sizes| sizes.1)
             && ours.width(boxes) == theirs.width(boxes);
-        let read = |layout| ours.detections(layout).zip(theirs.detections(layout));
-        let Some((found, wanted)) = layouts(&theirs, boxes).into_iter().filter(|_| are_alike).find_map(read)
+        let read = |layout: Layout| {
+            let (found, wanted) = ours.detections(layout).zip(theirs.detections(layout))?;
+            found.iter().chain(&wanted).any(Detection::has_area).then_some((layout, found, wanted))
+        };
+        let Some((layout, found, wanted)) =
+            layouts(&theirs, boxes).into_iter().filter(|_| are_alike).find_map(read)
         else {
             continue;
         };
@@ -208,11 +225,11 @@ pub(crate) fn deviations(
             let mut deviation = match ours.width(output).filter(|&width| Some(width) == theirs.width(output))
             {
                 Some(_) => {
-                    let own = ours.select(output, pairs.iter().map(|[own, _]| *own))?;
+                    let own = ours.select(output, pairs.iter().map(|[own, _]| own.row))?;
                     Deviation::of(
                         names[output],
                         &own,
-                        &theirs.select(output, pairs.iter().map(|[_, other]| *other))?,
+                        &theirs.select(output, pairs.iter().map(|[_, other]| other.row))?,
                     )?
                 }
                 None if ours.counts() == Some(output) => {
@@ -220,6 +237,11 @@ pub(crate) fn deviations(
                 }
                 None => return Ok(None),
             };
+            // Beside coordinates in pixels, an error in the scores would not show.
+            if output == layout.score.output {
+                let scores: Difference = pairs.iter().map(|[own, other]| (own.score, other.score)).collect();
+                deviation.relative_error = deviation.relative_error.max(scores.relative_error());
+            }
             (deviation.shape, deviation.reference_shape) =
                 (outputs[output].shape().into(), references[output].shape().into());
             (deviation.top1_agreement, deviation.channels, deviation.detections) =
@@ -231,8 +253,8 @@ pub(crate) fn deviations(
     Ok(vec![None; outputs.len()])
 }
 
-/// The rows of each pair, ours first. The reference's best detection chooses first.
-fn matched(found: &[Detection], wanted: &[Detection]) -> (Vec<[usize; 2]>, Matches) {
+/// The pairs, ours first. The reference's best detection chooses first.
+fn matched<'a>(found: &'a [Detection], wanted: &'a [Detection]) -> (Vec<[&'a Detection; 2]>, Matches) {
     let total_score = found.iter().chain(wanted).map(|detection| detection.score).sum();
     let (mut free, mut pairs, mut missed_score) = (found.iter().collect_vec(), Vec::new(), 0.0);
     for wanted in wanted.iter().sorted_by(|left, right| right.score.total_cmp(&left.score)) {
@@ -241,7 +263,7 @@ fn matched(found: &[Detection], wanted: &[Detection]) -> (Vec<[usize; 2]>, Match
         let likeness = |own: &Detection| own.overlap(wanted) - (own.score - wanted.score).abs();
         let near = alike.filter(|(_, own)| own.overlap(wanted) >= MIN_OVERLAP).rev();
         match near.max_by(|left, right| likeness(left.1).total_cmp(&likeness(right.1))) {
-            Some((position, _)) => pairs.push([free.remove(position).row, wanted.row]),
+            Some((position, _)) => pairs.push([free.remove(position), wanted]),
             None => missed_score += wanted.score,
         }
     }

@@ -3,8 +3,9 @@
 use crate::has_ending;
 use crate::preprocess::{Preprocess, Size};
 use anyhow::{Context, Result, bail, ensure};
-use image::{DynamicImage, ImageDecoder, ImageReader};
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader};
 use itertools::{Itertools, iproduct};
+use std::io::Cursor;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use truexec_error::{ErrorKind, OrKind};
@@ -89,11 +90,27 @@ pub fn data_set(source: &str, preprocess: &Preprocess) -> Result<DataSet> {
 
 /// The image as a viewer shows it. Its content tells its format, whatever its name says.
 fn open(file: &str) -> Result<DynamicImage> {
-    let mut decoder = ImageReader::open(file)?.with_guessed_format()?.into_decoder()?;
+    let bytes = std::fs::read(file)?;
+    let reader = ImageReader::new(Cursor::new(&bytes)).with_guessed_format()?;
+    ensure!(reader.format().is_some(), "it is no JPEG or PNG image, whatever its name says");
+    ensure!(
+        reader.format() != Some(ImageFormat::Jpeg) || has_jpeg_end(&bytes),
+        "it is cut short; copy it again"
+    );
+    let mut decoder = reader.into_decoder()?;
     let orientation = decoder.orientation()?;
     let mut image = DynamicImage::from_decoder(decoder)?;
     image.apply_orientation(orientation);
     Ok(image)
+}
+
+/// The decoder would fill what is missing with grey. The headers are skipped, since a thumbnail has an end too.
+fn has_jpeg_end(bytes: &[u8]) -> bool {
+    let mut rest = &bytes[2..];
+    while let [0xff, 0xe0..=0xfe, high, low, ..] = *rest {
+        rest = rest.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default();
+    }
+    rest.windows(2).rev().any(|marker| marker == [0xff, 0xd9])
 }
 
 /// How a model takes an image.

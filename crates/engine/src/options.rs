@@ -85,10 +85,13 @@ impl BuildOptions {
     pub(crate) fn check_pins(&self, model: &Model) -> Result<()> {
         let labels = truexec_import::labels(&model.graph.nodes);
         let known: HashSet<_> = labels.iter().map(String::as_str).collect();
+        // Quantizing writes a function's call out as nodes of names such as `call/node`.
+        let encloses =
+            |name: &str| labels.iter().any(|label| enclosing_labels(label).any(|outer| outer == name));
         for (name, precision) in &self.pins {
             let matches = || name.contains('*') && labels.iter().any(|label| matches_pattern(name, label));
             ensure!(
-                enclosing_labels(name).any(|label| known.contains(label)) || matches(),
+                enclosing_labels(name).any(|label| known.contains(label)) || matches() || encloses(name),
                 "no node is named `{name}`; `*` stands for any text, and a profile shows the names"
             );
             ensure!(

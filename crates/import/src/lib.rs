@@ -27,6 +27,7 @@
 mod call;
 mod delegate;
 mod expr;
+mod inline;
 mod known;
 pub mod limits;
 mod ops;
@@ -37,9 +38,10 @@ mod survey;
 mod tail;
 mod walk;
 
+pub use inline::inline_functions;
 pub use ops::operator_manual;
 pub use pattern::{is_mask, matches_pattern};
-pub use support::{Blocker, labels, qualified_name, unsupported};
+pub use support::{Blocker, labels, nested_nodes, qualified_name, unsupported};
 pub use survey::{import, survey};
 pub use tail::Tail;
 pub use walk::Walk;

@@ -248,7 +248,7 @@ impl<'a> Session<'a> {
 }
 
 /// Replaces each reference to a caller's attribute by its value, or drops it if there is none.
-fn resolve_references(node: &mut Node, argument: &dyn Fn(&str) -> Option<Attribute>) {
+pub fn resolve_references(node: &mut Node, argument: &dyn Fn(&str) -> Option<Attribute>) {
     for inner in node.subgraphs_mut().flat_map(|graph| &mut graph.nodes) {
         resolve_references(inner, argument);
     }

@@ -28,6 +28,17 @@ pub fn labels(nodes: &[Node]) -> Vec<String> {
     labels
 }
 
+/// `nodes` and those of their subgraphs, each after its label. Two branches may have the same labels.
+pub fn nested_nodes(nodes: &[Node]) -> Vec<(String, &Node)> {
+    let mut all = Vec::new();
+    for (label, node) in labels(nodes).into_iter().zip(nodes) {
+        all.push((label.clone(), node));
+        let inner = node.subgraphs().flat_map(|graph| nested_nodes(&graph.nodes));
+        all.extend(inner.map(|(own, node)| (format!("{label}/{own}"), node)));
+    }
+    all
+}
+
 /// A node that keeps a model from being imported.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Blocker {
@@ -83,20 +94,27 @@ impl Functions {
         exact.or_else(|| named().filter(fits).exactly_one().ok())
     }
 
+    /// `nodes`, those of their subgraphs, and those of each function that any of them calls, once.
+    pub fn reachable<'a>(&'a self, nodes: &'a [Node]) -> impl Iterator<Item = &'a Node> {
+        let (mut pending, mut seen) = (nodes.iter().collect_vec(), HashSet::new());
+        std::iter::from_fn(move || {
+            let node = pending.pop()?;
+            pending.extend(node.subgraphs().flat_map(|graph| &graph.nodes));
+            if seen.insert((&node.domain, &node.op_type, &node.overload)) {
+                pending.extend(self.get(node).into_iter().flat_map(|function| &function.nodes));
+            }
+            Some(node)
+        })
+    }
+
     /// The unsupported operators of `node`, of its subgraphs and of the functions that those call.
     pub fn unsupported_in(&self, node: &Node, label: &str) -> Vec<Blocker> {
-        let (mut pending, mut seen, mut missing) = (vec![node], HashSet::new(), Vec::new());
-        while let Some(node) = pending.pop() {
-            pending.extend(node.subgraphs().flat_map(|graph| &graph.nodes));
-            if !seen.insert((&node.domain, &node.op_type, &node.overload)) {
-                continue;
-            }
-            if let Some(function) = self.get(node) {
-                pending.extend(&function.nodes);
-            } else if ops::find(node).is_none() {
-                missing.push(Blocker { node: label.into(), operator: qualified_name(node), fault: None });
-            }
-        }
+        let operators = self
+            .reachable(std::slice::from_ref(node))
+            .unique_by(|node| (&node.domain, &node.op_type, &node.overload));
+        let missing = operators.filter(|node| self.get(node).is_none() && ops::find(node).is_none());
         missing
+            .map(|node| Blocker { node: label.into(), operator: qualified_name(node), fault: None })
+            .collect()
     }
 }

@@ -5,11 +5,11 @@ use crate::shapes::{InputShapes, settled_shapes, with_doubled};
 use anyhow::Result;
 use itertools::Itertools;
 use serde::Serialize;
-use std::collections::{BTreeMap, HashMap};
-use truexec_import::{Bindings, Imported, labels, qualified_name, survey};
+use std::collections::{BTreeMap, HashMap, HashSet};
+use truexec_import::{Bindings, Imported, labels, nested_nodes, qualified_name, survey};
 use truexec_ir::{Graph, Op, ScalarOp, Value};
 use truexec_onnx::{Dim, Model, Node, ValueInfo, type_code_name};
-use truexec_tensor::DType;
+use truexec_tensor::{DType, Tensor};
 
 /// What a model is, and what stands between it and an engine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -27,7 +27,7 @@ pub struct Inspection {
     pub inputs: Vec<Port>,
     /// What the caller gets.
     pub outputs: Vec<Port>,
-    /// The main graph's operators, the costliest and then the commonest first.
+    /// The operators of the main graph and its subgraphs, the costliest and then the commonest first.
     pub operators: Vec<OperatorUse>,
     /// The main graph's nodes, in order.
     pub nodes: Vec<NodeSummary>,
@@ -37,6 +37,7 @@ pub struct Inspection {
     pub weight_bytes: BTreeMap<String, u64>,
     /// The operations of one inference's matmuls and convolutions, at two for a multiply and add.
     /// `None` if sizes are open or a node is blocked; then the hazards and the coverage are not known either.
+    /// Where the data chooses a branch, the costlier counts. What has shapes that depend on the data is left out.
     pub flops: Option<u64>,
     /// How much of that is quantized.
     pub quantization: Quantization,
@@ -154,6 +155,15 @@ pub fn inspect_narrowed(
     if model.metadata.contains_key(Model::SYNTHETIC_SCALES) {
         notes.push("the 8-bit scales are made up, so the model is good for timing only".into());
     }
+    let (gemms, uncounted) = whole
+        .zip(bindings.as_ref())
+        .map(|(imported, bindings)| work(model, imported, bindings))
+        .unwrap_or_default();
+    if uncounted > 0 {
+        notes.push(format!(
+        "the work leaves out {uncounted} of the matmuls and convolutions, whose shapes depend on the data; `truexec bench` counts them"
+    ));
+    }
     notes.extend(whole.and(bindings).and_then(|bindings| false_batch(model, bindings)));
     notes.extend(whole.iter().flat_map(|imported| &imported.unbound_inputs).map(|name| {
         format!("the values of `{name}` decide a shape or a branch; given to the build as example inputs they are bound, and less runs on the CPU")
@@ -165,7 +175,7 @@ pub fn inspect_narrowed(
         let outputs = outputs.map(|name| port(&ValueInfo::untyped(name))).collect();
         NodeSummary { name, operator: qualified_name(node), outputs }
     };
-    let gemms = whole.map_or_else(Vec::new, |imported| gemms(&imported.graph));
+
     let Weights { parameters, bytes_by_type: weight_bytes } = weights(model);
     let tail = whole.and_then(|imported| imported.tail.as_ref());
     let is_cut_short = tail.is_some() || !blockers.is_empty();
@@ -279,20 +289,60 @@ fn gemms(graph: &Graph) -> Vec<Gemm> {
     graph.values().filter(|&value| !graph[value].is_constant && graph.flops(value) > 0).map(gemm).collect()
 }
 
+/// The GEMMs of one inference along the costliest branches, and how many nodes of that kind cannot be counted.
+fn work(model: &Model, imported: &Imported, bindings: &Bindings) -> (Vec<Gemm>, usize) {
+    let (mut model, mut imported, mut tried) = (model.clone(), imported.clone(), HashSet::new());
+    loop {
+        let put_off: HashSet<_> =
+            imported.tail.iter().flat_map(|tail| tail.nodes()).map(|(label, _)| label.to_owned()).collect();
+        let mut nodes = labels(&model.graph.nodes).into_iter().zip(&model.graph.nodes);
+        let Some(open) =
+            nodes.position(|(label, node)| node.is("If") && put_off.contains(&label) && tried.insert(label))
+        else {
+            let is_left = |label: &str| {
+                put_off.contains(label)
+                    || label.match_indices('/').any(|(end, _)| put_off.contains(&label[..end]))
+            };
+            let is_gemm = |node: &Node| {
+                ["Conv", "ConvTranspose", "Gemm", "MatMul"].iter().any(|operator| node.is(operator))
+            };
+            let uncounted = nested_nodes(&model.graph.nodes)
+                .iter()
+                .filter(|(label, node)| is_gemm(node) && is_left(label))
+                .count();
+            return (gemms(&imported.graph), uncounted);
+        };
+        let decided = |condition: bool| {
+            let (mut decided, name) = (model.clone(), format!("truexec: {condition}"));
+            *decided.graph.nodes[open].inputs.first_mut()? = name.clone();
+            decided.graph.initializers.insert(name, Tensor::scalar(DType::Bool, condition));
+            let imported = truexec_import::import(&decided, bindings, &truexec_cpu::evaluate).ok()?;
+            Some((decided, imported))
+        };
+        if let Some(costlier) =
+            [false, true].into_iter().filter_map(decided).max_by_key(|(_, own)| total(&gemms(&own.graph)))
+        {
+            (model, imported) = costlier;
+        }
+    }
+}
+
 fn total<'a>(gemms: impl IntoIterator<Item = &'a Gemm>) -> u64 {
     gemms.into_iter().fold(0, |total, gemm| total.saturating_add(gemm.flops))
 }
 
 fn operators(nodes: &[Node], gemms: &[Gemm]) -> Vec<OperatorUse> {
-    let by_label: HashMap<_, _> = labels(nodes).into_iter().zip(nodes.iter().map(qualified_name)).collect();
-    // What lies within a function or a subgraph counts for the node around it.
+    let all =
+        nested_nodes(nodes).into_iter().map(|(label, node)| (label, qualified_name(node))).collect_vec();
+    let by_label: HashMap<_, _> = all.iter().map(|(label, name)| (label.as_str(), name)).collect();
+    // What lies within a function counts for its call.
     let operator = |origin: &str| {
-        by_label
-            .get(origin)
-            .or_else(|| origin.match_indices('/').find_map(|(end, _)| by_label.get(&origin[..end])))
+        let mut outwards =
+            std::iter::once(origin).chain(origin.rmatch_indices('/').map(|(end, _)| &origin[..end]));
+        outwards.find_map(|label| by_label.get(label).copied())
     };
     let work = gemms.iter().into_group_map_by(|gemm| operator(&gemm.origin));
-    let uses = by_label.values().counts().into_iter().map(|(name, count)| OperatorUse {
+    let uses = all.iter().map(|(_, name)| name).counts().into_iter().map(|(name, count)| OperatorUse {
         name: name.clone(),
         count,
         flops: total(work.get(&Some(name)).into_iter().flatten().copied()),
@@ -302,7 +352,10 @@ fn operators(nodes: &[Node], gemms: &[Gemm]) -> Vec<OperatorUse> {
 
 fn quantization(nodes: &[Node], gemms: &[Gemm]) -> Quantization {
     let count = |endings: [&str; 2]| {
-        nodes.iter().filter(|node| endings.iter().any(|ending| node.op_type.ends_with(ending))).count()
+        nested_nodes(nodes)
+            .iter()
+            .filter(|(_, node)| endings.iter().any(|ending| node.op_type.ends_with(ending)))
+            .count()
     };
     let (quantized, floats): (Vec<_>, Vec<_>) = gemms.iter().partition(|gemm| gemm.is_quantized);
     let (quantize_nodes, dequantize_nodes) =

@@ -1,9 +1,10 @@
 //! A model with the ranges of its activations, and the quantized models that follow from them.
 
+use crate::branches::{Branch, Recorder};
 use crate::cache::is_usable;
 use crate::emit::Emitter;
 use crate::measurements::Measurements;
-use crate::network::{Gemm, Network};
+use crate::network::{Gemm, Network, is_gemm};
 use crate::placement::{Group, place};
 use crate::scales::{Scales, choose};
 use crate::statistics::{Channel, Histogram};
@@ -15,9 +16,9 @@ use itertools::Itertools;
 use rayon::prelude::*;
 use std::collections::{BTreeMap, HashSet};
 use truexec_error::{ErrorKind, Opt};
-use truexec_import::{Bindings, matches_pattern};
+use truexec_import::{Bindings, inline_functions, matches_pattern};
 use truexec_model::InputShapes;
-use truexec_onnx::Model;
+use truexec_onnx::{Graph, Model};
 use truexec_tensor::DType;
 
 /// A made-up range. Most activations fill it well, so a GPU draws the power that it does on real data.
@@ -29,6 +30,7 @@ const MISMATCH: f32 = 32.0;
 pub struct Calibration {
     pub(crate) network: Network,
     ranges: Ranges,
+    branches: Vec<Branch>,
 }
 
 enum Ranges {
@@ -43,7 +45,7 @@ enum Ranges {
 pub struct Quantized {
     /// A standard ONNX model with the inputs, outputs and metadata of the float one.
     pub model: Model,
-    /// Its convolutions and its matmuls with weights, in order.
+    /// Its convolutions and its matmuls with weights, in order, and then those of its branches.
     pub layers: Vec<Layer>,
     /// What the user should be told.
     pub notes: Vec<String>,
@@ -68,6 +70,9 @@ pub struct Layer {
 /// A group's scales, and for each of its GEMMs the weights and what is taken from the bias.
 pub(crate) type Solution = (Scales, Vec<(Rounded, Option<Vec<f32>>)>);
 
+/// Adds nodes to one graph of a model.
+pub(crate) type Edit<'a> = dyn FnMut(&Calibration, &mut Emitter) -> Result<()> + 'a;
+
 impl Calibration {
     /// Runs `model` once on each of `feeds`, which [`crate::Samples`] reads from files.
     pub fn measure(
@@ -75,31 +80,97 @@ impl Calibration {
         feeds: impl IntoIterator<Item = Result<Feed>>,
         runner: &dyn Runner,
     ) -> Result<Self> {
-        let mut feeds = feeds.into_iter();
+        Self::measure_graph(&inline_functions(model, &is_gemm), "", &mut feeds.into_iter(), runner)?
+            .with_layers()
+    }
+
+    fn measure_graph(
+        model: &Model,
+        prefix: &str,
+        feeds: &mut dyn Iterator<Item = Result<Feed>>,
+        runner: &dyn Runner,
+    ) -> Result<Self> {
         let first = feeds
             .next()
             .with_context(|| ErrorKind::BadInput.error("there are no samples to calibrate on"))??;
-        let network = Network::new(
-            model,
-            &Bindings { values: first.iter().cloned().collect(), ..Bindings::default() },
-        )?;
-        let measurements = Measurements::take(&network, std::iter::once(Ok(first)).chain(feeds), runner)?;
-        Ok(Self { network, ranges: Ranges::Measured(measurements) })
+        let bindings = Bindings { values: first.iter().cloned().collect(), ..Bindings::default() };
+        let network = Network::new(model, &bindings, prefix)?;
+        let mut branches = Branch::all_of(&network);
+        let mut recorder = Recorder::new(&network, &branches, runner)?;
+        let feeds = std::iter::once(Ok(first))
+            .chain(feeds)
+            .map(|feed| feed.and_then(|feed| recorder.record(&feed).map(|()| feed)));
+        let ranges = Ranges::Measured(Measurements::take(&network, feeds, runner)?);
+        let taken = recorder.into_taken();
+        for (branch, taken) in branches.iter_mut().zip(taken).filter(|(_, taken)| !taken.feeds.is_empty()) {
+            branch.calibration = Ok(Self::measure_graph(
+                &branch.model,
+                &branch.prefix,
+                &mut taken.feeds.into_iter().map(Ok),
+                runner,
+            )?);
+        }
+        Ok(Self { network, ranges, branches })
     }
 
     /// Takes the ranges from TensorRT's calibration cache. `shapes` settle the model's free sizes.
     pub fn from_cache(model: &Model, shapes: &InputShapes, cache: &Cache) -> Result<Self> {
-        Self::unmeasured(model, shapes, Ranges::Cached(cache.clone()))
+        Self::unmeasured(&inline_functions(model, &is_gemm), "", shapes, Some(cache))?.with_layers()
     }
 
     /// Makes the ranges up. The models that follow are good for timing only, and are marked so.
     pub fn synthetic(model: &Model, shapes: &InputShapes) -> Result<Self> {
-        Self::unmeasured(model, shapes, Ranges::Synthetic)
+        Self::unmeasured(&inline_functions(model, &is_gemm), "", shapes, None)?.with_layers()
     }
 
-    fn unmeasured(model: &Model, shapes: &InputShapes, ranges: Ranges) -> Result<Self> {
-        let network = Network::new(model, &Bindings { shapes: shapes.clone(), ..Bindings::default() })?;
-        Ok(Self { network, ranges })
+    fn unmeasured(model: &Model, prefix: &str, shapes: &InputShapes, cache: Option<&Cache>) -> Result<Self> {
+        let network =
+            Network::new(model, &Bindings { shapes: shapes.clone(), ..Bindings::default() }, prefix)?;
+        let mut branches = Branch::all_of(&network);
+        for branch in &mut branches {
+            if let Some(shapes) = branch.shapes(&network) {
+                let calibration = Self::unmeasured(&branch.model, &branch.prefix, &shapes, cache);
+                branch.calibration = calibration.map_err(|_| "its branch does not take these shapes");
+            }
+        }
+        Ok(Self { network, ranges: cache.cloned().map_or(Ranges::Synthetic, Ranges::Cached), branches })
+    }
+
+    /// Fails if no layer could be quantized.
+    fn with_layers(self) -> Result<Self> {
+        if self.all_gemms().next().is_some() {
+            return Ok(self);
+        }
+        let unfit = self
+            .graphs()
+            .into_iter()
+            .flat_map(|graph| graph.float_layers(&Options::default()).map(|(_, layer)| layer).collect_vec());
+        let why = unfit.chain(self.layers_of_float_branches()).next().map_or(
+            "the model has no convolution, and no matmul with weights, outside loops".into(),
+            |layer| {
+                format!(
+                    "node `{}` stays in float because {}",
+                    layer.name,
+                    layer.float_because.unwrap_or_default()
+                )
+            },
+        );
+        let nothing = ErrorKind::UnsupportedModel.error(format!("there is nothing to quantize: {why}"));
+        bail!(nothing.remedy("use {}", [Opt::Precision.set_to("fp16")]))
+    }
+
+    /// This graph, and the branches within it that are calibrated.
+    fn graphs(&self) -> Vec<&Self> {
+        let inner = self.branches.iter().flat_map(|branch| &branch.calibration).flat_map(Self::graphs);
+        std::iter::once(self).chain(inner).collect()
+    }
+
+    pub(crate) fn all_gemms(&self) -> impl Iterator<Item = (&Self, &Gemm)> {
+        self.graphs().into_iter().flat_map(|graph| graph.network.gemms.iter().map(move |gemm| (graph, gemm)))
+    }
+
+    fn layers_of_float_branches(&self) -> impl Iterator<Item = Layer> {
+        self.graphs().into_iter().flat_map(|graph| &graph.branches).flat_map(Branch::float_layers)
     }
 
     /// Whether the ranges come from samples, which smoothing and bias correction need.
@@ -112,10 +183,13 @@ impl Calibration {
         let patterns = patterns.into_iter().collect_vec();
         let (patterns, exact): (HashSet<_>, HashSet<_>) =
             patterns.iter().map(AsRef::as_ref).partition(|pattern| pattern.contains('*'));
-        let names = self.network.gemms.iter().map(|gemm| &self.network.labels[gemm.node]);
+        let names = self.all_gemms().map(|(graph, gemm)| &graph.network.labels[gemm.node]);
         names
             .filter(|name| {
-                exact.contains(name.as_str()) || patterns.iter().any(|pattern| matches_pattern(pattern, name))
+                let mut calls = name.match_indices('/').map(|(end, _)| &name[..end]);
+                exact.contains(name.as_str())
+                    || calls.any(|call| exact.contains(call))
+                    || patterns.iter().any(|pattern| matches_pattern(pattern, name))
             })
             .cloned()
             .collect()
@@ -127,7 +201,13 @@ impl Calibration {
             !matches!(self.ranges, Ranges::Synthetic),
             "made-up scales are not written to a cache, which cannot mark them"
         );
+        self.check_choice(options)?;
         let mut cache = Cache::default();
+        self.graphs().into_iter().try_for_each(|graph| graph.add_ranges(options, &mut cache))?;
+        Ok(cache)
+    }
+
+    fn add_ranges(&self, options: &Options, cache: &mut Cache) -> Result<()> {
         for group in place(&self.network, &self.chosen(options)?) {
             let range = match self.channels(&group) {
                 Some(channels) => {
@@ -140,17 +220,60 @@ impl Calibration {
             let scale = crate::weights::scale_for(range, Format::Int8, DType::F32);
             cache.scales.extend(group.members.iter().map(|member| (member.name.to_owned(), scale)));
         }
-        Ok(cache)
+        Ok(())
     }
 
     /// Writes the model with Q/DQ nodes.
     pub fn quantize(&self, options: &Options) -> Result<Quantized> {
-        let network = &self.network;
-        let mut groups = place(network, &self.chosen(options)?);
+        let (mut layers, mut notes) = (Vec::new(), Vec::new());
+        let mut model = self.rewrite(options, &mut |graph, emitter| {
+            layers.extend(graph.quantize_graph(options, emitter, &mut notes)?);
+            Ok(())
+        })?;
+        layers.extend(self.layers_of_float_branches());
+        if matches!(self.ranges, Ranges::Synthetic) {
+            model.metadata.insert(Model::SYNTHETIC_SCALES.into(), "true".into());
+        }
+        Ok(Quantized { model, layers, notes })
+    }
+
+    /// The model after `edit` has been at each of its graphs, at an opset that has its Q/DQ nodes.
+    pub(crate) fn rewrite(&self, options: &Options, edit: &mut Edit) -> Result<Model> {
+        self.check_choice(options)?;
+        let mut model = self.network.model.clone();
+        model.graph = self.rewrite_graph(options.format, &mut HashSet::new(), edit)?;
+        let is_all_f32 = self.all_gemms().all(|(_, gemm)| gemm.weights.tensor.dtype() == DType::F32);
+        let opset = if options.format == Format::Int8 && is_all_f32 { 13 } else { 19 };
+        truexec_model::raise_opset(&mut model, opset, &self.network.shapes)?;
+        Ok(model)
+    }
+
+    fn rewrite_graph(&self, format: Format, taken: &mut HashSet<String>, edit: &mut Edit) -> Result<Graph> {
+        let mut emitter = Emitter::new(&self.network, format, std::mem::take(taken));
+        edit(self, &mut emitter)?;
+        let mut graph;
+        (graph, *taken) = emitter.finish();
+        for branch in &self.branches {
+            if let Ok(calibration) = &branch.calibration {
+                branch.put_back(calibration.rewrite_graph(format, taken, edit)?, &mut graph);
+            }
+        }
+        graph.sort()?;
+        graph.remove_unused();
+        Ok(graph)
+    }
+
+    fn quantize_graph(
+        &self,
+        options: &Options,
+        emitter: &mut Emitter,
+        notes: &mut Vec<String>,
+    ) -> Result<Vec<Layer>> {
+        let mut groups = place(&self.network, &self.chosen(options)?);
         // A skip without a range is no loss: it is read in float.
         groups.retain(|group| self.has_range(group));
         let mut layers: BTreeMap<_, _> = self.float_layers(options).collect();
-        let (mut emitter, mut notes) = (Emitter::new(network, options.format), Vec::new());
+
         for (group, (scales, weights)) in groups.iter().zip(self.solve(&groups, options)?) {
             notes.extend(self.doubt(group, &scales));
             emitter.activations(group, &scales)?;
@@ -162,38 +285,58 @@ impl Calibration {
                 layers.insert(gemm.node, layer);
             }
         }
-        let mut model = emitter.finish()?;
-        if matches!(self.ranges, Ranges::Synthetic) {
-            model.metadata.insert(Model::SYNTHETIC_SCALES.into(), "true".into());
-        }
-        Ok(Quantized { model, layers: layers.into_values().collect(), notes })
+        Ok(layers.into_values().collect())
     }
 
     /// Fails if `options` include or exclude a pattern that matches no layer.
     pub fn check_patterns(&self, options: &Options) -> Result<()> {
-        let Network { gemms, labels, unfit, .. } = &self.network;
+        let of_graph = |graph: &Self| {
+            let Network { gemms, labels, unfit, .. } = &graph.network;
+            gemms
+                .iter()
+                .map(|gemm| gemm.node)
+                .chain(unfit.iter().map(|(node, _)| *node))
+                .map(|node| labels[node].clone())
+                .collect_vec()
+        };
+        let names = self
+            .graphs()
+            .into_iter()
+            .flat_map(of_graph)
+            .chain(self.layers_of_float_branches().map(|layer| layer.name))
+            .collect_vec();
         for pattern in options.include.iter().chain(&options.exclude) {
-            let mut names = gemms.iter().map(|gemm| gemm.node).chain(unfit.iter().map(|(node, _)| *node));
             ensure!(
-                names.any(|node| matches_pattern(pattern, &labels[node])),
-                ErrorKind::BadOption.error(format!("no convolution or matmul with weights is named `{pattern}`; `*` stands for any text, and the first is `{}`", labels[gemms[0].node]))
-            );
+        names.iter().any(|name| matches_pattern(pattern, name)),
+        ErrorKind::BadOption.error(format!("no convolution or matmul with weights is named `{pattern}`; `*` stands for any text, and the first is `{}`", names[0]))
+    );
         }
         Ok(())
     }
 
-    /// The GEMMs that are to be quantized.
-    pub(crate) fn chosen(&self, options: &Options) -> Result<Vec<&Gemm>> {
+    /// Fails unless `options` leave something to quantize.
+    fn check_choice(&self, options: &Options) -> Result<()> {
         self.check_patterns(options)?;
-        let Network { gemms, labels, .. } = &self.network;
-        let chosen = gemms.iter().filter(|gemm| self.float_because(gemm, options).is_none()).collect_vec();
-        if chosen.is_empty() {
-            let reason = self.float_because(&gemms[0], options).unwrap_or_default();
-            bail!(ErrorKind::UnsupportedModel.error(format!(
-                "there is nothing to quantize: `{}`, for one, stays in float because {reason}",
-                labels[gemms[0].node]
-            )));
+        let float = |(graph, gemm): (&Self, &Gemm)| {
+            Some((graph.network.labels[gemm.node].clone(), graph.float_because(gemm, options)?))
+        };
+        if let Some([(name, reason), ..]) = self.all_gemms().map(float).collect::<Option<Vec<_>>>().as_deref()
+        {
+            let nothing =
+                format!("there is nothing to quantize: `{name}`, for one, stays in float because {reason}");
+            bail!(ErrorKind::UnsupportedModel.error(nothing));
         }
+        Ok(())
+    }
+
+    /// The GEMMs of this graph that are to be quantized.
+    pub(crate) fn chosen(&self, options: &Options) -> Result<Vec<&Gemm>> {
+        let chosen = self
+            .network
+            .gemms
+            .iter()
+            .filter(|gemm| self.float_because(gemm, options).is_none())
+            .collect_vec();
         chosen.iter().try_for_each(|gemm| self.check_cached_scale(gemm))?;
         Ok(chosen)
     }

@@ -28,8 +28,8 @@ fn reserve(graph: &Graph, taken: &mut HashSet<String>) {
 }
 
 impl<'a> Emitter<'a> {
-    pub fn new(network: &'a Network, format: Format) -> Self {
-        let mut taken = HashSet::new();
+    /// `taken` holds the names that the graphs around it use.
+    pub fn new(network: &'a Network, format: Format, mut taken: HashSet<String>) -> Self {
         reserve(&network.model.graph, &mut taken);
         Self { network, format, model: network.model.clone(), taken, shared_weights: HashMap::new() }
     }
@@ -140,15 +140,9 @@ impl<'a> Emitter<'a> {
         Ok(())
     }
 
-    /// The finished model, at an opset that has its Q/DQ nodes.
-    pub fn finish(self) -> Result<Model> {
-        let mut model = self.model;
-        model.graph.sort()?;
-        model.graph.remove_unused();
-        let is_all_f32 = self.network.gemms.iter().all(|gemm| gemm.weights.tensor.dtype() == DType::F32);
-        let opset = if self.format == Format::Int8 && is_all_f32 { 13 } else { 19 };
-        truexec_model::raise_opset(&mut model, opset, &self.network.shapes)?;
-        Ok(model)
+    /// The graph, which is yet to be sorted, and the names that are taken now.
+    pub fn finish(self) -> (Graph, HashSet<String>) {
+        (self.model.graph, self.taken)
     }
 
     fn parameters(

@@ -23,6 +23,7 @@
 // In order: `network` finds the GEMMs, and `measurements` runs the `samples` and keeps `statistics` and an `excerpt`.
 // Then `placement` groups the activations that share a scale, `scales` chooses each group's with a `calibrator` and
 // checks it in a `trial`, `weights` rounds the weights, and `emit` writes the nodes. `calibration` drives them all.
+mod branches;
 mod cache;
 mod calibration;
 mod calibrator;

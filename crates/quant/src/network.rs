@@ -1,9 +1,9 @@
 //! A float model with what is known about its tensors, and the GEMMs in it that 8 bits could serve.
 
 use crate::weights::Weights;
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use std::collections::{BTreeMap, HashMap};
-use truexec_error::{ErrorKind, Opt, OrKind};
+use truexec_error::{ErrorKind, OrKind};
 use truexec_import::{Bindings, Facts, import, labels};
 use truexec_model::InputShapes;
 use truexec_onnx::{Model, Node};
@@ -44,8 +44,13 @@ pub struct Bias {
     pub values: Tensor,
 }
 
+pub fn is_gemm(node: &Node) -> bool {
+    ["Conv", "ConvTranspose", "Gemm", "MatMul"].iter().any(|operator| node.is(operator))
+}
+
 impl Network {
-    pub fn new(model: &Model, bindings: &Bindings) -> Result<Self> {
+    /// `prefix` is what the labels of a branch start with.
+    pub fn new(model: &Model, bindings: &Bindings, prefix: &str) -> Result<Self> {
         let graph = &model.graph;
         ensure!(
             !model.is_quantized(),
@@ -58,7 +63,7 @@ impl Network {
         let mut network = Self {
             model: model.clone(),
             shapes: graph.inputs.iter().filter_map(|input| input_shape(&input.name)).collect(),
-            labels: labels(&graph.nodes),
+            labels: labels(&graph.nodes).into_iter().map(|label| format!("{prefix}{label}")).collect(),
             gemms: Vec::new(),
             unfit: Vec::new(),
             tensors,
@@ -77,14 +82,6 @@ impl Network {
                 Some(Err(reason)) => network.unfit.push((position, reason)),
                 None => {}
             }
-        }
-        if network.gemms.is_empty() {
-            let why = network.unfit.first().map_or(
-                "the model's main graph has no convolution, and no matmul with weights".into(),
-                |(node, reason)| format!("node `{}` stays in float because {reason}", network.labels[*node]),
-            );
-            let nothing = ErrorKind::UnsupportedModel.error(format!("there is nothing to quantize: {why}"));
-            bail!(nothing.remedy("use {}", [Opt::Precision.set_to("fp16")]));
         }
         Ok(network)
     }
@@ -159,7 +156,7 @@ impl Network {
     fn gemm(&self, position: usize) -> Option<Result<Gemm, &'static str>> {
         let node = self.node(position);
         let is_convolution = node.is("Conv") || node.is("ConvTranspose");
-        (is_convolution || node.is("MatMul") || node.is("Gemm")).then_some(())?;
+        is_gemm(node).then_some(())?;
         let (input, weights) = (node.input(0)?, node.input(1)?);
         let is_constant = |name| self.facts(name).is_some_and(|facts| facts.is_constant);
         match (is_constant(input), is_constant(weights)) {

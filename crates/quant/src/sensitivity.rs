@@ -8,15 +8,11 @@ use crate::placement::place;
 use crate::{Calibration, Feed, Options, Runner};
 use anyhow::Result;
 use itertools::Itertools;
-use truexec_onnx::{Model, Node, ValueInfo};
+use truexec_onnx::{Node, ValueInfo};
 use truexec_tensor::{DType, Difference, Tensor};
 
-/// A model whose layers are quantized where the input `switches` is true.
-struct Switched {
-    model: Model,
-    switches: String,
-    layers: Vec<String>,
-}
+/// The input that says, for each layer, whether it is quantized.
+const SWITCHES: &str = "truexec: switches";
 
 impl Calibration {
     /// The layers that `options` would quantize, the most harmful first. Each comes with the relative
@@ -27,14 +23,18 @@ impl Calibration {
         feeds: &[Feed],
         runner: &dyn Runner,
     ) -> Result<Vec<(String, f64)>> {
-        let Switched { model, switches, layers } = self.switched(options)?;
+        let (mut layers, count) = (Vec::new(), self.all_gemms().count());
+        let model = self.rewrite(options, &mut |graph, emitter| {
+            // A branch sheds its inputs when it is put back, and then reads the main graph's.
+            emitter.model.graph.inputs.push(ValueInfo::new(SWITCHES, DType::Bool, [count]));
+            graph.add_switches(options, emitter, &mut layers)
+        })?;
         let (mut session, mut squares) = (runner.load(model)?, vec![0.0; layers.len()]);
         for feed in feeds {
             let mut run = |quantized: Option<usize>| {
-                let is_on = Tensor::from_fn(DType::Bool, [layers.len()], |layer| {
-                    i64::from(Some(layer) == quantized).into()
-                });
-                session(&[&feed[..], &[(switches.clone(), is_on)]].concat())
+                let is_on =
+                    Tensor::from_fn(DType::Bool, [count], |layer| i64::from(Some(layer) == quantized).into());
+                session(&[&feed[..], &[(SWITCHES.into(), is_on)]].concat())
             };
             let exact = run(None)?;
             for (layer, square) in squares.iter_mut().enumerate() {
@@ -47,12 +47,11 @@ impl Calibration {
         Ok(errors.sorted_by(|a, b| b.1.total_cmp(&a.1)).collect())
     }
 
-    fn switched(&self, options: &Options) -> Result<Switched> {
+    fn add_switches(&self, options: &Options, emitter: &mut Emitter, layers: &mut Vec<String>) -> Result<()> {
         let network = &self.network;
         let mut groups = place(network, &self.chosen(options)?);
         groups.retain(|group| self.has_range(group));
-        let (mut emitter, mut layers) = (Emitter::new(network, options.format), Vec::new());
-        let switches = emitter.fresh("switches");
+
         for (group, (scales, weights)) in groups.iter().zip(self.solve(&groups, options)?) {
             for ((gemm, member), (rounded, _)) in group.gemms().zip(weights) {
                 let mut twin = network.node(gemm.node).clone();
@@ -62,14 +61,12 @@ impl Calibration {
                 emitter.model.graph.nodes[gemm.node].outputs[0].clone_from(&exact);
                 let quantized = emitter.add(twin);
                 let position = emitter.initializer("layer", Tensor::scalar(DType::I64, layers.len() as i64));
-                let is_on = emitter.add(Node::new("Gather", [&switches, &position], ["is_on"]));
+                let is_on = emitter.add(Node::new("Gather", [SWITCHES, &position], ["is_on"]));
                 emitter.model.graph.nodes.push(Node::new("Where", [is_on, quantized, exact], [result]));
                 layers.push(network.labels[gemm.node].clone());
             }
         }
-        emitter.model.graph.inputs.push(ValueInfo::new(&switches, DType::Bool, [layers.len()]));
-        let model = emitter.finish()?;
-        Ok(Switched { model, switches, layers })
+        Ok(())
     }
 }
 

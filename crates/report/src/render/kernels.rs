@@ -55,7 +55,7 @@ pub(super) fn profile(report: &Report) -> Vec<Block> {
 fn left_out(kernels: &[Timed], profile: &Profile) -> String {
     let share = percent(total_ms(kernels) / profile.total_ms.max(f64::MIN_POSITIVE));
     cell((!kernels.is_empty()).then_some(kernels.len()), |others| {
-        format!("The page lists {} more, with {share} of the time. ", count(others, "kernel"))
+        format!("Not shown here: {} with {share} of the time. ", count(others, "kernel"))
     })
 }
 

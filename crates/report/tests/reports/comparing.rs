@@ -66,3 +66,38 @@ fn runs_on_different_data_are_not_comparable() {
     let warnings = compare(&on("given, all zeros"), &on("random, seed 0")).warnings;
     assert_eq!(warnings, ["The input values differ: given, all zeros against random, seed 0."]);
 }
+
+/// A run on a shared machine: its own level is off by up to 6%, and a share of its samples are disturbed.
+fn noisy(ms: f64, seed: u64) -> Report {
+    let mut random = fastrand::Rng::with_seed(seed);
+    let (level, disturbed) = (ms * (0.94 + 0.12 * random.f64()), 0.2 + 0.2 * random.f64());
+    let factors: Vec<_> =
+        (0..400).map(|_| 1.0 + random.f64() * if random.f64() < disturbed { 3.0 } else { 0.02 }).collect();
+    run(400, level, |position, sample| sample.compute_ms *= factors[position])
+}
+
+#[test]
+fn the_noise_between_runs_is_no_verdict_and_a_real_change_is() {
+    let runs: Vec<_> = (0..10).map(|seed| noisy(1.0, seed)).collect();
+    let pairs =
+        runs.iter().enumerate().flat_map(|(at, base)| runs[..at].iter().map(move |new| compare(base, new)));
+    assert!(pairs.into_iter().all(|pair| pair.verdict == Verdict::Inconclusive));
+    assert!(
+        runs.iter().zip(10..).all(|(base, seed)| compare(base, &noisy(1.3, seed)).verdict == Verdict::Slower)
+    );
+}
+
+#[test]
+fn repeated_runs_tell_smaller_changes() {
+    let side = |ms: f64, seeds: std::ops::Range<u64>| seeds.map(|seed| noisy(ms, seed)).collect::<Vec<_>>();
+    let (base, new) = (side(1.0, 0..8), side(1.1, 8..16));
+    let repeated = Comparison::of_repeated_runs(&base, &new, 0.02).unwrap();
+    assert_eq!((repeated.verdict, repeated.base.runs), (Verdict::Slower, 8));
+    assert_eq!(
+        Comparison::of_repeated_runs(&base, &side(1.0, 8..16), 0.02).unwrap().verdict,
+        Verdict::Inconclusive
+    );
+
+    let mixed = [steady(1.0), changed(steady(2.0), |report| report.batch = Some(2))];
+    assert!(Comparison::of_repeated_runs(&mixed, &new, 0.02).unwrap_err().to_string().contains("no repeats"));
+}

@@ -2,7 +2,9 @@
 
 use expect_test::expect;
 use serde_json::json;
-use truexec_report::{Code, Comparison, Explanation, Precision, Render, Report, Saved, Transfers, Verdict};
+use truexec_report::{
+    Arrivals, Code, Comparison, Explanation, Precision, Render, Report, Saved, Transfers, Verdict,
+};
 
 use crate::simulated::{codes, read, told};
 
@@ -316,4 +318,176 @@ fn exports_join_the_log_before_them() {
           By layers: 50% fp32, 50% fp16. By time: 75% fp32, 25% fp16. In fp32 (no reason recorded): b.
     "#]]
     .assert_eq(&told(&run.findings));
+}
+
+fn layers(datatype: &str) -> String {
+    json!({"Layers": [{"Name": "a", "LayerType": "CaskConvolution", "Inputs": [{"Format/Datatype": datatype}]}]}).to_string()
+}
+
+/// As trtexec writes them, with six digits.
+fn times(compute_ms: f64, enqueue_ms: f64, from_ms: f64) -> String {
+    let rounded = |ms: f64| format!("{ms:.5e}").parse::<f64>().unwrap();
+    let record = |position: u32| {
+        let at = from_ms + f64::from(position) * compute_ms * 1.07;
+        json!({"startEnqMs": rounded(at), "endEnqMs": rounded(at + enqueue_ms), "startH2dMs": rounded(at),
+               "endD2hMs": rounded(at + compute_ms), "h2dMs": 0, "computeMs": compute_ms, "d2hMs": 0})
+    };
+    json!((0..1000).map(record).collect::<Vec<_>>()).to_string()
+}
+
+/// Each run's median and the precision of its layers, from `files` named one by one, or from their folders.
+fn joined(files: &[(&str, String)], by_folder: bool) -> String {
+    let root = tempfile::tempdir().unwrap();
+    let paths: Vec<_> = files.iter().map(|(name, _)| root.path().join(name)).collect();
+    for (path, (_, text)) in paths.iter().zip(files) {
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, text).unwrap();
+    }
+    let mut named: Vec<_> =
+        paths.iter().map(|path| if by_folder { path.parent().unwrap() } else { path }).collect();
+    named.dedup();
+    let describe = |run: &Report| {
+        let precision = run.precision.layers_share.keys().map(ToString::to_string).collect::<String>();
+        format!("{}:{precision}", run.median_ms().map_or("-".into(), |ms| ms.to_string()))
+    };
+    Saved::read(named).unwrap().runs.iter().map(describe).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn exports_stay_with_their_own_run() {
+    let log = |flags, compute_ms| Log { flags, compute_ms, ..HEALTHY }.text();
+    let timed = |ms| times(ms, 0.1, 200.0);
+    let (half, float) = (|| layers("Half"), || layers("Float"));
+    let cases = [
+        (
+            vec![
+                ("a/n.graph.json", half()),
+                ("a/n.timing.json", timed(1.0)),
+                ("b/n.graph.json", float()),
+                ("b/n.timing.json", timed(2.0)),
+            ],
+            "1:fp16 2:fp32",
+        ),
+        (
+            vec![
+                ("a.json", half()),
+                ("b.log", log("--exportLayerInfo=x/a.json", 1.0)),
+                ("c.json", timed(1.0)),
+            ],
+            "1:fp16",
+        ),
+        (
+            vec![("fp16.log", log("--fp16", 1.0)), ("fp32.layers.json", float()), ("fp32.log", log("", 2.0))],
+            "1: 2:fp32",
+        ),
+        (
+            vec![
+                ("a.log", log("", 1.0)),
+                ("b.log", log("", 2.0)),
+                ("t.json", timed(1.0)),
+                ("u.json", timed(3.0)),
+            ],
+            "1: 2: 3:",
+        ),
+    ];
+    for (files, expected) in cases {
+        assert_eq!([joined(&files, true), joined(&files, false)], [expected; 2]);
+    }
+    // Only the order of a command line says whose these layers are.
+    let files = [("a.log", log("", 1.0)), ("b.log", log("", 2.0)), ("c.json", half())];
+    assert_eq!([joined(&files, true), joined(&files, false)], ["1: 2: -:fp16", "1: 2:fp16"]);
+}
+
+#[test]
+fn rounded_stamps_neither_replace_the_logs_figures_nor_stand_in_for_them() {
+    let (log, export) =
+        (Log { compute_ms: 0.04, enqueue_ms: 0.039, copy_in_ms: 0.01, ..HEALTHY }, times(0.04, 0.039, 1e4));
+    let mut saved = Saved::default();
+    saved.add("a.log", log.text().as_bytes()).and_then(|()| saved.add("t.json", export.as_bytes())).unwrap();
+    let [run] = saved.runs.try_into().unwrap();
+    assert_eq!(
+        (&run.enqueue_ms, run.batches_per_second),
+        (&log.run().enqueue_ms, log.run().batches_per_second)
+    );
+    assert_eq!((run.samples.len(), codes(&run.findings)), (1000, vec![Code::EnqueueBound]));
+
+    assert_eq!(only(export).enqueue_ms, None);
+    assert!((only(times(0.5, 0.3, 200.0)).enqueue_ms.unwrap().median - 0.3).abs() < 0.002);
+    let bare = only(r#"[{"computeMs": 2}]"#);
+    assert_eq!((bare.enqueue_ms, bare.latency_ms, bare.batches_per_second), (None, None, None));
+}
+
+#[test]
+fn eight_bits_that_are_slower_are_explained() {
+    let run = |flags, compute_ms| Log { flags, compute_ms, ..HEALTHY }.run();
+    let (half, eight) = (run("--loadEngine=a.trt --fp16", 2.9), run("--loadEngine=b.trt --int8", 5.6));
+    let found = |base, new| Comparison::of_runs(base, new, 0.02).unwrap().findings;
+    expect![[r#""#]].assert_eq(&told(&found(&half, &eight)));
+    assert_eq!(found(&eight, &half), found(&half, &eight));
+    let (faster, larger) = (
+        run("--loadEngine=b.trt --int8", 1.6),
+        Log { flags: "--int8", batch: 4, compute_ms: 5.6, ..HEALTHY }.run(),
+    );
+    assert_eq!((found(&half, &faster), found(&half, &larger)), (vec![], vec![]));
+
+    let three = Explanation::of(vec![
+        run("--onnx=m.onnx", 6.0),
+        run("--onnx=m.onnx --fp16", 2.9),
+        run("--onnx=m.onnx --int8", 5.6),
+    ]);
+    assert!(matches!(&three.findings[..], [only] if only.message.starts_with("Run 3")));
+}
+
+#[test]
+fn only_runs_of_one_model_form_a_series() {
+    let is_series = |flags: [&'static str; 2]| {
+        let run = |flags, batch, compute_ms| Log { flags, batch, compute_ms, ..HEALTHY }.run();
+        Explanation::of(vec![run(flags[0], 1, 2.0), run(flags[1], 8, 9.0)]).sweep.is_some()
+    };
+    assert!(is_series(["--onnx=resnet50_b1.onnx", "--onnx=resnet50_b8.onnx"]));
+    assert!(!is_series(["--onnx=resnet18.onnx", "--onnx=resnet50.onnx"]));
+    assert!(!is_series(["--onnx=bert/model.onnx", "--onnx=gpt/model.onnx"]));
+    assert!(!is_series(["--deploy=small.prototxt --batch=1", "--deploy=large.prototxt --batch=8"]));
+}
+
+#[test]
+fn two_distant_batches_leave_the_knee_to_the_fit() {
+    let runs = [1, 64].map(|batch| Log { batch, compute_ms: 1.2 + 0.75 * batch as f64, ..HEALTHY }.run());
+    let message = &Explanation::of(runs.into()).findings[0].message;
+    assert!(message.contains("at batch 64, and by the fit from about 12,"), "{message}");
+}
+
+#[test]
+fn the_setup_is_the_logs() {
+    const DUMPED: &[&str] = &[
+        "[I] Layers:\nName: Half, LayerType: CaskConvolution, Inputs: [ { Name: Int8, Format/Datatype: Float }], Outputs: []",
+    ];
+    assert_eq!(codes(&Log { build: DUMPED, ..HEALTHY }.run().findings), [Code::PrecisionFallback]);
+
+    let dla =
+        Log { build: &["[I] DLACore: 1(With GPU fallback)", "[I] [TRT] [GpuLayer] SOFTMAX: a"], ..HEALTHY }
+            .run();
+    assert_eq!(dla.device.name, "DLA 1 of Some GPU");
+    assert!(dla.notes[0].contains("left 1 of its layers to the GPU"));
+    assert_eq!(Log { build: &["[I] DLACore: "], ..HEALTHY }.run(), HEALTHY.run());
+
+    let paced = Log { flags: "--fp16 --stronglyTyped --exposeDMA --idleTime=5", ..HEALTHY }.run();
+    assert_eq!(
+        (paced.precision.requested, paced.load.arrivals, paced.load.idle_ms),
+        (None, Arrivals::Serial, 5.0)
+    );
+
+    let built = only(
+        "[W] [TRT] Calibrator is not being used.\n&&&& PASSED TensorRT.trtexec # trtexec --int8 --fp16 --buildOnly",
+    );
+    assert_eq!(built.notes, ["The run only built an engine, so it has no times."]);
+}
+
+#[test]
+fn a_long_profile_is_cut_in_the_terminal_and_whole_on_the_page() {
+    let rows = (0..600).map(|layer| json!({"name": format!("layer{layer}"), "averageMs": 0.25}));
+    let run = only(json!(rows.collect::<Vec<_>>()).to_string());
+    assert!(run.text().lines().count() < 40 && run.text().contains("575 kernels"));
+    let page = run.html();
+    assert!((0..600).all(|layer| page.contains(&format!(">layer{layer}<"))));
 }

@@ -3,6 +3,7 @@
 mod comparing;
 mod findings;
 mod formats;
+mod kernels;
 mod logs;
 mod recorded;
 mod simulated;

@@ -3,7 +3,7 @@
 use expect_test::expect;
 use truexec_report::{Code, Explanation, Point, Precision, Render, Report, Setting, Summary, Sweep};
 
-use crate::simulated::{changed, codes, steady};
+use crate::simulated::{changed, codes, run, steady};
 
 fn sweep(times: &[(usize, f64)], latency_limit_ms: Option<f64>) -> Sweep {
     let setting = Setting::new(Some(Precision::Fp16), 1, "");
@@ -60,4 +60,29 @@ fn fewer_batches_a_second_can_be_more_samples() {
     let rates: Vec<_> = explanation.runs.iter().map(|run| run.samples_per_second.unwrap().round()).collect();
     assert_eq!(rates, [1090.0, 4772.0]);
     assert_eq!(explanation.sweep.unwrap().best, Some(1));
+}
+
+#[test]
+fn a_limit_may_be_on_the_tail_and_each_shape_has_its_own_best() {
+    let point = |shape: &str, batch: usize, ms: f64| {
+        let stalls =
+            run(1000, ms, |position, sample| sample.queue_ms = if position % 50 == 0 { ms } else { 0.0 });
+        Point::new(
+            batch,
+            Setting::new(None, 1, shape),
+            Ok(changed(stalls, |report| report.batch = Some(batch))),
+        )
+    };
+    let points = vec![
+        point("n=8", 1, 1.0),
+        point("n=8", 4, 2.0),
+        point("n=64", 1, 2.0),
+        point("n=64", 4, 4.0),
+        point("n=512", 1, 9.0),
+    ];
+    let by_median = Sweep::new("m", points, Some(5.0));
+    assert_eq!(by_median.best_by_shape, [1, 3]);
+    let by_tail = by_median.with_latency_percentile(Some(99.0));
+    assert_eq!((by_tail.best, &by_tail.best_by_shape[..]), (Some(1), &[1, 2][..]));
+    assert!(by_tail.text().contains("No setting ran within 5.00 ms at n=512"));
 }

@@ -107,9 +107,9 @@ impl Expected {
         let is_arrays = !truexec_data::holds_images(&plain.to_string_lossy());
         let mut candidates =
             is_arrays.then(|| plain.clone()).into_iter().chain(others.filter(|other| *other != plain));
-        candidates
-            .find(|path| path.exists())
-            .with_context(|| format!("{} has no file of that name", self.source.display()))
+        candidates.find(|path| path.exists()).with_context(|| {
+            format!("{} has no file that is named like {}", self.source.display(), part.display())
+        })
     }
 
     fn read(&mut self, path: &Path) -> Result<Feed> {
