@@ -51,7 +51,9 @@ def quantize_and_gate(name: str, model: object, calib: str, inputs: str, *words:
     result = document("verify", "int8.onnx", "--reference", model, "--inputs", inputs, *words)
     output = result["outputs"][0]
     spread = f"median {output['spread']['median']:.3f}, max {output['spread']['max']:.3f}"
-    print(f"{name} in INT8 on {result['samples']} samples: error {spread}; top-1 {output['top1_agreement']:.1%}")
+    print(
+        f"{name} in INT8 on {result['samples']} samples: error {spread}; top-1 {output['top1_agreement']:.1%}"
+    )
     return bool(result["passed"])
 
 
@@ -77,7 +79,10 @@ def photographs() -> bool:
     print(f"preprocessing against torchvision: at most {worst:.2%} apart")
     net = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     torch.onnx.export(net, (torch.zeros(1, 3, 224, 224),), "resnet18.onnx", opset_version=17, dynamo=False)
-    return quantize_and_gate("ResNet-18", "resnet18.onnx", "calib", "test", "--preprocess", "imagenet") and worst < 0.01
+    return (
+        quantize_and_gate("ResNet-18", "resnet18.onnx", "calib", "test", "--preprocess", "imagenet")
+        and worst < 0.01
+    )
 
 
 def text() -> bool:
@@ -86,26 +91,43 @@ def text() -> bool:
     from huggingface_hub import hf_hub_download
     from transformers import AutoTokenizer
 
-    prose = sorted({line.strip() for topic in topics.values() for line in topic.splitlines() if len(line) > 60})
-    lines = [*np.random.default_rng(0).permutation(prose)[:500], "Ça coûte 5 €, naïve 東京 🙂", "a\tb  [SEP]  İ"]
+    prose = sorted(
+        {line.strip() for topic in topics.values() for line in topic.splitlines() if len(line) > 60}
+    )
+    lines = [
+        *np.random.default_rng(0).permutation(prose)[:500],
+        "Ça coûte 5 €, naïve 東京 🙂",
+        "a\tb  [SEP]  İ",
+    ]
     Path("all.txt").write_text("\n".join(lines))
     equal = True
-    for name in ("Xenova/all-MiniLM-L6-v2", "openai-community/gpt2", "FacebookAI/roberta-base", "google-t5/t5-small"):
+    for name in (
+        "Xenova/all-MiniLM-L6-v2",
+        "openai-community/gpt2",
+        "FacebookAI/roberta-base",
+        "google-t5/t5-small",
+    ):
         ours = as_given("int64[n, length]", "all.txt", "--tokenizer", hf_hub_download(name, "tokenizer.json"))
         theirs = AutoTokenizer.from_pretrained(name)(lines)["input_ids"]
-        same = sum(row.tolist() == ids + [0] * (len(row) - len(ids)) for row, ids in zip(ours, theirs, strict=True))
+        same = sum(
+            row.tolist() == ids + [0] * (len(row) - len(ids)) for row, ids in zip(ours, theirs, strict=True)
+        )
         print(f"{name}: {same} of {len(lines)} lines have Hugging Face's ids")
         equal &= same == len(lines)
     Path("calib.txt").write_text("\n".join(lines[:SAMPLES]))
     Path("test.txt").write_text("\n".join(lines[SAMPLES : 2 * SAMPLES]))
-    model, tokenizer = (hf_hub_download("Xenova/all-MiniLM-L6-v2", file) for file in ("onnx/model.onnx", "tokenizer.json"))
+    model, tokenizer = (
+        hf_hub_download("Xenova/all-MiniLM-L6-v2", file) for file in ("onnx/model.onnx", "tokenizer.json")
+    )
     return quantize_and_gate("MiniLM", model, "calib.txt", "test.txt", "--tokenizer", tokenizer) and equal
 
 
 def chain(name: str, layers: int, rows: object = 64) -> str:
     body = " ".join(f"h{at + 1} = MatMul(h{at}, w)" for at in range(layers))
     weights = np.random.default_rng(0).standard_normal((256, 256), np.float32) / 16
-    return save_model(name, f"(float[1, {rows}, 256] h0) => (float[1, {rows}, 256] h{layers}) {{ {body} }}", w=weights)
+    return save_model(
+        name, f"(float[1, {rows}, 256] h0) => (float[1, {rows}, 256] h{layers}) {{ {body} }}", w=weights
+    )
 
 
 def scale() -> bool:
@@ -134,13 +156,19 @@ def noise() -> bool:
     pairs = list(itertools.combinations(range(10), 2))
     false = sum(verdict(base, *pair) in ("faster", "slower") for pair in pairs)
     found = sum(verdict(slower, *pair) == "slower" for pair in pairs)
-    print(f"of 45 pairs of one-second runs, {false} are called faster or slower; with 30% more work, {found} slower")
+    print(
+        f"of 45 pairs of one-second runs, {false} are called faster or slower; with 30% more work, {found} slower"
+    )
     return false <= 1 and found > len(pairs) / 2
 
 
 if __name__ == "__main__":
     BINARY = str(Path(sys.argv[1]).resolve())
-    parts = [part for part in (photographs, text, scale, noise) if part.__name__ in (sys.argv[2:] or [part.__name__])]
+    parts = [
+        part
+        for part in (photographs, text, scale, noise)
+        if part.__name__ in (sys.argv[2:] or [part.__name__])
+    ]
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         sys.exit(not all([part() for part in parts]))

@@ -45,16 +45,31 @@ def test_verify_pairs_files_by_name_and_names_the_worst(truexec, samples, batch)
 def test_a_stack_is_cut_for_a_fixed_batch(truexec):
     fixed = model("(float[2, 8] x) => (float[2, 8] y) { y = Neg(x) }")
     wrong = -floats(5, 8) * np.float32([1, 1, 1, 1, 2])[:, None]
-    files = ["--inputs", truexec.save_arrays({"x": floats(5, 8)}).name, "--expected", truexec.save_arrays({"y": wrong}, "y.npz")]
+    files = [
+        "--inputs",
+        truexec.save_arrays({"x": floats(5, 8)}).name,
+        "--expected",
+        truexec.save_arrays({"y": wrong}, "y.npz"),
+    ]
     result = truexec.json("verify", truexec.save(fixed), *files, status=3)
-    assert (result["samples"], [sample["name"] for sample in result["worst_samples"]]) == (5, ["inputs.npz[4]"])
+    assert (result["samples"], [sample["name"] for sample in result["worst_samples"]]) == (
+        5,
+        ["inputs.npz[4]"],
+    )
 
 
 def test_a_lone_value_near_zero_is_no_large_error(truexec):
     path = truexec.save(model("(float[batch, 1] x) => (float[batch, 1] y) { y = Neg(x) }"))
     values = np.float32([1, -2, 1e-6, 3]).reshape(4, 1, 1)
     inputs = save_folder(truexec, "in", [{"x": x} for x in values])
-    truexec("verify", path, "--inputs", inputs, "--expected", save_folder(truexec, "out", [{"y": 1e-6 - x} for x in values]))
+    truexec(
+        "verify",
+        path,
+        "--inputs",
+        inputs,
+        "--expected",
+        save_folder(truexec, "out", [{"y": 1e-6 - x} for x in values]),
+    )
 
 
 def test_a_sample_that_does_not_fit_is_named(truexec, samples):
@@ -94,8 +109,13 @@ def test_more_shapes_than_are_kept_compile_again(truexec):
 
 @pytest.mark.parametrize(("kept", "is_found"), [(4, True), (15, False)])
 def test_masked_tokens_are_waste(truexec, kept, is_found):
-    inputs = {"ids": np.ones((2, 16), np.int64), "mask": np.tile(np.arange(16) < kept, (2, 1)).astype(np.int64)}
-    report = truexec.json("bench", truexec.save(attention()), "--inputs", truexec.save_arrays(inputs), *BRIEFLY)
+    inputs = {
+        "ids": np.ones((2, 16), np.int64),
+        "mask": np.tile(np.arange(16) < kept, (2, 1)).astype(np.int64),
+    }
+    report = truexec.json(
+        "bench", truexec.save(attention()), "--inputs", truexec.save_arrays(inputs), *BRIEFLY
+    )
     assert ("padding-waste" in codes(report), report["padding"]["masked_share"]) == (is_found, 1 - kept / 16)
 
 
@@ -115,7 +135,18 @@ def test_a_host_segment_counts(truexec):
 
 
 def test_compare_replays_the_same_requests_on_both_sides(truexec, samples):
-    words = ["model.onnx", "model.onnx", "--inputs", "in", "--iterations", 2, "--warm-up", 0, "--device", DEVICE]
+    words = [
+        "model.onnx",
+        "model.onnx",
+        "--inputs",
+        "in",
+        "--iterations",
+        2,
+        "--warm-up",
+        0,
+        "--device",
+        DEVICE,
+    ]
     result = truexec.json("compare", *words, status=4)
     assert (result["outputs"]["samples"], result["outputs"]["faults"], result["warnings"]) == (6, [], [])
 
@@ -133,6 +164,10 @@ def test_tied_dimensions_stay_tied_and_each_length_has_its_best(truexec):
     source.graph.input[2].type.tensor_type.shape.dim[1].dim_param = "h + 1"
     words = ["--shapes", "x:1x4x4,bias:1x4,mask:1x5", "--dim", "h=w=8,16", "--batch", "1,2", *BRIEFLY]
     sweep = truexec.json("sweep", truexec.save(source), *words, "--latency-limit", 1e4, "--percentile", 99)
-    assert [tensor["shape"] for tensor in sweep["points"][-1]["report"]["plan"]["inputs"]] == [[2, 16, 16], [2, 16], [2, 17]]
+    assert [tensor["shape"] for tensor in sweep["points"][-1]["report"]["plan"]["inputs"]] == [
+        [2, 16, 16],
+        [2, 16],
+        [2, 17],
+    ]
     assert [sweep["points"][at]["shape"] for at in sweep["best_by_shape"]] == ["h=w=8", "h=w=16"]
     assert all(point["tail_latency_ms"] == point["report"]["latency_ms"]["max"] for point in sweep["points"])

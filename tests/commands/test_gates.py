@@ -47,7 +47,13 @@ def test_accuracy_may_fall_only_so_far(truexec, near_ties):
     accuracy = truexec.json(*words, 0.09)["accuracy"]
     assert accuracy == pytest.approx({"reference": 11 / 12, "model": 10 / 12, "drop": 1 / 12})
     assert "falls from 91.67% to 83.33%" in truexec(*words, 0.08, status=3).stdout
-    for labels, cause in [([0] * 11, "11"), ([0] * 13, "13"), ([3] * 12, "3 classes"), ([-1] * 12, "-1"), (np.eye(12), "12x12")]:
+    for labels, cause in [
+        ([0] * 11, "11"),
+        ([0] * 13, "13"),
+        ([3] * 12, "3 classes"),
+        ([-1] * 12, "-1"),
+        (np.eye(12), "12x12"),
+    ]:
         np.save(truexec.folder / "labels.npy", labels)
         truexec.fails(*words, 0.5, saying=["label", cause])
 
@@ -81,7 +87,9 @@ def test_detections_are_matched_as_sets(truexec, layout):
     words = ["verify", truexec.save(echo), "--inputs", truexec.save_arrays(inputs), "--max-error", 0.05]
 
     def counts(*parts, status):
-        result = truexec.json(*words, "--expected", truexec.save_arrays(layout(*parts), "y.npz"), status=status)
+        result = truexec.json(
+            *words, "--expected", truexec.save_arrays(layout(*parts), "y.npz"), status=status
+        )
         return [result["outputs"][0]["detections"][key] for key in ("matched", "missed", "extra")]
 
     swapped = [1, 0, 2]
@@ -94,10 +102,17 @@ def test_detections_are_matched_as_sets(truexec, layout):
     assert counts(*doubtful, status=0) == [3, 1, 0]
 
 
-@pytest.mark.parametrize("rows", [np.eye(6)[[0, 5]], [[0.1, 0.1, 0.2, 0.2, 0.4, 0], [0, 0, 0.3, 0.6, 0.1, 0]]])
+@pytest.mark.parametrize(
+    "rows", [np.eye(6)[[0, 5]], [[0.1, 0.1, 0.2, 0.2, 0.4, 0], [0, 0, 0.3, 0.6, 0.1, 0]]]
+)
 def test_six_probabilities_are_no_detection(truexec, rows):
     inputs = {"x": np.float32(rows)}
-    files = ["--inputs", truexec.save_arrays(inputs), "--expected", truexec.save_arrays({"y": rows[::-1]}, "y.npz")]
+    files = [
+        "--inputs",
+        truexec.save_arrays(inputs),
+        "--expected",
+        truexec.save_arrays({"y": rows[::-1]}, "y.npz"),
+    ]
     result = truexec.json("verify", truexec.save(graph("y = Identity(x)", inputs)), *files, status=3)
     assert result["outputs"][0]["top1_agreement"] == 0
 
@@ -109,12 +124,19 @@ def test_compare_sees_that_the_outputs_differ(truexec):
     new = truexec.save(opposite, "new.onnx")
     result = truexec.json("compare", base, new, *BRIEFLY, status=4)
     assert "outputs-differ" in codes(result) and result["outputs"]["top1_agreement"] == 0
-    assert "The outputs differ" in truexec("compare", base, new, *BRIEFLY, "--max-error", 0.1, status=3).stdout
-    healthy = truexec.json("compare", base, base, *BRIEFLY, "--new-precision", "fp16", "--max-error", 0.1, status=4)
+    assert (
+        "The outputs differ" in truexec("compare", base, new, *BRIEFLY, "--max-error", 0.1, status=3).stdout
+    )
+    healthy = truexec.json(
+        "compare", base, base, *BRIEFLY, "--new-precision", "fp16", "--max-error", 0.1, status=4
+    )
     assert "outputs-differ" not in codes(healthy) and healthy["outputs"]["relative_error"] > 0
 
     other = truexec.save(classifier(), "other.onnx")
-    assert "outputs were not compared" in truexec.json("compare", base, other, *BRIEFLY, status=4)["warnings"][-1]
+    assert (
+        "outputs were not compared"
+        in truexec.json("compare", base, other, *BRIEFLY, status=4)["warnings"][-1]
+    )
     truexec.fails("compare", base, other, *BRIEFLY, "--max-error", 0.1, saying=["cannot compare the outputs"])
 
 
@@ -128,7 +150,14 @@ def test_the_first_inner_tensor_that_differs_is_named(truexec):
     inputs, exposed = {"x": floats(4, 256)}, perceptron()
     exposed.graph.output.extend(onnx.helper.make_empty_tensor_value_info(name) for name in ("a", "h"))
     expected = reference(exposed, inputs)
-    words = ["verify", truexec.save(perceptron()), "--inputs", truexec.save_arrays(inputs), "--expected", "y.npz"]
+    words = [
+        "verify",
+        truexec.save(perceptron()),
+        "--inputs",
+        truexec.save_arrays(inputs),
+        "--expected",
+        "y.npz",
+    ]
     truexec.save_arrays(expected, "y.npz")
     assert truexec.json(*words)["first_difference"] is None
     truexec.save_arrays(expected | {"a": expected["h"], "y": -expected["y"]}, "y.npz")
@@ -148,18 +177,39 @@ def with_outlier():
     return model(text, w1=floats(32, 32) / 6, spike=1e4 * spike, w2=floats(32, 16) * (1 - spike)[:, None])
 
 
-@pytest.mark.parametrize("gate", [["--max-error", 0.02], ["--min-top1", 0.9], ["--labels", "labels.npy", "--max-drop", 0.1]])
+@pytest.mark.parametrize(
+    "gate", [["--max-error", 0.02], ["--min-top1", 0.9], ["--labels", "labels.npy", "--max-drop", 0.1]]
+)
 def test_the_best_mix_is_saved_as_onnx(truexec, gate):
     samples, path = {"x": floats(80, 32)}, truexec.save(with_outlier())
     np.save(truexec.folder / "labels.npy", reference(with_outlier(), samples)["y"].argmax(1))
-    words = ["quantize", path, "-o", "q.onnx", "--precision", "best", "--calib", truexec.save_arrays(samples), "--smoothing", "off"]
+    words = [
+        "quantize",
+        path,
+        "-o",
+        "q.onnx",
+        "--precision",
+        "best",
+        "--calib",
+        truexec.save_arrays(samples),
+        "--smoothing",
+        "off",
+    ]
     assert "`second`: the most sensitive" in truexec(*words, *gate, "--calibrator", "max").stdout
     fresh = {"x": floats(40, 32, seed=1)}
     assert 0 < error(reference(truexec.folder / "q.onnx", fresh), reference(path, fresh)) < 0.02
 
 
 def test_gates_that_no_mix_meets_write_nothing(truexec):
-    words = [truexec.save(with_outlier()), "-o", "out", "--precision", "best", "--calib", truexec.save_arrays({"x": floats(16, 32)})]
+    words = [
+        truexec.save(with_outlier()),
+        "-o",
+        "out",
+        "--precision",
+        "best",
+        "--calib",
+        truexec.save_arrays({"x": floats(16, 32)}),
+    ]
     truexec.fails("quantize", *words, "--max-error", 1e-5, saying=["no mix"], status=3)
     assert not (truexec.folder / "out").exists()
     assert "top-1 agreement 100.0%" in truexec("build", *words, "--min-top1", 1).stdout

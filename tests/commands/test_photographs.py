@@ -40,7 +40,10 @@ HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     [
         ("imagenet", ((48, 32), (10, 2), 2, *IMAGENET)),
         ("clip", ((42, 28), (7, 0), 3, *CLIP)),
-        ({"size": 28, "feature_extractor_type": "ViTFeatureExtractor", **HALVES}, ((28, 28), (0, 0), 2, 0.5, 0.5)),
+        (
+            {"size": 28, "feature_extractor_type": "ViTFeatureExtractor", **HALVES},
+            ((28, 28), (0, 0), 2, 0.5, 0.5),
+        ),
         ({"size": 28, "crop_pct": 0.875, "resample": 3, **HALVES}, ((48, 32), (10, 2), 3, 0.5, 0.5)),
         ({"size": {"shortest_edge": 33}, "crop_size": 28, "do_normalize": False}, ((49, 33), (10, 2), 2)),
     ],
@@ -123,7 +126,9 @@ def test_one_command_quantizes_and_one_gates(truexec):
         a = Conv(x, w)   b = GlobalAveragePool(a)   y = Flatten(b) }"""
     path, recipe = truexec.save(model(text, w=floats(20, 3, 3, 3))), ["--preprocess", "imagenet"]
     assert "from 6 samples" in truexec("quantize", path, "-o", "q.onnx", "--calib", "photos", *recipe).stdout
-    result = truexec.json("verify", "q.onnx", "--reference", path, "--inputs", "photos", "--min-top1", 0.8, *recipe)
+    result = truexec.json(
+        "verify", "q.onnx", "--reference", path, "--inputs", "photos", "--min-top1", 0.8, *recipe
+    )
     assert result["samples"] == 6 and 0 < result["outputs"][0]["relative_error"] < 0.1
     report = truexec.json("bench", path, "--inputs", "photos", "--iterations", 4, "--streams", 2, *recipe)
     assert report["batch"] == 4 and "6 samples" in report["inputs"][0]["values"]

@@ -37,7 +37,16 @@ def test_each_branch_is_calibrated_on_the_samples_that_take_it(truexec, precisio
     for rate in (1, 2):
         inputs = sample(rate, 99)
         assert 1e-4 < error(reference(quantized, inputs), reference(path, inputs)) < 0.1
-        report = truexec.json("bench", quantized, "--inputs", truexec.save_arrays(inputs), "--precision", "int8", "--iterations", 1)
+        report = truexec.json(
+            "bench",
+            quantized,
+            "--inputs",
+            truexec.save_arrays(inputs),
+            "--precision",
+            "int8",
+            "--iterations",
+            1,
+        )
         assert report["precision"]["flops_share"] == {"int8": 1}
 
 
@@ -45,7 +54,10 @@ def test_a_branch_that_no_sample_takes_stays_in_float(truexec):
     words = ["quantize", truexec.save(two_rates()), "-o", "q.onnx", *save_samples(truexec, [2] * 8)]
     said = truexec(*words, "--exclude", "choice/down").stdout
     assert "1 of 3" in said and "`choice/narrow`: no sample takes its branch" in said
-    assert "least sensitive layer" in truexec(*words, "--precision", "best", "--max-error", 1e-6, status=3).stderr
+    assert (
+        "least sensitive layer"
+        in truexec(*words, "--precision", "best", "--max-error", 1e-6, status=3).stderr
+    )
     assert "2 of 3" in truexec(*words[:4], "--synthetic-scales", "--dim", "n=64").stdout
 
 
@@ -69,5 +81,7 @@ def test_each_call_of_a_function_gets_its_own_scales(truexec):
     onnx.checker.check_model(quantized := truexec.folder / "q.onnx", full_check=True)
     inputs = {"x": floats(8, 32, seed=2)}
     assert 1e-4 < error(reference(quantized, inputs), reference(path, inputs)) < 0.05
-    report = truexec.json("bench", path, "--precision", "int8", *calib, "--pin", "two=fp32", "--iterations", 1)
+    report = truexec.json(
+        "bench", path, "--precision", "int8", *calib, "--pin", "two=fp32", "--iterations", 1
+    )
     assert report["precision"]["flops_share"] == {"int8": 0.5, "fp32": 0.5}

@@ -46,7 +46,11 @@ def test_lines_as_people_save_them(truexec, ending, encoding):
 def test_a_fixed_length_pads_and_cuts(truexec):
     wanted = [[2, 4, 5, 7, 3], [2, 8, 3, 1, 1], [2, 4, 0, 3, 1]]
     truexec("build", truexec.save(echo()), "-o", "e", "--dim", "length=5")
-    for path, words in [("e", []), ("model.onnx", ["--dim", "length=5"]), (truexec.save(echo("2, 5"), "f.onnx"), [])]:
+    for path, words in [
+        ("e", []),
+        ("model.onnx", ["--dim", "length=5"]),
+        (truexec.save(echo("2, 5"), "f.onnx"), []),
+    ]:
         outputs = truexec.run(path, "lines.txt", *WITH_TEXT, *words)
         assert outputs["ids"].tolist() == wanted
         np.testing.assert_array_equal(outputs["mask"], outputs["ids"] != 1)
@@ -58,7 +62,10 @@ def test_what_is_wrong_is_named(truexec):
     truexec.fails(*words, saying=["--tokenizer"])
     truexec.fails(*words, "--tokenizer", "lines.txt", saying=["as a tokenizer.json"])
     truexec.fails(*words[:2], *WITH_TEXT, saying=["--inputs"], status=2)
-    for content, cause in [("cat\nCafé".encode("cp1252"), "line 2 of lines.txt is not UTF-8"), (b"\n \n", "no text")]:
+    for content, cause in [
+        ("cat\nCafé".encode("cp1252"), "line 2 of lines.txt is not UTF-8"),
+        (b"\n \n", "no text"),
+    ]:
         (truexec.folder / "lines.txt").write_bytes(content)
         truexec.fails(*words, *WITH_TEXT, saying=[cause])
     truexec.save(model("(float[1, 4] x) => (float[1, 4] y) { y = Relu(x) }"))
@@ -69,7 +76,9 @@ def test_text_is_calibrated_on_verified_and_swept(truexec):
     path = truexec.save(attention())
     truexec("quantize", path, "-o", "q.onnx", "--calib", "lines.txt", *WITH_TEXT)
     result = truexec.json("verify", "q.onnx", "--reference", path, "--inputs", "lines.txt", *WITH_TEXT)
-    assert {sample["name"] for sample in result["worst_samples"]} == {f"lines.txt:{line}" for line in (1, 2, 3)}
+    assert {sample["name"] for sample in result["worst_samples"]} == {
+        f"lines.txt:{line}" for line in (1, 2, 3)
+    }
     words = ["--batch", "1,2", "--dim", "length=6,32", "--iterations", 3, "--warm-up", 0]
     sweep = truexec.json("sweep", path, "--inputs", "lines.txt", *words, *WITH_TEXT)
     waste = [point["report"]["padding"]["masked_share"] for point in sweep["points"] if point["batch"] == 1]

@@ -125,7 +125,7 @@ pub fn search(model: &Model, device: &Device, options: &Options, progress: &dyn 
 
 /// The model with as many layers in 8 bits as the budget allows, or `None` if it allows none.
 ///
-/// A file may run on any device, so nothing is timed, and FP8 is taken only if it quantizes more than INT8.
+/// A file may run on any device, so nothing is timed, and FP8, which fewer GPUs have, is the second choice.
 pub fn best_mix(
     model: &Model,
     device: &Device,
@@ -135,17 +135,15 @@ pub fn best_mix(
     let (mut options, progress) = (options.clone(), |stage: &str| device.announce(stage));
     settle_from_samples(model, &mut options)?;
     let mut searcher = Searcher::start(model, device, &options, &progress)?;
-    let (calibration, mut best) = (searcher.calibrate()?, None::<Mix>);
+    let (calibration, mut best) = (searcher.calibrate()?, None);
     for (format, precision) in EIGHT_BITS {
         let whole = searcher.mix(&calibration, format, precision, &[])?;
-        let mix = if whole.candidate.is_within_budget {
+        best = if whole.candidate.is_within_budget {
             Some(whole)
         } else {
             searcher.spare_layers(&calibration, format, precision)?
         };
-        let floats = |mix: &Mix| mix.candidate.float_layers.len();
-        best = best.into_iter().chain(mix).min_by_key(floats);
-        if best.as_ref().is_some_and(|best| floats(best) == 0) {
+        if best.is_some() {
             break;
         }
     }

@@ -21,7 +21,11 @@ fn quickly_profiled(kernels: &[(&str, u64, f64)], change: impl FnOnce(&mut Repor
 #[test]
 fn a_kernel_far_below_its_roofline_is_named_if_it_matters() {
     let slow = quickly_profiled(&[("qkv", 100, 0.3), ("odd", 1, 100.0)], |_| {});
-    expect![[r#""#]].assert_eq(&told(&slow.findings));
+    expect![[r#"
+        slow-kernel: 99.7% of the time goes to 1 kernel far below the GPU's limits.
+          odd takes 100 ms, at 0.020% of its roofline.
+    "#]]
+    .assert_eq(&told(&slow.findings));
     assert_eq!(codes(&quickly_profiled(&[("qkv", 5000, 15.0), ("odd", 1, 1.0)], |_| {}).findings), []);
 }
 
@@ -40,6 +44,9 @@ fn a_host_segment_is_named_if_it_matters() {
             report.plan.as_mut().unwrap().kernels[1].tactic = "host".into();
         })
     };
-    expect![[r#""#]].assert_eq(&told(&with_segment(9.0).findings));
+    expect![[r#"
+        host-segment: 90% of the time goes to a part of the model that runs on the CPU.
+          Shapes depend on the data from nms on. That segment of 1 node takes 9.00 of 10.0 ms, and does 100 GFLOP, 25% of all.
+    "#]].assert_eq(&told(&with_segment(9.0).findings));
     assert_eq!(codes(&with_segment(0.05).findings), []);
 }

@@ -422,7 +422,10 @@ fn eight_bits_that_are_slower_are_explained() {
     let run = |flags, compute_ms| Log { flags, compute_ms, ..HEALTHY }.run();
     let (half, eight) = (run("--loadEngine=a.trt --fp16", 2.9), run("--loadEngine=b.trt --int8", 5.6));
     let found = |base, new| Comparison::of_runs(base, new, 0.02).unwrap().findings;
-    expect![[r#""#]].assert_eq(&told(&found(&half, &eight)));
+    expect![[r#"
+        precision-fallback: The --int8 run takes 1.93 times as long as that with fp16, so much of it likely does not run in int8.
+          It takes 5.60 ms against 2.90 ms. --int8 only permits 8 bits, and a layer with no scales or no such kernel runs wider and, without --fp16, in FP32. The engine was loaded, so the flag had no effect, and only hints at its build.
+    "#]].assert_eq(&told(&found(&half, &eight)));
     assert_eq!(found(&eight, &half), found(&half, &eight));
     let (faster, larger) = (
         run("--loadEngine=b.trt --int8", 1.6),
