@@ -1,4 +1,4 @@
-"""Judges trained models from photographs and text, and measures what data sets cost and how noisy runs compare.
+"""Judges trained models on photographs and text, and measures data sets' cost and the noise between runs.
 
     python benchmarks/own_data.py target/release/truexec [photographs|text|scale|noise]
 
@@ -157,7 +157,7 @@ def noise() -> bool:
     false = sum(verdict(base, *pair) in ("faster", "slower") for pair in pairs)
     found = sum(verdict(slower, *pair) == "slower" for pair in pairs)
     print(
-        f"of 45 pairs of one-second runs, {false} are called faster or slower; with 30% more work, {found} slower"
+        f"of 45 pairs of runs, {false} are called faster or slower; with 30% more work, {found} slower"
     )
     return false <= 1 and found > len(pairs) / 2
 

@@ -12,7 +12,8 @@ def two_rates():
     text = """(float[1, n] x, int64 rate) => (float[1, 16] y) {
         wide = Equal(rate, high)
         [choice] y = If(wide) <
-            then_branch = a () => (float[1, 16] p) { [up] h = MatMul(x, w)  r = Relu(h)  [down] p = MatMul(r, u) },
+            then_branch = a () => (float[1, 16] p) {
+                [up] h = MatMul(x, w)  r = Relu(h)  [down] p = MatMul(r, u) },
             else_branch = b () => (float[1, 16] q) { [narrow] q = MatMul(x, v) }>
     }"""
     return model(text, 12, high=np.array(2), w=floats(64, 32), u=floats(32, 16), v=floats(32, 16, seed=1))

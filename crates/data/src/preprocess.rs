@@ -161,13 +161,15 @@ impl Preprocess {
         };
         let Size { height, width } = resized;
         ensure!(
-            u64::from(height) * u64::from(width) <= MAX_PIXELS,
+            u64::from(height.max(own.height)) * u64::from(width) <= MAX_PIXELS,
             "it would be resized to {width}x{height} pixels"
         );
         if let Geometry::Letterbox(size) = self.geometry {
             return Ok(letterbox(&image.into_rgb8(), own, size).into());
         }
-        let image = DynamicImage::from(image.into_rgb8()).resize_exact(width, height, self.filter);
+        // Pillow rounds to bytes between its two passes, and across comes first.
+        let across = DynamicImage::from(image.into_rgb8()).resize_exact(width, own.height, self.filter);
+        let image = across.resize_exact(width, height, self.filter);
         let crop = self.output_size().unwrap_or(resized);
         ensure!(crop.height <= height && crop.width <= width, "the crop is larger than the resized image");
         let margin = |spare: u32| (self.round_margin)(f64::from(spare) / 2.0) as u32;

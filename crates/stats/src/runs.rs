@@ -12,6 +12,10 @@ const MIN_ALLOWANCE: f64 = 0.015;
 const MAX_ALLOWANCE: f64 = 0.15;
 /// Other work only ever slows a sample, so this quantile shows the time that the program itself needs.
 const UNDISTURBED: f64 = 0.05;
+/// A run whose median is this many times its undisturbed time may have had no undisturbed sample at all.
+const SWAMPED: f64 = 1.9;
+/// What sharing a core throughout may have added to every sample of such a run.
+const SHARED_CORE: f64 = 2.0;
 /// With fewer degrees of freedom, the variance between runs is all but unknown.
 const MIN_FREEDOM: usize = 3;
 
@@ -34,11 +38,18 @@ impl Level {
         let width = |samples: &Series| samples.quantile(1.0 - UNDISTURBED) - samples.quantile(UNDISTURBED);
         Self {
             median: (median, interval),
-            undisturbed: samples
-                .and_then(|samples| Some((samples.percentile(UNDISTURBED)?, samples.interval(UNDISTURBED)))),
+            undisturbed: samples.and_then(undisturbed),
             spread: samples.map_or(0.0, |samples| width(samples) / samples.median()),
         }
     }
+}
+
+fn undisturbed(samples: &Series) -> Option<Estimate> {
+    let (time, mut interval) = (samples.percentile(UNDISTURBED)?, samples.interval(UNDISTURBED)?);
+    if samples.median() > SWAMPED * time {
+        interval.low = interval.low.min(time / SHARED_CORE);
+    }
+    Some((time, Some(interval)))
 }
 
 impl Ratio {
@@ -57,12 +68,14 @@ impl Ratio {
         let are_long = all().all(|run| run.undisturbed.is_some());
         let steady = |run: &Level| run.undisturbed.filter(|_| are_long).unwrap_or(run.median);
         let (base_logs, new_logs) = (logs(base, &|run| steady(run).0), logs(new, &|run| steady(run).0));
-        let allowance = all().map(|run| run.spread).fold(MIN_ALLOWANCE, f64::max).min(MAX_ALLOWANCE).ln_1p();
+        let allowance = all().map(|run| run.spread).fold(MIN_ALLOWANCE, f64::max).min(MAX_ALLOWANCE).ln_1p()
+            / (base.len().min(new.len()) as f64).sqrt();
         let interval = match margin_between_runs(&base_logs, &new_logs) {
             Some(margin) => {
-                let ratio = (mean(&new_logs) - mean(&base_logs)).exp();
-                let allowance = allowance / (base.len().min(new.len()) as f64).sqrt();
-                Some(widened(Interval { low: ratio, high: ratio }, margin.max(allowance)))
+                let best = |logs: &[f64]| logs.iter().copied().fold(f64::INFINITY, f64::min);
+                let of_means = point((mean(&new_logs) - mean(&base_logs)).exp());
+                let of_best = point((best(&new_logs) - best(&base_logs)).exp());
+                Some(hull(widened(of_means, margin), widened(hull(of_means, of_best), allowance)))
             }
             None => {
                 let of_pair = |base, new| Self::of_medians(steady(base), steady(new)).interval;
@@ -74,7 +87,7 @@ impl Ratio {
         };
         Some(Self {
             value,
-            interval: interval.map(|interval| hull(interval, Interval { low: value, high: value })),
+            interval: interval.map(|interval| hull(interval, widened(point(value), allowance / 2.0))),
         })
     }
 }
@@ -86,6 +99,10 @@ fn margin_between_runs(base: &[f64], new: &[f64]) -> Option<f64> {
     let variance = (squares(base) + squares(new)) / freedom;
     let error = (variance * (1.0 / base.len() as f64 + 1.0 / new.len() as f64)).sqrt();
     Some(StudentsT::new(0.0, 1.0, freedom).ok()?.inverse_cdf(0.975) * error)
+}
+
+fn point(value: f64) -> Interval {
+    Interval { low: value, high: value }
 }
 
 fn widened(interval: Interval, log_margin: f64) -> Interval {

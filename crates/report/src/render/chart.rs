@@ -8,7 +8,7 @@ use crate::words::grouped;
 
 const WIDTH: f64 = 1000.0;
 const HEIGHT: f64 = 230.0;
-const SIDE: f64 = 72.0;
+const SIDE: f64 = 84.0;
 const TOP: f64 = 10.0;
 const BOTTOM: f64 = HEIGHT - 40.0;
 const COLOURS: usize = 6;
