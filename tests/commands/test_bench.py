@@ -309,6 +309,7 @@ def test_compare_gives_a_status_fit_for_ci(truexec):
         save(f"new/{count}.json", 2.2, count)
     result = truexec.json("compare", "base.json,c", "new", status=3)
     assert (result["base"]["runs"], result["new"]["runs"]) == (2, 3)
+    truexec.fails("compare", base, "new", "--json", "new/401.json", saying=["being read"], status=2)
 
 
 def test_two_models_take_turns_and_their_plans_are_compared(truexec):

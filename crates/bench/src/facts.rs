@@ -58,8 +58,8 @@ pub(crate) fn tensor_core_note(plan: &PlanSummary) -> Option<String> {
     let has_gemms = plan.kernels.iter().any(|kernel| kernel.kind.is_heavy());
     (plan.device.kind == DeviceKind::Cuda && plan.requested.is_none() && has_gemms).then(|| {
         format!(
-            "{:.0}% of the FLOPs run in FP32, the file's own type, which has no tensor cores. With --precision fp16 or \
-             tf32 large GEMMs run several times as fast; `truexec compare MODEL MODEL --new-precision fp16` measures \
+            "{:.0}% of the FLOPs run in FP32, the file's own type, which has no tensor cores. In FP16 or \
+             TF32 large GEMMs run several times as fast; `truexec compare MODEL MODEL --new-precision fp16` measures \
              the gain and the error.",
             100.0 * share
         )

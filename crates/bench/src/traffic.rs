@@ -58,7 +58,8 @@ impl Bench {
         let (count, offered) = (kept.feeds.len(), kept.offered);
         let mut checksum = blake3::Hasher::new();
         kept.feeds.iter().flatten().for_each(|(_, tensor)| _ = checksum.update(tensor.bytes()));
-        let values = format!("a data set of {} samples, checksum {:.8}", samples.read(), checksum.finalize());
+        let values =
+            format!("a data set of {} samples, checksum {:.8}", samples.read(), checksum.finalize().to_hex());
         let shapes = kept.feeds.iter().map(|feed| shapes_of(feed)).collect_vec();
         let distinct = shapes.iter().unique().collect_vec();
         let place = |own: &Shapes| distinct.iter().position(|known| *known == own).unwrap_or_default();

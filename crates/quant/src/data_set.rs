@@ -4,6 +4,7 @@ use crate::{Feed, Samples};
 use anyhow::{Context, Result};
 use itertools::{Itertools, izip};
 use std::fmt;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use truexec_model::InputShapes;
 use truexec_onnx::Graph;
@@ -11,7 +12,7 @@ use truexec_tensor::Tensor;
 
 /// Samples that are read on demand, so that they need never be in memory together.
 #[derive(Clone)]
-pub struct DataSet(Arc<Start>);
+pub struct DataSet(Arc<AssertUnwindSafe<Box<Start>>>);
 
 type Start = dyn Fn(&Graph) -> Result<Samples> + Send + Sync;
 
@@ -28,7 +29,7 @@ pub struct Extent {
 impl DataSet {
     /// A data set of which `start` begins a pass, for the inputs that a graph declares.
     pub fn new(start: impl Fn(&Graph) -> Result<Samples> + Send + Sync + 'static) -> Self {
-        Self(Arc::new(start))
+        Self(Arc::new(AssertUnwindSafe(Box::new(start))))
     }
 
     /// The arrays that [`Samples::open`] takes.
@@ -39,7 +40,7 @@ impl DataSet {
 
     /// Starts a pass.
     pub fn samples(&self, graph: &Graph) -> Result<Samples> {
-        (self.0)(graph)
+        (self.0.0)(graph)
     }
 
     /// Finds its shapes, which takes a pass if they may differ.
@@ -53,8 +54,8 @@ impl DataSet {
         if !samples.have_one_shape() {
             for feed in samples {
                 for (name, tensor) in feed? {
-                    let ends = [&mut min, &mut max].map(|shapes| shapes.entry(name.clone()).or_default());
-                    let [low, high] = ends;
+                    let [low, high] =
+                        [&mut min, &mut max].map(|shapes| shapes.entry(name.clone()).or_default());
                     for (low, high, &size) in izip!(low, high, tensor.shape()) {
                         (*low, *high) = (size.min(*low), size.max(*high));
                     }

@@ -7,6 +7,7 @@ use crate::{Batch, Feed, Part, SampleId, in_order};
 use anyhow::{Context, Result, bail, ensure};
 use itertools::{Itertools, izip};
 use std::collections::VecDeque;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use truexec_error::{ErrorKind, OrKind};
 use truexec_onnx::{Dim, Graph, Model, ValueInfo};
@@ -17,7 +18,7 @@ const REPEATED: &str = "were repeated to fill one";
 /// A stream of inferences' inputs, read from a data set.
 pub struct Samples {
     inputs: Vec<ValueInfo>,
-    parts: Box<dyn Iterator<Item = Result<Part>> + Send + Sync>,
+    parts: AssertUnwindSafe<Box<dyn Iterator<Item = Result<Part>> + Send + Sync>>,
     /// The samples that make one inference: the model's batch if that is fixed, and otherwise one.
     batch: usize,
     /// The samples of the present part.
@@ -83,7 +84,7 @@ impl Samples {
             greatest: f64::NEG_INFINITY,
         };
         Self {
-            parts: Box::new(parts),
+            parts: AssertUnwindSafe(Box::new(parts)),
             batch: batch.unwrap_or(1).max(1),
             waiting: VecDeque::new(),
             filling: Vec::new(),

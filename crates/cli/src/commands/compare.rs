@@ -50,7 +50,8 @@ enum Side {
 
 pub fn run(arguments: &Arguments) -> Result<Status> {
     let files = [&arguments.base, &arguments.new].into_iter().flat_map(|side| files_of(side)).collect_vec();
-    let files = files.iter().map(PathBuf::as_path).collect_vec();
+    let mut files = files.iter().map(PathBuf::as_path).collect_vec();
+    files.extend(explain::runs_in_the_way(&files, &arguments.results));
     arguments.results.check(&[], &arguments.build.sources(&files, &[&arguments.run.inputs]))?;
     let mut new_build = arguments.build.clone();
     new_build.precision = arguments.new_precision.or(new_build.precision);

@@ -21,16 +21,22 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<Status> {
     let files: Vec<&Path> = arguments.files.iter().map(PathBuf::as_path).collect();
-    let ResultArgs { json, html, csv } = &arguments.results;
-    // A folder's other files, such as an earlier explanation, are passed over and may be replaced.
+    arguments.results.check(
+        &[],
+        &Sources::new(files.iter().copied().chain(runs_in_the_way(&files, &arguments.results))),
+    )?;
+    arguments.results.deliver(&Explanation::of_saved(read(&files)?), &[])?;
+    Ok(Status::Done)
+}
+
+/// The results' files that are runs in a folder among `files`. A folder's other files, such as an earlier
+/// explanation, are passed over and may be replaced.
+pub fn runs_in_the_way<'a>(files: &[&Path], ResultArgs { json, html, csv }: &'a ResultArgs) -> Vec<&'a Path> {
     let is_run_in_folder = |path: &&Path| {
         let is_in_folder = files.iter().any(|folder| identity(path).parent() == Some(&identity(folder)));
         is_in_folder && path.is_file() && Saved::default().add_path(path).is_ok()
     };
-    let runs = [json, html, csv].into_iter().filter_map(Option::as_deref).filter(is_run_in_folder);
-    arguments.results.check(&[], &Sources::new(files.iter().copied().chain(runs)))?;
-    arguments.results.deliver(&Explanation::of_saved(read(&files)?), &[])?;
-    Ok(Status::Done)
+    [json, html, csv].into_iter().filter_map(Option::as_deref).filter(is_run_in_folder).collect()
 }
 
 /// Reads the files, and says what in them was passed over.

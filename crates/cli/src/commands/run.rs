@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use itertools::Itertools;
 use std::path::{Path, PathBuf};
-use truexec_engine::Engine;
+use truexec_engine::{Engine, ValueInfo};
 use truexec_quant::{Feed, slice_of};
 use truexec_report::printable;
 use truexec_tensor::{Tensor, write_npy, write_npz};
@@ -72,7 +72,7 @@ fn run_all(engine: &Engine, data: &Fitted) -> Result<Feed> {
         Ok(())
     })?;
     samples.sort_by_key(|(index, _)| *index);
-    let stack = |(position, output): (usize, &truexec_onnx::ValueInfo)| {
+    let stack = |(position, output): (usize, &ValueInfo)| {
         let each = samples.iter().map(|(_, outputs)| &outputs[position]).collect_vec();
         Ok((output.name.clone(), stacked(&output.name, &each)?))
     };

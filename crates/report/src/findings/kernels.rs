@@ -101,6 +101,6 @@ pub(super) fn host_segment(report: &Report) -> Option<Finding> {
             figure(profile.total_ms)
         ),
         "Export the model with fixed sizes there, or cut it with `truexec extract` and build each part for a \
-         range of shapes. If an input's values decide the shapes, give them with --inputs.",
+         range of shapes. If an input's values decide the shapes, give them: --inputs, or trtexec's --loadInputs.",
     ))
 }

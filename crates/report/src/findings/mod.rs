@@ -52,7 +52,7 @@ pub enum Code {
     /// A tail figure rests on too little.
     TooFewSamples,
     /// Kernels far below their roofline take a notable share of the time.
-    SlowKernel,
+    SlowKernel = 14,
     /// Part of the model runs on the CPU, and takes a notable share of the time.
     HostSegment,
     /// Requests waited for a compiler.
@@ -63,7 +63,8 @@ pub enum Code {
     OutputsDiffer,
     /// A code from a later version.
     #[serde(other)]
-    Unknown,
+    // Serde needs it last, and it keeps the number that it was released with.
+    Unknown = 13,
 }
 
 impl fmt::Display for Code {

@@ -25,7 +25,7 @@ pub(super) fn recompiled(report: &Report) -> Option<Finding> {
             Code::Recompiled,
             format!("{} waited for a compiler.", count(waits.first_uses + waits.while_timed, "request")),
             evidence.join(" "),
-            "Build an engine with --prepare for each shape in use; or prepare a few, and add --pad to serve the \
+            "Give `truexec build` a --prepare for each shape in use; or prepare a few, and add --pad to serve the \
              others with them.",
         )
     })
@@ -45,10 +45,8 @@ pub(super) fn padding_waste(report: &Report) -> Option<Finding> {
         format!("{} of the work is on padding.", percent(waste)),
         format!("Of the positions that are computed, {}.", parts.join(", and ")),
         match padding.masked_share > padding.padded_share {
-            true => {
-                "Pad less: batch samples of like length, and build for a range with --max-shapes and --prepare."
-            }
-            false => "Give --prepare more shapes, close above those that are common.",
+            true => "Pad less: batch samples of like length, and build an engine for a range of lengths.",
+            false => "Give `truexec build` more shapes to --prepare, just above the common ones.",
         },
     ))
 }

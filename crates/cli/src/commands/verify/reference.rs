@@ -9,7 +9,7 @@ use truexec_bench::{Bench, Untuned};
 use truexec_build::data_reader;
 use truexec_engine::{BuildOptions, DType, Device, Model, Precision, Shapes, ValueInfo};
 use truexec_quant::{Batch, Feed, Runner, SampleId, Session, slice_of};
-use truexec_tensor::read_npz;
+use truexec_tensor::{Tensor, read_npz};
 
 pub fn in_fp32() -> Untuned {
     let mut options = BuildOptions::default();
@@ -87,7 +87,13 @@ impl Expected {
             return Ok(tensors);
         }
         let position = if self.is_paired { sample.position } else { sample.index };
-        let own = |(output, tensor): (String, truexec_tensor::Tensor)| {
+        let own = |(output, tensor): (String, Tensor)| {
+            // The output of a lone sample may have been saved without its batch axis.
+            if sample.index == 0
+                && self.shapes.0.get(&output).is_some_and(|own| own.get(1..) == Some(tensor.shape()))
+            {
+                return Ok((output, tensor));
+            }
             let count = tensor.shape().first().copied().filter(|&count| position < count);
             let own = count.and_then(|count| slice_of(&tensor, position, count));
             let own = own
