@@ -2,14 +2,14 @@
 
 use crate::engine::Engine;
 use crate::error::{Error, report};
-use crate::pointers::{borrow, create, free, nth, write_struct};
+use crate::pointers::{borrow, create, nth, write_struct};
 use crate::tensor::{Checked, Tensor};
 use anyhow::{Context as _, Result, bail};
 use std::ffi::{CString, c_void};
 use std::sync::{Mutex, MutexGuard, TryLockError};
 use truexec_engine::{DType, ErrorKind};
 use truexec_onnx::dtype_to_code;
-use truexec_serve::{c_string, shape_to_c};
+use truexec_serve::{c_string, release, shape_to_c};
 
 /// The memory of one inference at a time.
 pub struct Context(Mutex<State>);
@@ -180,5 +180,5 @@ pub unsafe extern "C" fn truexec_context_synchronize(context: *mut Context) -> *
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn truexec_context_free(context: *mut Context) {
     // SAFETY: the header asks for valid pointers.
-    unsafe { free(context) }
+    unsafe { release(context) }
 }

@@ -1,14 +1,14 @@
 //! Building, loading, saving and describing engines.
 
 use crate::error::{Error, report};
-use crate::pointers::{self, borrow, create, free, nth, write_struct};
+use crate::pointers::{self, borrow, create, nth, write_struct};
 use anyhow::{Context, Result};
 use std::ffi::{CString, c_char};
 use std::ptr::null;
 use std::sync::OnceLock;
 use truexec_engine::{ErrorKind, Shapes};
 use truexec_onnx::dtype_to_code;
-use truexec_serve::{Opened, Settings, c_string, shape_to_c, slice_from_c, text_from_c};
+use truexec_serve::{Opened, Settings, c_string, release, shape_to_c, slice_from_c, text_from_c};
 
 /// A model compiled for a device.
 pub struct Engine {
@@ -223,5 +223,5 @@ pub unsafe extern "C" fn truexec_engine_get_output(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn truexec_engine_free(engine: *mut Engine) {
     // SAFETY: the header asks for valid pointers.
-    unsafe { free(engine) }
+    unsafe { release(engine) }
 }

@@ -1,10 +1,9 @@
 //! Errors, which are returned by pointer so that no thread's state holds them.
 
-use crate::pointers::free;
 use std::ffi::{CString, c_char};
 use std::ptr::null_mut;
 use truexec_engine::ErrorKind as Kind;
-use truexec_serve::{c_string, catching_panics};
+use truexec_serve::{c_string, catching_panics, release};
 
 /// Why a call failed.
 pub struct Error {
@@ -76,5 +75,5 @@ pub unsafe extern "C" fn truexec_error_get_message(error: *const Error) -> *cons
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn truexec_error_free(error: *mut Error) {
     // SAFETY: as above.
-    unsafe { free(error) }
+    unsafe { release(error) }
 }

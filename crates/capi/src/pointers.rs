@@ -7,7 +7,7 @@ use std::ffi::{CStr, OsStr, c_char};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use truexec_engine::ErrorKind;
-use truexec_serve::{catching_panics, slice_from_c};
+use truexec_serve::slice_from_c;
 
 /// A greater `struct_size` was never set.
 const MAX_STRUCT_BYTES: usize = 1024;
@@ -31,13 +31,6 @@ pub unsafe fn create<T>(handle: *mut *mut T, name: &str, make: impl FnOnce() -> 
         handle.write(Box::into_raw(Box::new(make()?)));
     }
     Ok(())
-}
-
-pub unsafe fn free<T>(handle: *mut T) {
-    if !handle.is_null() {
-        // SAFETY: it came from a box. A panic has been printed, and there is no one to return it to.
-        _ = catching_panics(|| Ok(drop(unsafe { Box::from_raw(handle) })));
-    }
 }
 
 /// The `struct_size` at the start of a `T`, which a later header may have made longer than ours.

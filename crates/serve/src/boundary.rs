@@ -13,6 +13,17 @@ pub fn catching_panics<T>(job: impl FnOnce() -> Result<T>) -> Result<T> {
     })
 }
 
+/// Drops what C was handed as a pointer. A panic has been printed, and there is no one to return it to.
+///
+/// # Safety
+/// It must be null, or have come from a box and not be used again.
+pub unsafe fn release<T>(object: *mut T) {
+    if !object.is_null() {
+        // SAFETY: the caller vouches for it.
+        _ = catch_unwind(AssertUnwindSafe(|| drop(unsafe { Box::from_raw(object) })));
+    }
+}
+
 /// `text` for C. A zero in it, which would end it early, is spelled out.
 pub fn c_string(text: impl AsRef<str>) -> CString {
     CString::new(text.as_ref().replace('\0', "\\0")).unwrap_or_default()

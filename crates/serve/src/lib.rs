@@ -12,7 +12,7 @@ mod runner;
 mod service;
 mod settings;
 
-pub use boundary::{c_string, catching_panics, shape_from_c, shape_to_c, slice_from_c, text_from_c};
+pub use boundary::{c_string, catching_panics, release, shape_from_c, shape_to_c, slice_from_c, text_from_c};
 pub use memory::{Buffer, Copier};
 pub use opened::Opened;
 pub use ports::Port;

@@ -39,6 +39,13 @@ pub enum Level {
     Error = 2,
 }
 
+/// The server's library. A program that embeds Triton may have kept its symbols local, and a wheel renames it.
+static SERVER: LazyLock<Library> = LazyLock::new(|| {
+    // SAFETY: nothing is loaded, so no code runs.
+    unsafe { Library::open(Some("libtritonserver.so"), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }
+        .unwrap_or_else(|_| Library::this())
+});
+
 /// Defines a function for each of the server's. One that is missing panics, which the entry points catch.
 macro_rules! functions {
     ($($name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {
@@ -46,7 +53,7 @@ macro_rules! functions {
         pub unsafe fn $name($($argument: $type),*) $(-> $result)? {
             static FUNCTION: LazyLock<unsafe extern "C" fn($($type),*) $(-> $result)?> = LazyLock::new(|| {
                 // SAFETY: the type is that of Triton's header.
-                *unsafe { Library::this().get(stringify!($name)) }.expect(concat!("Triton lacks ", stringify!($name)))
+                *unsafe { SERVER.get(stringify!($name)) }.expect(concat!("Triton lacks ", stringify!($name)))
             });
             // SAFETY: the caller keeps to the function's contract.
             unsafe { FUNCTION($($argument),*) }

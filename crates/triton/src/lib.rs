@@ -18,6 +18,7 @@ use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use truexec_engine::DeviceChoice;
+use truexec_serve::{release, slice_from_c};
 
 /// Builds or loads the model's engine, and completes its configuration.
 #[unsafe(no_mangle)]
@@ -47,7 +48,8 @@ unsafe extern "C" fn TRITONBACKEND_ModelInitialize(model: *mut Model) -> Status 
 unsafe extern "C" fn TRITONBACKEND_ModelFinalize(model: *mut Model) -> Status {
     // SAFETY: the state is null or what was set, and no instance is left.
     report(|| unsafe {
-        query(|state| TRITONBACKEND_ModelState(model, state)).map(|state| free::<model::Model>(state.cast()))
+        query(|state| TRITONBACKEND_ModelState(model, state))
+            .map(|state| release::<model::Model>(state.cast()))
     })
 }
 
@@ -75,7 +77,7 @@ unsafe extern "C" fn TRITONBACKEND_ModelInstanceFinalize(instance: *mut Instance
     // SAFETY: the state is null or what was set, and no request is running.
     report(|| unsafe {
         query(|state| TRITONBACKEND_ModelInstanceState(instance, state))
-            .map(|state| free::<instance::Instance>(state.cast()))
+            .map(|state| release::<instance::Instance>(state.cast()))
     })
 }
 
@@ -90,16 +92,9 @@ unsafe extern "C" fn TRITONBACKEND_ModelInstanceExecute(
     report(|| unsafe {
         let state =
             query(|state| TRITONBACKEND_ModelInstanceState(instance, state))?.cast::<instance::Instance>();
-        (*state).execute(truexec_serve::slice_from_c(requests, count as usize, "the batch")?);
+        (*state).execute(slice_from_c(requests, count as usize, "the batch")?);
         Ok(())
     })
-}
-
-unsafe fn free<T>(state: *mut T) {
-    if !state.is_null() {
-        // SAFETY: it came from a box.
-        drop(unsafe { Box::from_raw(state) });
-    }
 }
 
 unsafe fn read_json(message: *mut Message) -> Result<serde_json::Value> {

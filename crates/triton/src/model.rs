@@ -72,12 +72,10 @@ impl Source {
     fn serve(&self, engine: Engine, max_batch: Option<usize>) -> Result<Arc<Service>> {
         let service = Service::batching(engine, max_batch)?;
         let (name, engine) = (&self.name, service.engine());
-        log(
-            Level::Info,
-            &format!("{name}: on {}, prepared for {}", engine.device(), engine.prepared_shapes().join("; ")),
-        );
+        let prepared = engine.prepared_shapes().join("; ");
+        log(Level::Info, &format!("{name}: on {}, prepared for {prepared}", engine.device()));
         if service.compiles_other_shapes() {
-            let stalls = "padding is not proved to leave its outputs as they are, so other shapes are compiled when they come";
+            let stalls = "padding is not proved right, so other shapes are compiled when they come";
             log(Level::Warning, &format!("{name}: {stalls}"));
         }
         Ok(Arc::new(service))

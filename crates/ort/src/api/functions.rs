@@ -56,7 +56,9 @@ functions! { API:
     62 GetDimensions(info: *const OrtTensorInfo, sizes: *mut i64, rank: usize) -> Status;
     63 GetSymbolicDimensions(info: *const OrtTensorInfo, names: *mut *const c_char, rank: usize) -> Status;
     72 MemoryInfoGetId(info: *const OrtMemoryInfo, device: *mut c_int) -> Status;
-    90 KernelContext_GetInput(context: *const OrtKernelContext, index: usize, value: *mut *const OrtValue) -> Status;
+    90 KernelContext_GetInput(
+        context: *const OrtKernelContext, index: usize, value: *mut *const OrtValue
+    ) -> Status;
     91 KernelContext_GetOutput(
         context: *mut OrtKernelContext, index: usize, shape: *const i64, rank: usize, value: *mut *mut OrtValue
     ) -> Status;
@@ -70,7 +72,9 @@ functions! { API:
         logger: *const OrtLogger, level: c_int, message: *const c_char, file: *const c_char, line: c_int,
         function: *const c_char
     ) -> Status;
-    272 ReadOpAttr(attribute: *const OrtOpAttr, kind: c_int, data: *mut c_void, room: usize, bytes: *mut usize) -> Status;
+    272 ReadOpAttr(
+        attribute: *const OrtOpAttr, kind: c_int, data: *mut c_void, room: usize, bytes: *mut usize
+    ) -> Status;
     289 GetValueInfoName(value: *const OrtValueInfo, name: *mut *const c_char) -> Status;
     290 GetValueInfoTypeInfo(value: *const OrtValueInfo, info: *mut *const OrtTypeInfo) -> Status;
     291 GetModelEditorApi() -> Table;
@@ -88,12 +92,16 @@ functions! { API:
         name: *const c_char, device_type: c_int, vendor: u32, device: i32, memory_type: c_int, alignment: usize,
         allocator_type: c_int, info: *mut *mut OrtMemoryInfo
     ) -> Status;
-    326 ValueInfo_GetInitializerValue(value: *const OrtValueInfo, initializer: *mut *const OrtValue) -> Status;
+    326 ValueInfo_GetInitializerValue(
+        value: *const OrtValueInfo, initializer: *mut *const OrtValue
+    ) -> Status;
     331 ValueInfo_IsConstantInitializer(value: *const OrtValueInfo, is_constant: *mut bool) -> Status;
     332 ValueInfo_IsFromOuterScope(value: *const OrtValueInfo, is_outer: *mut bool) -> Status;
     334 Graph_GetModelPath(graph: *const OrtGraph, path: *mut *const c_char) -> Status;
     336 Graph_GetNumOperatorSets(graph: *const OrtGraph, count: *mut usize) -> Status;
-    337 Graph_GetOperatorSets(graph: *const OrtGraph, domains: *mut *const c_char, versions: *mut i64, count: usize) -> Status;
+    337 Graph_GetOperatorSets(
+        graph: *const OrtGraph, domains: *mut *const c_char, versions: *mut i64, count: usize
+    ) -> Status;
     338 Graph_GetNumInputs(graph: *const OrtGraph, count: *mut usize) -> Status;
     339 Graph_GetInputs(graph: *const OrtGraph, values: *mut *const OrtValueInfo, count: usize) -> Status;
     340 Graph_GetNumOutputs(graph: *const OrtGraph, count: *mut usize) -> Status;
@@ -109,7 +117,9 @@ functions! { API:
     355 Node_GetNumOutputs(node: *const OrtNode, count: *mut usize) -> Status;
     356 Node_GetOutputs(node: *const OrtNode, values: *mut *const OrtValueInfo, count: usize) -> Status;
     357 Node_GetNumImplicitInputs(node: *const OrtNode, count: *mut usize) -> Status;
-    358 Node_GetImplicitInputs(node: *const OrtNode, values: *mut *const OrtValueInfo, count: usize) -> Status;
+    358 Node_GetImplicitInputs(
+        node: *const OrtNode, values: *mut *const OrtValueInfo, count: usize
+    ) -> Status;
     359 Node_GetNumAttributes(node: *const OrtNode, count: *mut usize) -> Status;
     360 Node_GetAttributes(node: *const OrtNode, attributes: *mut *const OrtOpAttr, count: usize) -> Status;
     362 OpAttr_GetTensorAttributeAsOrtValue(attribute: *const OrtOpAttr, value: *mut *mut OrtValue) -> Status;
@@ -121,7 +131,9 @@ functions! { API:
     ) -> Status;
     368 Node_GetEpName(node: *const OrtNode, name: *mut *const c_char) -> Status;
     378 GetTensorData(value: *const OrtValue, data: *mut *const c_void) -> Status;
-    379 GetSessionOptionsConfigEntries(options: *const OrtSessionOptions, pairs: *mut *mut OrtKeyValuePairs) -> Status;
+    379 GetSessionOptionsConfigEntries(
+        options: *const OrtSessionOptions, pairs: *mut *mut OrtKeyValuePairs
+    ) -> Status;
     390 TensorTypeAndShape_HasShape(info: *const OrtTensorInfo) -> bool;
     414 GetTensorElementTypeAndShapeDataReference(
         value: *const OrtValue, code: *mut c_int, shape: *mut *const i64, rank: *mut usize

@@ -5,6 +5,7 @@ mod interfaces;
 
 pub use functions::*;
 pub use interfaces::*;
+pub use truexec_serve::release;
 
 use anyhow::{Result, bail};
 use std::ffi::{CStr, c_char, c_int};
@@ -87,12 +88,11 @@ pub unsafe fn text<T>(
 
 /// A copy of `text`. Null is empty.
 pub unsafe fn owned(text: *const c_char) -> String {
-    // SAFETY: the caller vouches for it.
     if text.is_null() {
-        String::new()
-    } else {
-        unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
+        return String::new();
     }
+    // SAFETY: the caller vouches for it.
+    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
 }
 
 /// One of the lists of `owner`, for each of which the runtime has a function that counts and one that fills.
@@ -139,14 +139,6 @@ pub fn report(body: impl FnOnce() -> Result<()>) -> Status {
             if is_callers { invalid_argument } else { fail },
             c_string(format!("{error:#}")).as_ptr(),
         )
-    }
-}
-
-/// Drops what was handed to the runtime as a pointer to its first field.
-pub unsafe fn release<T>(object: *mut T) {
-    if !object.is_null() {
-        // SAFETY: it came from a box. A panic has been printed, and there is no one to return it to.
-        _ = catching_panics(|| Ok(drop(unsafe { Box::from_raw(object) })));
     }
 }
 

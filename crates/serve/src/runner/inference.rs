@@ -36,7 +36,7 @@ impl Whole<'_> {
         DeviceTensor::new(self.name, self.dtype, self.shape, self.buffer.address)
     }
 
-    fn from_sample(&self, first_sample: usize) -> Window<'_> {
+    fn window(&self, first_sample: usize) -> Window<'_> {
         Window { buffer: self.buffer, shape: self.shape, first_sample }
     }
 }
@@ -123,9 +123,7 @@ impl<'a, R: Request> Inference<'a, R> {
             let Input { shape, buffer, .. } = input(request, whole.name);
             let from = Window { buffer: *buffer, shape, first_sample: 0 };
             // SAFETY: the request vouches for its buffer, and callers wait before either side goes.
-            unsafe {
-                self.copier.copy_corner(whole.from_sample(first_sample), from, shape, whole.dtype.size())
-            }?;
+            unsafe { self.copier.copy_corner(whole.window(first_sample), from, shape, whole.dtype.size()) }?;
         }
         Ok(())
     }
@@ -138,7 +136,7 @@ impl<'a, R: Request> Inference<'a, R> {
                 let to = Window { buffer, shape, first_sample: 0 };
                 // SAFETY: as in `gather`.
                 unsafe {
-                    self.copier.copy_corner(to, whole.from_sample(first_sample), shape, whole.dtype.size())
+                    self.copier.copy_corner(to, whole.window(first_sample), shape, whole.dtype.size())
                 }?;
             }
             Ok(())
