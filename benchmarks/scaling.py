@@ -3,7 +3,7 @@
     python scaling.py TRUEXEC [--device cpu|cuda] [--nodes 10000] [--megabytes 1000] [--repeats 3]
                       [--instructions] [KIND ...]
 
-Each kind of graph is built with a tenth of `--nodes` and with all of them. The figure is the shortest processor
+Each kind of graph is built with a tenth of `--nodes` and with all of them. The figure is the least processor
 time of `--repeats` builds, which other programs disturb less than they do the clock. `--instructions` counts
 instructions with Valgrind instead, which nothing disturbs. Each kind of weights is built in FP32 and in FP16,
 and the figure is the peak resident memory, the mapped file included. The status is 1 if a figure is beyond
