@@ -85,7 +85,7 @@ def compiled(net: torch.nn.Module) -> Callable[..., object]:
 
 
 @torch.no_grad()
-def measure(name: str, everyone: Barrier, results: MutableMapping[str, dict[str, float]]) -> None:
+def measure(results: MutableMapping[str, dict[str, float]], name: str, everyone: Barrier) -> None:
     torch.set_num_threads(2)
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False
@@ -120,15 +120,21 @@ def measure(name: str, everyone: Barrier, results: MutableMapping[str, dict[str,
     results[name] = row
 
 
-def measure_all(names: list[str]) -> dict[str, dict[str, float]]:
+def side_by_side(job: Callable[[str, Barrier], None], names: list[str]) -> None:
+    """Runs `job` for each name in a process of its own, with a barrier that they share."""
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "4")
     context = multiprocessing.get_context("spawn")
-    everyone, results = context.Barrier(len(names), timeout=480), context.Manager().dict()
-    jobs = [context.Process(target=measure, args=(name, everyone, results)) for name in names]
-    for job in jobs:
-        job.start()
-    while any(job.is_alive() for job in jobs):
-        if any(job.exitcode for job in jobs):
+    everyone = context.Barrier(len(names), timeout=480)
+    processes = [context.Process(target=job, args=(name, everyone)) for name in names]
+    for process in processes:
+        process.start()
+    while any(process.is_alive() for process in processes):
+        if any(process.exitcode for process in processes):
             everyone.abort()
         time.sleep(0.2)
+
+
+def measure_all(names: list[str]) -> dict[str, dict[str, float]]:
+    results = multiprocessing.get_context("spawn").Manager().dict()
+    side_by_side(functools.partial(measure, results), names)
     return {name: results[name] for name in names}

@@ -16,7 +16,11 @@ fn check(
 ) -> Result<()> {
     let mut sketch = Sketch::new(precision, 0);
     let outputs = draw(&mut sketch)?;
-    let options = Options { precision: Some(precision), pins: [("pinned".into(), Precision::Fp32)].into() };
+    let options = Options {
+        precision: Some(precision),
+        pins: [("pinned".into(), Precision::Fp32)].into(),
+        ..Options::default()
+    };
     let dump = truexec_plan::compile(&sketch.finish(&outputs).0, &options)?.to_string();
     lines.assert_eq(&dump.split_inclusive('\n').filter_map(|line| line.strip_prefix("near miss: ")).join(""));
     Ok(())

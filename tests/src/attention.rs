@@ -77,7 +77,7 @@ impl Attention {
 
 pub fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
-    for precision in [Precision::Fp32, Precision::Fp16, Precision::Bf16] {
+    for precision in [Precision::Fp32, Precision::Tf32, Precision::Fp16, Precision::Bf16] {
         let tolerance = rounded_tolerance(precision);
         for &(name, attention) in ATTENTIONS {
             let name = format!("attention/{name}");

@@ -1,8 +1,8 @@
-//! Reductions that are split and elementwise kernels that take register tiles, which need larger tensors.
+//! What only larger tensors reach: split reductions, register tiles, and GEMMs that are respelled.
 
 use crate::{Case, Sketch, rounded_tolerance};
 use anyhow::Result;
-use truexec_ir::{ReduceOp, ScalarOp, Value};
+use truexec_ir::{Index, ReduceOp, ScalarOp, Value};
 use truexec_plan::Precision;
 
 type Draw = fn(&mut Sketch) -> Result<Value>;
@@ -32,6 +32,26 @@ const GRAPHS: &[(&str, Draw)] = &[
         let x = sketch.floats(&[3, 4, 4, 6, 16]);
         sketch.transpose(x, &[0, 3, 1, 4, 2])
     }),
+    ("doubled_then_convolved", |sketch| upsampled(sketch, [2, 2], 3)),
+    ("tripled_then_convolved", |sketch| upsampled(sketch, [3, 2], 5)),
+    ("cropped_rows", |sketch| {
+        let x = sketch.floats(&[3, 50, 24]);
+        let y = sketch.linear(x, 40)?;
+        let y = sketch.slice(y, 1, 1, 47, 1)?;
+        let residual = sketch.floats(&[3, 47, 40]);
+        sketch.map(ScalarOp::Add, &[y, residual])
+    }),
+    ("geglu", |sketch| {
+        let x = sketch.floats(&[260, 16]);
+        let both = sketch.linear(x, 80)?;
+        let (value, gate) = (sketch.slice(both, 1, 0, 40, 1)?, sketch.slice(both, 1, 40, 40, 1)?);
+        let gate = sketch.gelu(gate)?;
+        sketch.map(ScalarOp::Mul, &[value, gate])
+    }),
+    ("long_k", |sketch| {
+        let x = sketch.floats(&[3, 20_011]);
+        sketch.linear(x, 10)
+    }),
     ("rotated_halves", |sketch| rotated(sketch, &[2, 16])),
     ("rotated_pairs", |sketch| rotated(sketch, &[16, 2])),
 ];
@@ -51,6 +71,14 @@ fn after_a_convolution(sketch: &mut Sketch, groups: usize) -> Result<Value> {
     let y = sketch.conv_norm(x, 24, 1, 1, 1)?;
     let y = sketch.group_norm(y, groups)?;
     sketch.conv_norm(y, 8, 1, 1, 1)
+}
+
+fn upsampled(sketch: &mut Sketch, [down, across]: [usize; 2], taps: usize) -> Result<Value> {
+    let (x, shape) = (sketch.floats(&[2, 8, 23, 24]), [2, 8, 23 * down, 24 * across]);
+    let [image, channel, row, column] = Index::axes(&shape).try_into().expect("there are four axes");
+    let large =
+        sketch.view(x, &shape, vec![image, channel, row.floor_div(down), column.floor_div(across)])?;
+    sketch.conv_norm(large, 8, taps, 1, 1)
 }
 
 /// A rotary embedding of heads of 32, whose two sides are the axis of `sides` that has two positions.

@@ -6,6 +6,7 @@ mod judge;
 mod layouts;
 mod norms;
 mod random;
+mod recurrent;
 mod rows;
 mod scalars;
 mod sketch;
@@ -75,6 +76,7 @@ pub fn cases() -> Vec<Case> {
         layouts::cases,
         structure::cases,
         rows::cases,
+        recurrent::cases,
         scalars::cases,
         random::cases,
     ]

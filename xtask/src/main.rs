@@ -56,12 +56,15 @@ enum Task {
         #[arg(long)]
         with_package: bool,
     },
-    /// Time the ten workloads beside PyTorch (GPU) or ONNX Runtime (CPU)
+    /// Time networks and operators beside PyTorch (GPU) or ONNX Runtime (CPU), or against the roofline
     Benchmark {
+        /// Which script of benchmarks/ to run
+        #[arg(long, default_value = "speed", value_parser = ["speed", "wide", "operators", "roofline"])]
+        suite: String,
         /// An interpreter that has benchmarks/requirements.txt [default: install them under target/]
         #[arg(long)]
         python: Option<PathBuf>,
-        /// Arguments for benchmarks/speed.py
+        /// Arguments for that script
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
@@ -78,7 +81,7 @@ fn main() -> Result<()> {
         Task::Lint => lint(),
         Task::Fetch { model } => model.fetch().map(|path| println!("{}", path.display())),
         Task::GpuTests { without_minilm, with_package } => bundle::build(!without_minilm, with_package),
-        Task::Benchmark { python, arguments } => benchmark(python, &arguments),
+        Task::Benchmark { suite, python, arguments } => benchmark(&suite, python, &arguments),
     }
 }
 
@@ -118,11 +121,11 @@ fn lint() -> Result<()> {
     cargo::command(["doc", "--workspace", "--no-deps", "--lib"]).env("RUSTDOCFLAGS", "--deny warnings").run()
 }
 
-fn benchmark(python: Option<PathBuf>, arguments: &[String]) -> Result<()> {
+fn benchmark(suite: &str, python: Option<PathBuf>, arguments: &[String]) -> Result<()> {
     let mut python = match python {
         Some(interpreter) => std::process::Command::new(interpreter),
         None => Environment::for_benchmarks()?.python()?,
     };
-    python.arg(root().join("benchmarks/speed.py")).arg(cargo::truexec(&["build", "--release"])?);
+    python.arg(root().join(format!("benchmarks/{suite}.py"))).arg(cargo::truexec(&["build", "--release"])?);
     python.args(arguments).run()
 }

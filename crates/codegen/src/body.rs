@@ -182,7 +182,7 @@ impl<'a, 'source> Body<'a, 'source> {
                     .insert(var.id, names.iter().map(|name| self.variable(name, var.extent)).collect());
                 names
             }
-            action @ (Action::Accumulator | Action::Reduce(..) | Action::Store(..)) => {
+            action @ (Action::Accumulator | Action::Reduce(..) | Action::Guard(_) | Action::Store(..)) => {
                 unreachable!("{action:?} is the caller's to handle")
             }
         };
@@ -216,12 +216,15 @@ impl<'a, 'source> Body<'a, 'source> {
         let Action::Store(buffer, address, value) = &program[register].action else {
             unreachable!("it is a store")
         };
+        let (guard, value) = program.unguarded(*value);
+        let condition = guard
+            .map_or(condition.into(), |guard| format!("{condition} & {}", self.evaluate(frame, guard)[0]));
         // Storing floats as bytes rounds, saturates and packs them in one go.
-        let value = match (&program[*value].action, program[register].dtype) {
+        let value = match (&program[value].action, program[register].dtype) {
             (Action::Apply(ScalarOp::Quantize, from), DType::I8) if program[from[0]].dtype != DType::F64 => {
                 from[0]
             }
-            _ => *value,
+            _ => value,
         };
         self.evaluate_subscripts(frame, register);
         let values = self.evaluate(frame, value);

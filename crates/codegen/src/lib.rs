@@ -13,6 +13,7 @@ mod gates;
 mod gemm;
 mod launch;
 mod parameters;
+mod recurrent;
 mod rows;
 mod scalar;
 mod source;
@@ -110,6 +111,7 @@ impl<'a> Generator<'a> {
             Work::Gemm(gemm) => gemm::tactics(self, gemm),
             Work::Depthwise(work) => depthwise::tactics(self.machine, work),
             Work::Attention(attention) => attention::tactics(self.machine, attention),
+            Work::Recurrent(work) => recurrent::tactics(self.machine, work),
             Work::Scan(scan) => rows::scan::tactics(self.machine, scan),
             Work::Sort(sort) => rows::sort::tactics(self, sort),
             Work::Scatter(scatter) => rows::scatter::tactics(self, scatter),
@@ -124,6 +126,7 @@ impl<'a> Generator<'a> {
             Work::Gemm(gemm) => gemm::launch(self, gemm, tactic),
             Work::Depthwise(work) => depthwise::launch(self, work, tactic),
             Work::Attention(attention) => attention::launch(self, attention, tactic),
+            Work::Recurrent(work) => recurrent::launch(self, work, tactic),
             Work::Scan(scan) => rows::scan::launch(self, scan, tactic),
             Work::Sort(sort) => rows::sort::launch(self, sort, tactic),
             Work::Scatter(scatter) => rows::scatter::launch(self, scatter, tactic),

@@ -3,6 +3,7 @@
 use crate::parameters::Parameters;
 use crate::{Generator, Grid, Launch};
 use std::fmt::Display;
+use truexec_plan::Precision;
 
 pub const PRELUDE: [&str; 4] = [
     include_str!("cuda/intrinsics.cu"),
@@ -36,6 +37,12 @@ impl<'a> Source<'a> {
 
     pub fn alias(&mut self, name: &str, kind: impl Display) {
         self.append(format!("typedef {kind} {name};"));
+    }
+
+    /// Includes `mma_sync.cu`, and defines `MmaType`, which picks its instructions. `Operand` must be defined.
+    pub fn include_mma_sync(&mut self, precision: Precision) {
+        self.append(include_str!("cuda/mma_sync.cu"));
+        self.alias("MmaType", if precision == Precision::Tf32 { "tf32" } else { "Operand" });
     }
 
     pub fn finish(self, grid: Grid) -> Launch {

@@ -1,6 +1,6 @@
 //! The ways to run a kernel, as plain data.
 
-use crate::{attention, depthwise, fused, gemm, rows};
+use crate::{attention, depthwise, fused, gemm, recurrent, rows};
 use std::fmt;
 
 /// One way to run a kernel. Its text names it among the tactics of that kernel, in reports and in engine files.
@@ -22,6 +22,8 @@ pub enum Tactic {
     AttentionMma(attention::mma::Config),
     /// FlashAttention on TMA and `wgmma`.
     AttentionWgmma(attention::wgmma::Config),
+    /// A recurrent layer with its weights in registers.
+    Recurrent(recurrent::Config),
     /// A scan in tiles, by shuffles.
     Scan(rows::scan::Config),
     /// A sort or a selection in registers.
@@ -33,10 +35,11 @@ pub enum Tactic {
 impl Tactic {
     /// Whether the kernel's multiplications run on tensor cores.
     pub fn uses_tensor_cores(self) -> bool {
-        matches!(
-            self,
-            Self::GemmMma(_) | Self::GemmWgmma(_) | Self::AttentionMma(_) | Self::AttentionWgmma(_)
-        )
+        match self {
+            Self::GemmMma(_) | Self::GemmWgmma(_) | Self::AttentionMma(_) | Self::AttentionWgmma(_) => true,
+            Self::Recurrent(config) => config.uses_mma,
+            _ => false,
+        }
     }
 
     /// Whether so much is unrolled that NVRTC takes most of a second.
@@ -60,6 +63,7 @@ impl fmt::Display for Tactic {
             Self::Depthwise(config) => config.fmt(formatter),
             Self::AttentionMma(config) => config.fmt(formatter),
             Self::AttentionWgmma(config) => config.fmt(formatter),
+            Self::Recurrent(config) => config.fmt(formatter),
             Self::Scan(config) => config.fmt(formatter),
             Self::Sort(config) => config.fmt(formatter),
             Self::Scatter(config) => config.fmt(formatter),

@@ -3,7 +3,7 @@
 use crate::interpreter::{Routine, Sweep};
 use crate::memory::Memory;
 use crate::panels::{Packing, Panels};
-use crate::{attention, depthwise, gemm, rows};
+use crate::{attention, depthwise, gemm, recurrent, rows};
 use anyhow::{Context, Result};
 use std::sync::Arc;
 use truexec_plan::{BufferId, Kernel, Plan, Work};
@@ -53,6 +53,10 @@ fn function(plan: &Plan, work: Work, panels: Option<Arc<Panels>>) -> Box<Functio
         Work::Attention(work) => {
             let (score, epilogue) = (Routine::score(&work.score), Routine::epilogue(&work.epilogue));
             Box::new(move |memory| attention::run(&work, &score, &epilogue, memory))
+        }
+        Work::Recurrent(work) => {
+            let (x_type, epilogue) = (plan[work.x].dtype, Routine::epilogue(&work.epilogue));
+            Box::new(move |memory| recurrent::run(&work, x_type, &epilogue, memory))
         }
         Work::Scan(work) => {
             let types = rows::Types::of(plan, &work.rows);

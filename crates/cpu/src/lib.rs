@@ -25,6 +25,7 @@ mod microkernel;
 mod operand;
 mod panels;
 mod pool;
+mod recurrent;
 mod rows;
 mod weights;
 mod winograd;

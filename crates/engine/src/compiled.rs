@@ -42,7 +42,7 @@ impl Compiled {
     ) -> Result<Self> {
         let History { saved, shares_weights, is_urgent } = history;
         device.announce("Planning");
-        let plan = Arc::new(plan(graph, options)?);
+        let plan = Arc::new(plan(graph, options, device.backend.architecture())?);
         check_memory(&plan, device, options.memory_limit, shares_weights)?;
         let job = Job {
             plan: plan.clone(),
@@ -69,8 +69,11 @@ impl Compiled {
     }
 }
 
-pub fn plan(graph: &Graph, options: &BuildOptions) -> Result<Plan> {
-    truexec_plan::compile(graph, &options.for_planner(graph)).or_kind(ErrorKind::UnsupportedModel)
+/// `gpu` is the compute capability of the device, if that is a GPU.
+pub fn plan(graph: &Graph, options: &BuildOptions, gpu: Option<u32>) -> Result<Plan> {
+    let mut options = options.for_planner(graph);
+    options.architecture = options.architecture.or(gpu);
+    truexec_plan::compile(graph, &options).or_kind(ErrorKind::UnsupportedModel)
 }
 
 fn weight_bytes(plan: &Plan) -> u64 {

@@ -66,6 +66,7 @@ impl BuildOptions {
         let origins = graph.nodes.iter().flat_map(|node| &node.origins).filter(|_| !self.pins.is_empty());
         truexec_plan::Options {
             precision: self.precision,
+            architecture: self.architecture,
             pins: origins.filter_map(|origin| pin(origin)).collect(),
         }
     }

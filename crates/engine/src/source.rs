@@ -33,7 +33,12 @@ impl Source {
     }
 
     pub fn bindings(&self, shapes: &Shapes, values: &Values) -> Bindings {
-        Bindings { shapes: shapes.0.clone(), values: values.clone(), weight_types: self.weight_types.clone() }
+        Bindings {
+            shapes: shapes.0.clone(),
+            values: values.clone(),
+            weight_types: self.weight_types.clone(),
+            ..Bindings::default()
+        }
     }
 
     /// Fails unless the weights can still be read as they were.
@@ -47,7 +52,7 @@ impl Source {
             let graph = self.import(shapes, values).or_kind(ErrorKind::UnsupportedModel)?.graph;
             self.options
                 .memory_limit
-                .map_or(Ok(()), |limit| Footprint::of(&plan(&graph, &self.options)?).check_limit(limit))
+                .map_or(Ok(()), |limit| Footprint::of(&plan(&graph, &self.options, None)?).check_limit(limit))
         };
         let ends = [("min", &self.range.min), ("max", &self.range.max)];
         for (end, shapes) in ends.into_iter().filter(|_| !self.range.is_one_point()) {

@@ -2,7 +2,7 @@
 //!
 //! It computes one element at a time in the widest types, and rounds each node's result once.
 
-use crate::{Graph, Index, Node, Op, ReduceOp, ScalarOp, WindowAxis};
+use crate::{Graph, Index, Node, Op, Recurrence, RecurrentSizes, ReduceOp, ScalarOp, WindowAxis};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use std::cmp::Ordering;
@@ -67,6 +67,7 @@ pub fn evaluate_node(node: &Node, operands: &[&Tensor]) -> Result<Tensor> {
         Op::Attention { zero_if_masked } => {
             each(&|position| attention_element(node, operands, *zero_if_masked, position))
         }
+        Op::Recurrent(recurrence) => recurrent(node, operands, *recurrence),
     })
 }
 
@@ -212,6 +213,40 @@ fn conv_element(
         Some([pixel, weights.get(output * taps.len() + k)])
     };
     dot(node.dtype, taps.iter().enumerate().filter_map(pair))
+}
+
+fn recurrent(node: &Node, operands: &[&Tensor], recurrence: Recurrence) -> Tensor {
+    let RecurrentSizes { steps, sequences, directions, hidden } = recurrence.sizes(node);
+    let ([x, weights, bias, initial, lengths], cell) =
+        (std::array::from_fn(|k| operands[k]), recurrence.cell);
+    let apply = |op: ScalarOp, operands: &[Scalar]| op.apply(operands, DType::F64);
+    let mut result = vec![Scalar::Float(0.0); node.elements()];
+    for (sequence, direction) in (0..sequences).cartesian_product(0..directions) {
+        let row = |index: usize| (index * sequences + sequence) * directions + direction;
+        let first_states =
+            |unit| (0..cell.states()).map(|k| initial.get(row(k) * hidden + unit)).collect_vec();
+        let mut units = (0..hidden).map(first_states).collect_vec();
+        let times = (0..steps).map(|step| recurrence.time(direction, step, steps));
+        for time in times.filter(|&time| (time as i128) < lengths.get(sequence).to_int()) {
+            let step = |unit: usize| {
+                let gates = |row: usize| {
+                    (0..cell.gates()).map(move |gate| (row * cell.gates() + gate) * hidden + unit)
+                };
+                let recurred = gates(direction).map(|gate| {
+                    let pairs = (0..hidden).map(|k| [weights.get(gate * hidden + k), units[k][0]]);
+                    apply(ScalarOp::Add, &[dot(DType::F64, pairs), bias.get(gate)])
+                });
+                let x = gates(row(time)).map(|gate| x.get(gate)).collect_vec();
+                cell.step(&x, &recurred.collect_vec(), &units[unit], &apply)
+            };
+            units = (0..hidden).map(step).collect();
+            (0..hidden).for_each(|unit| result[row(time) * hidden + unit] = units[unit][0]);
+        }
+        for (state, unit) in (0..cell.states()).cartesian_product(0..hidden) {
+            result[row(steps + state) * hidden + unit] = units[unit][state];
+        }
+    }
+    Tensor::from_fn(node.dtype, node.shape.clone(), |position| result[position])
 }
 
 fn attention_element(node: &Node, operands: &[&Tensor], zero_if_masked: bool, position: usize) -> Scalar {

@@ -1,6 +1,6 @@
 //! The graph: nodes in topological order, each with one result of a concrete shape.
 
-use crate::{Index, ReduceOp, ScalarOp};
+use crate::{Index, Recurrence, ReduceOp, ScalarOp};
 use itertools::Itertools;
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -72,6 +72,8 @@ pub enum Op {
         /// Whether a row whose scores are all minus infinity gives zeros, not NaN.
         zero_if_masked: bool,
     },
+    /// A recurrent layer, whose inputs are [`crate::RecurrentInputs`].
+    Recurrent(Recurrence),
 }
 
 /// Two more inputs of an [`Op::Attention`], which change no result but let a kernel skip masked keys.
@@ -220,15 +222,16 @@ impl Graph {
         matches!(node.op, Op::Conv { groups, .. } if groups > 1 && [self[node.inputs[0]].shape[1], node.shape[1]] == [groups; 2])
     }
 
-    /// The operations of a matmul, convolution or attention, at two for a multiply and add. Others count none.
+    /// The operations of the nodes that multiply matrices, at two for a multiply and add. Others count none.
     pub fn flops(&self, value: Value) -> u64 {
         let node = &self[value];
-        let depth: usize = match node.op {
+        let k: usize = match node.op {
+            Op::Recurrent(_) => return (2 * self[node.inputs[0]].elements() * node.shape[3]) as u64,
             Op::MatMul | Op::Attention { .. } => self[node.inputs[0]].shape.last().copied().unwrap_or(1),
             Op::Conv { .. } => self[node.inputs[1]].shape[1..].iter().product(),
             _ => 0,
         };
-        (2 * node.elements() as u64).saturating_mul(depth as u64)
+        (2 * node.elements() as u64).saturating_mul(k as u64)
     }
 }
 

@@ -21,10 +21,12 @@ mod evaluate;
 mod graph;
 mod index;
 mod ranges;
+mod recurrence;
 mod scalar_op;
 
 pub use builder::{Builder, broadcast_shapes};
 pub use evaluate::{evaluate, evaluate_node, resolve_subscript};
 pub use graph::{Constant, Graph, KeyRanges, Node, Op, Value, WindowAxis};
 pub use index::{Atom, Index, Var, row_major_strides};
+pub use recurrence::{Cell, Recurrence, RecurrentInputs, RecurrentSizes};
 pub use scalar_op::{ReduceOp, ScalarOp};

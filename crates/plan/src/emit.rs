@@ -1,5 +1,6 @@
 //! Writes the program of one kernel.
 
+use crate::crops::Guard;
 use crate::layout::{Layout, Location};
 use crate::schedule::Schedule;
 use crate::sites::{Site, Sites};
@@ -51,6 +52,9 @@ impl<'a> Emitter<'a> {
         {
             register = operands[0];
         }
+        if let Some(exists) = self.all_within(site.guards.iter().cloned()) {
+            register = self.push(Action::Guard([exists, register]), self.program[register].dtype);
+        }
         self.push(Action::Store(location.buffer, location.address.at(&site.coordinates), register), dtype);
     }
 
@@ -85,16 +89,14 @@ impl<'a> Emitter<'a> {
             (Op::View { fill: None, .. }, _) => operands[0],
             (Op::View { coordinates, fill: Some(fill) }, _) => {
                 let checks = coordinates.iter().map(|index| index.at(at)).zip(&graph[node.inputs[0]].shape);
-                let checks = checks.filter(|(index, size)| !index.is_within(**size)).collect_vec();
-                let checks = checks
-                    .into_iter()
-                    .map(|(index, &size)| self.push(Action::Within(index, size), DType::Bool))
-                    .collect_vec();
-                let both = |all, next| self.push(Action::Apply(ScalarOp::And, vec![all, next]), DType::Bool);
-                checks.into_iter().reduce(both).map_or(operands[0], |is_inside| {
-                    let fill = self.push(Action::Literal(*fill), dtype);
-                    self.push(Action::Apply(ScalarOp::Select, vec![is_inside, operands[0], fill]), dtype)
-                })
+                let checks = checks.filter(|(index, size)| !index.is_within(**size));
+                self.all_within(checks.map(|(index, &size)| Guard { index, size })).map_or(
+                    operands[0],
+                    |is_inside| {
+                        let fill = self.push(Action::Literal(*fill), dtype);
+                        self.push(Action::Apply(ScalarOp::Select, vec![is_inside, operands[0], fill]), dtype)
+                    },
+                )
             }
             (Op::Gather { coordinates, sizes }, _) => {
                 let subscripts =
@@ -111,6 +113,13 @@ impl<'a> Emitter<'a> {
         self.computed.insert(value);
         self.registers.insert((value, site.clone()), register);
         register
+    }
+
+    /// Whether all of `guards` hold, if there are any.
+    fn all_within(&mut self, guards: impl Iterator<Item = Guard>) -> Option<Register> {
+        let checks = guards.map(|Guard { index, size }| self.push(Action::Within(index, size), DType::Bool));
+        let checks = checks.collect_vec().into_iter();
+        checks.reduce(|all, next| self.push(Action::Apply(ScalarOp::And, vec![all, next]), DType::Bool))
     }
 
     fn convert(&mut self, op: ScalarOp, operand: Register, dtype: DType) -> Register {

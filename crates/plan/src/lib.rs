@@ -7,7 +7,7 @@
 //! | `rewrite` | an equivalent graph whose matmuls and convolutions suit the kernels |
 //! | `positions`, `precision` | which values must stay exact, and the type of each GEMM's operands |
 //! | `storage` | how wide each tensor is stored |
-//! | `sites` | which kernel could compute each node on its way |
+//! | `sites`, `crops` | which kernel could compute each node on its way |
 //! | `layout`, `operands` | where outputs, concatenations and the operands of GEMMs lie |
 //! | `schedule` | which other nodes are stored, and which are computed again where they are read |
 //! | `emit`, `lower` | the programs and the kernels |
@@ -15,6 +15,7 @@
 
 mod arena;
 mod compile;
+mod crops;
 mod emit;
 mod kernel;
 mod layout;
@@ -35,8 +36,8 @@ mod storage;
 
 pub use compile::compile;
 pub use kernel::{
-    Attention, COLUMN_GROUP, Depthwise, Fused, Gemm, Heads, Kernel, Matrix, Order, Problem, Rows, Scan,
-    Scatter, Sort, Window, Work,
+    Attention, COLUMN_GROUP, Depthwise, Fused, Gemm, Heads, Kernel, Matrix, Order, Problem, Recurrent, Rows,
+    Scan, Scatter, Sort, Window, Work,
 };
 pub use options::Options;
 pub use plan::{ALIGNMENT, Buffer, BufferId, NearMiss, Place, Plan, Port};

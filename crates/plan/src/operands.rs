@@ -4,11 +4,10 @@ use crate::layout::{Arrangement, Layout, Location, ROW_ALIGNMENT};
 use crate::precision::Precisions;
 use crate::sites::{Sites, domain, image_coordinates, matrix_coordinates};
 use crate::{
-    Attention, BATCH, BufferId, COLUMN, COLUMN_GROUP, Depthwise, Domain, Fused, Heads, Matrix, Place,
-    Precision,
+    Attention, BATCH, BufferId, COLUMN, COLUMN_GROUP, Depthwise, Domain, Fused, Heads, Matrix, Precision,
 };
-use crate::{Gemm, Program, ROW, Window, Work};
-use truexec_ir::{Graph, Index, Op, Value, WindowAxis};
+use crate::{Gemm, Program, ROW, Recurrent, Window, Work};
+use truexec_ir::{Graph, Index, Op, Recurrence, RecurrentInputs, Value, WindowAxis};
 use truexec_tensor::DType;
 
 /// The id of the variable that counts heads, where an attention's operands are described.
@@ -41,7 +40,8 @@ impl Operands<'_, '_> {
     pub fn problem(&mut self, anchor: Value) -> Work {
         let graph = self.layout.graph;
         let node = &graph[anchor];
-        let has_mma = matches!(node.op, Op::MatMul | Op::Conv { .. } | Op::Attention { .. });
+        let has_mma =
+            matches!(node.op, Op::MatMul | Op::Conv { .. } | Op::Attention { .. } | Op::Recurrent(_));
         match (&node.op, has_mma.then(|| self.precisions.gemm(anchor)).flatten()) {
             (Op::MatMul, Some(precision)) => Work::Gemm(self.matmul(anchor, precision)),
             (Op::Conv { window, .. }, Some(precision)) if graph.is_depthwise(anchor) => {
@@ -50,6 +50,9 @@ impl Operands<'_, '_> {
             (Op::Conv { window, .. }, Some(precision)) => Work::Gemm(self.conv(anchor, precision, window)),
             (&Op::Attention { zero_if_masked }, Some(precision)) => {
                 Work::Attention(self.attention(anchor, precision, zero_if_masked))
+            }
+            (&Op::Recurrent(recurrence), Some(precision)) => {
+                Work::Recurrent(self.recurrent(anchor, precision, recurrence))
             }
             _ => crate::rows::problem(self.layout, anchor).unwrap_or_else(|| {
                 let Domain { rows, columns, .. } = domain(graph, anchor);
@@ -192,6 +195,22 @@ impl Operands<'_, '_> {
             key_ranges,
             zero_if_masked,
             epilogue,
+        }
+    }
+
+    fn recurrent(&mut self, anchor: Value, precision: Precision, recurrence: Recurrence) -> Recurrent {
+        let node = &self.layout.graph[anchor];
+        let RecurrentInputs { x, weights, bias, initial, lengths } = RecurrentInputs::of(node);
+        Recurrent {
+            precision,
+            recurrence,
+            sizes: recurrence.sizes(node),
+            x: self.layout.whole(x, self.storage[x.0]),
+            weights: self.layout.whole(weights, precision.operand_type()),
+            bias: self.layout.whole(bias, DType::F32),
+            initial: self.layout.whole(initial, DType::F32),
+            lengths: self.layout.whole(lengths, DType::I32),
+            epilogue: Program::default(),
         }
     }
 

@@ -10,6 +10,8 @@ pub struct Options {
     pub precision: Option<Precision>,
     /// Nodes of the model, by exact name, that must run in another float precision than the rest.
     pub pins: std::collections::HashMap<String, Precision>,
+    /// The compute capability of the GPU that the plan should suit. Any device runs any plan, if not as fast.
+    pub architecture: Option<u32>,
 }
 
 impl Options {

@@ -85,8 +85,13 @@ impl Positions {
             // Elsewhere they are features among others, or weights that happen to be whole numbers.
             Held::Given | Held::Whole => has_purpose || is_thin_matmul(node) || is_short_gemm(graph, gemm),
         };
+        // As when a one-hot row picks an index from a small table.
+        let picks_a_subscript = self.purposes[gemm.0] == Purpose::Subscript
+            && node.inputs.iter().all(|&operand| self.source(operand) <= Source::Integers);
         matches!(node.op, Op::MatMul | Op::Conv { .. })
-            && (has_purpose && is_short_gemm(graph, gemm) || node.inputs.iter().any(has_positions))
+            && (picks_a_subscript
+                || has_purpose && is_short_gemm(graph, gemm)
+                || node.inputs.iter().any(has_positions))
     }
 
     fn source_of(&self, graph: &Graph, value: Value) -> Source {
@@ -109,7 +114,7 @@ impl Positions {
             {
                 mixed
             }
-            Op::MatMul | Op::Conv { .. } | Op::Attention { .. } => Source::Activations,
+            Op::MatMul | Op::Conv { .. } | Op::Attention { .. } | Op::Recurrent(_) => Source::Activations,
             _ => mixed.max(Source::Integers),
         }
     }

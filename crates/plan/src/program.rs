@@ -78,6 +78,9 @@ pub enum Action {
     Subscript(Var, Register),
     /// Combines a register over all columns of the row.
     Reduce(ReduceOp, Register),
+    /// The second register, for a store that is skipped where the first is false. That is so for eight columns at a
+    /// time.
+    Guard([Register; 2]),
     /// Writes a register, rounded to the buffer's type. No two points that give different values
     /// write one address, and a kernel never loads what it stores.
     Store(BufferId, Index, Register),
@@ -100,6 +103,7 @@ impl Action {
     pub fn operands(&self) -> &[Register] {
         match self {
             Self::Apply(_, operands) => operands,
+            Self::Guard(operands) => operands,
             Self::Subscript(_, operand) | Self::Reduce(_, operand) | Self::Store(.., operand) => {
                 std::slice::from_ref(operand)
             }
@@ -132,6 +136,7 @@ impl Action {
             Self::Apply(op, operands) => Self::Apply(*op, operands.iter().copied().map(register).collect()),
             Self::Subscript(var, operand) => Self::Subscript(*var, register(*operand)),
             Self::Reduce(op, operand) => Self::Reduce(*op, register(*operand)),
+            Self::Guard(operands) => Self::Guard(operands.map(register)),
             Self::Store(buffer, at, operand) => Self::Store(*buffer, index(at), register(*operand)),
         }
     }
@@ -173,6 +178,14 @@ impl Program {
     /// The last register, which is the result of a program that stores nothing.
     pub fn result(&self) -> Register {
         Register(self.instructions.len() - 1)
+    }
+
+    /// The condition under which a store of `register` happens, if it has one, and the value that is stored.
+    pub fn unguarded(&self, register: Register) -> (Option<Register>, Register) {
+        match self[register].action {
+            Action::Guard([condition, value]) => (Some(condition), value),
+            _ => (None, register),
+        }
     }
 
     /// Each load's buffer and address.
@@ -253,6 +266,7 @@ impl fmt::Display for Program {
                 Action::Load(buffer, address) => format!("{buffer}[{address}]"),
                 Action::Apply(op, operands) => format!("{op:?}({})", operands.iter().join(", ")),
                 Action::Reduce(op, operand) => format!("{op:?} of {operand}"),
+                Action::Guard([condition, operand]) => format!("{operand} if {condition}"),
                 Action::Subscript(var, operand) => return writeln!(formatter, "  i{} = {operand}", var.id),
                 Action::Store(buffer, address, operand) => {
                     return writeln!(formatter, "  {buffer}[{address}] = {operand}");

@@ -76,7 +76,7 @@ pub fn score_sites(graph: &Graph, attention: Value) -> impl Iterator<Item = (Val
         let shape = &graph[value].shape;
         let domain = Domain { columns: shape[shape.len() - 1], ..domain(graph, attention) };
         // The first matmul anchors nothing else, so it can name these programs.
-        (value, Site { anchor: node.inputs[2], coordinates: matrix_coordinates(shape, domain) })
+        (value, Site::new(node.inputs[2], matrix_coordinates(shape, domain)))
     })
 }
 
@@ -197,7 +197,7 @@ impl Scheduler<'_, '_> {
                 let order = (0..node.shape.len()).sorted_by_key(stride).collect_vec();
                 let coordinates =
                     coordinates_in_order(&Index::var(ROW, node.elements()), &node.shape, &order);
-                Site { anchor: value, coordinates }
+                Site::new(value, coordinates)
             });
             let after = self.sites.latest[value.0].filter(|_| is_runtime != node.is_constant);
             let id = KernelId { is_runtime, after, is_copy: own.is_none(), anchor: site.anchor };
@@ -238,7 +238,7 @@ impl Scheduler<'_, '_> {
             .then(|| self.layout.allocate(value, dtype, arrangement))
     }
 
-    /// A narrow copy of a lookup table, or a depthwise filter with its channels side by side.
+    /// A narrow copy of a lookup table, or the filter of a convolution that runs as a sum, with its channels side by side.
     fn rearranged_weights(&mut self, value: Value, demands: &[Demand]) -> Option<Location> {
         let (node, dtype) = (&self.graph[value], self.storage.types[value.0]);
         if dtype.size() < node.dtype.size() {

@@ -4,6 +4,7 @@
 //! each of its elements belongs to one point of the kernel's domain, and all else that it reads is
 //! ready before the kernel starts. Epilogues, softmax and the norms all follow from this one rule.
 
+use crate::crops::{self, Guard};
 use crate::{COLUMN, Domain, ROW};
 use itertools::Itertools;
 use std::collections::{HashMap, HashSet};
@@ -19,6 +20,15 @@ pub struct Site {
     pub anchor: Value,
     /// The node's coordinates at each point of the kernel's domain.
     pub coordinates: Vec<Index>,
+    /// The node has no element at the points that these rule out.
+    pub guards: Vec<Guard>,
+}
+
+impl Site {
+    /// A site at which every point has an element.
+    pub fn new(anchor: Value, coordinates: Vec<Index>) -> Self {
+        Self { anchor, coordinates, guards: Vec::new() }
+    }
 }
 
 #[derive(Default)]
@@ -68,6 +78,9 @@ pub fn domain(graph: &Graph, anchor: Value) -> Domain {
         }
         (Op::MatMul | Op::Attention { .. }, Some(&[rows, columns])) => {
             Domain { batches: elements / rows / columns, rows, columns }
+        }
+        (Op::Recurrent(_), Some(&[batches, columns])) => {
+            Domain { batches, rows: elements / batches / columns, columns }
         }
         (Op::Reduce(_), _) => Domain::matrix(elements, graph[node.inputs[0]].elements() / elements),
         _ => Domain::matrix(elements, 1),
@@ -133,7 +146,7 @@ impl Sites {
     pub fn reads(&self, graph: &Graph, value: Value, at: &Site) -> Vec<(Value, Site)> {
         let (node, anchor) = (&graph[value], at.anchor);
         let same = |inputs: &[Value]| inputs.iter().map(|&input| (input, at.clone())).collect();
-        let first = |coordinates| vec![(node.inputs[0], Site { anchor, coordinates })];
+        let first = |coordinates| vec![(node.inputs[0], Site::new(anchor, coordinates))];
         let joined =
             node.inputs.first().and_then(|&input| self.get(input)).filter(|site| site.anchor == anchor);
         match (&node.op, joined) {
@@ -141,7 +154,7 @@ impl Sites {
             (Op::Gather { .. }, _) => same(&node.inputs[1..]),
             // Equal coordinates are not always spelled alike, so they are not derived a second time.
             (Op::View { .. } | Op::Reduce(_), Some(site)) if self.get(value) == Some(at) => {
-                first(site.coordinates.clone())
+                vec![(node.inputs[0], site.clone())]
             }
             (Op::View { coordinates, .. }, _) => {
                 let sizes = &graph[node.inputs[0]].shape;
@@ -165,13 +178,17 @@ impl Sites {
         let coordinates = match node.op {
             Op::Conv { .. } => image_coordinates(&node.shape, domain),
             Op::MatMul | Op::Attention { .. } => matrix_coordinates(&node.shape, domain),
+            Op::Recurrent(_) => {
+                let [direction, row, unit] = domain.variables();
+                [row.unflatten(&node.shape[..2]), vec![direction, unit]].concat()
+            }
             Op::Reduce(_) | Op::Scan(_) | Op::Sort { .. } | Op::Scatter(_) => {
                 let order = axis_order(node.shape.len(), self.innermost[value.0]);
                 coordinates_in_order(&Index::var(ROW, domain.rows), &node.shape, &order)
             }
             _ => return None,
         };
-        Some(Site { anchor: value, coordinates })
+        Some(Site::new(value, coordinates))
     }
 
     /// Reductions of the same data, such as a sum and a sum of squares, share a kernel and its pass over the data.
@@ -193,10 +210,14 @@ impl Sites {
         let site_of = |input: Value| self.get(input).filter(|site| site.anchor == anchor);
         let uses_column = |coordinates: &[Index]| coordinates.iter().any(|index| index.uses(COLUMN));
         let own @ Domain { columns, .. } = domain(graph, anchor);
+        let mut guards = node.inputs.iter().find_map(|&input| site_of(input))?.guards.clone();
         let coordinates = match &node.op {
             Op::Map(_) => {
                 let inside = node.inputs.iter().filter(|input| self.latest[input.0] == Some(anchor));
                 inside.map(|&input| site_of(input)).all_equal_value().ok()??.coordinates.clone()
+            }
+            Op::View { coordinates, fill: None } if !is_reduction && is_crop(graph, value) => {
+                crops::invert(&node.shape, coordinates, &site_of(node.inputs[0])?.coordinates, &mut guards)?
             }
             Op::View { coordinates, fill: None } => {
                 let (source, site) = (&graph[node.inputs[0]], site_of(node.inputs[0])?);
@@ -223,7 +244,7 @@ impl Sites {
             }
             _ => return None,
         };
-        Some(Site { anchor, coordinates })
+        Some(Site { anchor, coordinates, guards })
     }
 
     /// Convolutions want their channels innermost, and matmuls their columns. Whatever follows keeps
@@ -236,7 +257,7 @@ impl Sites {
         let mut inputs = node.inputs.iter().filter(|&&input| !graph[input].is_constant);
         match &node.op {
             Op::Conv { .. } => Some(along(1)),
-            Op::MatMul | Op::Attention { .. } => Some(along(last)),
+            Op::MatMul | Op::Attention { .. } | Op::Recurrent(_) => Some(along(last)),
             Op::Map(_) => {
                 let wishing = inputs.filter(|input| self.contiguous[input.0].is_some());
                 let input = wishing.max_by_key(|input| (wishes[input.0].is_some(), self.latest[input.0]))?;
@@ -263,6 +284,12 @@ impl Sites {
             _ => None,
         }
     }
+}
+
+/// Whether `view` leaves out some of its source, and less than it keeps.
+fn is_crop(graph: &Graph, view: Value) -> bool {
+    let (kept, all) = (graph[view].elements(), graph[graph[view].inputs[0]].elements());
+    kept < all && all < 2 * kept
 }
 
 /// What a reduction reads, and what that is computed from in a few elementwise steps.

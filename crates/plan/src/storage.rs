@@ -33,12 +33,14 @@ impl Storage {
         let feeds_a_softmax = feeds_a_softmax(graph);
         let may_be_huge = huge(precisions, &is_activation, &feeds_a_softmax);
         let mut is_table = vec![false; graph.nodes.len()];
-        let mut is_shift = vec![false; graph.nodes.len()];
+        let mut must_be_exact = vec![false; graph.nodes.len()];
         for node in &graph.nodes {
             if let Op::Gather { .. } = node.op {
                 is_table[node.inputs[0].0] = true;
             }
-            extreme_subtracted(graph, node).into_iter().flatten().for_each(|part| is_shift[part.0] = true);
+            let exact =
+                extreme_subtracted(graph, node).into_iter().flatten().chain(partial_sums(graph, node));
+            exact.for_each(|part| must_be_exact[part.0] = true);
         }
         let choose = |value: Value| {
             let node = &graph[value];
@@ -54,7 +56,7 @@ impl Storage {
                 if node.is_constant { is_embedding } else { is_activation[value.0] && !views_an_input };
             let is_wide = may_be_huge[value.0]
                 || is_compared[value.0]
-                || is_shift[value.0]
+                || must_be_exact[value.0]
                 || positions.needs_fp32(value);
             match node.dtype {
                 DType::F32 | DType::F16 | DType::Bf16 if may_narrow && !is_wide => {
@@ -90,7 +92,7 @@ fn activations(graph: &Graph) -> Vec<bool> {
     for (value, node) in graph.values().zip(&graph.nodes) {
         let reads_one = node.inputs.iter().any(|input| is_activation[input.0]);
         is_activation[value.0] |= match node.op {
-            Op::MatMul | Op::Conv { .. } | Op::Attention { .. } => true,
+            Op::MatMul | Op::Conv { .. } | Op::Attention { .. } | Op::Recurrent(_) => true,
             Op::Reduce(ReduceOp::Sum | ReduceOp::Product) => reads_one && is_window(graph, node),
             _ => reads_one,
         };
@@ -149,6 +151,15 @@ fn extreme_subtracted(graph: &Graph, node: &Node) -> Option<Vec<Value>> {
     Some(views.chain([extreme]).collect())
 }
 
+/// The matmul whose results `node` adds up, as in split-K. They may be far larger than their sum.
+fn partial_sums(graph: &Graph, node: &Node) -> Option<Value> {
+    (node.op == Op::Reduce(ReduceOp::Sum) && is_window(graph, node)).then_some(())?;
+    let terms = &graph[node.inputs[0]];
+    matches!(terms.op, Op::View { .. })
+        .then(|| terms.inputs[0])
+        .filter(|&source| graph[source].op == Op::MatMul)
+}
+
 /// The terms of what a softmax or a long max reads: the places where a model puts masks.
 fn feeds_a_softmax(graph: &Graph) -> Vec<bool> {
     let mut feeds = vec![false; graph.nodes.len()];
@@ -156,7 +167,7 @@ fn feeds_a_softmax(graph: &Graph) -> Vec<bool> {
         let node = &graph[value];
         let marks = match node.op {
             Op::Map(ScalarOp::Sub) if extreme_subtracted(graph, node).is_some() => true,
-            Op::Reduce(op) => op == ReduceOp::Max && !is_window(graph, node),
+            Op::Reduce(op) => op == ReduceOp::Max && (feeds[value.0] || !is_window(graph, node)),
             // A norm or a gate ends the search, which would otherwise follow the residuals through a whole model.
             Op::Map(ScalarOp::Mul | ScalarOp::Div) => {
                 feeds[value.0] && node.inputs.iter().any(|&input| graph[input].is_constant)
@@ -192,9 +203,8 @@ fn huge(precisions: &Precisions, is_activation: &[bool], feeds_a_softmax: &[bool
             Op::Map(Exp | Pow | Sinh | Cosh) => true,
             Op::Map(Mul) if node.inputs[0] == node.inputs[1] => true,
             Op::Map(Div) => graph[node.inputs[1]].is_constant && is_huge[node.inputs[0].0],
-            Op::Map(Sqrt | Log | Sigmoid | Tanh) | Op::MatMul | Op::Conv { .. } | Op::Attention { .. } => {
-                false
-            }
+            Op::Map(Sqrt | Log | Sigmoid | Tanh) => false,
+            Op::MatMul | Op::Conv { .. } | Op::Attention { .. } | Op::Recurrent(_) => false,
             _ => node.inputs.iter().any(|input| is_huge[input.0]),
         };
     }
@@ -207,7 +217,7 @@ fn read_elementwise(graph: &Graph) -> Vec<bool> {
     for value in graph.values().rev() {
         let node = &graph[value];
         let marks = match node.op {
-            Op::MatMul | Op::Conv { .. } => false,
+            Op::MatMul | Op::Conv { .. } | Op::Recurrent(_) => false,
             Op::Gather { .. } => is_read[value.0] && graph[node.inputs[0]].elements() < MIN_TABLE_ELEMENTS,
             _ => is_read[value.0] || !node.is_constant,
         };

@@ -37,21 +37,22 @@ pub fn configs(machine: Machine, attention: &Attention) -> Vec<Config> {
     let leaves_sms_idle =
         |tile: &Tile| tile.q > 64 && attention.batches * tile.per_head(attention) < machine.sm_count;
     let fitting = tiles.into_iter().filter(fits).sorted_by_key(leaves_sms_idle).collect_vec();
-    // Only Turing has so little shared memory that the widest heads need this one.
+    // The widest heads need this one where shared memory is small.
     let smallest = Some(Tile { q: 16, kv: 16, v }).filter(|tile| fitting.is_empty() && fits(tile));
     fitting.into_iter().chain(smallest).map(Config).collect()
 }
 
 /// Q, and two stages of K and V. Each row has 16 bytes to spare.
 fn shared_bytes(tile: Tile, attention: &Attention) -> usize {
-    let (k_pitch, v_pitch) = (2 * attention.qk_dim.next_multiple_of(16) + 16, 2 * tile.v + 16);
+    let size = attention.precision.operand_type().size();
+    let (k_pitch, v_pitch) = ((size * attention.qk_dim).next_multiple_of(32) + 16, size * tile.v + 16);
     tile.q * k_pitch + 2 * tile.kv * (k_pitch + v_pitch)
 }
 
 pub fn launch(mut source: Source, attention: &Attention, Config(tile): Config) -> Launch {
     describe_operands(&mut source, attention);
     tile.define_softmax(&mut source, attention, true, false);
-    source.append(include_str!("../cuda/mma_sync.cu"));
+    source.include_mma_sync(attention.precision);
     source.append(include_str!("../cuda/attention_mma.cu"));
     let grid = Grid::new(attention.batches * tile.per_head(attention), 2 * tile.q);
     source.finish(Grid { shared_bytes: shared_bytes(tile, attention), ..grid })

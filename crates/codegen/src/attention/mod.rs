@@ -11,7 +11,8 @@ use truexec_plan::{Action, Attention, Heads, Problem, Program, ROW, Register};
 use truexec_tensor::DType;
 
 pub fn tactics(machine: Machine, attention: &Attention) -> Vec<Tactic> {
-    if machine.has_wgmma() {
+    // `wgmma` transposes only 16-bit operands, and V needs that.
+    if machine.has_wgmma() && attention.precision.operand_type().size() == 2 {
         wgmma::configs(machine, attention).into_iter().map(Tactic::AttentionWgmma).collect()
     } else {
         mma::configs(machine, attention).into_iter().map(Tactic::AttentionMma).collect()

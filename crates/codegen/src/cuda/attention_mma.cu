@@ -1,9 +1,9 @@
 // FlashAttention-2 on mma.sync, from Turing on. Each warp takes 16 queries; K and V alternate between two stages,
-// which cp.async fills. The host defines QK_DIM, and what attention_scores.cu and online_softmax.cu ask for.
+// which cp.async fills. The host defines QK_DIM, MmaType, and what attention_scores.cu and online_softmax.cu ask for.
 
-constexpr int THREADS = 2 * TILE_Q, PADDED_QK_DIM = (QK_DIM + 15) / 16 * 16;
+constexpr int THREADS = 2 * TILE_Q, ELEMENT = sizeof(Operand), QK_BYTES = (QK_DIM * ELEMENT + 31) / 32 * 32;
 // The spare 16 bytes put the rows of a matrix into different banks.
-constexpr int K_PITCH = 2 * PADDED_QK_DIM + 16, V_PITCH = 2 * TILE_V + 16;
+constexpr int K_PITCH = QK_BYTES + 16, V_PITCH = ELEMENT * TILE_V + 16;
 constexpr int STAGE_BYTES = TILE_KV * (K_PITCH + V_PITCH);
 
 // Fills ROWS rows of PITCH, with zeros beyond the matrix.
@@ -11,9 +11,40 @@ template <int ROWS, int PITCH> INLINE void copy_rows(u32 to, const Operand* from
   constexpr int CHUNKS = PITCH / 16 - 1;
   #pragma unroll 4
   for (int i = threadIdx.x; i < ROWS * CHUNKS; i += THREADS) {
-    const int row = i / CHUNKS, column = i % CHUNKS * 8;
-    const int bytes = row < rows ? 2 * clamped(columns - column, 9) : 0;
-    cp_async(to + row * PITCH + 2 * column, (const char*)(bytes ? from + row * stride + column : from), bytes);
+    const int row = i / CHUNKS, column = i % CHUNKS * (16 / ELEMENT);
+    const int bytes = row < rows ? clamped(ELEMENT * (columns - column), 17) : 0;
+    cp_async(to + row * PITCH + ELEMENT * column, (const char*)(bytes ? from + row * stride + column : from), bytes);
+  }
+}
+
+// Adds P times the stage of V at `v` to the output.
+INLINE void multiply_pv(Output& o, const Probabilities& probabilities, u32 v) {
+  const int lane = threadIdx.x % 32;
+  if constexpr (ELEMENT == 2) {
+    #pragma unroll
+    for (int i = 0; i < TILE_KV / 16 * (TILE_V / 16); i++) {
+      const int keys = i / (TILE_V / 16), n = i % (TILE_V / 16);
+      u32 b[4];
+      ldmatrix_trans(b, v + (16 * keys + lane % 16) * V_PITCH + 32 * n + lane / 16 * 16);
+      mma_sync(MmaType{}, o + 8 * n, probabilities + 4 * keys, b);
+      mma_sync(MmaType{}, o + 8 * n + 4, probabilities + 4 * keys, b + 2);
+    }
+  } else {
+    // ldmatrix cannot transpose TF32. A thread reads V at the two keys whose weights it has, so none are shuffled.
+    const u32* own = (const u32*)__cvta_shared_to_generic(v + lane % 4 * 2 * V_PITCH) + lane / 4;
+    #pragma unroll
+    for (int keys = 0; keys < TILE_KV / 8; keys++) {
+      const u32 *weights = probabilities + 4 * keys, *even = own + 8 * keys * V_PITCH / 4, *odd = even + V_PITCH / 4;
+      u32 a[4] = {weights[0], weights[2], weights[1], weights[3]};
+      round_operands(MmaType{}, a);
+      #pragma unroll
+      for (int n = 0; n < TILE_V; n += 16) {
+        u32 b[4] = {even[n], odd[n], even[n + 8], odd[n + 8]};
+        round_operands(MmaType{}, b);
+        mma_sync(MmaType{}, o + n / 2, a, b);
+        mma_sync(MmaType{}, o + n / 2 + 4, a, b + 2);
+      }
+    }
   }
 }
 
@@ -52,27 +83,22 @@ KERNEL(THREADS, 1) {
 
     Scores s = {};
     #pragma unroll
-    for (int d = 0; d < PADDED_QK_DIM / 16; d++) {
+    for (int d = 0; d < QK_BYTES / 32; d++) {
       u32 a[4], b[4];
       ldmatrix(a, q + (16 * warp + lane % 16) * K_PITCH + 32 * d + lane / 16 * 16);
+      round_operands(MmaType{}, a);
       #pragma unroll
       for (int n = 0; n < TILE_KV / 16; n++) {
         ldmatrix(b, k + (16 * n + lane / 16 * 8 + lane % 8) * K_PITCH + 32 * d + lane / 8 % 2 * 16);
-        mma_sync(Operand{}, s + 8 * n, a, b);
-        mma_sync(Operand{}, s + 8 * n + 4, a, b + 2);
+        round_operands(MmaType{}, b);
+        mma_sync(MmaType{}, s + 8 * n, a, b);
+        mma_sync(MmaType{}, s + 8 * n + 4, a, b + 2);
       }
     }
     Probabilities probabilities;
     softmax.exponentiate(s, scorer.apply(s, tile, range.is_edge(tile), preloaded));
     softmax.prepare_pv(s, probabilities, o);
-    #pragma unroll
-    for (int i = 0; i < TILE_KV / 16 * (TILE_V / 16); i++) {
-      const int keys = i / (TILE_V / 16), n = i % (TILE_V / 16);
-      u32 b[4];
-      ldmatrix_trans(b, v + (16 * keys + lane % 16) * V_PITCH + 32 * n + lane / 16 * 16);
-      mma_sync(Operand{}, o + 8 * n, probabilities + 4 * keys, b);
-      mma_sync(Operand{}, o + 8 * n + 4, probabilities + 4 * keys, b + 2);
-    }
+    multiply_pv(o, probabilities, v);
   }
   softmax.store(p, batch, scorer.row, first_column, o);
 }

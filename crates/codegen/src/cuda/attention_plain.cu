@@ -1,6 +1,8 @@
 // Attention with a thread for each vector of results: slow, and the reference for the other tactics. It skips no key.
 // The host defines THREADS, QK_DIM, ZERO_IF_MASKED, and `score` for one key at a time.
 
+constexpr int WIDTH = 16 / sizeof(Operand);
+
 KERNEL(THREADS, 1) {
   pdl_trigger();
   pdl_wait();
@@ -13,19 +15,21 @@ KERNEL(THREADS, 1) {
   float row_max = -INFINITE, row_sum = 0, acc[VEC] = {};
   for (int key = 0; key < p.kv_len; key++) {
     float s = 0;
-    for (int d = 0; d < QK_DIM; d += VEC) {
-      const auto q = load<VEC>(head.q + row * p.q_row_stride + d), k = load<VEC>(head.k + key * p.k_row_stride + d);
+    for (int d = 0; d < QK_DIM; d += WIDTH) {
+      const auto q = load<WIDTH>(head.q + row * p.q_row_stride + d), k = load<WIDTH>(head.k + key * p.k_row_stride + d);
       #pragma unroll
-      for (int i = 0; i < VEC; i++) s += QK_DIM % VEC == 0 || d + i < QK_DIM ? get(q, i) * get(k, i) : 0;
+      for (int i = 0; i < WIDTH; i++) s += QK_DIM % WIDTH == 0 || d + i < QK_DIM ? get(q, i) * get(k, i) : 0;
     }
     score(p, batch, row, key, &s, score_load(p, batch, row, key));
     const float new_max = fmaxf(row_max, s), shift = new_max == -INFINITE ? 0 : new_max;
     const float rescale = expf(row_max - shift), weight = expf(s - shift);
-    const auto v = load<VEC>(head.v + key * p.v_row_stride + column);
     row_max = new_max;
     row_sum = row_sum * rescale + weight;
     #pragma unroll
-    for (int i = 0; i < VEC; i++) acc[i] = acc[i] * rescale + rounded_to<Operand>(weight) * get(v, i);
+    for (int i = 0; i < VEC; i++) {
+      const auto v = load<WIDTH>(head.v + key * p.v_row_stride + imin(column + i, p.columns - 1) / WIDTH * WIDTH);
+      acc[i] = acc[i] * rescale + rounded_to<Operand>(weight) * get(v, i % WIDTH);
+    }
   }
   #pragma unroll
   for (float& value : acc) value = ZERO_IF_MASKED && !(row_sum > 0) ? 0 : value / row_sum;

@@ -103,7 +103,10 @@ INLINE u32 narrow_four(i8, const float* values) {
 }
 
 // The value that `x` has after being stored as a T.
-template <class T> INLINE auto rounded_to(float x) { return widen(T{}, narrow(T{}, x, 0.f), 0); }
+template <class T> INLINE auto rounded_to(float x) {
+  if constexpr (sizeof(T) >= 4) return x;
+  else return widen(T{}, narrow(T{}, x, 0.f), 0);
+}
 
 template <int N, class T> INLINE Pack<T, N> load(const T* from) {
   IN_GLOBAL_MEMORY(from);
@@ -116,7 +119,7 @@ template <class T, int N> INLINE auto get(const Pack<T, N>& pack, int lane) {
   else return widen(T{}, pack.words[lane / PER_WORD], lane % PER_WORD);
 }
 
-template <class T, class R, int N> INLINE void store(T* to, const R (&values)[N], bool condition = true) {
+template <class T, int N, class R> INLINE Pack<T, N> packed(const R* values) {
   constexpr int PER_WORD = Pack<T, N>::PER_WORD;
   Pack<T, N> pack;
   #pragma unroll
@@ -126,5 +129,10 @@ template <class T, class R, int N> INLINE void store(T* to, const R (&values)[N]
     else if constexpr (PER_WORD == 4) pack.words[word] = narrow_four(T{}, own);
     else pack.words[word] = narrow(T{}, own[0], own[PER_WORD - 1]);
   }
+  return pack;
+}
+
+template <class T, class R, int N> INLINE void store(T* to, const R (&values)[N], bool condition = true) {
+  const Pack<T, N> pack = packed<T, N>(values);
   write_if<sizeof pack>(condition, to, &pack);
 }

@@ -2,11 +2,15 @@
 //
 // Two producer warps have TMA fill a pipeline of stages, one with A and one with B. Consumer warpgroups run wgmma
 // on each stage, and then the epilogue. This file has those roles. The text before it is, in order:
+//   intrinsics.cu           PDL
+//   im2col.cu               where a convolution's rows and taps lie: Origin, Tap
+//   epilogue.cu             Tile, and how vectors of accumulators reach the generated epilogue
+//   sm90.cu                 Pipeline, Mbarrier, TMA, clusters and wgmma's descriptors
 //   gemm_wgmma_tiles.cu     the tile scheduler, and the loads of B
 //   gemm_wgmma_mainloop.cu  the pipeline and the wgmmas; or conv_wgmma_mainloop.cu, for a convolution with a halo
 //   gemm_wgmma_epilogue.cu  the epilogue, and split-K's reduction
 //
-// The host (gemm/wgmma/mod.rs) defines `wgmma`, the members of Params, and:
+// The host (gemm/wgmma/mod.rs) defines `wgmma`, the members of Params, which it explains, and:
 //   CONSUMERS       the consumer warpgroups: 1 or 2
 //   MMAS_M, TILE_N  each consumer accumulates MMAS_M fragments of 64 x TILE_N
 //   TILE_K_BYTES    the bytes of K in one stage (a K tile), which is also the swizzle's width
@@ -19,6 +23,7 @@
 //   THREADS, CTAS_PER_SM, MAX_STAGES
 
 constexpr int PING_PONG_BARRIER = 3;  // and 4
+constexpr int BOTH_CONSUMERS = 2 * 128, PRODUCER_REGISTERS = 40;
 
 INLINE void consume(const Params& p, const TileScheduler& scheduler, Mainloop mainloop, const SplitKReduction& split_k,
                     int warp) {
@@ -27,20 +32,26 @@ INLINE void consume(const Params& p, const TileScheduler& scheduler, Mainloop ma
   const int warpgroup = CONSUMERS > 1 ? warp / 4 : 0, first_row = PING_PONG ? 0 : warpgroup * MMAS_M * 64;
 
   int index = scheduler.first;
-  if (PING_PONG) index += warpgroup * scheduler.stride, mainloop.skip_tiles(p, scheduler, warpgroup);
+  if (PING_PONG) {
+    index += warpgroup * scheduler.stride;
+    mainloop.skip_tiles(p, scheduler, warpgroup);
+  }
+  // In a wgmma's fragment each warp has 16 rows, and four neighbouring lanes share one.
+  const int own_row = first_row + warp % 4 * 16 + threadIdx.x % 32 / 4;
   for (int done = 0; index < p.tiles; index += (PING_PONG ? 2 : 1) * scheduler.stride, done++) {
     const Tile tile = scheduler.tile(p, index);
-    Epilogue epilogue = {p, split_k, tile, TileRows(p, tile), first_row + warp % 4 * 16 + (int)(threadIdx.x % 32 / 4)};
-    if (done == 0) pdl_wait();
+    Epilogue epilogue = {p, split_k, tile, TileRows(p, tile), own_row};
+    if (done == 0) pdl_wait();  // the epilogue loads what earlier kernels wrote, such as a residual
     epilogue.prefetch();
 
     Fragments fragments = {};
     #pragma unroll
     for (auto& fragment : fragments) fence_registers(fragment);
     // In ping-pong, a consumer starts its mainloop when the other has issued its own.
-    if (PING_PONG && index != scheduler.first) named_barrier_sync<PING_PONG_BARRIER, 256>(warpgroup);
+    if (PING_PONG && index != scheduler.first) named_barrier_sync<PING_PONG_BARRIER, BOTH_CONSUMERS>(warpgroup);
     mainloop.issue(fragments, p, scheduler, first_row);
-    if (PING_PONG && index + scheduler.stride < p.tiles) named_barrier_arrive<PING_PONG_BARRIER, 256>(1 - warpgroup);
+    const bool other_has_tile = PING_PONG && index + scheduler.stride < p.tiles;
+    if (other_has_tile) named_barrier_arrive<PING_PONG_BARRIER, BOTH_CONSUMERS>(1 - warpgroup);
     wgmma_wait<0>();
     #pragma unroll
     for (auto& fragment : fragments) fence_registers(fragment);
@@ -54,13 +65,13 @@ INLINE void consume(const Params& p, const TileScheduler& scheduler, Mainloop ma
 
 KERNEL(THREADS, CTAS_PER_SM) {
   __shared__ u64 mbarriers[Mainloop::MBARRIERS + 1];
-  const Mbarrier first = {shared_address(mbarriers)}, received = first[Mainloop::MBARRIERS];
+  const Mbarrier of_stages = {shared_address(mbarriers)}, of_split_k = of_stages[Mainloop::MBARRIERS];
   const u32 smem = aligned_dynamic_smem();
-  Mainloop mainloop(p, smem, first);
+  Mainloop mainloop(p, smem, of_stages);
   const int warp = warp_index();
   if (threadIdx.x < MAX_STAGES) {
     mainloop.init_stage(threadIdx.x);
-    if (SPLIT_K > 1 && threadIdx.x == 0) received.init(1);
+    if (SPLIT_K > 1 && threadIdx.x == 0) of_split_k.init(1);
     fence_mbarrier_init();
   }
   pdl_trigger();
@@ -69,12 +80,15 @@ KERNEL(THREADS, CTAS_PER_SM) {
   if (MULTICAST > 1) cluster_sync();
 
   if (warp >= 4 * CONSUMERS) {
-    if constexpr (SETMAXNREG) setmaxnreg_dec<40>();
+    if constexpr (SETMAXNREG) setmaxnreg_dec<PRODUCER_REGISTERS>();
     if (warp == 4 * CONSUMERS && elect_one()) mainloop.produce_a(p, scheduler);
     if (warp == 4 * CONSUMERS + 1 && elect_one()) mainloop.produce_b(p, scheduler);
-    if (SPLIT_K > 1) __syncwarp(), cluster_sync();  // every thread takes part in the reduction's barrier
+    if (SPLIT_K > 1) {
+      __syncwarp();
+      cluster_sync();  // every thread takes part in the reduction's barrier
+    }
   } else {
     if constexpr (SETMAXNREG) setmaxnreg_inc<REGISTERS>();
-    consume(p, scheduler, mainloop, {smem, received, SPLIT_K > 1 ? scheduler.rank : 0}, warp);
+    consume(p, scheduler, mainloop, {smem, of_split_k, SPLIT_K > 1 ? scheduler.rank : 0}, warp);
   }
 }

@@ -58,6 +58,7 @@ struct Mainloop {
         if (++in_tap == p.k_tiles_per_tap) in_tap = 0, tap_start += p.b_tap_stride;
       }
     }
+    // The other CTA's consumers release our stages too, so one of our threads must stay until they have.
     if (MULTICAST > 1) pipeline.producer_tail();
   }
 
@@ -73,6 +74,7 @@ struct Mainloop {
     __builtin_assume(k_tiles > 0);  // a path around the loop can make ptxas serialize the wgmmas
     #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles; k_tile++) {
+      // Descriptors are only addresses, and are worked out while the stage still fills.
       const u64 a = smem_descriptor<TILE_K_BYTES>(pipeline.stage() + first_row * TILE_K_BYTES);
       const u64 b = smem_descriptor<TILE_K_BYTES>(pipeline.stage() + A_BYTES);
       pipeline.consumer_wait();
@@ -84,7 +86,7 @@ struct Mainloop {
         for (int m = 0; m < MMAS_M; m++) wgmma(fragments[m], a + (64 * m * TILE_K_BYTES + k) / 16, b + k / 16);
       }
       wgmma_commit();
-      wgmma_wait<1>();
+      wgmma_wait<1>();  // for the K tile before this one, whose stage is then free
       if (k_tile > 0) pipeline.consumer_release<MULTICAST>(in_flight);
       in_flight = pipeline.index;
       pipeline.advance();

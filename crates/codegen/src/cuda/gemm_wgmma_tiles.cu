@@ -47,7 +47,8 @@ struct WeightLoader {
     column_group = tile.batch * p.column_groups_per_batch + (tile.column + part * (TILE_N / MULTICAST)) / 32;
   }
 
-  // The map's three middle axes permute the columns of a group, which is always loaded whole.
+  // B is loaded in whole groups of 32 columns. The map's three middle axes permute each group so that a thread's
+  // accumulators are 8 neighbouring columns of the result; see `of_b` in tensor_maps.rs.
   INLINE void load(u32 stage, Mbarrier full, int k) {
     tma_load<MULTICAST>(stage + part * (TILE_N / MULTICAST * TILE_K_BYTES), p.b, full, k, 0, 0, 0, column_group);
     if (--until_prefetch == 0) prefetch_next_weights();

@@ -5,6 +5,8 @@
 #define INLINE __forceinline__
 #define IN_GLOBAL_MEMORY(pointer) __builtin_assume(__isGlobal(pointer))
 
+INLINE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
 // Programmatic dependent launch (PDL): lets the next kernel start its prologue while this one runs.
 INLINE void pdl_trigger() {
 #if __CUDA_ARCH__ >= 900

@@ -2,8 +2,6 @@
 
 struct tf32 { u32 bits; };
 
-INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
 // Copies `bytes`, and fills the rest of 16 with zeros.
 INLINE void cp_async(u32 to, const char* from, int bytes) {
 #if __CUDA_ARCH__ >= 800

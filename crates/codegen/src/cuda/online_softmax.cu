@@ -2,7 +2,8 @@
 // The host defines TILE_V (the columns of V that a CTA computes), Operand, ZERO_IF_MASKED and POLYNOMIAL_EXP.
 
 // P, packed as the A operand of P V.
-typedef u32 Probabilities[TILE_KV / 4];
+constexpr int PER_WORD = 4 / sizeof(Operand);
+typedef u32 Probabilities[TILE_KV / 2 / PER_WORD];
 typedef float Output[TILE_V / 2];
 
 // A row's max may lag this far behind its greatest score. Weights then reach 148, which any float holds as well as
@@ -67,7 +68,10 @@ struct OnlineSoftmax {
   // Readies the operands of P V, after `exponentiate`.
   INLINE void prepare_pv(const Scores& s, Probabilities& probabilities, Output& o) const {
     #pragma unroll
-    for (int i = 0; i < TILE_KV / 4; i++) probabilities[i] = narrow(Operand{}, s[2 * i], s[2 * i + 1]);
+    for (int i = 0; i < TILE_KV / 2; i += PER_WORD) {
+      const auto word = packed<Operand, PER_WORD>(s + i);
+      memcpy(probabilities + i / PER_WORD, &word, 4);
+    }
     if (!must_rescale) return;
     #pragma unroll
     for (int i = 0; i < TILE_V / 2; i++) o[i] *= rescale[i / 2 % 2];

@@ -1,7 +1,5 @@
 // Hopper's mbarriers, clusters, TMA and wgmma. Shared memory goes by 32-bit addresses.
 
-INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
 // Swizzle patterns repeat every 1024 bytes, and tiles must start where they do.
 INLINE u32 aligned_dynamic_smem() {
   extern __shared__ char dynamic_smem[];
@@ -115,6 +113,7 @@ template <int STAGE_BYTES> struct Pipeline {
     index = (index + count) % stages;
   }
 
+  // Every stage starts out free: a new mbarrier counts as having completed the phase before its first.
   INLINE void producer_wait() const { empty[index].wait(phase ^ 1); }
 
   // Waits until the stage is free, and returns the mbarrier that counts the `bytes` to come.
@@ -202,7 +201,7 @@ INLINE Pack<float, 4> load_from_cluster(u32 from) {
 }
 
 INLINE u32 bits_of(float x) { return __float_as_uint(x); }
-INLINE u32 bits_of(int x) { return x; }
+template <class Integer> INLINE u32 bits_of(Integer x) { return x; }
 
 // Stores four words in another CTA's shared memory, and counts their bytes on its mbarrier `done`.
 template <class T> INLINE void store_async(u32 to, const T* values, u32 done) {

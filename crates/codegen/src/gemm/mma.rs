@@ -1,12 +1,11 @@
 //! The `mma.sync` GEMM of `gemm_mma.cu`: which configurations fit a GPU, and how one is launched.
 
 use super::{describe_operands, element_bytes, groups_are_aligned, tile_count};
-use crate::scalar::storage_type;
 use crate::source::Source;
 use crate::{Grid, Launch, Machine};
 use itertools::Itertools;
 use std::fmt;
-use truexec_plan::{Gemm, Precision};
+use truexec_plan::Gemm;
 
 /// A CTA's tile, and how its warps divide it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -69,9 +68,7 @@ pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
     source.constants([("TILE_M", m), ("TILE_N", n), ("TILE_K_BYTES", k_bytes), ("STAGES", stages)]);
     source.constants([("WARPS_M", warps_m), ("WARPS_N", warps_n)]);
     source.flag("IS_CONVOLUTION", gemm.window.is_some());
-    source.append(include_str!("../cuda/mma_sync.cu"));
-    let is_tf32 = gemm.precision == Precision::Tf32;
-    source.alias("MmaType", if is_tf32 { "tf32" } else { storage_type(gemm.precision.operand_type()) });
+    source.include_mma_sync(gemm.precision);
     source.append(include_str!("../cuda/gemm_mma.cu"));
     let grid = Grid::new(tile_count(gemm, m, n), 32 * warps_m * warps_n);
     source.finish(Grid { shared_bytes: stages * (m + n) * k_bytes, ..grid })

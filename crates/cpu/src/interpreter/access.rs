@@ -91,6 +91,15 @@ pub fn store<const N: usize>(rows: &Rows, buffer: Span, source: &[u8]) {
     }
 }
 
+pub fn store_where<const N: usize>(rows: &Rows, buffer: Span, source: &[u8], condition: &[u8]) {
+    let (cells, _) = source.as_chunks::<N>();
+    rows.for_each(|lane, address| {
+        if condition[lane] != 0 {
+            buffer.set(address, cells[lane]);
+        }
+    });
+}
+
 /// Fills rows of `width` from `source`, which changes along `axes` only.
 #[inline(always)]
 pub fn spread<const N: usize>(target: &mut [u8], width: usize, source: &[u8], axes: Axes) {

@@ -24,8 +24,11 @@ pub fn lower(program: &Program, reduced: Axes, writes_accumulators: bool) -> Rou
     let mut lowering = Lowering::default();
     let mut registers = Vec::with_capacity(program.instructions.len());
     for instruction in &program.instructions {
-        let operands =
+        let mut operands =
             instruction.action.operands().iter().map(|register| registers[register.0]).collect_vec();
+        if let Action::Store(.., value) = instruction.action {
+            operands.extend(program.unguarded(value).0.map(|condition| registers[condition.0]));
+        }
         registers.push(lowering.instruction(instruction, &operands, reduced));
     }
     if let Some(&last) = registers.last().filter(|_| writes_accumulators) {
@@ -75,10 +78,12 @@ impl Lowering {
                 let kept = if reduced == Axes::ROWS { Axes::COLUMNS } else { Axes::ROWS };
                 self.push(Operation::Reduce(*op), &[block], held, kept)
             }
+            Action::Guard(_) => operands[1],
             Action::Store(buffer, index, _) => {
                 let (address, mut parts, axes) = self.address(index);
-                let (rounded, axes) = (self.convert(operands[0], dtype), axes | operands[0].axes);
-                parts.push(self.spread(rounded, axes));
+                let (rounded, axes) = (self.convert(operands[0], dtype), axes | joined(operands));
+                let condition = operands.get(1).copied();
+                parts.extend(condition.into_iter().chain([rounded]).map(|lanes| self.spread(lanes, axes)));
                 self.push(Operation::Store(*buffer, address), &parts, dtype, axes)
             }
         }

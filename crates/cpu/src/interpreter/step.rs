@@ -76,7 +76,7 @@ pub enum Operation {
     WriteAccumulators,
     /// The operands are those of the address.
     Load(BufferId, Address),
-    /// The operands are those of the address, and then the value.
+    /// The operands are those of the address, any condition, and then the value.
     Store(BufferId, Address),
 }
 
@@ -200,9 +200,14 @@ impl<'a> Frame<'a> {
             Operation::Load(buffer, address) | Operation::Store(buffer, address) => {
                 let table = if *address == Address::Table { integers(1) } else { &[] };
                 let rows = access::Rows { address: *address, starts: integers(0), table, shape };
-                match step.operation {
-                    Operation::Load(..) => by_element_size!(load(&rows, self.memory[buffer], target)),
-                    _ => by_element_size!(store(&rows, self.memory[buffer], operand(operands.len() - 1))),
+                let (buffer, last) = (self.memory[buffer], operands.len() - 1);
+                let condition = (last > 1 + usize::from(!table.is_empty())).then(|| operand(last - 1));
+                match (&step.operation, condition.filter(|condition| condition.contains(&0))) {
+                    (Operation::Load(..), _) => by_element_size!(load(&rows, buffer, target)),
+                    (_, None) => by_element_size!(store(&rows, buffer, operand(last))),
+                    (_, Some(condition)) => {
+                        by_element_size!(store_where(&rows, buffer, operand(last), condition))
+                    }
                 }
             }
         }

@@ -24,6 +24,10 @@ impl Backend for Cuda {
         summary
     }
 
+    fn architecture(&self) -> Option<u32> {
+        Some(self.0.gpu.properties().architecture.0)
+    }
+
     fn roofline(&self, precisions: &[Precision]) -> Result<Option<Roofline>> {
         let mut roofline = Roofline::default();
         roofline.bytes_per_second = truexec_gpu::bandwidth(&self.0)?;

@@ -15,6 +15,11 @@ use truexec_summary::{DeviceSummary, Precision, Roofline};
 pub trait Backend: Send + Sync {
     fn summary(&self) -> DeviceSummary;
 
+    /// A GPU's compute capability.
+    fn architecture(&self) -> Option<u32> {
+        None
+    }
+
     fn roofline(&self, precisions: &[Precision]) -> Result<Option<Roofline>>;
 
     /// The memory that could still be taken, if that is known.

@@ -3,7 +3,7 @@
 use super::Expr;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use truexec_ir::{Index, Op, ReduceOp, WindowAxis};
+use truexec_ir::{Index, Op, Recurrence, RecurrentInputs, ReduceOp, WindowAxis};
 use truexec_tensor::{Dims, Scalar};
 
 /// Views.
@@ -241,6 +241,19 @@ impl<'a> Expr<'a> {
     /// `self[.., M, K]` times the transpose of `other[.., N, K]`.
     pub fn matmul_transposed(self, other: Self) -> Result<Self> {
         self.build(|builder| builder.matmul_transposed(self.value, other.value))
+    }
+
+    /// A recurrent layer, to whose gates each step of this adds. See [`RecurrentInputs`].
+    pub fn recurrent(
+        self,
+        recurrence: Recurrence,
+        [weights, bias, initial, lengths]: [Self; 4],
+    ) -> Result<Self> {
+        let [x, weights, bias, initial, lengths] =
+            [self, weights, bias, initial, lengths].map(|input| input.value);
+        self.build(|builder| {
+            builder.recurrent(recurrence, RecurrentInputs { x, weights, bias, initial, lengths })
+        })
     }
 
     pub fn conv(self, weights: Self, groups: usize, window: &[WindowAxis]) -> Result<Self> {

@@ -82,12 +82,8 @@ fn reverse_sequence(op: Call) -> Result<Expr> {
     let [x, lengths] = op.inputs()?;
     let time = axis(op.int("time_axis").unwrap_or(0), x.rank())?;
     let batch = axis(op.int("batch_axis").unwrap_or(1), x.rank())?;
-    reversed_within(op, x, time, lengths.along(batch, x.rank())?)
-}
-
-/// Reverses the first `lengths` positions of the axis `time`, and leaves the rest.
-pub fn reversed_within<'a>(op: Call<'a>, x: Expr<'a>, time: usize, lengths: Expr<'a>) -> Result<Expr<'a>> {
-    let (steps, lengths) = (op.positions(&x.shape(), time)?, lengths.cast(DType::I64));
+    let (steps, lengths) =
+        (op.positions(&x.shape(), time)?, lengths.along(batch, x.rank())?.cast(DType::I64));
     x.take_along(time, (lengths - steps - 1.0).when(steps.lt(lengths), steps))
 }
 

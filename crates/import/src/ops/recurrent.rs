@@ -1,25 +1,26 @@
-//! Recurrent layers, unrolled. The inputs of all steps go through one matmul.
+//! Recurrent layers. The inputs of all steps go through one matmul. The usual cells then become one node, and the
+//! others are unrolled.
 
 use super::activation::{elu, hard_sigmoid, leaky_relu, softplus, softsign, thresholded_relu};
 use super::control::check_steps;
-use super::indexing::reversed_within;
 use super::{Operator, many};
 use crate::call::Call;
 use crate::expr::Expr;
 use anyhow::{Result, bail, ensure};
 use itertools::{Itertools, izip};
+use truexec_ir::{Cell, Recurrence};
 use truexec_tensor::{DType, Dims};
 
 pub const OPERATORS: &[Operator] = &[
-    many("GRU", |op| recur(op, op.inputs()?, 3, &["Sigmoid", "Tanh"], 1, gru_step)),
+    many("GRU", |op| recur(op, op.inputs()?, Cell::Gru)),
     many("LSTM", |op| lstm(op, op.inputs()?)),
-    many("RNN", |op| recur(op, op.inputs()?, 1, &["Tanh"], 1, rnn_step)),
+    many("RNN", |op| recur(op, op.inputs()?, Cell::Rnn)),
 ];
 
 type Activation = Box<dyn Fn(Expr) -> Expr>;
 
 /// One direction of a layer.
-struct Cell<'a, 'f> {
+struct Direction<'a, 'f> {
     op: Call<'a>,
     direction: usize,
     /// `[gates * hidden, hidden]`.
@@ -29,9 +30,9 @@ struct Cell<'a, 'f> {
 }
 
 /// From a step's projected input and the states before it, the states after it. The first is the output.
-type Step = for<'a> fn(&Cell<'a, '_>, Expr<'a>, &[Expr<'a>]) -> Result<Vec<Expr<'a>>>;
+type Step = for<'a> fn(&Direction<'a, '_>, Expr<'a>, &[Expr<'a>]) -> Result<Vec<Expr<'a>>>;
 
-impl<'a> Cell<'a, '_> {
+impl<'a> Direction<'a, '_> {
     fn recurrent(&self, hidden: Expr<'a>) -> Result<Expr<'a>> {
         Ok(hidden.matmul_transposed(self.recurrence)? + self.recurrence_bias)
     }
@@ -42,14 +43,14 @@ impl<'a> Cell<'a, '_> {
 }
 
 pub fn lstm<'a>(op: Call<'a>, operands: [Expr<'a>; 3]) -> Result<Vec<Expr<'a>>> {
-    recur(op, operands, 4, &["Sigmoid", "Tanh", "Tanh"], 2, lstm_step)
+    recur(op, operands, Cell::Lstm)
 }
 
-fn rnn_step<'a>(cell: &Cell<'a, '_>, x: Expr<'a>, states: &[Expr<'a>]) -> Result<Vec<Expr<'a>>> {
+fn rnn_step<'a>(cell: &Direction<'a, '_>, x: Expr<'a>, states: &[Expr<'a>]) -> Result<Vec<Expr<'a>>> {
     Ok(vec![cell.gate(0, x + cell.recurrent(states[0])?)])
 }
 
-fn gru_step<'a>(cell: &Cell<'a, '_>, x: Expr<'a>, states: &[Expr<'a>]) -> Result<Vec<Expr<'a>>> {
+fn gru_step<'a>(cell: &Direction<'a, '_>, x: Expr<'a>, states: &[Expr<'a>]) -> Result<Vec<Expr<'a>>> {
     let (hidden, [update, reset, candidate]) = (states[0], x.chunks(1)?);
     let old: [_; 3] = cell.recurrent(hidden)?.chunks(1)?;
     let (update, reset) = (cell.gate(0, update + old[0]), cell.gate(0, reset + old[1]));
@@ -63,7 +64,7 @@ fn gru_step<'a>(cell: &Cell<'a, '_>, x: Expr<'a>, states: &[Expr<'a>]) -> Result
     Ok(vec![(1.0 - update) * cell.gate(1, candidate + recalled) + update * hidden])
 }
 
-fn lstm_step<'a>(cell: &Cell<'a, '_>, x: Expr<'a>, states: &[Expr<'a>]) -> Result<Vec<Expr<'a>>> {
+fn lstm_step<'a>(cell: &Direction<'a, '_>, x: Expr<'a>, states: &[Expr<'a>]) -> Result<Vec<Expr<'a>>> {
     let [input, output, forget, candidate] = (x + cell.recurrent(states[0])?).chunks(1)?;
     let peepholes = cell.op.optional(7)?.map(|all| all.at(0, cell.direction)?.chunks::<3>(0)).transpose()?;
     let peeped =
@@ -108,63 +109,132 @@ fn activations(op: Call, defaults: &[&str], directions: usize) -> Result<Vec<Act
     names[..count].iter().map(activation).collect()
 }
 
-fn recur<'a>(
+/// A layer's operands, with the time first and the batch second.
+struct Layer<'a> {
     op: Call<'a>,
-    [x, weights, recurrences]: [Expr<'a>; 3],
-    gates: usize,
-    defaults: &[&str],
-    state_count: usize,
-    step: Step,
-) -> Result<Vec<Expr<'a>>> {
+    recurrence: Recurrence,
+    /// `[T, B, D, gates * H]`, with its bias.
+    projected: Expr<'a>,
+    /// `[D, gates * H, H]`.
+    weights: Expr<'a>,
+    /// `[D, gates * H]`.
+    bias: Expr<'a>,
+    /// Each is `[D, B, H]`.
+    initial: Vec<Expr<'a>>,
+    /// `[B]`.
+    lengths: Option<Expr<'a>>,
+}
+
+fn recur<'a>(op: Call<'a>, [x, input_weights, weights]: [Expr<'a>; 3], cell: Cell) -> Result<Vec<Expr<'a>>> {
     op.ignore(&["output_sequence"]);
     let is_batch_first = op.flag("layout", false);
     let batch_second = |x: Expr<'a>| if is_batch_first { x.move_axis(0, 1) } else { Ok(x) };
     let (x, order) = (batch_second(x)?, op.choice("direction", &["forward", "reverse", "bidirectional"])?);
-    let ([length, batch, _], directions) = (x.dims()?, if order == "bidirectional" { 2 } else { 1 });
-    let hidden = op.count("hidden_size", Some(recurrences.dims::<3>()?[2]))?;
-    let wanted = [directions, gates * hidden, hidden];
-    ensure!(
-        recurrences.shape() == wanted,
-        "R must be {}, but it is {}",
-        Dims(&wanted),
-        Dims(&recurrences.shape())
-    );
-    ensure!(length > 0, "its sequence is empty");
-    check_steps(length)?;
-
-    let activations = activations(op, defaults, directions)?;
-    let biases = op.optional(3)?.unwrap_or(op.full(x.dtype(), &[directions, 2 * gates * hidden], 0)?);
-    let lengths = op.optional(4)?.map(|lengths| lengths.cast(DType::I64).reshape(&[batch, 1])).transpose()?;
-    let mut outputs = vec![Vec::new(); 1 + state_count];
-    for (direction, activations) in activations.chunks(defaults.len()).enumerate() {
-        let oriented = |x: Expr<'a>| match lengths {
-            _ if direction == 0 && order != "reverse" => Ok(x),
-            Some(lengths) => reversed_within(op, x, 0, lengths),
-            None => x.reversed(0),
-        };
-        let [input_bias, recurrence_bias] = biases.at(0, direction)?.chunks(0)?;
-        let cell =
-            Cell { op, direction, recurrence: recurrences.at(0, direction)?, recurrence_bias, activations };
-        let projected = oriented(x)?.matmul_transposed(weights.at(0, direction)?)? + input_bias;
-        let initial = |k: usize| match op.optional(5 + k)? {
-            Some(given) => batch_second(given)?.at(0, direction)?.reshape(&[batch, hidden]),
-            None => op.full(x.dtype(), &[batch, hidden], 0),
-        };
-        let (mut states, mut history): (Vec<_>, _) =
-            ((0..state_count).map(initial).try_collect()?, Vec::new());
-        for time in 0..length {
-            let next = step(&cell, projected.at(0, time)?, &states)?;
-            let is_running = lengths.map_or(op.scalar(DType::Bool, true), |lengths| lengths.gt(time as f64));
-            history.push(next[0].when(is_running, 0.0));
-            states = izip!(next, states).map(|(next, old)| next.when(is_running, old)).collect();
-        }
-        states.insert(0, oriented(Expr::stack(&history, 0)?)?);
-        izip!(&mut outputs, states).for_each(|(output, part)| output.push(part));
+    let ([length, batch, inputs], directions) = (x.dims()?, if order == "bidirectional" { 2 } else { 1 });
+    let hidden = op.count("hidden_size", Some(weights.dims::<3>()?[2]))?;
+    let width = cell.gates() * hidden;
+    for (name, operand, columns) in [("W", input_weights, inputs), ("R", weights, hidden)] {
+        let (found, wanted) = (operand.shape(), [directions, width, columns]);
+        ensure!(found == wanted, "{name} must be {}, but it is {}", Dims(&wanted), Dims(&found));
     }
-    // The directions lie just before the batch, unless the batch comes first.
-    let joined = |parts: &Vec<Expr<'a>>| {
-        let axis = parts[0].rank().saturating_sub(2);
-        Expr::stack(parts, axis)?.move_axis(axis + 1, if is_batch_first { 0 } else { axis + 1 })
+    ensure!(length > 0, "its sequence is empty");
+
+    let biases = op.optional(3)?.unwrap_or(op.full(x.dtype(), &[directions, 2 * width], 0)?);
+    let [input_bias, bias] = biases.chunks(1)?;
+    let projected = x.matmul_transposed(input_weights.reshape(&[directions * width, inputs])?)?
+        + input_bias.flattened()?;
+    let initial = |state: usize| match op.optional(5 + state)? {
+        Some(given) => batch_second(given)?.reshape(&[directions, batch, hidden]),
+        None => op.full(x.dtype(), &[directions, batch, hidden], 0),
     };
-    outputs.iter().map(joined).collect()
+    let layer = Layer {
+        op,
+        recurrence: Recurrence { cell, first_reversed: usize::from(order != "reverse") },
+        projected: projected.reshape(&[length, batch, directions, width])?,
+        weights,
+        bias,
+        initial: (0..cell.states()).map(initial).try_collect()?,
+        lengths: op.optional(4)?.map(|lengths| lengths.cast(DType::I64).reshape(&[batch])).transpose()?,
+    };
+    let outputs = if layer.is_usual()? { layer.as_one_node()? } else { layer.unrolled()? };
+    // The directions lie just before the batch, unless the batch comes first.
+    let arranged = |output: Expr<'a>| {
+        let batch = output.rank() - 2;
+        output.move_axis(batch, if is_batch_first { 0 } else { batch })
+    };
+    outputs.into_iter().map(arranged).collect()
+}
+
+impl<'a> Layer<'a> {
+    fn default_activations(&self) -> &'static [&'static str] {
+        match self.recurrence.cell {
+            Cell::Rnn => &["Tanh"],
+            Cell::Gru => &["Sigmoid", "Tanh"],
+            Cell::Lstm => &["Sigmoid", "Tanh", "Tanh"],
+        }
+    }
+
+    /// Whether [`Cell::step`] is its step.
+    fn is_usual(&self) -> Result<bool> {
+        let (op, defaults) = (self.op, self.default_activations().repeat(self.weights.shape()[0]));
+        let has_defaults =
+            op.texts("activations").is_none_or(|names| names.iter().take(defaults.len()).eq(&defaults));
+        let is_plain = match self.recurrence.cell {
+            Cell::Rnn => true,
+            Cell::Gru => op.flag("linear_before_reset", false),
+            Cell::Lstm => !op.flag("input_forget", false) && op.optional(7)?.is_none(),
+        };
+        let has_kernel = matches!(self.projected.dtype(), DType::F32 | DType::F16 | DType::Bf16)
+            && self.projected.elements() > 0;
+        Ok(has_defaults
+            && is_plain
+            && has_kernel
+            && op.float("clip").is_none()
+            && !op.session.unrolls_recurrences)
+    }
+
+    /// The outputs as `[T, D, B, H]`, and then each state as `[D, B, H]`.
+    fn as_one_node(&self) -> Result<Vec<Expr<'a>>> {
+        // The default activations have no use for these.
+        self.op.ignore(&["activation_alpha", "activation_beta"]);
+        let [length, batch, ..] = self.projected.dims::<4>()?;
+        let lengths = self.lengths.unwrap_or(self.op.full(DType::I64, &[batch], length as i64)?);
+        let initial = Expr::stack(&self.initial, 0)?.move_axis(1, 2)?;
+        let result =
+            self.projected.recurrent(self.recurrence, [self.weights, self.bias, initial, lengths])?;
+        let result = result.move_axis(1, 2)?;
+        let states = (length..length + self.initial.len()).map(|state| result.at(0, state));
+        [result.slice(0, 0, length)].into_iter().chain(states).collect()
+    }
+
+    /// The same, for any cell.
+    fn unrolled(&self) -> Result<Vec<Expr<'a>>> {
+        let (op, [length, batch, directions, _]) = (self.op, self.projected.dims()?);
+        check_steps(length)?;
+        let step: Step = match self.recurrence.cell {
+            Cell::Rnn => rnn_step,
+            Cell::Gru => gru_step,
+            Cell::Lstm => lstm_step,
+        };
+        let lengths = self.lengths.map(|lengths| lengths.reshape(&[batch, 1])).transpose()?;
+        let (defaults, mut outputs) = (self.default_activations(), vec![Vec::new(); 1 + self.initial.len()]);
+        for (direction, activations) in
+            activations(op, defaults, directions)?.chunks(defaults.len()).enumerate()
+        {
+            let (recurrence, recurrence_bias) = (self.weights.at(0, direction)?, self.bias.at(0, direction)?);
+            let cell = Direction { op, direction, recurrence, recurrence_bias, activations };
+            let mut states: Vec<_> = self.initial.iter().map(|state| state.at(0, direction)).try_collect()?;
+            let mut history = vec![states[0]; length];
+            for time in (0..length).map(|step| self.recurrence.time(direction, step, length)) {
+                let next = step(&cell, self.projected.at(2, direction)?.at(0, time)?, &states)?;
+                let is_running =
+                    lengths.map_or(op.scalar(DType::Bool, true), |lengths| lengths.gt(time as f64));
+                history[time] = next[0].when(is_running, 0.0);
+                states = izip!(next, states).map(|(next, old)| next.when(is_running, old)).collect();
+            }
+            states.insert(0, Expr::stack(&history, 0)?);
+            izip!(&mut outputs, states).for_each(|(output, part)| output.push(part));
+        }
+        outputs.iter().map(|parts| Expr::stack(parts, parts[0].rank() - 2)).collect()
+    }
 }

@@ -5,6 +5,7 @@
 
 mod elementwise;
 mod matmuls;
+mod recurrent;
 mod structure;
 mod views;
 

@@ -130,8 +130,8 @@ impl Index {
 
     /// Whether it is too long to be composed further. Each reshape that does not simplify multiplies its length.
     pub fn is_tangled(&self) -> bool {
-        const MOST_ATOMS: usize = 40;
-        self.atoms() > MOST_ATOMS
+        const MAX_ATOMS: usize = 40;
+        self.atoms() > MAX_ATOMS
     }
 
     fn atoms(&self) -> usize {

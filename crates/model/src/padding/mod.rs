@@ -74,6 +74,9 @@ pub fn first_changed_node(
     padded: &Bindings,
     filler: Filler,
 ) -> Result<Option<String>> {
+    // The proof follows single elements, and so a recurrent layer step by step.
+    let [exact, padded] =
+        &[exact, padded].map(|bindings| Bindings { unrolls_recurrences: true, ..bindings.clone() });
     let imports = |model: &Model| {
         anyhow::Ok([
             import(model, exact, &truexec_cpu::evaluate)?,

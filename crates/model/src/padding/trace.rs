@@ -163,7 +163,7 @@ impl<'a> Tracer<'a> {
                 })
             }
             Op::Conv { groups, window } => self.conv(node, *groups, window, at),
-            Op::Attention { .. } => Err(Stop::GivenUp),
+            Op::Attention { .. } | Op::Recurrent(_) => Err(Stop::GivenUp),
         }
     }
 

@@ -7,7 +7,7 @@ use std::fmt;
 /// Gives its epilogue `softmax(score(Q K^T)) V` at each batch, query and column of V.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Attention {
-    /// The operands' type in the MMAs: `Fp32`, `Fp16` or `Bf16`.
+    /// The operands' type in the MMAs: `Tf32`, `Fp16` or `Bf16`.
     pub precision: Precision,
     /// Samples times heads.
     pub batches: usize,

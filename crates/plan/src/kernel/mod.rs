@@ -7,12 +7,14 @@ mod attention;
 mod depthwise;
 mod fused;
 mod gemm;
+mod recurrent;
 mod rows;
 
 pub use attention::{Attention, Heads};
 pub use depthwise::Depthwise;
 pub use fused::Fused;
 pub use gemm::{COLUMN_GROUP, Gemm, Matrix, Window};
+pub use recurrent::Recurrent;
 pub use rows::{Order, Rows, Scan, Scatter, Sort};
 
 use crate::{Action, Buffer, BufferId, Domain, Precision, Program};
@@ -116,7 +118,7 @@ macro_rules! kinds {
     };
 }
 
-kinds!(Fused, Gemm, Depthwise, Attention, Scan, Sort, Scatter);
+kinds!(Fused, Gemm, Depthwise, Attention, Recurrent, Scan, Sort, Scatter);
 
 impl Work {
     /// The buffers that are read other than by a program.

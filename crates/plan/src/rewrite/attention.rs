@@ -9,7 +9,7 @@ use std::ops::Range;
 use truexec_ir::{Graph, Index, Op, ReduceOp, ScalarOp, Value};
 use truexec_tensor::DType;
 
-/// Wider heads do not fit the kernels' shared memory, and run as two matmuls.
+/// Wider heads of 16-bit floats do not fit the kernels' shared memory, and run as two matmuls.
 const MAX_HEAD_DIM: usize = 512;
 /// The accumulators of wider values do not fit the registers, so the scores are computed for each part of them.
 const MAX_WHOLE_HEAD_DIM: usize = 256;
@@ -76,15 +76,24 @@ fn recognize(pass: &Pass, pv: Value) -> Result<Match, String> {
         return Err(format!("its softmax is in {}", old[scores].dtype));
     }
     let precisions = [qk, pv].map(|matmul| pass.precisions().gemm(matmul));
-    if !matches!(precisions, [Some(first @ (Precision::Fp16 | Precision::Bf16)), Some(second)] if first == second)
-    {
-        let [first, second] = precisions.map(|precision| precision.map_or("another type", Precision::name));
-        return Err(format!("its matmuls run in {first} and {second}, not both in fp16 or both in bf16"));
-    }
+    let has_tf32 = pass.options.architecture.is_none_or(|gpu| gpu >= 80);
+    let max_head_dim = match precisions {
+        [Some(Precision::Fp16), Some(Precision::Fp16)] | [Some(Precision::Bf16), Some(Precision::Bf16)] => {
+            MAX_HEAD_DIM
+        }
+        [Some(Precision::Tf32), Some(Precision::Tf32)] if has_tf32 => MAX_HEAD_DIM / 2,
+        _ => {
+            let [first, second] =
+                precisions.map(|precision| precision.map_or("another type", Precision::name));
+            return Err(format!(
+                "its matmuls run in {first} and {second}, not both on fp16, bf16 or tf32 tensor cores"
+            ));
+        }
+    };
     for operand in [old[qk].inputs[0], pv] {
         let head_dim = old[operand].shape[old[operand].shape.len() - 1];
-        if head_dim > MAX_HEAD_DIM {
-            return Err(format!("its head dimension is {head_dim}, and the limit is {MAX_HEAD_DIM}"));
+        if head_dim > max_head_dim {
+            return Err(format!("its head dimension is {head_dim}, and the limit is {max_head_dim}"));
         }
         if head_dim > MAX_WHOLE_HEAD_DIM && SCORES_WORTH_STORING.contains(&old[scores].elements()) {
             return Err(format!("with a head dimension of {head_dim}, two matmuls are faster"));

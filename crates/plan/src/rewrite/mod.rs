@@ -2,14 +2,18 @@
 
 mod attention;
 mod elementwise;
+mod gated;
 mod masks;
 mod norms;
+mod recurrent;
 mod requantize;
 mod rotary;
 mod scales;
 mod siblings;
 mod split;
+mod split_k;
 mod unfold;
+mod upsampled;
 
 pub use unfold::MIN_GROUP_CHANNELS;
 
@@ -35,6 +39,7 @@ pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Resul
     let mut run = |graph: &Graph, rule: &mut Rule| apply(graph, options, &mut near_misses, rule);
     // Assigned and not shadowed, so that each graph is freed as soon as the next is made.
     let mut graph = run(graph, &mut requantize::cancel)?;
+    graph = run(&graph, &mut recurrent::unroll_large)?;
     graph = run(&graph, &mut scales::hoist)?;
     if !divides_exactly {
         graph = run(&graph, &mut elementwise::multiply_by_reciprocal)?;
@@ -42,17 +47,24 @@ pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Resul
     graph = run(&graph, &mut elementwise::merge_factors)?;
     graph = run(&graph, &mut rotary::swap_halves_by_view)?;
     graph = run(&graph, &mut siblings::merge)?;
+    graph = run(&graph, &mut gated::split_halves)?;
     graph = run(&graph, &mut elementwise::map_before_concat)?;
-    graph = run(&graph, &mut |pass, value| {
-        let unfolded = unfold::gemm(pass, value)?;
-        if let (Some(_), Some(origin)) = (unfolded, pass.old[value].origins.first()) {
-            *model_flops.entry(origin.clone()).or_default() += pass.old.flops(value);
-        }
-        Ok(unfolded)
-    })?;
+    for respell in [upsampled::convolve_phases, unfold::gemm] {
+        let mut counted = HashMap::new();
+        graph = run(&graph, &mut |pass, value| {
+            let respelled = respell(pass, value)?;
+            if let (Some(_), Some(origin)) = (respelled, pass.old[value].origins.first()) {
+                *counted.entry(origin.clone()).or_default() += pass.old.flops(value);
+            }
+            Ok(respelled)
+        })?;
+        // The earlier count is the model's.
+        model_flops = counted.into_iter().chain(model_flops).collect();
+    }
     graph = run(&graph, &mut attention::fuse)?;
     let folder = norms::Folder::default();
     graph = run(&graph, &mut |pass, value| folder.fold(pass, value))?;
+    graph = run(&graph, &mut split_k::split)?;
     let splitter = split::Splitter::default();
     graph = run(&graph, &mut |pass, value| splitter.split(pass, value))?;
     Ok(Rewritten { graph, model_flops, near_misses: near_misses.into_iter().unique().collect() })

@@ -195,13 +195,16 @@ pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
     parameters.add("next_weights", Field::NextWeights);
     parameters.add("next_weights_bytes", Field::NextWeightsBytes);
     parameters.ints([
+        // A cluster's tiles count as one.
         ("tiles", gemm.batches * tiles_m * tiles_n),
         ("tiles_per_batch", tiles_m * tiles_n),
+        // The tiles along the axis that consecutive CTAs follow.
         ("raster_tiles", if raster_along_m { tiles_m } else { tiles_n }),
         ("raster_along_m", raster_along_m.into()),
         ("stages", stages),
         ("k_tiles", config.k_tiles(gemm)),
         ("k_tiles_per_tap", config.k_tiles_per_tap(gemm)),
+        // Along K, in the tensor maps' units: from one tap's weights to the next's, and between groups' channels.
         ("b_tap_stride", gemm.b.row_stride * bytes / unit),
         ("a_group_stride", if gemm.window.is_some() { gemm.a.batch_stride * bytes / unit } else { 0 }),
         ("column_groups_per_batch", tensor_maps::column_groups_per_batch(gemm)),

@@ -105,7 +105,11 @@ impl Unfolded {
     /// FP16 anyway, and their statistics in FP32.
     fn obstacle(&self, pass: &Pass, norm: &Norm, statistics: Value, matmul: Value) -> Option<String> {
         let (old, stored) = (pass.old, &self.storage.types);
-        let sources = |part: Value| std::iter::successors(Some(part), |&at| old[at].inputs.first().copied());
+        // The rest of what a slice is taken from is not held twice.
+        let source = |&at: &Value| {
+            old[at].inputs.first().copied().filter(|&input| old[input].elements() <= old[at].elements())
+        };
+        let sources = |part: Value| std::iter::successors(Some(part), source);
         let precision = pass.precisions().gemm(matmul);
         Some(if precision != Some(Precision::Fp16) {
             let precision = precision.map_or(old[matmul].dtype.name(), Precision::name);

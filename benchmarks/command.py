@@ -1,0 +1,61 @@
+"""Calls of the truexec command, in a scratch folder and from an empty cache, and the rows that they give."""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+
+
+@dataclass
+class Command:
+    binary: str
+    device: str
+    folder: Path
+
+    def seconds(self, *words: object) -> float:
+        """Runs the command, and returns how long that took."""
+        # NVRTC has a cache of its own, which would make a cold build look quicker.
+        caches = {"TRUEXEC_CACHE": str(self.folder / "cache"), "CUDA_CACHE_PATH": str(self.folder / "nvrtc")}
+        line, started = [self.binary, *map(str, words), "--device", self.device], time.perf_counter()
+        done = subprocess.run(line, capture_output=True, text=True, timeout=240, env=os.environ | caches)
+        if done.returncode:
+            raise RuntimeError(f"{words[0]} exited {done.returncode}: {done.stderr.strip()[-600:]}")
+        return time.perf_counter() - started
+
+    def report(self, *words: object) -> dict[str, Any]:
+        file = self.folder / "report.json"
+        self.seconds(*words, "--json", file)
+        return dict(json.loads(file.read_text()))
+
+
+def attempt(binary: str, device: str, measure: Callable[[Command], Row]) -> Row:
+    """What `measure` gives in a fresh folder, or else why it failed."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            return measure(Command(binary, device, Path(folder)))
+        except Exception as failure:  # the other rows are still worth measuring
+            return {"right": False, "failure": str(failure)}
+
+
+def show(name: str, row: Row) -> None:
+    cells = (f"{key}={value:{'.4g' if isinstance(value, float) else ''}}" for key, value in row.items())
+    print(f"{name:28}", *cells, flush=True)
+
+
+def summarize(rows: Iterable[Row]) -> bool:
+    """Prints the geometric mean and the worst of the right rows, and returns whether all are right."""
+    rows = list(rows)
+    good = [row["speedup"] for row in rows if row["right"]]
+    summary = f", {statistics.geometric_mean(good):.2f}x the peer, worst {min(good):.2f}x" if good else ""
+    print(f"{len(good)} of {len(rows)} right{summary}")
+    return len(good) == len(rows)

@@ -1,0 +1,130 @@
+"""Builds, checks and times the network families of families.py in FP16 on a GPU, beside PyTorch.
+
+    python wide.py TRUEXEC [--json FILE] [--architecture SM] [NAME ...]
+
+The peer is the faster of eager and compiled PyTorch in FP16, each replayed as one CUDA graph, with
+channels-last inputs for free. Exports and the peer's figures stay in a scratch folder, so a long table can take
+several runs on one machine.
+
+A time counts only if the output is as near to PyTorch's FP32 result as 0.005 or twice the error of
+PyTorch's own FP16, and 85% of the arithmetic ran in FP16. Every build starts from an empty cache.
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import functools
+import json
+import sys
+from collections.abc import Callable
+from multiprocessing.synchronize import Barrier
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import command
+import peers
+from families import CASES
+from workloads import SCRATCH
+
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def network(name: str) -> tuple[nn.Module, dict[str, Tensor]]:
+    """The same weights and inputs on every call, with batch-norm statistics fitted to such inputs."""
+    torch.manual_seed(0)
+    make, draw = CASES[name]
+    net, inputs = make().eval().requires_grad_(False), draw()
+    norms = [module for module in net.modules() if isinstance(module, nn.BatchNorm2d)]
+    for norm in norms:
+        norm.train().momentum = None
+        norm.weight.fill_(0.3)  # mostly linear units do not amplify rounding noise
+        norm.bias.fill_(0.3)
+    for module in net.modules():  # a zero bias would hide a dropped one
+        if isinstance(module, nn.Linear | nn.LayerNorm | nn.GroupNorm) and module.bias is not None:
+            module.bias.normal_(std=0.02)
+    net, inputs = net.cuda(), {key: x.cuda() for key, x in inputs.items()}
+    if norms:
+        net(*inputs.values())
+    return net.eval(), inputs
+
+
+def in_fp16(net: nn.Module, inputs: list[Tensor]) -> list[Tensor]:
+    """Converts the network, and returns the converted inputs."""
+    net.half()
+    inputs = [x.half() if x.is_floating_point() else x for x in inputs]
+    if layout := CHANNELS_LAST.get(inputs[0].ndim):
+        for weight in net.parameters():
+            if weight.ndim == inputs[0].ndim:
+                weight.data = weight.data.contiguous(memory_format=layout)
+        inputs[0] = inputs[0].contiguous(memory_format=layout)
+    return inputs
+
+
+@torch.no_grad()
+def prepare(name: str, everyone: Barrier) -> None:
+    """Writes the ONNX file, the inputs, the reference and the peer's figures."""
+    torch.set_num_threads(2)
+    torch.backends.cudnn.allow_tf32 = False
+    net, inputs = network(name)
+    reference = net(*inputs.values()).cpu()
+    np.savez(SCRATCH / f"{name}.inputs.npz", **{key: x.cpu() for key, x in inputs.items()})
+    np.save(SCRATCH / f"{name}.reference.npy", reference)
+    model, values = SCRATCH / f"{name}.onnx", tuple(inputs.values())
+    torch.onnx.export(net, values, model, input_names=list(inputs), opset_version=17, dynamo=False)
+    halves = in_fp16(net, list(values))
+    torch.cuda.empty_cache()
+    everyone.wait()  # cuDNN chooses its algorithms by timing them
+
+    torch.backends.cudnn.benchmark = True
+    with peers.gpu_alone():
+        row = {"error": peers.error([net(*halves)], [reference])}
+        torch.cuda.empty_cache()
+    steps: dict[str, Callable[..., object]] = {"eager": net}
+    if not any(isinstance(module, nn.RNNBase) for module in net.modules()):  # torch.compile leaves them to cuDNN
+        steps["compiled"] = peers.compiled(copy.deepcopy(net))
+        steps["compiled"](*halves)
+    everyone.wait()
+    for peer, step in steps.items():
+        with peers.gpu_alone():
+            row[f"{peer}_ms"] = peers.replay_ms(functools.partial(step, *halves))
+    (SCRATCH / f"{name}.peer.json").write_text(json.dumps(row))
+
+
+def measure(truexec: command.Command, name: str, options: list[str]) -> command.Row:
+    peer = json.loads((SCRATCH / f"{name}.peer.json").read_text())
+    peer_ms, allowed = min(ms for key, ms in peer.items() if key.endswith("_ms")), max(0.005, 2 * peer["error"])
+    engine, outputs, inputs = truexec.folder / "engine", truexec.folder / "y.npz", SCRATCH / f"{name}.inputs.npz"
+    build_s = truexec.seconds("build", SCRATCH / f"{name}.onnx", "-o", engine, "--precision", "fp16", *options)
+    truexec.seconds("run", engine, "--inputs", inputs, "--outputs", outputs)
+    report = truexec.report("bench", engine, "--inputs", inputs, "--no-transfers", "--duration", 0.6)
+    [got], wanted = np.load(outputs).values(), np.load(SCRATCH / f"{name}.reference.npy")
+    error, ms = peers.error([torch.from_numpy(got)], [torch.from_numpy(wanted)]), report["compute_ms"]["median"]
+    right = error <= allowed and report["precision"]["flops_share"].get("fp16", 0) >= 0.85
+    return dict(speedup=peer_ms / ms, peer_ms=peer_ms, ms=ms, error=error, build_s=build_s, right=right)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("truexec")
+    parser.add_argument("names", nargs="*", default=list(CASES))
+    parser.add_argument("--json", type=Path, default=SCRATCH / "wide.json")
+    parser.add_argument("--architecture", help="keep the kernels to these instructions, such as sm_80")
+    arguments = parser.parse_intermixed_args()
+    options = ["--architecture", arguments.architecture] if arguments.architecture else []
+
+    SCRATCH.mkdir(exist_ok=True)
+    peers.side_by_side(prepare, [name for name in arguments.names if not (SCRATCH / f"{name}.peer.json").exists()])
+    rows = {}
+    for name in arguments.names:
+        rows[name] = command.attempt(arguments.truexec, "cuda", functools.partial(measure, name=name, options=options))
+        command.show(name, rows[name])
+        arguments.json.write_text(json.dumps({"device": torch.cuda.get_device_name(), "results": rows}, indent=1))
+    return int(not command.summarize(rows.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
