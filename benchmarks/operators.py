@@ -86,7 +86,9 @@ def measure(truexec: command.Command, name: str) -> command.Row:
     truexec.seconds("build", model, "-o", engine)
     truexec.seconds("run", engine, "--inputs", given, "--outputs", outputs)
     error = peers.error([torch.from_numpy(y) for y in np.load(outputs).values()], [reference])
-    report = truexec.report("bench", engine, "--inputs", given, "--no-transfers", "--warm-up", 0.05, "--duration", 0.15)
+    report = truexec.report(
+        "bench", engine, "--inputs", given, "--no-transfers", "--warm-up", 0.05, "--duration", 0.15
+    )
     ms = report["compute_ms"]["median"]
     return dict(speedup=peer_ms / ms, peer_ms=peer_ms, ms=ms, error=error, right=error <= 0.005)
 
@@ -104,7 +106,9 @@ def main() -> int:
     for name in arguments.names:
         rows[name] = command.attempt(arguments.truexec, "cuda", functools.partial(measure, name=name))
         command.show(name, rows[name])
-        arguments.json.write_text(json.dumps({"device": torch.cuda.get_device_name(), "results": rows}, indent=1))
+        arguments.json.write_text(
+            json.dumps({"device": torch.cuda.get_device_name(), "results": rows}, indent=1)
+        )
     return int(not command.summarize(rows.values()))
 
 

@@ -122,7 +122,9 @@ def selections(size: Size) -> dict[str, Case]:
         "cumsum of columns": node("CumSum", matrix, np.array(0)),
         "gather of rows": node("Gather", matrix, indices(rows, rows)),
         "gather of elements": node("GatherElements", matrix, indices(length, rows, length // 4), axis=1),
-        "scatter of rows": node("ScatterND", matrix, indices(rows, rows // 2, 1), (rows // 2, length), reduction="add"),
+        "scatter of rows": node(
+            "ScatterND", matrix, indices(rows, rows // 2, 1), (rows // 2, length), reduction="add"
+        ),
         "scatter of elements": node("ScatterElements", matrix, indices(length, rows, 8), (rows, 8), axis=1),
     }
 
@@ -153,12 +155,15 @@ def sequences(size: Size) -> dict[str, Case]:
         "attention": node("Attention", q, q, q),
         "causal attention": node("Attention", q, q, q, is_causal=1),
         "one query": node("Attention", (batch, heads, 1, width), q, q),
-        "LSTM": node("LSTM", (64, batch, width), weights(1, 4 * hidden, width), weights(1, 4 * hidden, hidden)),
+        "LSTM": node(
+            "LSTM", (64, batch, width), weights(1, 4 * hidden, width), weights(1, 4 * hidden, hidden)
+        ),
     }
 
 
 FAMILIES: dict[str, Callable[[Size], dict[str, Case]]] = {
-    family.__name__: family for family in (convolutions, matmuls, reductions, selections, movements, sequences)
+    family.__name__: family
+    for family in (convolutions, matmuls, reductions, selections, movements, sequences)
 }
 
 
@@ -171,10 +176,14 @@ def graph_of(name: str, case: Case) -> onnx.GraphProto:
             inputs.append(helper.make_tensor_value_info(own, onnx.TensorProto.FLOAT16, operand))
         elif operand is not None:
             is_weight = operand.dtype == np.float32 and case.operator != "Resize"
-            constants.append(onnx.numpy_helper.from_array(operand.astype(np.float16) if is_weight else operand, own))
+            constants.append(
+                onnx.numpy_helper.from_array(operand.astype(np.float16) if is_weight else operand, own)
+            )
     results = [f"{name} result {k}" for k in range(case.outputs)]
     call = helper.make_node(case.operator, names, results, name, **case.attributes)
-    return helper.make_graph([call], name, inputs, map(helper.make_empty_tensor_value_info, results), constants)
+    return helper.make_graph(
+        [call], name, inputs, map(helper.make_empty_tensor_value_info, results), constants
+    )
 
 
 def measure(truexec: command.Command, cases: dict[str, Case], options: list[str]) -> command.Row:
@@ -189,10 +198,23 @@ def measure(truexec: command.Command, cases: dict[str, Case], options: list[str]
     for name, case in cases.items():
         timed = zip(report["plan"]["kernels"], report["profile"]["kernels"], strict=True)
         own = [(kernel, timing["ms"]) for kernel, timing in timed if name in kernel["nodes"]]
-        elements = sum(int(np.prod(port["shape"])) for port in ports if port["name"].rsplit(" ", 1)[0] in (name, f"{name} result"))
-        moved = 2 * (elements + sum(operand.size for operand in case.operands if isinstance(operand, np.ndarray)))
-        flops = sum(kernel["flops"] / rates["flops_per_second"][kernel["precision"]] for kernel, _ in own if kernel["flops"])
-        least_ms, ms = max(LAUNCH_MS, 1e3 * moved / rates["bytes_per_second"], 1e3 * flops), sum(ms for _, ms in own)
+        elements = sum(
+            int(np.prod(port["shape"]))
+            for port in ports
+            if port["name"].rsplit(" ", 1)[0] in (name, f"{name} result")
+        )
+        moved = 2 * (
+            elements + sum(operand.size for operand in case.operands if isinstance(operand, np.ndarray))
+        )
+        flops = sum(
+            kernel["flops"] / rates["flops_per_second"][kernel["precision"]]
+            for kernel, _ in own
+            if kernel["flops"]
+        )
+        least_ms, ms = (
+            max(LAUNCH_MS, 1e3 * moved / rates["bytes_per_second"], 1e3 * flops),
+            sum(ms for _, ms in own),
+        )
         kernels = "; ".join(f"{1e3 * ms:.0f} us {kernel['tactic']}" for kernel, ms in own)
         rows[name] = dict(share=least_ms / max(ms, LAUNCH_MS), ms=ms, kernels=kernels)
     return {"right": True, "operators": rows}
@@ -212,13 +234,21 @@ def main() -> int:
 
     rows, all_ran = {}, True
     for family in arguments.families:
-        cases = {f"{name}, {key}": case for key, size in SIZES.items() for name, case in FAMILIES[family](size).items()}
-        result = command.attempt(arguments.truexec, "cuda", functools.partial(measure, cases=cases, options=options))
+        cases = {
+            f"{name}, {key}": case
+            for key, size in SIZES.items()
+            for name, case in FAMILIES[family](size).items()
+        }
+        result = command.attempt(
+            arguments.truexec, "cuda", functools.partial(measure, cases=cases, options=options)
+        )
         rows |= result.get("operators", {})
         if not result["right"]:
             all_ran = False
             command.show(family, result)
-    slow = sorted((name for name in rows if rows[name]["share"] < arguments.below), key=lambda name: rows[name]["share"])
+    slow = sorted(
+        (name for name in rows if rows[name]["share"] < arguments.below), key=lambda name: rows[name]["share"]
+    )
     for name in slow:
         command.show(name, rows[name])
     print(f"{len(slow)} of {len(rows)} operators are below {arguments.below:.0%} of their roofline")

@@ -84,7 +84,9 @@ def prepare(name: str, everyone: Barrier) -> None:
         row = {"error": peers.error([net(*halves)], [reference])}
         torch.cuda.empty_cache()
     steps: dict[str, Callable[..., object]] = {"eager": net}
-    if not any(isinstance(module, nn.RNNBase) for module in net.modules()):  # torch.compile leaves them to cuDNN
+    if not any(
+        isinstance(module, nn.RNNBase) for module in net.modules()
+    ):  # torch.compile leaves them to cuDNN
         steps["compiled"] = peers.compiled(copy.deepcopy(net))
         steps["compiled"](*halves)
     everyone.wait()
@@ -96,13 +98,25 @@ def prepare(name: str, everyone: Barrier) -> None:
 
 def measure(truexec: command.Command, name: str, options: list[str]) -> command.Row:
     peer = json.loads((SCRATCH / f"{name}.peer.json").read_text())
-    peer_ms, allowed = min(ms for key, ms in peer.items() if key.endswith("_ms")), max(0.005, 2 * peer["error"])
-    engine, outputs, inputs = truexec.folder / "engine", truexec.folder / "y.npz", SCRATCH / f"{name}.inputs.npz"
-    build_s = truexec.seconds("build", SCRATCH / f"{name}.onnx", "-o", engine, "--precision", "fp16", *options)
+    peer_ms, allowed = (
+        min(ms for key, ms in peer.items() if key.endswith("_ms")),
+        max(0.005, 2 * peer["error"]),
+    )
+    engine, outputs, inputs = (
+        truexec.folder / "engine",
+        truexec.folder / "y.npz",
+        SCRATCH / f"{name}.inputs.npz",
+    )
+    build_s = truexec.seconds(
+        "build", SCRATCH / f"{name}.onnx", "-o", engine, "--precision", "fp16", *options
+    )
     truexec.seconds("run", engine, "--inputs", inputs, "--outputs", outputs)
     report = truexec.report("bench", engine, "--inputs", inputs, "--no-transfers", "--duration", 0.6)
     [got], wanted = np.load(outputs).values(), np.load(SCRATCH / f"{name}.reference.npy")
-    error, ms = peers.error([torch.from_numpy(got)], [torch.from_numpy(wanted)]), report["compute_ms"]["median"]
+    error, ms = (
+        peers.error([torch.from_numpy(got)], [torch.from_numpy(wanted)]),
+        report["compute_ms"]["median"],
+    )
     right = error <= allowed and report["precision"]["flops_share"].get("fp16", 0) >= 0.85
     return dict(speedup=peer_ms / ms, peer_ms=peer_ms, ms=ms, error=error, build_s=build_s, right=right)
 
@@ -117,12 +131,18 @@ def main() -> int:
     options = ["--architecture", arguments.architecture] if arguments.architecture else []
 
     SCRATCH.mkdir(exist_ok=True)
-    peers.side_by_side(prepare, [name for name in arguments.names if not (SCRATCH / f"{name}.peer.json").exists()])
+    peers.side_by_side(
+        prepare, [name for name in arguments.names if not (SCRATCH / f"{name}.peer.json").exists()]
+    )
     rows = {}
     for name in arguments.names:
-        rows[name] = command.attempt(arguments.truexec, "cuda", functools.partial(measure, name=name, options=options))
+        rows[name] = command.attempt(
+            arguments.truexec, "cuda", functools.partial(measure, name=name, options=options)
+        )
         command.show(name, rows[name])
-        arguments.json.write_text(json.dumps({"device": torch.cuda.get_device_name(), "results": rows}, indent=1))
+        arguments.json.write_text(
+            json.dumps({"device": torch.cuda.get_device_name(), "results": rows}, indent=1)
+        )
     return int(not command.summarize(rows.values()))
 
 

@@ -8,7 +8,13 @@ use truexec_tests::Case;
 
 /// One of each kind of kernel.
 const EVERYWHERE: [&str; 3] = ["conv/strided/fp16", "conv/requantized/int8", "attention/padded/fp16"];
-const FROM_ADA: [&str; 3] = ["matmul/epilogue/fp8", "matmul/ragged/tf32", "attention/causal/bf16"];
+const FROM_ADA: [&str; 5] = [
+    "matmul/epilogue/fp8",
+    "matmul/ragged/tf32",
+    "attention/causal/bf16",
+    "attention/plain/tf32",
+    "recurrent/lstm/fp16",
+];
 const OF_ROWS: [&str; 3] = ["scan/long_rows/fp32", "sort/top_of_long_rows/fp32", "scatter/many_updates/fp32"];
 /// Of the other cases, Hopper gets one in this many. `TRUEXEC_TEST_ALL_KERNELS` asks for all.
 const SAMPLED: usize = 17;

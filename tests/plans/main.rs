@@ -124,6 +124,33 @@ fn folded_norms() -> Result<()> {
     Ok(())
 }
 
+/// The kernels of cases that every back end also runs. Each is there for a rewrite, which must still apply.
+#[test]
+fn respelled_gemms_and_recurrences() -> Result<()> {
+    let names = [
+        "layout/doubled_then_convolved",
+        "layout/cropped_rows",
+        "layout/geglu",
+        "layout/long_k",
+        "layout/group_norm_nhwc",
+        "layout/rotated_halves",
+        "conv/groups_of_4",
+        "attention/grouped",
+        "attention/sliding_window",
+        "recurrent/lstm",
+        "sort/top_of_long_rows",
+    ];
+    let mut text = String::new();
+    for name in names {
+        let case =
+            truexec_tests::case(&format!("{name}/fp16")).or(truexec_tests::case(&format!("{name}/fp32")))?;
+        let plan = case.plan(&case.graph()?.0)?;
+        text += &format!("{name}: {}\n", plan.kernels.iter().map(|kernel| &kernel.work).join("; "));
+    }
+    expect![[r#""#]].assert_eq(&text);
+    Ok(())
+}
+
 #[test]
 fn concatenation() -> Result<()> {
     let plan = plan(&[1, 32, 10, 10], |sketch, x| {

@@ -70,16 +70,16 @@ fn attention_that_fuses_has_none() -> Result<()> {
 fn attention_that_no_kernel_takes() -> Result<()> {
     check(
         Precision::Fp16,
-        |sketch| attention(sketch, 20, plain),
+        |sketch| attention(sketch, 520, plain),
         expect![[r#"
-            attention is not fused at `pv`: its head dimension is 20, not a multiple of 8 up to 256
+            attention is not fused at `pv`: its head dimension is 520, and the limit is 512
         "#]],
     )?;
     check(
-        Precision::Tf32,
+        Precision::Fp32,
         |sketch| attention(sketch, 32, plain),
         expect![[r#"
-            attention is not fused at `pv`: its matmuls run in tf32 and tf32, not both in fp16 or both in bf16
+            attention is not fused at `pv`: its matmuls run in fp32 and fp32, not both on fp16, bf16 or tf32 tensor cores
         "#]],
     )?;
     check(
