@@ -1,10 +1,11 @@
-"""Hunts for cliffs: runs every family of operators at small, odd and large sizes, and lists the slowest for their work.
+"""Runs every family of operators at small, odd and large sizes, and lists those far from their roofline.
 
     python roofline.py TRUEXEC [--precision P] [--architecture SM] [--below SHARE] [--json FILE] [FAMILY ...]
 
-An operator's least time is that of moving its inputs and outputs once, or of its FLOPs, at the rates measured on
-this GPU, and no less than a launch. Its share is that over the time of all of its kernels. The operators of a family
-are built as one model, and timed by `bench --profile`. Outputs are not checked here; the test suites do that.
+An operator's least time is that of moving its inputs and outputs once, or of its FLOPs, at the rates
+measured on this GPU, and no less than a launch. Its share is that over the time of all of its kernels. The
+operators of a family are built as one model, and timed by `bench --profile`. Outputs are not checked here;
+the test suites do that.
 """
 
 from __future__ import annotations
@@ -181,9 +182,8 @@ def graph_of(name: str, case: Case) -> onnx.GraphProto:
             )
     results = [f"{name} result {k}" for k in range(case.outputs)]
     call = helper.make_node(case.operator, names, results, name, **case.attributes)
-    return helper.make_graph(
-        [call], name, inputs, map(helper.make_empty_tensor_value_info, results), constants
-    )
+    outputs = [helper.make_empty_tensor_value_info(result) for result in results]
+    return helper.make_graph([call], name, inputs, outputs, constants)
 
 
 def measure(truexec: command.Command, cases: dict[str, Case], options: list[str]) -> command.Row:
@@ -232,7 +232,8 @@ def main() -> int:
     options = ["--precision", arguments.precision]
     options += ["--architecture", arguments.architecture] if arguments.architecture else []
 
-    rows, all_ran = {}, True
+    rows: dict[str, command.Row] = {}
+    all_ran = True
     for family in arguments.families:
         cases = {
             f"{name}, {key}": case

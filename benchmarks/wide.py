@@ -3,8 +3,8 @@
     python wide.py TRUEXEC [--json FILE] [--architecture SM] [NAME ...]
 
 The peer is the faster of eager and compiled PyTorch in FP16, each replayed as one CUDA graph, with
-channels-last inputs for free. Exports and the peer's figures stay in a scratch folder, so a long table can take
-several runs on one machine.
+channels-last inputs for free. Exports and the peer's figures stay in a scratch folder, so a long table can
+take several runs on one machine.
 
 A time counts only if the output is as near to PyTorch's FP32 result as 0.005 or twice the error of
 PyTorch's own FP16, and 85% of the arithmetic ran in FP16. Every build starts from an empty cache.
