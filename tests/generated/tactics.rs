@@ -12,10 +12,7 @@ const FEW_SMS: usize = 3;
 pub fn trials() -> Vec<Trial> {
     let expectations = [
         (Machine::new(80, 108), &["mma", "flash mma", "row reduce"][..]),
-        (
-            Machine::new(90, 132),
-            &["split-K", "multicast", "CTAs/SM", "halo", "split-KV", "polynomial exp", "cluster 8"],
-        ),
+        (Machine::new(90, 132), &["split-K", "multicast", "CTAs/SM", "halo", "split-KV", "cluster 8"]),
         (Machine::new(90, FEW_SMS), &["ping-pong", "ping-pong, multicast", "simt"]),
     ];
     let trial = |(machine, features): (Machine, &'static [&str])| {

@@ -49,6 +49,7 @@ const ATTENTIONS: &[(&str, Attention)] = &[
     ("grouped", Attention { samples: 2, heads: 4, kv_group: 2, ..square(70, 32, causal) }),
     ("one_query", Attention { samples: 2, heads: 4, q_len: 1, ..square(300, 64, Sketch::padding_mask) }),
     ("few_queries", Attention { heads: 1, q_len: 19, ..square(1100, 128, unmasked) }),
+    ("long_padded_cache", Attention { samples: 2, q_len: 2, ..square(900, 16, Sketch::padding_mask) }),
     ("one_tile_and_a_row", Attention { heads: 1, kv_len: 65, ..square(129, 80, unmasked) }),
     ("heads_of_8", Attention { heads: 4, ..square(20, 8, unmasked) }),
     ("heads_of_128", Attention { q_len: 140, ..square(290, 128, causal) }),

@@ -48,6 +48,14 @@ const GRAPHS: &[(&str, Draw)] = &[
         let gate = sketch.gelu(gate)?;
         sketch.map(ScalarOp::Mul, &[value, gate])
     }),
+    ("depthwise_to_nchw", |sketch| {
+        let x = sketch.floats(&[1, 72, 44, 44]);
+        sketch.conv_norm(x, 72, 3, 1, 72)
+    }),
+    ("tiny_matmuls", |sketch| {
+        let (a, b) = (sketch.floats(&[1100, 4, 4]), sketch.floats(&[1100, 4, 3]));
+        sketch.matmul(a, b)
+    }),
     ("long_k", |sketch| {
         let x = sketch.floats(&[3, 20_011]);
         sketch.linear(x, 10)

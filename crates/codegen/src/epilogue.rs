@@ -44,7 +44,19 @@ pub fn define(
     accumulator: DType,
     per_column: &[Register],
 ) {
-    let access = Access { program, domain, width: vector_width(domain.columns, VEC) };
+    define_up_to(VEC, source, program, domain, accumulator, per_column);
+}
+
+/// The same, for a template whose threads have vectors of only `width` columns.
+pub fn define_up_to(
+    width: usize,
+    source: &mut Source,
+    program: &Program,
+    domain: Domain,
+    accumulator: DType,
+    per_column: &[Register],
+) {
+    let access = Access { program, domain, width: vector_width(domain.columns, width) };
     source.parameters.ints([("rows", domain.rows), ("columns", domain.columns)]);
     source.alias("Accumulator", held_type(accumulator));
     source.constants([("ACCESS", access.width), ("PER_COLUMN", per_column.len())]);

@@ -9,13 +9,15 @@ use crate::operand::{Operand, with_scratch};
 use anyhow::Result;
 use bytemuck::{cast_slice, cast_slice_mut};
 use rayon::prelude::*;
-use truexec_plan::{Attention, Heads};
+use truexec_plan::{Attention, Heads, KvParts, Problem};
 use truexec_tensor::DType;
 
 pub fn run(attention: &Attention, score: &Routine, epilogue: &Routine, memory: &Memory) -> Result<()> {
-    let &Attention { precision, batches, heads, q_len, kv_len, qk_dim, v_dim, q, k, v, .. } = attention;
+    let &Attention { precision, batches, heads, q_len, qk_dim, v_dim, q, k, v, .. } = attention;
     let height = even_share(q_len, TILE_ROWS, ROW_UNIT);
-    (0..batches).into_par_iter().try_for_each(|batch| {
+    (0..attention.domain().batches).into_par_iter().try_for_each(|result_batch| {
+        let own_keys = nth_run(attention.kv_len, attention.part_length(), result_batch / batches);
+        let (batch, kv_len) = (result_batch % batches, own_keys.len());
         let read =
             |Heads { matrix, head_stride }, group: usize, first_row: usize, width, target: &mut [f32]| {
                 let head =
@@ -24,8 +26,8 @@ pub fn run(attention: &Attention, score: &Routine, epilogue: &Routine, memory: &
                 operand.read_rows(head + first_row * matrix.row_stride, matrix.row_stride, width, target);
             };
         let (keys, values) = with_scratch([kv_len * qk_dim, kv_len * v_dim, 0], |[left, right, _]| {
-            read(k, attention.kv_group, 0, qk_dim, left);
-            read(v, attention.kv_group, 0, v_dim, right);
+            read(k, attention.kv_group, own_keys.start, qk_dim, left);
+            read(v, attention.kv_group, own_keys.start, v_dim, right);
             let keys = Packed::new(left, [qk_dim, kv_len], [1, qk_dim])?;
             Ok((keys, Packed::new(right, [kv_len, v_dim], [v_dim, 1])?))
         })?;
@@ -36,16 +38,24 @@ pub fn run(attention: &Attention, score: &Routine, epilogue: &Routine, memory: &
                 |[left, scores, accumulators]| {
                     read(q, 1, rows.start, qk_dim, left);
                     keys.multiply(left, qk_dim, scores);
-                    let tile = Tile { batch, rows, columns: 0..kv_len };
+                    let tile = Tile { batch, rows, columns: own_keys.clone() };
                     score.run_on_accumulators(&tile, cast_slice_mut(scores), memory)?;
-                    let row_sums = exponentiate(scores, kv_len, precision.operand_type());
+                    let softmaxes = exponentiate(scores, kv_len, precision.operand_type());
+                    if let Some(KvParts { log_means, .. }) = attention.kv_parts {
+                        for (row, Softmax { max, sum }) in tile.rows.clone().zip(&softmaxes) {
+                            let log_mean = max + (sum / kv_len as f32).ln();
+                            memory[&log_means].set(result_batch * q_len + row, log_mean.to_ne_bytes());
+                        }
+                    }
                     values.multiply(scores, kv_len, accumulators);
-                    for (row, row_sum) in accumulators.chunks_exact_mut(v_dim).zip(row_sums) {
-                        let is_masked = attention.zero_if_masked && row_sum.is_nan();
+                    for (row, Softmax { sum: row_sum, .. }) in
+                        accumulators.chunks_exact_mut(v_dim).zip(softmaxes)
+                    {
+                        let is_masked = attention.zero_if_masked && (row_sum == 0.0 || row_sum.is_nan());
                         row.iter_mut().for_each(|sum| *sum = if is_masked { 0.0 } else { *sum / row_sum });
                     }
                     epilogue.run_on_accumulators(
-                        &Tile { columns: 0..v_dim, ..tile },
+                        &Tile { batch: result_batch, columns: 0..v_dim, ..tile },
                         cast_slice_mut(accumulators),
                         memory,
                     )
@@ -55,17 +65,24 @@ pub fn run(attention: &Attention, score: &Routine, epilogue: &Routine, memory: &
     })
 }
 
-/// Turns scores into weights of one at most, rounded to `dtype`, and returns each row's sum.
-fn exponentiate(scores: &mut [f32], kv_len: usize, dtype: DType) -> Vec<f32> {
+/// A row's statistics.
+struct Softmax {
+    max: f32,
+    sum: f32,
+}
+
+/// Turns scores into weights of one at most, rounded to `dtype`.
+fn exponentiate(scores: &mut [f32], kv_len: usize, dtype: DType) -> Vec<Softmax> {
     let mut rounded = vec![0f32; kv_len];
     let rounded = &mut cast_slice_mut(&mut rounded)[..kv_len * dtype.size()];
     let exponentiate_row = |row: &mut [f32]| {
         let max = reduce_run(row, |x, y| if x > y { x } else { y });
-        row.iter_mut().for_each(|score| *score = exp(*score - max));
-        let row_sum = reduce_run(row, |x, y| x + y);
+        let shift = if max == f32::NEG_INFINITY { 0.0 } else { max };
+        row.iter_mut().for_each(|score| *score = exp(*score - shift));
+        let sum = reduce_run(row, |x, y| x + y);
         convert(DType::F32, cast_slice(row), dtype, rounded);
         convert(dtype, rounded, DType::F32, cast_slice_mut(row));
-        row_sum
+        Softmax { max, sum }
     };
     scores.chunks_exact_mut(kv_len).map(exponentiate_row).collect()
 }

@@ -3,6 +3,7 @@
 use crate::layout::{Arrangement, Layout};
 use crate::limits::{check_concatenations, check_extents};
 use crate::lower::Lowering;
+use crate::merge::merge_small;
 use crate::operands::Operands;
 use crate::precision::Precisions;
 use crate::rewrite::{Rewritten, rewrite};
@@ -37,12 +38,14 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<Plan> {
         let scheduled = schedule.kernels.iter().filter(|(id, _)| id.is_runtime == is_runtime);
         scheduled.map(|(&id, roots)| lowering.kernel(id, roots)).collect_vec()
     });
-    let mut read = HashSet::new();
+    // The first time leaves less to merge, and the second drops what is then handed on in registers.
+    drop_unread(&mut kernels, &mut HashSet::new(), &layout);
+    let (mut kernels, mut read) = (merge_small(kernels, &layout.buffers), HashSet::new());
     drop_unread(&mut kernels, &mut read, &layout);
     drop_unread(&mut setup, &mut read, &layout);
     kernels.iter().try_for_each(check_extents)?;
     let mut buffers = layout.buffers.clone();
-    let kernels = kernels.into_iter().flat_map(|kernel| passes::split(kernel, &mut buffers));
+    let kernels = kernels.into_iter().flat_map(|kernel| passes::split(kernel, options, &mut buffers));
     let kernels = kernels.flat_map(with_few_stores).collect();
     let ports = |named: &[(String, Value)]| {
         let port = |(name, value): &(String, Value)| Port {
@@ -94,6 +97,7 @@ fn drop_unread(kernels: &mut Vec<Kernel>, read: &mut HashSet<BufferId>, layout: 
         if let Some(program) = kernel.work.epilogue_mut() {
             program.retain(|_, instruction| matches!(&instruction.action, Action::Store(buffer, ..) if is_needed(buffer)));
         }
+        kernel.bytes = kernel.work.bytes(&layout.buffers);
         if !kernel.writes().is_empty() {
             read.extend(kernel.reads());
         }

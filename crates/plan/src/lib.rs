@@ -11,6 +11,7 @@
 //! | `layout`, `operands` | where outputs, concatenations and the operands of GEMMs lie |
 //! | `schedule` | which other nodes are stored, and which are computed again where they are read |
 //! | `emit`, `lower` | the programs and the kernels |
+//! | `merge`, `passes`, `split_kv` | which kernels become one, and which become several |
 //! | `arena` | which buffers share memory |
 
 mod arena;
@@ -21,6 +22,7 @@ mod kernel;
 mod layout;
 mod limits;
 mod lower;
+mod merge;
 mod operands;
 mod options;
 mod passes;
@@ -32,12 +34,13 @@ mod rewrite;
 mod rows;
 mod schedule;
 mod sites;
+mod split_kv;
 mod storage;
 
 pub use compile::compile;
 pub use kernel::{
-    Attention, COLUMN_GROUP, Depthwise, Fused, Gemm, Heads, Kernel, Matrix, Order, Problem, Recurrent, Rows,
-    Scan, Scatter, Sort, Window, Work,
+    Attention, COLUMN_GROUP, Depthwise, Fused, Gemm, Heads, Kernel, KvParts, Matrix, Order, Problem,
+    Recurrent, Rows, Scan, Scatter, Sort, Window, Work,
 };
 pub use options::Options;
 pub use plan::{ALIGNMENT, Buffer, BufferId, NearMiss, Place, Plan, Port};

@@ -9,7 +9,7 @@ use crate::{Fused, Kernel, Precision, Program, Work};
 use itertools::Itertools;
 use std::collections::HashMap;
 use std::sync::Arc;
-use truexec_ir::{Op, Value};
+use truexec_ir::{Graph, Op, Value};
 use truexec_tensor::DType;
 
 pub struct Lowering<'a> {
@@ -19,6 +19,13 @@ pub struct Lowering<'a> {
     pub precisions: &'a Precisions<'a>,
     pub problems: &'a HashMap<Value, Work>,
     pub model_flops: &'a HashMap<Arc<str>, u64>,
+}
+
+/// Whether `reduction` is the second half of one that was split.
+fn combines_parts(graph: &Graph, reduction: Value) -> bool {
+    let terms = &graph[graph[reduction].inputs[0]];
+    let source = if let Op::View { .. } = terms.op { &graph[terms.inputs[0]] } else { terms };
+    matches!(source.op, Op::Reduce(_))
 }
 
 impl Lowering<'_> {
@@ -40,9 +47,7 @@ impl Lowering<'_> {
         }
         for root in roots.iter().rev() {
             let register = match &self.schedule.homes[root.value.0] {
-                Some(home) if id.is_runtime && graph[root.value].is_constant => {
-                    emitter.load(home, &root.site.coordinates)
-                }
+                Some(home) if root.is_loaded => emitter.load(home, &root.site.coordinates),
                 _ => emitter.compute(root.value, &root.site),
             };
             root.locations.iter().for_each(|location| emitter.store(register, location, &root.site));
@@ -69,7 +74,9 @@ impl Lowering<'_> {
         let (graph, node) = (self.layout.graph, &self.layout.graph[anchor]);
         match (&node.op, node.origins.first().and_then(|origin| self.model_flops.get(origin))) {
             (Op::Attention { .. }, _) => graph.flops(anchor) + graph.flops(node.inputs[2]),
-            (Op::Conv { .. } | Op::Reduce(_), Some(&flops)) => flops,
+            // Padding and zeros are not the model's work, and what summed taps save is not the kernel's.
+            (Op::Conv { .. }, Some(&flops)) => flops.min(graph.flops(anchor)),
+            (Op::Reduce(_), Some(&flops)) if !combines_parts(graph, anchor) => flops,
             _ => graph.flops(anchor),
         }
     }

@@ -194,6 +194,7 @@ impl Operands<'_, '_> {
             unmasked_score,
             key_ranges,
             zero_if_masked,
+            kv_parts: None,
             epilogue,
         }
     }

@@ -1,7 +1,7 @@
 //! Splits long scans, sorts and scatters into several launches, since the CTAs of one cannot wait for each other.
 
 use crate::{Action, Buffer, BufferId, COLUMN, Fused, Kernel, Order, Place, Program, ROW, Rows};
-use crate::{Scan, Scatter, Sort, Work, register_type};
+use crate::{Options, Scan, Scatter, Sort, Work, register_type, split_kv};
 use truexec_ir::Index;
 use truexec_tensor::DType;
 
@@ -9,17 +9,26 @@ use truexec_tensor::DType;
 const MIN_CTAS: usize = 256;
 
 /// The kernels that do the work of `kernel`. What they pass on is added to `buffers`.
-pub fn split(kernel: Kernel, buffers: &mut Vec<Buffer>) -> Vec<Kernel> {
-    let passes = match kernel.work {
-        Work::Scan(scan) => scan_passes(scan, buffers),
-        Work::Sort(sort) => sort_passes(sort, buffers),
-        Work::Scatter(scatter) => scatter_passes(scatter, buffers),
-        _ => return vec![kernel],
+pub fn split(kernel: Kernel, options: &Options, buffers: &mut Vec<Buffer>) -> Vec<Kernel> {
+    let passes = match &kernel.work {
+        Work::Scan(scan) => Some(scan_passes(*scan, buffers)),
+        Work::Sort(sort) => Some(sort_passes(*sort, buffers)),
+        Work::Scatter(scatter) => Some(scatter_passes(*scatter, buffers)),
+        Work::Attention(attention) => split_kv::passes(attention, options, buffers),
+        _ => None,
     };
-    passes.into_iter().map(|work| Kernel { bytes: work.bytes(buffers), work, ..kernel.clone() }).collect()
+    let Some(passes) = passes else { return vec![kernel] };
+    let pass = |work: Work| {
+        let (bytes, origins) = (work.bytes(buffers), kernel.origins.clone());
+        match work.problem().precision() {
+            Some(_) => Kernel { bytes, work, ..kernel.clone() },
+            None => Kernel { bytes, work, origins, flops: 0, precision: None, fallback: None },
+        }
+    };
+    passes.into_iter().map(pass).collect()
 }
 
-fn scratch(buffers: &mut Vec<Buffer>, dtype: DType, elements: usize) -> BufferId {
+pub fn scratch(buffers: &mut Vec<Buffer>, dtype: DType, elements: usize) -> BufferId {
     buffers.push(Buffer { dtype, elements, place: Place::Arena(0) });
     BufferId(buffers.len() - 1)
 }

@@ -56,7 +56,8 @@ impl<'a> Precisions<'a> {
             _ if self.is_kept_exact(value) => {
                 format!("it works on positions or coordinates, which {} would round", requested.name())
             }
-            (op, _) if matches!(op, Op::Reduce(_)) || graph.is_depthwise(value) => {
+            (Op::Reduce(_), _) => "it is too narrow for tensor cores, and is bound by memory".into(),
+            _ if graph.is_depthwise(value) => {
                 "a depthwise convolution is bound by memory and does not use tensor cores".into()
             }
             (Op::Attention { .. }, _) => "attention runs on 16-bit tensor cores".into(),

@@ -37,6 +37,8 @@ pub struct Root {
     pub value: Value,
     pub site: Site,
     pub locations: Vec<Location>,
+    /// Whether the kernel copies it from its home.
+    pub is_loaded: bool,
 }
 
 pub struct Schedule {
@@ -108,12 +110,19 @@ fn inlining_costs(graph: &Graph, sites: &Sites) -> Vec<usize> {
             node.inputs.iter().unique().filter(|&&input| graph[input].is_constant == node.is_constant);
         let inherited: usize = inlined.map(|input| costs[input.0]).filter(|&cost| cost <= MAX_INLINED).sum();
         costs.push(match node.op {
+            Op::View { fill: None, .. } if is_worth_storing_before(graph, node, inherited) => 0,
             Op::View { fill: None, .. } => inherited,
             Op::Map(_) | Op::View { .. } | Op::Gather { .. } if sites.get(value).is_none() => inherited + 1,
             _ => 0,
         });
     }
     costs
+}
+
+/// Whether a view repeats its source so often that the source, which takes `cost`, is sure to be stored.
+fn is_worth_storing_before(graph: &Graph, view: &Node, cost: usize) -> bool {
+    let source = graph[view.inputs[0]].elements();
+    view.elements().saturating_sub(source).saturating_mul(cost) > source * STORE_COST + LAUNCH_COST
 }
 
 impl Scheduler<'_, '_> {
@@ -128,7 +137,9 @@ impl Scheduler<'_, '_> {
             && !matches!(node.op, Op::Concat(_))
             && self.layout.stores[value.0].iter().any(is_copied);
         let is_read = self.is_table[value.0] || is_copied || !outside.is_empty();
-        self.schedule.homes[value.0] = if is_read { self.home(value, &outside, is_copied) } else { None };
+        let relay = self.relay(value);
+        self.schedule.homes[value.0] =
+            relay.or_else(|| is_read.then(|| self.home(value, &outside, is_copied))?);
         self.choose_rounding(value);
         if self.schedule.homes[value.0].is_none() {
             computed.extend(outside);
@@ -184,14 +195,13 @@ impl Scheduler<'_, '_> {
                 KernelId { is_runtime: !node.is_constant, after: Some(value), is_copy: false, anchor: value };
             self.schedule.kernels.insert(id, Vec::new());
         }
-        for is_runtime in [false, true] {
-            let locations = layout.stores[value.0]
-                .iter()
-                .filter(|&at| at_runtime(at) == is_runtime)
-                .cloned()
-                .collect_vec();
+        for (is_runtime, is_relayed) in [(false, false), (true, false), (true, true)] {
+            let is_due =
+                |at: &&Location| at_runtime(at) == is_runtime && self.is_scattered(value, at) == is_relayed;
+            let locations = layout.stores[value.0].iter().filter(is_due).cloned().collect_vec();
             let Some(first) = locations.first() else { continue };
-            let own = self.sites.get(value).filter(|_| !is_given && is_runtime != node.is_constant);
+            let own =
+                self.sites.get(value).filter(|_| !is_given && !is_relayed && is_runtime != node.is_constant);
             let site = own.cloned().unwrap_or_else(|| {
                 let stride = |axis: &usize| Reverse(first.address.stride(*axis));
                 let order = (0..node.shape.len()).sorted_by_key(stride).collect_vec();
@@ -201,14 +211,41 @@ impl Scheduler<'_, '_> {
             });
             let after = self.sites.latest[value.0].filter(|_| is_runtime != node.is_constant);
             let id = KernelId { is_runtime, after, is_copy: own.is_none(), anchor: site.anchor };
-            demands.push(Demand { site: site.clone(), points: node.elements(), at_runtime: is_runtime });
-            self.schedule.kernels.entry(id).or_default().push(Root { value, site, locations });
+            // A relayed node, and a constant that an inference copies, are loaded from their home.
+            let is_loaded =
+                is_relayed || is_runtime && node.is_constant && self.schedule.homes[value.0].is_some();
+            if !is_loaded {
+                demands.push(Demand { site: site.clone(), points: node.elements(), at_runtime: is_runtime });
+            }
+            self.schedule.kernels.entry(id).or_default().push(Root { value, site, locations, is_loaded });
         }
-        // A constant that an inference copies is loaded from its home, not computed.
-        demands.retain(|demand| {
-            !demand.at_runtime || !node.is_constant || self.schedule.homes[value.0].is_none()
-        });
         demands
+    }
+
+    /// Whether a depthwise convolution, whose neighbouring threads have neighbouring channels, would write `value`
+    /// to `location` an element for each sector.
+    fn is_scattered(&self, value: Value, location: &Location) -> bool {
+        const MIN_ELEMENTS: usize = 1 << 17;
+        let (node, site) = (&self.graph[value], self.sites.get(value));
+        let is_large =
+            !node.is_constant && !matches!(node.op, Op::Concat(_)) && node.elements() >= MIN_ELEMENTS;
+        let has_channels = |site: &Site| {
+            site.coordinates.iter().any(|at| *at == Index::var(COLUMN, self.graph[site.anchor].shape[1]))
+        };
+        site.filter(|site| is_large && self.graph.is_depthwise(site.anchor) && has_channels(site))
+            .is_some_and(|site| {
+                location.address.at(&site.coordinates).stride(COLUMN).is_some_and(|stride| stride > 8)
+            })
+    }
+
+    /// A home from which a transpose takes `value` to its scattered locations, if it has any.
+    fn relay(&mut self, value: Value) -> Option<Location> {
+        let scattered = self.layout.stores[value.0].iter().filter(|at| self.is_scattered(value, at));
+        let widest = scattered.map(|at| self.layout.buffer(at).dtype).max_by_key(|dtype| dtype.size())?;
+        let channels =
+            self.sites.get(value)?.coordinates.iter().position(|at| at.stride(COLUMN) == Some(1))?;
+        let dtype = std::cmp::max_by_key(widest, self.storage.types[value.0], |dtype| dtype.size());
+        Some(self.layout.allocate(value, dtype, Arrangement::Dense(channels)))
     }
 
     fn home(&mut self, value: Value, demands: &[Demand], is_copied: bool) -> Option<Location> {
@@ -267,6 +304,10 @@ impl Scheduler<'_, '_> {
         let is_in_scores =
             |demand: &Demand| !demand.at_runtime || self.sites.scores.contains(&demand.site.anchor);
         if self.is_generated_mask(value, MAX_MASK_STEPS) && demands.iter().all(is_in_scores) {
+            return true;
+        }
+        // Loading an input converts it for free.
+        if node.op == Op::Map(ScalarOp::Cast) && node.dtype == DType::F32 && self.is_input(node.inputs[0]) {
             return true;
         }
         if !matches!(node.op, Op::Map(_) | Op::Gather { .. })
@@ -358,6 +399,10 @@ impl Scheduler<'_, '_> {
                 || self.follows(input, anchor, steps - 1, is_step, is_at_hand)
         };
         steps > 0 && self.is_in_kernel(value, anchor) && is_step(node) && node.inputs.iter().all(is_reached)
+    }
+
+    fn is_input(&self, value: Value) -> bool {
+        matches!(self.graph[value].op, Op::Input(_))
     }
 
     fn is_in_kernel(&self, value: Value, anchor: Value) -> bool {

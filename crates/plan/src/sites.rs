@@ -8,7 +8,7 @@ use crate::crops::{self, Guard};
 use crate::{COLUMN, Domain, ROW};
 use itertools::Itertools;
 use std::collections::{HashMap, HashSet};
-use truexec_ir::{Graph, Index, Op, Value};
+use truexec_ir::{Atom, Graph, Index, Op, Value};
 
 /// Bounds the length of a program, and with it the compiler's time and stack.
 const MAX_MEMBERS: usize = 160;
@@ -279,6 +279,11 @@ impl Sites {
                 let axis =
                     contiguous.iter().chain(coordinates.get(self.innermost[source.0])).find_map(unit_axis);
                 let axis = axis.filter(|&axis| axis < last || contiguous.is_some());
+                // Where phases are interleaved, the channel is left with a remainder of each other axis.
+                let is_interleaved = |index: &Index| {
+                    index.terms().iter().any(|(atom, factor)| *factor > 1 && matches!(atom, Atom::Mod(..)))
+                };
+                let contiguous = contiguous.filter(|index| axis.is_none() || !is_interleaved(index));
                 Some(Wish { axis, contiguous: contiguous.or(axis.and_then(|axis| along(axis).contiguous)) })
             }
             _ => None,

@@ -5,7 +5,7 @@ use crate::source::Source;
 use crate::{Grid, Launch, Machine};
 use itertools::Itertools;
 use std::fmt;
-use truexec_plan::Attention;
+use truexec_plan::{Attention, Problem};
 
 /// One variant of the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,7 +35,7 @@ pub fn configs(machine: Machine, attention: &Attention) -> Vec<Config> {
             && tile.suits(attention)
     };
     let leaves_sms_idle =
-        |tile: &Tile| tile.q > 64 && attention.batches * tile.per_head(attention) < machine.sm_count;
+        |tile: &Tile| tile.q > 64 && attention.domain().batches * tile.per_head(attention) < machine.sm_count;
     let fitting = tiles.into_iter().filter(fits).sorted_by_key(leaves_sms_idle).collect_vec();
     // The widest heads need this one where shared memory is small.
     let smallest = Some(Tile { q: 16, kv: 16, v }).filter(|tile| fitting.is_empty() && fits(tile));
@@ -51,9 +51,9 @@ fn shared_bytes(tile: Tile, attention: &Attention) -> usize {
 
 pub fn launch(mut source: Source, attention: &Attention, Config(tile): Config) -> Launch {
     describe_operands(&mut source, attention);
-    tile.define_softmax(&mut source, attention, true, false);
+    tile.define_softmax(&mut source, attention, true);
     source.include_mma_sync(attention.precision);
     source.append(include_str!("../cuda/attention_mma.cu"));
-    let grid = Grid::new(attention.batches * tile.per_head(attention), 2 * tile.q);
+    let grid = Grid::new(attention.domain().batches * tile.per_head(attention), 2 * tile.q);
     source.finish(Grid { shared_bytes: shared_bytes(tile, attention), ..grid })
 }

@@ -7,12 +7,12 @@ use crate::scalar::storage_type;
 use crate::source::Source;
 use crate::{Field, Generator, Grid, Launch, Machine, Tactic, epilogue};
 use truexec_ir::ScalarOp;
-use truexec_plan::{Action, Attention, Heads, Problem, Program, ROW, Register};
+use truexec_plan::{Action, Attention, Heads, KvParts, Problem, Program, ROW, Register};
 use truexec_tensor::DType;
 
 pub fn tactics(machine: Machine, attention: &Attention) -> Vec<Tactic> {
     // `wgmma` transposes only 16-bit operands, and V needs that.
-    if machine.has_wgmma() && attention.precision.operand_type().size() == 2 {
+    if machine.has_wgmma() && attention.precision.operand_type().size() == 2 && attention.kv_parts.is_none() {
         wgmma::configs(machine, attention).into_iter().map(Tactic::AttentionWgmma).collect()
     } else {
         mma::configs(machine, attention).into_iter().map(Tactic::AttentionMma).collect()
@@ -28,6 +28,11 @@ pub fn launch(generator: &Generator, attention: &Attention, tactic: Tactic) -> L
         ("kv_group", kv_group),
         ("kv_len", kv_len),
     ]);
+    source.append(format!("#define HAS_KV_PARTS {}", u8::from(attention.kv_parts.is_some())));
+    if let Some(KvParts { length, log_means }) = attention.kv_parts {
+        source.parameters.ints([("part_length", length)]);
+        source.parameters.add("log_means", source.parameters.pointer(log_means, 0, true));
+    }
     source.alias("Operand", storage_type(attention.precision.operand_type()));
     source.constants([("QK_DIM", attention.qk_dim)]);
     source.flag("ZERO_IF_MASKED", attention.zero_if_masked);
@@ -45,7 +50,7 @@ fn plain(mut source: Source, attention: &Attention) -> Launch {
     describe_operands(&mut source, attention);
     source.constants([("THREADS", THREADS)]);
     source.append(include_str!("../cuda/attention_plain.cu"));
-    let vectors = attention.batches * attention.q_len * attention.v_dim.div_ceil(epilogue::VEC);
+    let vectors = attention.domain().batches * attention.q_len * attention.v_dim.div_ceil(epilogue::VEC);
     source.finish(Grid::new(vectors.div_ceil(THREADS), THREADS))
 }
 
@@ -95,13 +100,7 @@ impl Tile {
     }
 
     /// Defines what `attention_scores.cu` and `online_softmax.cu` ask for, and includes them.
-    fn define_softmax(
-        self,
-        source: &mut Source,
-        attention: &Attention,
-        preloads: bool,
-        polynomial_exp: bool,
-    ) {
+    fn define_softmax(self, source: &mut Source, attention: &Attention, preloads: bool) {
         let (domain, has_ranges) = (attention.score_domain(), attention.has_key_ranges());
         source.parameters.ints([("tiles_per_head", self.per_head(attention))]);
         source.constants([("TILE_Q", self.q), ("TILE_KV", self.kv), ("TILE_V", self.v)]);
@@ -118,7 +117,6 @@ impl Tile {
         source.parameters.add("scale", Field::Float(scale.unwrap_or(1.0)));
         source.flag("ONLY_SCALES", scale.is_some());
         source.flag("PRELOADS", preloads && !has_ranges);
-        source.flag("POLYNOMIAL_EXP", polynomial_exp);
         source.append(include_str!("../cuda/attention_scores.cu"));
         source.append(include_str!("../cuda/online_softmax.cu"));
     }

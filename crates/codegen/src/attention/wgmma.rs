@@ -19,7 +19,6 @@ const SECTION_BYTES: usize = 20 << 20;
 pub struct Config {
     tile: Tile,
     is_pipelined: bool,
-    polynomial_exp: bool,
     split_kv: usize,
 }
 
@@ -28,7 +27,6 @@ impl fmt::Display for Config {
         write!(formatter, "flash wgmma {}x{}", self.tile.q, self.tile.kv)?;
         let features = [
             (self.is_pipelined, if self.consumers() > 1 { "ping-pong" } else { "pipelined" }.to_owned()),
-            (self.polynomial_exp, "polynomial exp".to_owned()),
             (self.split_kv > 1, format!("split-KV {}", self.split_kv)),
         ];
         crate::tactic::write_features(formatter, &features)
@@ -118,7 +116,7 @@ impl Config {
         let (resident, qk_dim) = (occupancy.min(tiles), attention.qk_dim.next_multiple_of(16));
         // With a narrow N, Q K^T is bound by its reads of shared memory.
         let mma = q * (qk_dim * kv.max(32 + kv / 2) + kv * v) / 2048;
-        let softmax = q * (kv + 16) / if self.polynomial_exp { 17 } else { 16 };
+        let softmax = q * (kv + 16) / 16;
         let load = self.stage_bytes(attention) / 48;
         let overlapping = self.consumers() * resident + usize::from(self.is_pipelined);
         let step = (mma.max(softmax) + mma.min(softmax) / overlapping.pow(2)).max(load);
@@ -140,11 +138,10 @@ pub fn configs(machine: Machine, attention: &Attention) -> Vec<Config> {
     // Besides the usual sizes, those that cover a short sequence, such as a ViT's, with the least padding.
     let snug = [96, 144].map(|max| kv_len.div_ceil(kv_len.div_ceil(max)).next_multiple_of(16));
     let sizes = [128, 96, 80, 64, 32, 176].into_iter().chain(snug).unique();
-    let configs = iproduct!([64, 128, 192], sizes, [false, true], [false, true], [1, 2, 4, 8]);
-    let configs = configs.map(|(q, kv, is_pipelined, polynomial_exp, split_kv)| Config {
+    let configs = iproduct!([64, 128, 192], sizes, [false, true], [1, 2, 3, 4, 6, 8]);
+    let configs = configs.map(|(q, kv, is_pipelined, split_kv)| Config {
         tile: Tile { q, kv, v },
         is_pipelined,
-        polynomial_exp,
         split_kv,
     });
     let is_sensible = |config: &Config| {
@@ -153,22 +150,18 @@ pub fn configs(machine: Machine, attention: &Attention) -> Vec<Config> {
             && !is_pipelined
             && steps >= 2 * split_kv
             && config.ctas(attention) <= 2 * machine.sm_count;
-        let is_bound_by_exp = attention.qk_dim + v_dim <= 192 && steps > 2 && split_kv == 1;
         config.occupancy(machine, attention) > 0
             && tile.suits(attention)
             && (tile.kv > 32 || snug.contains(&tile.kv) || attention.qk_dim > 256)
             && (split_kv == 1 || can_split)
             && (!is_pipelined || steps > 1)
-            && (!config.polynomial_exp || is_bound_by_exp)
     };
     let ranked =
         configs.filter(is_sensible).sorted_by_key(|config| config.estimated_cycles(machine, attention));
     // The estimate is rough, so the best few of each schedule come before the runners-up of any.
     let mut ranks = std::collections::HashMap::<_, usize>::new();
     let mut rank = |config: &Config| {
-        let rank = ranks
-            .entry((config.tile.q, config.is_pipelined, config.polynomial_exp, config.split_kv))
-            .or_default();
+        let rank = ranks.entry((config.tile.q, config.is_pipelined, config.split_kv)).or_default();
         *rank += 1;
         *rank
     };
@@ -230,7 +223,7 @@ pub fn launch(mut source: Source, attention: &Attention, config: Config) -> Laun
     ]);
     source.flag("PIPELINED", config.is_pipelined);
     source.flag("SETMAXNREG", config.uses_setmaxnreg());
-    tile.define_softmax(&mut source, attention, !config.is_pipelined, config.polynomial_exp);
+    tile.define_softmax(&mut source, attention, !config.is_pipelined);
     source.append(include_str!("../cuda/sm90.cu"));
     source.append(wgmma::function("wgmma_qk_first", precision, tile.kv, Form::SharedAOverwriting));
     source.append(wgmma::function("wgmma_qk", precision, tile.kv, Form::SharedA));

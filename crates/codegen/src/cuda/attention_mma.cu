@@ -54,7 +54,8 @@ KERNEL(THREADS, 1) {
   const u32 q = shared_address(smem), stages = q + TILE_Q * K_PITCH;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   // Under a causal mask the last queries have the most keys, so they go first.
-  const int batch = blockIdx.x / p.tiles_per_head, in_head = p.tiles_per_head - 1 - blockIdx.x % p.tiles_per_head;
+  const KvPart part(p, blockIdx.x / p.tiles_per_head);
+  const int batch = part.batch, in_head = p.tiles_per_head - 1 - blockIdx.x % p.tiles_per_head;
   const int first_row = in_head / V_TILES * TILE_Q, first_column = in_head % V_TILES * TILE_V;
   const Head head(p, batch);
   auto load_kv = [&](int tile) {
@@ -68,7 +69,8 @@ KERNEL(THREADS, 1) {
 
   pdl_wait();
   copy_rows<TILE_Q, K_PITCH>(q, head.q + first_row * p.q_row_stride, p.q_row_stride, p.rows - first_row, QK_DIM);
-  const KvRange range = kv_range(p, batch, first_row);
+  KvRange range = kv_range(p, batch, first_row);
+  if (HAS_KV_PARTS) range.first = part.first / TILE_KV, range.end = (part.end + TILE_KV - 1) / TILE_KV;
   load_kv(range.first);
 
   const Scorer scorer = {p, batch, first_row + 16 * warp + lane / 4};
@@ -100,5 +102,10 @@ KERNEL(THREADS, 1) {
     softmax.prepare_pv(s, probabilities, o);
     multiply_pv(o, probabilities, v);
   }
-  softmax.store(p, batch, scorer.row, first_column, o);
+  softmax.store(p, part.result_batch, scorer.row, first_column, o);
+  #pragma unroll
+  for (int lower = 0; lower < 2 * HAS_KV_PARTS; lower++) {
+    const bool is_first = first_column == 0 && lane % 4 == 0;
+    part.store_log_mean(p, scorer.row + 8 * lower, softmax.row_max[lower], softmax.sum(lower), is_first);
+  }
 }

@@ -10,3 +10,24 @@ struct Head {
     v = p.v + sample * p.v_batch_stride + kv_head * p.v_head_stride;
   }
 };
+
+// The keys of one batch of the result. If the planner has split them, each part's results are further batches.
+struct KvPart {
+  int result_batch, batch, first, end;
+
+  INLINE KvPart(const Params& p, int result_batch) : result_batch(result_batch), batch(result_batch % p.batches) {
+#if HAS_KV_PARTS
+    const int length = p.part_length;
+#else
+    const int length = p.kv_len;
+#endif
+    first = minimum<i64>((i64)(result_batch / p.batches) * length, p.kv_len);
+    end = first + imin(length, p.kv_len - first);
+  }
+
+  INLINE void store_log_mean(const Params& p, int row, float row_max, float row_sum, bool is_own) const {
+#if HAS_KV_PARTS
+    store(p.log_means + (i64)result_batch * p.rows + row, {row_max + logf(row_sum / (end - first))}, is_own & (row < p.rows));
+#endif
+  }
+};

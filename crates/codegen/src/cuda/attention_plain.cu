@@ -8,12 +8,13 @@ KERNEL(THREADS, 1) {
   pdl_wait();
   const int vectors = (p.columns + VEC - 1) / VEC;
   const i64 thread = (i64)blockIdx.x * THREADS + threadIdx.x, query = thread / vectors;
-  if (query >= (i64)p.batches * p.rows) return;
-  const int batch = query / p.rows, row = query % p.rows, column = thread % vectors * VEC;
+  const KvPart part(p, query / p.rows);
+  if (part.first >= p.kv_len) return;
+  const int batch = part.batch, row = query % p.rows, column = thread % vectors * VEC;
   const Head head(p, batch);
 
   float row_max = -INFINITE, row_sum = 0, acc[VEC] = {};
-  for (int key = 0; key < p.kv_len; key++) {
+  for (int key = part.first; key < part.end; key++) {
     float s = 0;
     for (int d = 0; d < QK_DIM; d += WIDTH) {
       const auto q = load<WIDTH>(head.q + row * p.q_row_stride + d), k = load<WIDTH>(head.k + key * p.k_row_stride + d);
@@ -33,5 +34,6 @@ KERNEL(THREADS, 1) {
   }
   #pragma unroll
   for (float& value : acc) value = ZERO_IF_MASKED && !(row_sum > 0) ? 0 : value / row_sum;
-  store_vector(p, batch, row, column, acc, load_vector(p, batch, row, column));
+  store_vector(p, part.result_batch, row, column, acc, load_vector(p, part.result_batch, row, column));
+  part.store_log_mean(p, row, row_max, row_sum, column == 0);
 }

@@ -27,21 +27,22 @@ template <int ROWS, int COLUMNS> INLINE Tile tile_of_cta(const Params& p) {
 struct VectorLoads { Loads accesses[VEC / ACCESS]; };
 
 // A point outside the result reads the nearest one inside.
-template <int COLUMN_STRIDE = 1> INLINE VectorLoads load_vector(const Params& p, int batch, int row, int column) {
+template <int COLUMN_STRIDE = 1, int WIDTH = VEC>
+INLINE VectorLoads load_vector(const Params& p, int batch, int row, int column) {
   VectorLoads loads;
   #pragma unroll
-  for (int first = 0; first < VEC; first += ACCESS) {
+  for (int first = 0; first < WIDTH; first += ACCESS) {
     const u32 inside = imin(column + first * COLUMN_STRIDE, p.columns - ACCESS);
     loads.accesses[first / ACCESS] = epilogue_load(p, batch, imin(row, p.rows - 1), inside / ACCESS);
   }
   return loads;
 }
 
-template <int COLUMN_STRIDE = 1>
-INLINE void store_vector(const Params& p, int batch, int row, int column, const Accumulator (&acc)[VEC],
+template <int COLUMN_STRIDE = 1, int WIDTH>
+INLINE void store_vector(const Params& p, int batch, int row, int column, const Accumulator (&acc)[WIDTH],
                          const VectorLoads& loads, const ColumnValues& per_column = {}) {
   #pragma unroll
-  for (int first = 0; first < VEC; first += ACCESS) {
+  for (int first = 0; first < WIDTH; first += ACCESS) {
     // Predicated and not branched, so that the compiler can interleave the arithmetic of several vectors.
     const bool is_inside = (row < p.rows) & (column + first * COLUMN_STRIDE < p.columns);
     if (GATHERS && !is_inside) continue;

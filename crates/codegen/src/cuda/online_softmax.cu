@@ -1,5 +1,5 @@
 // FlashAttention's online softmax, on the fragments of attention_scores.cu.
-// The host defines TILE_V (the columns of V that a CTA computes), Operand, ZERO_IF_MASKED and POLYNOMIAL_EXP.
+// The host defines TILE_V (the columns of V that a CTA computes), Operand and ZERO_IF_MASKED.
 
 // P, packed as the A operand of P V.
 constexpr int PER_WORD = 4 / sizeof(Operand);
@@ -9,15 +9,6 @@ typedef float Output[TILE_V / 2];
 // A row's max may lag this far behind its greatest score. Weights then reach 148, which any float holds as well as
 // it holds 1, and the output seldom needs rescaling.
 constexpr float MAX_LAG = 5;
-
-// 2^x on the FMA units, off by 1e-4. Small heads are bound by the special-function unit, which this relieves.
-INLINE float polynomial_exp2(float x) {
-  constexpr float ROUNDER = 12582912;  // adding it leaves the nearest integer in the low bits
-  x = maximum(x, -127.f);              // which gives exactly zero
-  const float rounded = x + ROUNDER, fraction = x - (rounded - ROUNDER);
-  const float power = fmaf(fmaf(fmaf(0.05500896f, fraction, 0.24221137f), fraction, 0.69328297f), fraction, 1.f);
-  return __uint_as_float(__float_as_uint(power) + (__float_as_uint(rounded) << 23));
-}
 
 // The state of a thread's two rows. The row sums are partial: a row lies in four threads.
 struct OnlineSoftmax {
@@ -46,8 +37,7 @@ struct OnlineSoftmax {
     }
     #pragma unroll
     for (int i = 0; i < TILE_KV / 2; i++) {
-      const float exponent = fmaf(s[i], scale * LOG2_E, shifts[i / 2 % 2] * -LOG2_E);
-      s[i] = POLYNOMIAL_EXP && i % 4 == 3 ? polynomial_exp2(exponent) : fast_exp2(exponent);
+      s[i] = fast_exp2(fmaf(s[i], scale * LOG2_E, shifts[i / 2 % 2] * -LOG2_E));
       if (i % 2) row_sum[i / 2 % 2] += s[i - 1] + s[i];
     }
   }
@@ -92,21 +82,25 @@ struct OnlineSoftmax {
     for (int i = 0; i < TILE_V / 2; i++) o[i] = o[i] * rescale[i / 2 % 2] + other_o(i) * theirs[i / 2 % 2];
   }
 
+  // The whole sum of a row, in each of its threads.
+  INLINE float sum(int lower) const {
+    const float half = row_sum[lower] + __shfl_xor_sync(~0u, row_sum[lower], 1);
+    return half + __shfl_xor_sync(~0u, half, 2);
+  }
+
   // Normalizes the output, and hands it to the epilogue.
   INLINE void store(const Params& p, int batch, int row, int first_column, const Output& o) const {
     const int quarter = threadIdx.x % 4;
     #pragma unroll
     for (int lower = 0; lower < 2; lower++) {
-      float sum = row_sum[lower] + __shfl_xor_sync(~0u, row_sum[lower], 1);
-      sum += __shfl_xor_sync(~0u, sum, 2);
-      const float inverse = fast_reciprocal(sum);
+      const float total = sum(lower), inverse = fast_reciprocal(total);
       #pragma unroll
       for (int group = 0; group < (TILE_V + 31) / 32; group++) {
         float vector[VEC];
         #pragma unroll
         for (int i = 0; i < VEC; i++) {
           const int at = 16 * group + i / 2 * 4 + 2 * lower + i % 2;
-          vector[i] = at >= TILE_V / 2 || (ZERO_IF_MASKED && !(sum > 0)) ? 0 : o[imin(at, TILE_V / 2 - 1)] * inverse;
+          vector[i] = at >= TILE_V / 2 || (ZERO_IF_MASKED && !(total > 0)) ? 0 : o[imin(at, TILE_V / 2 - 1)] * inverse;
         }
         // V's columns are not permuted as a GEMM's B is, so four lanes transpose their pairs.
         #pragma unroll

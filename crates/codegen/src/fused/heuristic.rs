@@ -5,7 +5,7 @@ use crate::epilogue::vector_width;
 use crate::{Generator, Tactic};
 use itertools::{Itertools, iproduct};
 use truexec_ir::{Atom, Index};
-use truexec_plan::{BufferId, COLUMN, Fused, Program, ROW};
+use truexec_plan::{Action, BufferId, COLUMN, Fused, Program, ROW, Register};
 
 /// The most points that one thread holds at once.
 const MAX_UNROLLED: usize = 96;
@@ -35,7 +35,10 @@ pub fn tactics(generator: &Generator, fused: &Fused) -> Vec<Tactic> {
             periods(program).into_iter().filter(|period| (9..=32).contains(period) && period % 4 == 0);
         // A thread that takes a whole short period, such as a pixel's channels, needs no division within it.
         let widths = widths.min().filter(|period| rows % period == 0).into_iter();
-        widths.chain([vector_width(*rows, widest)]).map(|width| shape.config(Along::Rows, width, 1)).collect()
+        let wide = vector_width(*rows, widest);
+        let narrow =
+            (rows * columns >= MIN_TILED_POINTS && !gains_from_vectors(generator, fused, shape)).then_some(1);
+        widths.chain([wide]).chain(narrow).map(|width| shape.config(Along::Rows, width, 1)).collect()
     } else if *columns >= 8 && are_contiguous(COLUMN) {
         shape.row_reductions()
     } else if are_contiguous(ROW) || *columns <= 256 {
@@ -93,6 +96,27 @@ impl Shape {
     }
 }
 
+/// Whether vectors save a good part of the statements. Where loads are gathered or resampled they do not, and only
+/// spread a warp's loads over more cache lines.
+fn gains_from_vectors(generator: &Generator, fused: &Fused, shape: Shape) -> bool {
+    let cost = |width| {
+        statements_per_row(
+            generator,
+            fused,
+            Config { is_unrolled: true, ..shape.config(Along::Rows, width, 1) },
+        )
+    };
+    let mut subscripts = fused.program.iter().filter_map(|(_, step)| match step.action {
+        Action::Subscript(_, subscript) => Some(subscript),
+        _ => None,
+    });
+    let moves = |register: Register| {
+        fused.program[register].action.index().is_some_and(|at| first_step(at, ROW) != 0)
+    };
+    let gathers_elements = subscripts.any(moves);
+    !gathers_elements && cost(vector_width(shape.rows, shape.widest)) < 0.6 * cost(1)
+}
+
 /// The register tiles that save the most statements, if any saves a good part of them.
 ///
 /// That covers a transpose, whose loads are vectors along the tile's second axis; a broadcast, whose loads are the
@@ -107,6 +131,7 @@ fn register_tiles(generator: &Generator, fused: &Fused, shape: Shape) -> Vec<Con
     {
         return Vec::new();
     }
+    let widest = if columns > 1 || gains_from_vectors(generator, fused, shape) { widest } else { 1 };
     let strides = periods(&fused.program).into_iter().take(MAX_PERIODS);
     let tiled = iproduct!(strides, [8, 4, 2]).filter(|(stride, height)| rows % (stride * height) == 0);
     let tiled = tiled.filter_map(|(stride, height)| {

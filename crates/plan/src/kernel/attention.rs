@@ -1,7 +1,7 @@
 //! Fused attention: two GEMMs around a softmax, whose scores are never stored.
 
 use super::{Matrix, Problem, parts};
-use crate::{Domain, Precision, Program};
+use crate::{BufferId, Domain, Precision, Program};
 use std::fmt;
 
 /// Gives its epilogue `softmax(score(Q K^T)) V` at each batch, query and column of V.
@@ -38,8 +38,20 @@ pub struct Attention {
     pub key_ranges: Program,
     /// Whether a row whose scores are all minus infinity gives zeros, not NaN.
     pub zero_if_masked: bool,
+    /// If the keys are split, the epilogue is given each part's own result, as further batches.
+    pub kv_parts: Option<KvParts>,
     /// Turns the result into stores.
     pub epilogue: Program,
+}
+
+/// How the keys are split for a reduction that follows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct KvParts {
+    /// The keys of each part but the last, a multiple of 64.
+    pub length: usize,
+    /// For each part, batch and query, the log of the mean of the scores' exponentials, in `F32`. The log of their
+    /// sum would lose the number of keys beside a mask as low as the least float.
+    pub log_means: BufferId,
 }
 
 /// The matrices of every head. The one of `batch` starts at
@@ -55,7 +67,7 @@ pub struct Heads {
 
 parts!(Attention {
     operands: [q.matrix.buffer, k.matrix.buffer, v.matrix.buffer],
-    results: [],
+    results: [kv_parts?.log_means],
     programs: [key_ranges, unmasked_score, score, epilogue],
 });
 
@@ -67,7 +79,12 @@ impl Attention {
 
     /// The points that [`Attention::score`] runs at.
     pub fn score_domain(&self) -> Domain {
-        Domain { columns: self.kv_len, ..self.domain() }
+        Domain { batches: self.batches, rows: self.q_len, columns: self.kv_len }
+    }
+
+    /// The keys of one part, or all of them.
+    pub fn part_length(&self) -> usize {
+        self.kv_parts.map_or(self.kv_len, |parts| parts.length)
     }
 }
 
@@ -77,7 +94,8 @@ impl Problem for Attention {
     }
 
     fn domain(&self) -> Domain {
-        Domain { batches: self.batches, rows: self.q_len, columns: self.v_dim }
+        let parts = self.kv_len.div_ceil(self.part_length());
+        Domain { batches: parts * self.batches, rows: self.q_len, columns: self.v_dim }
     }
 
     fn precision(&self) -> Option<Precision> {
@@ -98,6 +116,9 @@ impl fmt::Display for Attention {
         }
         if self.kv_group > 1 {
             write!(formatter, " GQA={}", self.kv_group)?;
+        }
+        if let Some(KvParts { length, .. }) = self.kv_parts {
+            write!(formatter, " in parts of {length}")?;
         }
         if self.has_key_ranges() { formatter.write_str(" masked") } else { Ok(()) }
     }

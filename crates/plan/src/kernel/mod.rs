@@ -10,7 +10,7 @@ mod gemm;
 mod recurrent;
 mod rows;
 
-pub use attention::{Attention, Heads};
+pub use attention::{Attention, Heads, KvParts};
 pub use depthwise::Depthwise;
 pub use fused::Fused;
 pub use gemm::{COLUMN_GROUP, Gemm, Matrix, Window};
@@ -73,17 +73,19 @@ struct Parts<B, P> {
 macro_rules! parts {
     ($kind:ty {
         operands: [$($($operand:ident).+),*],
-        results: [$($($result:ident).+),*],
+        results: [$($optional:ident?.$result:ident)?],
         programs: [$($program:ident),*] $(,)?
     }) => {
         impl $kind {
             pub(super) fn parts(&self) -> super::Parts<$crate::BufferId, &$crate::Program> {
-                let (operands, results) = (vec![$(self.$($operand).+),*], vec![$(self.$($result).+),*]);
+                let operands = vec![$(self.$($operand).+),*];
+                let results = None$(.or(self.$optional.map(|held| held.$result)))?.into_iter().collect();
                 super::Parts { operands, results, programs: vec![$(&self.$program),*] }
             }
 
             pub(super) fn parts_mut(&mut self) -> super::Parts<&mut $crate::BufferId, &mut $crate::Program> {
-                let (operands, results) = (vec![$(&mut self.$($operand).+),*], vec![$(&mut self.$($result).+),*]);
+                let operands = vec![$(&mut self.$($operand).+),*];
+                let results = None$(.or(self.$optional.as_mut().map(|held| &mut held.$result)))?.into_iter().collect();
                 super::Parts { operands, results, programs: vec![$(&mut self.$program),*] }
             }
         }

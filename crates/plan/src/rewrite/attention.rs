@@ -6,7 +6,7 @@ use crate::{Precision, register_type};
 use anyhow::Result;
 use std::collections::BTreeSet;
 use std::ops::Range;
-use truexec_ir::{Graph, Index, Op, ReduceOp, ScalarOp, Value};
+use truexec_ir::{Graph, Index, Node, Op, ReduceOp, ScalarOp, Value};
 use truexec_tensor::DType;
 
 /// Wider heads of 16-bit floats do not fit the kernels' shared memory, and run as two matmuls.
@@ -23,7 +23,7 @@ pub fn fuse(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
     if node.op != Op::MatMul || node.is_constant {
         return Ok(None);
     }
-    let Match { qk, scores, zero_if_masked, inside } = match recognize(pass, value) {
+    let Match { qk, scores, narrow_v, zero_if_masked, inside } = match recognize(pass, value) {
         Ok(found) => found,
         Err(reason) => {
             if follows_a_softmax(old, node.inputs[0]) {
@@ -33,14 +33,22 @@ pub fn fuse(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
         }
     };
     let ranges = key_ranges(pass, scores, &inside)?;
-    let [scores, qk, transposed] = [scores, qk, node.inputs[1]].map(|part| pass.copy(part));
+    let [scores, qk, transposed] =
+        [scores, qk, narrow_v.unwrap_or(node.inputs[1])].map(|part| pass.copy(part));
     pass.stand_for(&inside.into_iter().chain([value]).collect::<Vec<_>>());
     let (builder, weights_shape, rank) = (&mut pass.builder, &old[node.inputs[0]].shape, node.shape.len());
     let scores = builder.reshape(scores?, weights_shape)?;
     let batched = [&node.shape[..rank - 2], &[node.shape[rank - 1], weights_shape[rank - 1]]].concat();
-    let transposed = builder.broadcast(transposed?, &batched)?;
+    let transposed = match (narrow_v, &old[node.inputs[1]]) {
+        (Some(_), Node { op: Op::View { coordinates, .. }, shape, .. }) => {
+            builder.view(transposed?, shape, coordinates.clone())?
+        }
+        _ => transposed?,
+    };
+    let transposed = builder.broadcast(transposed, &batched)?;
     let values = builder.move_axis(transposed, rank - 2, rank - 1)?;
-    builder.attention(scores, values, qk?, ranges, zero_if_masked).map(Some)
+    let result = builder.attention(scores, values, qk?, ranges, zero_if_masked)?;
+    builder.cast(result, node.dtype).map(Some)
 }
 
 struct Match {
@@ -48,6 +56,8 @@ struct Match {
     qk: Value,
     /// The softmax's input.
     scores: Value,
+    /// What V was before the model widened it.
+    narrow_v: Option<Value>,
     zero_if_masked: bool,
     /// The nodes that the attention kernel would never store.
     inside: BTreeSet<Value>,
@@ -75,7 +85,11 @@ fn recognize(pass: &Pass, pv: Value) -> Result<Match, String> {
     if register_type(old[scores].dtype) != DType::F32 {
         return Err(format!("its softmax is in {}", old[scores].dtype));
     }
-    let precisions = [qk, pv].map(|matmul| pass.precisions().gemm(matmul));
+    let own = [qk, pv].map(|matmul| pass.precisions().gemm(matmul));
+    let is_unasked = pass.options.precision.is_none() && pass.options.pin(node).is_none();
+    let narrow_v = before_widening(old, node.inputs[1])
+        .filter(|&narrow| old[narrow].dtype == old[qk].dtype && (is_unasked || own[0] == own[1]));
+    let precisions = if narrow_v.is_some() { [own[0]; 2] } else { own };
     let has_tf32 = pass.options.architecture.is_none_or(|gpu| gpu >= 80);
     let max_head_dim = match precisions {
         [Some(Precision::Fp16), Some(Precision::Fp16)] | [Some(Precision::Bf16), Some(Precision::Bf16)] => {
@@ -99,7 +113,15 @@ fn recognize(pass: &Pass, pv: Value) -> Result<Match, String> {
             return Err(format!("with a head dimension of {head_dim}, two matmuls are faster"));
         }
     }
-    Ok(Match { qk, scores, zero_if_masked, inside: pattern.inside })
+    Ok(Match { qk, scores, narrow_v, zero_if_masked, inside: pattern.inside })
+}
+
+/// The 16-bit floats that `operand` is a cast of, or a view of such a cast. An FP32 mask in a 16-bit model makes
+/// PyTorch's exporter promote all that follows it, though the model itself ran attention in 16 bits.
+fn before_widening(graph: &Graph, operand: Value) -> Option<Value> {
+    let is_view = matches!(graph[operand].op, Op::View { fill: None, .. });
+    let narrow = uncast(graph, if is_view { graph[operand].inputs[0] } else { operand });
+    (graph[narrow].dtype.size() == 2 && graph[operand].dtype == DType::F32).then_some(narrow)
 }
 
 /// Whether a few elementwise steps lead to `value` from the division of a softmax, over whatever axis.

@@ -75,6 +75,24 @@ fn all_sizes(builder: &mut Builder, constant: Value, test: impl Fn(f64) -> bool)
         .is_some_and(|tensor| tensor.scalars().all(|number| test(number.to_f64().abs()))))
 }
 
+/// Gathers from a narrow input and widens what was picked, so that no wide copy of the whole is stored.
+pub fn widen_after_gather(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
+    let (old, node) = (pass.old, &pass.old[value]);
+    let Op::Gather { coordinates, sizes } = &node.op else { return Ok(None) };
+    let table = &old[node.inputs[0]];
+    let is_widened = table.op == Op::Map(ScalarOp::Cast)
+        && matches!(old[table.inputs[0]].op, Op::Input(_))
+        && old[table.inputs[0]].dtype.size() < table.dtype.size();
+    if !is_widened {
+        return Ok(None);
+    }
+    let (narrow, inputs) = (pass.copy(table.inputs[0])?, pass.inputs(value)?);
+    let subscripts: Vec<_> = inputs[1..].iter().copied().zip(sizes.iter().copied()).collect();
+    pass.stand_for(&[node.inputs[0], value]);
+    let picked = pass.builder.gather(narrow, &node.shape, coordinates.clone(), &subscripts)?;
+    pass.builder.cast(picked, node.dtype).map(Some)
+}
+
 /// Applies the only use of a concatenation to its parts, whose own kernels then do the work.
 pub fn map_before_concat(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
     let (old, node) = (pass.old, &pass.old[value]);

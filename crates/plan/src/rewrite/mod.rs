@@ -49,7 +49,9 @@ pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Resul
     graph = run(&graph, &mut siblings::merge)?;
     graph = run(&graph, &mut gated::split_halves)?;
     graph = run(&graph, &mut elementwise::map_before_concat)?;
-    for respell in [upsampled::convolve_phases, unfold::gemm] {
+    graph = run(&graph, &mut elementwise::widen_after_gather)?;
+    graph = run(&graph, &mut attention::fuse)?;
+    for respell in [upsampled::convolve_phases, unfold::gemm, unfold::tiny_matmuls] {
         let mut counted = HashMap::new();
         graph = run(&graph, &mut |pass, value| {
             let respelled = respell(pass, value)?;
@@ -61,7 +63,6 @@ pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Resul
         // The earlier count is the model's.
         model_flops = counted.into_iter().chain(model_flops).collect();
     }
-    graph = run(&graph, &mut attention::fuse)?;
     let folder = norms::Folder::default();
     graph = run(&graph, &mut |pass, value| folder.fold(pass, value))?;
     graph = run(&graph, &mut split_k::split)?;
@@ -215,6 +216,11 @@ impl<'a> Pass<'a> {
     /// Gives the nodes made from now on the origins of these old ones.
     fn stand_for(&mut self, values: &[Value]) {
         self.builder.set_origins(values.iter().flat_map(|&value| self.old[value].origins.iter().cloned()));
+    }
+
+    /// Whether `value` is the first matmul of a fused attention.
+    fn feeds_attention(&self, value: Value) -> bool {
+        self.users[value.0].iter().any(|&user| matches!(self.old[user].op, Op::Attention { .. }))
     }
 
     fn only_user(&self, value: Value) -> Option<Value> {

@@ -19,9 +19,7 @@ const MAX_PARTS: usize = 64;
 
 pub fn split(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
     let (old, node) = (pass.old, &pass.old[value]);
-    let is_in_attention =
-        pass.users[value.0].iter().any(|&user| matches!(old[user].op, Op::Attention { .. }));
-    if node.op != Op::MatMul || node.is_constant || is_in_attention {
+    if node.op != Op::MatMul || node.is_constant || pass.feeds_attention(value) {
         return Ok(None);
     }
     let Some(precision) = pass.precisions().gemm(value) else { return Ok(None) };

@@ -2,6 +2,7 @@
 
 use super::Pass;
 use crate::Precision;
+use crate::sites::domain;
 use anyhow::Result;
 use itertools::Itertools;
 use truexec_ir::{Builder, Index, Node, Op, ReduceOp, ScalarOp, Value, WindowAxis};
@@ -38,6 +39,23 @@ pub fn gemm(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
     let fits_one_step = filter.iter().product::<usize>() * size <= 2 * MMA_K_BYTES;
     let kept = if fits_one_step { 0 } else { window.len() - 1 };
     with_taps_as_channels(builder, node, x, weights, window, kept, MMA_K_BYTES / size).map(Some)
+}
+
+/// A batch of matrices so small that they would fill a few percent of a tensor core's tile.
+pub fn tiny_matmuls(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
+    const MAX_RESULTS: usize = 64;
+    const MAX_K: usize = 32;
+    const MIN_BATCHES: usize = 1 << 10;
+    let (old, node) = (pass.old, &pass.old[value]);
+    if node.op != Op::MatMul || pass.precisions().gemm(value).is_none() || pass.feeds_attention(value) {
+        return Ok(None);
+    }
+    let (matrices, k) = (domain(old, value), old[node.inputs[0]].shape[node.shape.len() - 1]);
+    if matrices.batches < MIN_BATCHES || matrices.rows * matrices.columns > MAX_RESULTS || k > MAX_K {
+        return Ok(None);
+    }
+    let operands = pass.inputs(value)?;
+    matmul_as_sum(&mut pass.builder, node, operands[0], operands[1]).map(Some)
 }
 
 fn grouped(

@@ -1,0 +1,72 @@
+//! Merges neighbouring elementwise kernels that are so small that their launches take the time.
+//!
+//! The schedule gives each stored node a kernel. Where several follow each other, such as the coordinates and weights
+//! of a GridSample, one kernel computes them all, and hands values on in registers.
+
+use crate::{Action, Buffer, COLUMN, Fused, Kernel, Program, Register, Work, register_type};
+use itertools::Itertools;
+use std::collections::HashMap;
+use truexec_ir::{Index, ScalarOp, Var};
+
+/// A larger kernel is better off with a tactic of its own.
+const MAX_ROWS: usize = 1 << 19;
+/// Bounds the compiler's time.
+const MAX_INSTRUCTIONS: usize = 256;
+
+pub fn merge_small(kernels: Vec<Kernel>, buffers: &[Buffer]) -> Vec<Kernel> {
+    let merge = |first: Kernel, second: Kernel| {
+        let Some(work) = merged(&first.work, &second.work) else { return Err((first, second)) };
+        let origins = first.origins.iter().chain(&second.origins).unique().cloned().collect();
+        Ok(Kernel { bytes: work.bytes(buffers), work, origins, ..first })
+    };
+    kernels.into_iter().coalesce(merge).collect()
+}
+
+fn merged(first: &Work, second: &Work) -> Option<Work> {
+    let (Work::Fused(first), Work::Fused(second)) = (first, second) else { return None };
+    let is_small = |fused: &Fused| fused.rows <= MAX_ROWS && !fused.program.has_reduction();
+    let length = first.program.instructions.len() + second.program.instructions.len();
+    (first.rows == second.rows && is_small(first) && is_small(second) && length <= MAX_INSTRUCTIONS)
+        .then_some(())?;
+    Some(Work::Fused(Fused { program: appended(&first.program, &second.program)?, ..*first }))
+}
+
+/// Both programs as one, unless the second loads what the first stores at another point.
+fn appended(first: &Program, second: &Program) -> Option<Program> {
+    let stores = first.instructions.iter().filter_map(|instruction| match &instruction.action {
+        Action::Store(buffer, address, value) => Some(((*buffer, address), *value)),
+        _ => None,
+    });
+    let stored: HashMap<_, _> = stores.collect();
+    // Each program numbers its subscripts by itself.
+    let renumbered =
+        |var: Var| Var { id: if var.id > COLUMN { var.id + max_subscript(first) } else { var.id }, ..var };
+    let second = second.substitute(&|var| Index::var(renumbered(var).id, var.extent));
+    let (mut program, mut registers) = (first.clone(), Vec::<Register>::new());
+    for (_, instruction) in second.iter() {
+        let dtype = instruction.dtype;
+        let register = match instruction.action.map(|register| registers[register.0], Index::clone) {
+            Action::Load(buffer, address) if stored.keys().any(|(written, _)| *written == buffer) => {
+                let value = *stored.get(&(buffer, &address))?;
+                let is_rounded = dtype != register_type(dtype) && program[value].dtype != dtype;
+                if is_rounded {
+                    program.push(Action::Apply(ScalarOp::Cast, vec![value]), dtype)
+                } else {
+                    value
+                }
+            }
+            Action::Subscript(var, value) => program.push(Action::Subscript(renumbered(var), value), dtype),
+            action => program.push(action, dtype),
+        };
+        registers.push(register);
+    }
+    Some(program)
+}
+
+fn max_subscript(program: &Program) -> usize {
+    let ids = program.instructions.iter().filter_map(|instruction| match instruction.action {
+        Action::Subscript(var, _) => Some(var.id),
+        _ => None,
+    });
+    ids.max().unwrap_or(0)
+}
