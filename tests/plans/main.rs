@@ -147,7 +147,19 @@ fn respelled_gemms_and_recurrences() -> Result<()> {
         let plan = case.plan(&case.graph()?.0)?;
         text += &format!("{name}: {}\n", plan.kernels.iter().map(|kernel| &kernel.work).join("; "));
     }
-    expect![[r#""#]].assert_eq(&text);
+    expect![[r#"
+        layout/doubled_then_convolved: elementwise 8832; convolution M=1200 N=32 K=2x2x8
+        layout/cropped_rows: elementwise 3600; matmul M=150 N=40 K=24
+        layout/geglu: elementwise 4160; matmul M=260 N=40 K=16; matmul M=260 N=40 K=16
+        layout/long_k: elementwise 61440; matmul 64 x M=3 N=10 K=320; reduction 30x64
+        layout/group_norm_nhwc: elementwise 11520; matmul M=1440 N=24 K=8; reduction 288x120; reduction 4x72; elementwise 34560; matmul M=1440 N=8 K=24
+        layout/rotated_halves: elementwise 1536; matmul M=24 N=128 K=64; elementwise 3072
+        conv/groups_of_4: elementwise 10368; convolution 2 x M=162 N=32 K=3x3x32
+        attention/grouped: elementwise 17920; attention 8 x Q=70 KV=70 D=32 GQA=2
+        attention/sliding_window: elementwise 7200; attention 1 x Q=450 KV=450 D=16 masked
+        recurrent/lstm: elementwise 11; recurrent 2 x LSTM T=9 B=11 H=64; elementwise 2816
+        sort/top_of_long_rows: sort 2x16400 in parts of 4096, top 300; sort 2x1216, top 300; sort 1x17001 in parts of 2048, top 50; sort 1x450, top 50; sort 1x3000, top 100; sort 2x900, top 40
+    "#]].assert_eq(&text);
     Ok(())
 }
 
