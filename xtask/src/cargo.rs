@@ -59,7 +59,7 @@ mod tests {
     use super::*;
 
     /// A crate may depend only on those before it. docs/architecture.md says what each one owns.
-    const LAYERS: &str = "error stats tensor onnx cuda ir import plan summary backend cpu codegen gpu model quant report engine build serve triton ort capi bench cli python";
+    const LAYERS: &str = "error stats tensor onnx cuda ir import plan summary backend cpu codegen gpu model quant data report engine build serve triton ort capi bench cli python";
 
     /// Each of these libraries is an implementation detail of one crate.
     const CONFINED: [(&str, &str); 3] = [("onnx-protobuf", "onnx"), ("protobuf", "onnx"), ("cudarc", "cuda")];
