@@ -156,9 +156,7 @@ def noise() -> bool:
     pairs = list(itertools.combinations(range(10), 2))
     false = sum(verdict(base, *pair) in ("faster", "slower") for pair in pairs)
     found = sum(verdict(slower, *pair) == "slower" for pair in pairs)
-    print(
-        f"of 45 pairs of runs, {false} are called faster or slower; with 30% more work, {found} slower"
-    )
+    print(f"of 45 pairs of runs, {false} are called faster or slower; with 30% more work, {found} slower")
     return false <= 1 and found > len(pairs) / 2
 
 

@@ -169,6 +169,16 @@ impl Bench {
         Ok(report)
     }
 
+    fn phase(
+        &mut self,
+        load: &Load,
+        length: Length,
+        options: &Options,
+        is_enough: impl FnMut(&[f64], f64) -> bool,
+    ) -> Result<Phase> {
+        phase::run(&mut self.contexts, self.traffic.as_ref(), (load, length), options, is_enough)
+    }
+
     pub(crate) fn warm_up(&mut self, load: &Load, options: &Options) -> Result<Phase> {
         let min_seconds =
             if self.facts.device.kind == DeviceKind::Cpu { 0.0 } else { MIN_GPU_WARM_UP_SECONDS };
@@ -180,22 +190,16 @@ impl Bench {
             Duration::ZERO => Length::Iterations(0),
             time => Length::AtLeast(time, load.streams),
         };
-        let phase = phase::run(
-            &mut self.contexts,
-            self.traffic.as_ref(),
-            (load, length),
-            options,
-            |times, seconds| {
-                options.warm_up.is_none() && seconds >= min_seconds && warm_up_length(times).is_some()
-            },
-        );
+        let phase = self.phase(load, length, options, |times, seconds| {
+            options.warm_up.is_none() && seconds >= min_seconds && warm_up_length(times).is_some()
+        });
         self.traffic.iter().for_each(Traffic::rewind);
         phase
     }
 
     /// Runs for a set length.
     pub(crate) fn burst(&mut self, load: &Load, length: Length, options: &Options) -> Result<Phase> {
-        phase::run(&mut self.contexts, self.traffic.as_ref(), (load, length), options, |_, _| false)
+        self.phase(load, length, options, |_, _| false)
     }
 
     fn measure(&mut self, load: &Load, options: &Options) -> Result<(Phase, Stop)> {
@@ -206,18 +210,12 @@ impl Bench {
             }
             (length, _) => length,
         };
-        let phase = phase::run(
-            &mut self.contexts,
-            self.traffic.as_ref(),
-            (load, length),
-            options,
-            |times, seconds| {
-                if length == Length::Settled {
-                    progress = StoppingRule::default().judge(times, seconds);
-                }
-                progress != Progress::Continue
-            },
-        )?;
+        let phase = self.phase(load, length, options, |times, seconds| {
+            if length == Length::Settled {
+                progress = StoppingRule::default().judge(times, seconds);
+            }
+            progress != Progress::Continue
+        })?;
         let stop = match (options.length, progress) {
             (_, Progress::Settled) => Stop::Settled,
             (_, Progress::Unsettled) => Stop::Unsettled,

@@ -224,7 +224,9 @@ fn level(report: &Report, compute: &Summary) -> Level {
     let interval = compute.median_interval.or_else(from_trace).or(bounds.map(Into::into));
     let times = Series::new(&report.samples.compute_ms)
         .filter(|_| report.mix.is_empty() && report.samples.are_requests());
-    Level::new(compute.median, interval.map(|[low, high]| Interval { low, high }), times.as_ref())
+    let level =
+        Level::new(compute.median, interval.map(|[low, high]| Interval { low, high }), times.as_ref());
+    if report.on_gpu() { level } else { level.on_cpu() }
 }
 
 fn warnings(base: &Report, new: &Report) -> Vec<String> {

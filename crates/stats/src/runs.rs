@@ -6,8 +6,10 @@ use statrs::distribution::{ContinuousCDF, StudentsT};
 use crate::compare::Ratio;
 use crate::series::{Interval, Series};
 
-/// Even on a quiet machine two runs may differ by this share.
+/// Even on a quiet GPU two runs may differ by this share.
 const MIN_ALLOWANCE: f64 = 0.015;
+/// On a CPU, the cores and the addresses that a process gets last for a whole run, and never show within it.
+const MIN_CPU_ALLOWANCE: f64 = 0.08;
 /// The allowance is the spread of the samples, up to this.
 const MAX_ALLOWANCE: f64 = 0.15;
 /// Other work only ever slows a sample, so this quantile shows the time that the program itself needs.
@@ -25,8 +27,8 @@ pub struct Level {
     median: Estimate,
     /// Known only of a run that has enough samples.
     undisturbed: Option<Estimate>,
-    /// The width of the middle 90% of the samples, over their median.
-    spread: f64,
+    /// The share by which another run may differ: the width of the middle 90% of the samples, within bounds.
+    allowance: f64,
 }
 
 type Estimate = (f64, Option<Interval>);
@@ -39,8 +41,15 @@ impl Level {
         Self {
             median: (median, interval),
             undisturbed: samples.and_then(undisturbed),
-            spread: samples.map_or(0.0, |samples| width(samples) / samples.median()),
+            allowance: samples
+                .map_or(0.0, |samples| width(samples) / samples.median())
+                .clamp(MIN_ALLOWANCE, MAX_ALLOWANCE),
         }
+    }
+
+    /// The same, of a run on a CPU.
+    pub fn on_cpu(self) -> Self {
+        Self { allowance: self.allowance.max(MIN_CPU_ALLOWANCE), ..self }
     }
 }
 
@@ -68,7 +77,7 @@ impl Ratio {
         let are_long = all().all(|run| run.undisturbed.is_some());
         let steady = |run: &Level| run.undisturbed.filter(|_| are_long).unwrap_or(run.median);
         let (base_logs, new_logs) = (logs(base, &|run| steady(run).0), logs(new, &|run| steady(run).0));
-        let allowance = all().map(|run| run.spread).fold(MIN_ALLOWANCE, f64::max).min(MAX_ALLOWANCE).ln_1p()
+        let allowance = all().map(|run| run.allowance).fold(0.0, f64::max).ln_1p()
             / (base.len().min(new.len()) as f64).sqrt();
         let interval = match margin_between_runs(&base_logs, &new_logs) {
             Some(margin) => {

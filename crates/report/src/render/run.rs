@@ -121,7 +121,7 @@ fn mix(report: &Report) -> Vec<Block> {
     let all = report.mix.iter().collect_vec();
     match all.len() {
         0 => Vec::new(),
-        ..=SHAPES_SHOWN => vec![table(all)],
+        1..=SHAPES_SHOWN => vec![table(all)],
         shapes => {
             let commonest =
                 all.iter().copied().sorted_by_key(|place| Reverse(place.iterations)).take(SHAPES_SHOWN);

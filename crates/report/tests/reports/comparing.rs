@@ -2,7 +2,7 @@
 
 use expect_test::expect;
 use truexec_report::Precision::{Fp16, Fp32};
-use truexec_report::{Comparison, InputOrigin, Render, Report, Verdict};
+use truexec_report::{Comparison, DeviceKind, InputOrigin, Render, Report, Verdict};
 
 use crate::simulated::{changed, run, steady, with_plan};
 
@@ -100,4 +100,11 @@ fn repeated_runs_tell_smaller_changes() {
 
     let mixed = [steady(1.0), changed(steady(2.0), |report| report.batch = Some(2))];
     assert!(Comparison::of_repeated_runs(&mixed, &new, 0.02).unwrap_err().to_string().contains("no repeats"));
+}
+
+#[test]
+fn two_steady_runs_on_a_cpu_may_still_be_some_percent_apart() {
+    let on_cpu = |ms: f64| changed(steady(ms), |report| report.device.kind = DeviceKind::Cpu);
+    let verdicts = [1.06, 1.12].map(|ms| compare(&on_cpu(1.0), &on_cpu(ms)).verdict);
+    assert_eq!(verdicts, [Verdict::Inconclusive, Verdict::Slower]);
 }

@@ -79,7 +79,7 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     let runner = reference::in_fp32();
     let (mut right, source) = match expected {
         Some(source) => {
-            (Reference::Expected(Expected::new(source, inputs.as_deref(), &bench)), source.clone())
+            (Reference::Expected(Expected::new(source, inputs.as_deref(), &bench).into()), source.clone())
         }
         None => {
             let (model, source) = reference_model(arguments, &engine)?;

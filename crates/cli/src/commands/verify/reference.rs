@@ -19,7 +19,7 @@ pub fn in_fp32() -> Untuned {
 
 pub enum Reference<'a> {
     Model { session: Session<'a>, outputs: Vec<String> },
-    Expected(Expected),
+    Expected(Box<Expected>),
 }
 
 impl<'a> Reference<'a> {
