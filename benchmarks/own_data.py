@@ -79,10 +79,9 @@ def photographs() -> bool:
     print(f"preprocessing against torchvision: at most {worst:.2%} apart")
     net = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     torch.onnx.export(net, (torch.zeros(1, 3, 224, 224),), "resnet18.onnx", opset_version=17, dynamo=False)
-    return (
-        quantize_and_gate("ResNet-18", "resnet18.onnx", "calib", "test", "--preprocess", "imagenet")
-        and worst < 0.01
-    )
+    return quantize_and_gate(
+        "ResNet-18", "resnet18.onnx", "calib", "test", "--preprocess", "imagenet"
+    ) and bool(worst < 0.01)
 
 
 def text() -> bool:
