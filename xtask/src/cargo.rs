@@ -62,7 +62,13 @@ mod tests {
     const LAYERS: &str = "error stats tensor onnx cuda ir import plan summary backend cpu codegen gpu model quant data report engine build serve triton ort capi bench cli python";
 
     /// Each of these libraries is an implementation detail of one crate.
-    const CONFINED: [(&str, &str); 3] = [("onnx-protobuf", "onnx"), ("protobuf", "onnx"), ("cudarc", "cuda")];
+    const CONFINED: [(&str, &str); 5] = [
+        ("image", "data"),
+        ("tokenizers", "data"),
+        ("onnx-protobuf", "onnx"),
+        ("protobuf", "onnx"),
+        ("cudarc", "cuda"),
+    ];
 
     fn layer(folder: &str) -> usize {
         let position = LAYERS.split(' ').position(|layer| layer == folder);
