@@ -40,6 +40,12 @@ def test_it_takes_the_options_of_build():
             session(perceptron(), **options)
 
 
+@pytest.mark.parametrize("options", [{"dims": "n=2,k=4"}, {"max_shapes": "x:4x3,unread:9"}])
+def test_options_may_name_an_input_that_nothing_reads(options):
+    graph = model("(float[n, 3] x, float[k] unread) => (float[n, 3] y) { y = Neg(x) }")
+    assert agrees(session(graph, **options), graph, {"x": floats(2, 3), "unread": floats(4)})
+
+
 def test_a_bad_run_leaves_the_session_good():
     runtime = session(attention(), shapes="ids:2x8", max_shapes="ids:4x16", prepare="ids:4x16", pad="true")
     with pytest.raises(InvalidArgument, match="out of range"):

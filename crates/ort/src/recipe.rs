@@ -18,6 +18,10 @@ impl Recipe {
         for shapes in shape_options(&mut options) {
             shapes.0.retain(|name, _| has(&model.graph.inputs, name) || !has(all, name));
         }
+        let names = |inputs: &[ValueInfo], name: &str| {
+            inputs.iter().flat_map(|input| input.shape.iter().flatten()).any(|dim| *dim == name.into())
+        };
+        options.engine.dims.retain(|name, _| names(&model.graph.inputs, name) || !names(all, name));
         Self { model, device: device.clone(), options }
     }
 

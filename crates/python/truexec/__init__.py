@@ -344,15 +344,15 @@ _registering = threading.Lock()
 def register_with_onnxruntime() -> None:
     """Lets sessions of ONNX Runtime list "TruexecExecutionProvider" among their providers.
 
-    Its options are those of `truexec build`, as text. Any wheel of onnxruntime 1.24 or later will do, and
+    Its options are those of `truexec build`, as text. Any wheel of onnxruntime 1.27 or later will do, and
     calling this again does nothing.
     """
     try:
         import onnxruntime
     except ImportError as missing:
         raise Error("ONNX Runtime is not installed; run `pip install onnxruntime`") from missing
-    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 24):
-        raise Error(f"truexec needs ONNX Runtime 1.24 or later, and this is {onnxruntime.__version__}")
+    if tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 27):
+        raise Error(f"truexec needs ONNX Runtime 1.27 or later, and this is {onnxruntime.__version__}")
     with _registering:
         if all(device.ep_name != _PROVIDER for device in onnxruntime.get_ep_devices()):
             onnxruntime.register_execution_provider_library(_PROVIDER, _native.__file__)

@@ -6,6 +6,9 @@ use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 type Table = *mut *const c_void;
 
+/// Earlier ones have the API, but leave what a branch reads out of a partition's inputs.
+const MIN_RELEASE: u32 = 27;
+
 /// `OrtApi`, `OrtEpApi` and `OrtModelEditorApi`.
 static API: AtomicPtr<*const c_void> = AtomicPtr::new(null_mut());
 static EP_API: AtomicPtr<*const c_void> = AtomicPtr::new(null_mut());
@@ -21,13 +24,11 @@ pub struct OrtApiBase {
 pub unsafe fn initialize(base: &OrtApiBase) -> Result<()> {
     // SAFETY: the runtime gives null for a version that it lacks, and every one has the first.
     unsafe {
-        let api = (base.get_api)(VERSION);
-        API.store(if api.is_null() { (base.get_api)(1) } else { api }, Relaxed);
-        if api.is_null() {
-            bail!(
-                "truexec needs ONNX Runtime 1.{VERSION} or later, and this is {}",
-                owned((base.get_version_string)())
-            );
+        let is_too_old = (base.get_api)(MIN_RELEASE).is_null();
+        API.store((base.get_api)(if is_too_old { 1 } else { VERSION }), Relaxed);
+        if is_too_old {
+            let found = owned((base.get_version_string)());
+            bail!("truexec needs ONNX Runtime 1.{MIN_RELEASE} or later, and this is {found}");
         }
         EP_API.store(GetEpApi(), Relaxed);
         EDITOR_API.store(GetModelEditorApi(), Relaxed);
