@@ -1,10 +1,8 @@
 //! Internal to truexec: the plugin execution provider for ONNX Runtime.
 //!
-//! The runtime makes a [`factory`] once, and from it a [`provider`] for each session. That claims the
-//! [`partition`]s of the graph that truexec can build, and each becomes a [`fused`] node with an engine.
+//! The runtime makes a `factory` once, and from it a `provider` for each session. That claims the
+//! `partition`s of the graph that truexec can build, and each becomes a `fused` node with an engine.
 //! No panic leaves a function that the runtime calls.
-
-#![allow(rustdoc::private_intra_doc_links, reason = "the crate has only its two entry points")]
 
 mod api;
 mod ep_context;

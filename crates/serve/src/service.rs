@@ -45,7 +45,7 @@ impl Service {
 
     /// Pads requests to prepared shapes so that they wait for no compiler, and with `max_batch` merges them.
     ///
-    /// If the engine has only one set of shapes prepared, it gets more: see [`Service::ladder`].
+    /// If the engine has only one set of shapes prepared, it gets a ladder of them.
     pub fn batching(engine: Engine, max_batch: Option<usize>) -> Result<Self> {
         if engine.needs_host_tensors() {
             return Ok(Self::new(engine));
