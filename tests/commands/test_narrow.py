@@ -315,3 +315,20 @@ def test_a_long_int8_matmul_does_not_wrap(truexec):
     inputs = {"x": np.full((1, 1 << 17), -128, np.int8)}
     model = graph(body, inputs, w=inputs["x"].T.copy(), one=np.float32(1))
     assert truexec.run(truexec.save(model), inputs)["y"].item() == 2.0**31
+
+
+@narrow
+def test_a_mask_stays_finite_through_a_short_max(truexec, precision):
+    body = """s = MatMul(q, q) t = Add(s, mask) u = Unsqueeze(t, zero)
+        v = MaxPool<kernel_shape = [4], strides = [4]>(u) y = Softmax(v)"""
+    inputs = {"q": floats(16, 16) / 3, "mask": np.triu(np.full((16, 16), LOWEST))}
+    assert_accurate(truexec, graph(body, inputs, "y", zero=ints(0)), inputs, precision)
+
+
+@reduced
+def test_an_index_that_a_one_hot_row_picks_is_exact(truexec, precision):
+    body = "o = OneHot(at, depth, values) p = MatMul(o, places) i = Cast<to = 7>(p) y = Gather(table, i)"
+    places = np.arange(8001, 8017, dtype=np.float32)[:, None]
+    constants = {"depth": np.int64(16), "values": np.float32([0, 1]), "places": places, "table": floats(9000)}
+    inputs = {"at": np.arange(16)}
+    assert_accurate(truexec, graph(body, inputs, "y", **constants), inputs, precision)

@@ -2,7 +2,7 @@
 
 use crate::convert::convert;
 use crate::interpreter::{Routine, Tile, even_share, nth_run, reduce_run};
-use crate::math::exp;
+use crate::math::{exp, map_in_place};
 use crate::memory::Memory;
 use crate::microkernel::{Packed, ROW_UNIT, TILE_ROWS};
 use crate::operand::{Operand, with_scratch};
@@ -78,7 +78,11 @@ fn exponentiate(scores: &mut [f32], kv_len: usize, dtype: DType) -> Vec<Softmax>
     let exponentiate_row = |row: &mut [f32]| {
         let max = reduce_run(row, |x, y| if x > y { x } else { y });
         let shift = if max == f32::NEG_INFINITY { 0.0 } else { max };
-        row.iter_mut().for_each(|score| *score = exp(*score - shift));
+        map_in_place(
+            row,
+            #[inline(always)]
+            |score| exp(score - shift),
+        );
         let sum = reduce_run(row, |x, y| x + y);
         convert(DType::F32, cast_slice(row), dtype, rounded);
         convert(dtype, rounded, DType::F32, cast_slice_mut(row));

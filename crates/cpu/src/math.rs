@@ -1,6 +1,9 @@
 //! Functions of `f32` without branches or calls, so that a loop over them is vectorized.
 //!
-//! Each is within a few units in the last place, and passes NaN through.
+//! Each is within a few units in the last place, and passes NaN through. They use FMAs, which are instructions only
+//! where the processor's features are known, as within [`map_in_place`].
+
+use rten_simd::{Isa, SimdOp};
 
 /// Adding this leaves a small float's nearest integer, ties to even, in the low bits of the sum.
 pub const ROUNDER: f32 = 12_582_912.0;
@@ -10,29 +13,60 @@ pub const ROUNDER: f32 = 12_582_912.0;
 fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
     let mut sums = [0.0; 2];
     for k in (1..N).rev() {
-        sums[k % 2] = if k + 2 < N { sums[k % 2] * (x * x) + coefficients[k] } else { coefficients[k] };
+        sums[k % 2] =
+            if k + 2 < N { f32::mul_add(sums[k % 2], x * x, coefficients[k]) } else { coefficients[k] };
     }
-    coefficients[0] + (sums[1] * x + sums[0] * (x * x))
+    coefficients[0] + sums[1].mul_add(x, sums[0] * (x * x))
+}
+
+/// `exp(x)` as a number near one, and the power of two that it is multiplied by.
+#[inline(always)]
+fn exp_in_parts(x: f32) -> (f32, i32) {
+    // ln 2 in two parts, the first of which has few enough bits to be multiplied exactly.
+    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    const TAYLOR: [f32; 8] = [1.0, 1.0, 0.5, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0];
+    let shifted = x.mul_add(std::f32::consts::LOG2_E, ROUNDER);
+    let (whole, exponent) = (shifted - ROUNDER, shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32);
+    (polynomial(whole.mul_add(-LN_2[1], whole.mul_add(-LN_2[0], x)), TAYLOR), exponent)
+}
+
+#[inline(always)]
+fn power_of_two(exponent: i32) -> f32 {
+    f32::from_bits((exponent.wrapping_add(127) << 23) as u32)
 }
 
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
-    // ln 2 in two parts, the first of which has few enough bits to be multiplied exactly.
-    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
-    const TAYLOR: [f32; 8] = [1.0, 1.0, 0.5, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0];
-    let x = x.clamp(-104.0, 89.0);
-    let shifted = x * std::f32::consts::LOG2_E + ROUNDER;
-    let (whole, exponent) = (shifted - ROUNDER, shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32);
-    let power = |exponent: i32| f32::from_bits((exponent.wrapping_add(127) << 23) as u32);
+    let (near_one, exponent) = exp_in_parts(x.clamp(-104.0, 89.0));
     // Two factors reach the subnormal numbers and infinity, which one cannot. Masked scores take the
     // zero, which is faster than underflowing to it.
-    let last = if x <= -104.0 { 0.0 } else { power(exponent.wrapping_sub(exponent >> 1)) };
-    polynomial(x - whole * LN_2[0] - whole * LN_2[1], TAYLOR) * power(exponent >> 1) * last
+    let last = if x <= -104.0 { 0.0 } else { power_of_two(exponent.wrapping_sub(exponent >> 1)) };
+    near_one * power_of_two(exponent >> 1) * last
 }
 
 #[inline(always)]
 pub fn sigmoid(x: f32) -> f32 {
-    1.0 / (1.0 + exp(-x))
+    // At 89 the power is infinite, and so the result is zero.
+    let (near_one, exponent) = exp_in_parts((-x).clamp(-87.0, 89.0));
+    1.0 / near_one.mul_add(power_of_two(exponent), 1.0)
+}
+
+/// Applies `function` to each of `values`, with the processor's widest instructions.
+pub fn map_in_place(values: &mut [f32], function: impl Fn(f32) -> f32) {
+    struct Map<'a, F>(&'a mut [f32], F);
+
+    impl<F: Fn(f32) -> f32> SimdOp for Map<'_, F> {
+        type Output = ();
+
+        #[inline(always)]
+        fn eval<I: Isa>(self, _: I) {
+            for value in self.0 {
+                *value = self.1(*value);
+            }
+        }
+    }
+
+    Map(values, function).dispatch();
 }
 
 #[inline(always)]

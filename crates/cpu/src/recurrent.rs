@@ -2,7 +2,7 @@
 
 use crate::convert::convert;
 use crate::interpreter::{Routine, Tile, even_share, runs};
-use crate::math::{sigmoid, tanh};
+use crate::math::{map_in_place, sigmoid, tanh};
 use crate::memory::Memory;
 use crate::microkernel::{Packed, ROW_UNIT};
 use crate::operand::Operand;
@@ -103,14 +103,25 @@ impl Direction<'_> {
 }
 
 /// The operations of the cells, on vectors.
+#[expect(clippy::redundant_closure, reason = "only a closure can be forced into the loop")]
 fn apply(op: ScalarOp, operands: &[Vec<f32>]) -> Vec<f32> {
-    let pairs = izip!(&operands[0], &operands[operands.len() - 1]);
+    let mut result = operands[0].clone();
+    let pairs = izip!(&mut result, &operands[operands.len() - 1]);
     match op {
-        ScalarOp::Add => pairs.map(|(x, y)| x + y).collect(),
-        ScalarOp::Sub => pairs.map(|(x, y)| x - y).collect(),
-        ScalarOp::Mul => pairs.map(|(x, y)| x * y).collect(),
-        ScalarOp::Sigmoid => pairs.map(|(x, _)| sigmoid(*x)).collect(),
-        ScalarOp::Tanh => pairs.map(|(x, _)| tanh(*x)).collect(),
+        ScalarOp::Add => pairs.for_each(|(x, y)| *x += y),
+        ScalarOp::Sub => pairs.for_each(|(x, y)| *x -= y),
+        ScalarOp::Mul => pairs.for_each(|(x, y)| *x *= y),
+        ScalarOp::Sigmoid => map_in_place(
+            &mut result,
+            #[inline(always)]
+            |x| sigmoid(x),
+        ),
+        ScalarOp::Tanh => map_in_place(
+            &mut result,
+            #[inline(always)]
+            |x| tanh(x),
+        ),
         _ => unreachable!("no cell has {op:?}"),
     }
+    result
 }

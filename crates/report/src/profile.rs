@@ -39,7 +39,8 @@ pub struct KernelTime {
     pub ms: f64,
     /// Its mean time.
     pub mean_ms: Option<f64>,
-    /// Its roofline time over its real time. Above 1, its data came from the cache.
+    /// Its roofline time over its real time. Above 1, its data came from the cache, or it is an attention that
+    /// skipped masked keys, whose FLOPs count all the same.
     pub roofline_share: Option<f64>,
     /// The limit that `roofline_share` refers to.
     pub bound: Option<Bound>,
