@@ -7,10 +7,12 @@ use crate::memory::Memory;
 use crate::operand::with_scratch;
 use anyhow::Result;
 use bytemuck::{cast_slice, cast_slice_mut};
+use itertools::{iproduct, izip};
 use rayon::prelude::*;
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
-use truexec_plan::{Depthwise, Matrix, Problem};
+use std::ops::RangeInclusive;
+use truexec_plan::{Depthwise, Matrix, Problem, Window};
 use truexec_tensor::DType;
 
 /// The accumulators of one job, which are still in the cache when its epilogue runs.
@@ -24,24 +26,53 @@ pub fn run(work: &Depthwise, epilogue: &Routine, memory: &Memory) -> Result<()> 
     let image = Widened::new(work.image, image_type, [pixels, channels], memory);
     let filter =
         Widened::new(work.filter, if is_integer { DType::I32 } else { DType::F32 }, [taps, channels], memory);
-    let (rows, zeros) = (work.domain().rows, vec![0.0; channels]);
-    let filter: Vec<_> = (0..taps).map(|tap| filter.row(tap)).collect();
+    let rows = work.domain().rows;
     let height = even_share(rows, JOB_ELEMENTS.div_ceil(channels), 1);
     (0..rows.div_ceil(height)).into_par_iter().try_for_each(|job| {
         let rows = nth_run(rows, height, job);
-        let pixels = im2col::addresses(Some(&window), rows.clone(), |pixel| pixel);
-        let inputs: Vec<_> =
-            pixels.iter().map(|pixel| pixel.map_or(&zeros[..], |pixel| image.row(pixel))).collect();
         with_scratch([rows.len() * channels, 0, 0], |[accumulators, ..]| {
-            if is_integer {
-                convolve_integers(&inputs, &filter, cast_slice_mut(accumulators));
-            } else {
-                Convolve { inputs: &inputs, filter: &filter, accumulators }.dispatch();
+            let (mut rest, mut row) = (&mut *accumulators, rows.start);
+            while row < rows.end {
+                let strip = Strip::at(&window, row, rows.end);
+                let sums = rest.split_off_mut(..strip.length * channels).expect("the strip ends with the job");
+                let operands = |&Tap { pixel, number }: &Tap| {
+                    let last = pixel + (strip.length - 1) * window.axes[2].stride;
+                    Operands { pixels: image.rows(pixel..=last), weights: filter.rows(number..=number) }
+                };
+                let taps: Vec<_> = strip.taps.iter().map(operands).collect();
+                let convolve = Convolve { taps: &taps, step: window.axes[2].stride * image.stride, channels, sums };
+                if is_integer { convolve.on_integers() } else { convolve.dispatch() }
+                row += strip.length;
             }
             let tile = Tile { batch: 0, rows, columns: 0..channels };
             epilogue.run_on_accumulators(&tile, cast_slice_mut(accumulators), memory)
         })
     })
+}
+
+/// Neighbouring output pixels that have the same taps inside the image.
+struct Strip {
+    length: usize,
+    taps: Vec<Tap>,
+}
+
+/// A tap of the filter, and the pixel that it reads for the first of a strip.
+struct Tap {
+    number: usize,
+    pixel: usize,
+}
+
+impl Strip {
+    /// The longest one from `row` on that ends before `end`.
+    fn at(window: &Window, row: usize, end: usize) -> Self {
+        let (axis, x) = (window.axes[2], row % window.output[2]);
+        let reach = (window.taps[2] - 1) * axis.dilation;
+        let interior_end = (window.input[2] + axis.padding[0]).saturating_sub(reach).div_ceil(axis.stride);
+        let is_interior = x * axis.stride >= axis.padding[0] && x < interior_end;
+        let length = if is_interior { (interior_end.min(window.output[2]) - x).min(end - row) } else { 1 };
+        let pixels = im2col::addresses(Some(window), row..row + 1, |pixel| pixel).into_iter().enumerate();
+        Self { length, taps: pixels.filter_map(|(number, pixel)| Some(Tap { number, pixel: pixel? })).collect() }
+    }
 }
 
 /// A matrix as `f32`: where it lies if it is that already, or else a copy.
@@ -72,70 +103,94 @@ impl<'a> Widened<'a> {
         Self { elements: copy.into(), stride: columns, columns }
     }
 
-    fn row(&self, row: usize) -> &[f32] {
-        &self.elements[row * self.stride..][..self.columns]
+    fn rows(&self, rows: RangeInclusive<usize>) -> &[f32] {
+        &self.elements[rows.start() * self.stride..rows.end() * self.stride + self.columns]
     }
 }
 
-fn convolve_integers(inputs: &[&[f32]], filter: &[&[f32]], accumulators: &mut [i32]) {
-    accumulators.fill(0);
-    for (sums, inputs) in
-        accumulators.chunks_exact_mut(filter[0].len()).zip(inputs.chunks_exact(filter.len()))
-    {
-        for (input, weights) in inputs.iter().zip(filter) {
-            itertools::izip!(&mut *sums, *input, *weights)
-                .for_each(|(sum, x, weight)| *sum = sum.wrapping_add((x * weight) as i32));
-        }
-    }
+/// What one tap multiplies along a strip.
+struct Operands<'a> {
+    /// From the first pixel's channels to the last's.
+    pixels: &'a [f32],
+    weights: &'a [f32],
 }
 
 struct Convolve<'a> {
-    /// For each output pixel and each of its taps, the channels there.
-    inputs: &'a [&'a [f32]],
-    /// For each tap, its weights.
-    filter: &'a [&'a [f32]],
-    accumulators: &'a mut [f32],
+    taps: &'a [Operands<'a>],
+    /// From one pixel that a tap reads to the next.
+    step: usize,
+    channels: usize,
+    sums: &'a mut [f32],
+}
+
+impl Convolve<'_> {
+    fn on_integers(self) {
+        let sums: &mut [i32] = cast_slice_mut(self.sums);
+        sums.fill(0);
+        for (pixel, sums) in sums.chunks_exact_mut(self.channels).enumerate() {
+            for Operands { pixels, weights } in self.taps {
+                izip!(&mut *sums, &pixels[pixel * self.step..], *weights)
+                    .for_each(|(sum, x, weight)| *sum = sum.wrapping_add((x * weight) as i32));
+            }
+        }
+    }
+
+    /// `PIXELS` pixels from `pixel` on, at `VECTORS` vectors of channels from `first` on.
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "with plain indices the accumulators stay in registers")]
+    fn block<I: Isa, const PIXELS: usize, const VECTORS: usize>(&mut self, isa: I, pixel: usize, first: usize) {
+        let (ops, lanes) = (isa.f32(), isa.f32().len());
+        let mut sums = [[ops.zero(); VECTORS]; PIXELS];
+        for Operands { pixels, weights } in self.taps {
+            let weights = ops.load_many::<VECTORS>(&weights[first..]);
+            let pixels = &pixels[pixel * self.step + first..][..(PIXELS - 1) * self.step + VECTORS * lanes];
+            for own in 0..PIXELS {
+                for vector in 0..VECTORS {
+                    // SAFETY: `pixels` was cut to end with the last vector of the last pixel.
+                    let x = unsafe { ops.load_ptr(pixels.as_ptr().add(own * self.step + vector * lanes)) };
+                    sums[own][vector] = ops.mul_add(x, weights[vector], sums[own][vector]);
+                }
+            }
+        }
+        for own in 0..PIXELS {
+            for vector in 0..VECTORS {
+                ops.store(sums[own][vector], &mut self.sums[(pixel + own) * self.channels + first + vector * lanes..]);
+            }
+        }
+    }
+
+    /// All channels of `PIXELS` pixels.
+    #[inline(always)]
+    fn pixels<I: Isa, const PIXELS: usize, const VECTORS: usize>(&mut self, isa: I, pixel: usize) {
+        let (lanes, mut first) = (isa.f32().len(), 0);
+        while first + VECTORS * lanes <= self.channels {
+            self.block::<I, PIXELS, VECTORS>(isa, pixel, first);
+            first += VECTORS * lanes;
+        }
+        while first + lanes <= self.channels {
+            self.block::<I, PIXELS, 1>(isa, pixel, first);
+            first += lanes;
+        }
+        for (pixel, channel) in iproduct!(pixel..pixel + PIXELS, first..self.channels) {
+            let terms = self.taps.iter().map(|tap| tap.pixels[pixel * self.step + channel] * tap.weights[channel]);
+            self.sums[pixel * self.channels + channel] = terms.sum();
+        }
+    }
 }
 
 impl SimdOp for Convolve<'_> {
     type Output = ();
 
+    /// Several pixels share each load of the weights, and give enough independent FMAs to hide their latency.
     #[inline(always)]
-    fn eval<I: Isa>(self, isa: I) {
-        /// Independent chains of FMAs, enough to hide their latency.
-        const CHAINS: usize = 4;
-        let (ops, Self { inputs, filter, accumulators }) = (isa.f32(), self);
-        let (channels, width) = (filter[0].len(), ops.len());
-        for (sums, inputs) in accumulators.chunks_exact_mut(channels).zip(inputs.chunks_exact(filter.len())) {
-            let mut first = 0;
-            while first + CHAINS * width <= channels {
-                let mut vectors = [ops.zero(); CHAINS];
-                for (input, weights) in inputs.iter().zip(filter) {
-                    let (x, weights) = (
-                        ops.load_many::<CHAINS>(&input[first..]),
-                        ops.load_many::<CHAINS>(&weights[first..]),
-                    );
-                    for chain in 0..CHAINS {
-                        vectors[chain] = ops.mul_add(x[chain], weights[chain], vectors[chain]);
-                    }
-                }
-                for vector in vectors {
-                    ops.store(vector, &mut sums[first..]);
-                    first += width;
-                }
-            }
-            while first + width <= channels {
-                let mut vector = ops.zero();
-                for (input, weights) in inputs.iter().zip(filter) {
-                    vector = ops.mul_add(ops.load(&input[first..]), ops.load(&weights[first..]), vector);
-                }
-                ops.store(vector, &mut sums[first..]);
-                first += width;
-            }
-            for channel in first..channels {
-                sums[channel] =
-                    inputs.iter().zip(filter).map(|(input, weights)| input[channel] * weights[channel]).sum();
-            }
+    fn eval<I: Isa>(mut self, isa: I) {
+        const PIXELS: usize = 4;
+        let length = self.sums.len() / self.channels;
+        for pixel in (0..length / PIXELS).map(|block| block * PIXELS) {
+            self.pixels::<I, PIXELS, 2>(isa, pixel);
+        }
+        for pixel in length / PIXELS * PIXELS..length {
+            self.pixels::<I, 1, 4>(isa, pixel);
         }
     }
 }

@@ -24,10 +24,10 @@ fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
 fn exp_in_parts(x: f32) -> (f32, i32) {
     // ln 2 in two parts, the first of which has few enough bits to be multiplied exactly.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
-    const TAYLOR: [f32; 8] = [1.0, 1.0, 0.5, 1.0 / 6.0, 1.0 / 24.0, 1.0 / 120.0, 1.0 / 720.0, 1.0 / 5040.0];
+    const MINIMAX: [f32; 6] = [1.0, 0.999_999_7, 0.499_991_5, 0.166_676_37, 0.041_897_975, 0.008_290_307];
     let shifted = x.mul_add(std::f32::consts::LOG2_E, ROUNDER);
     let (whole, exponent) = (shifted - ROUNDER, shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32);
-    (polynomial(whole.mul_add(-LN_2[1], whole.mul_add(-LN_2[0], x)), TAYLOR), exponent)
+    (polynomial(whole.mul_add(-LN_2[1], whole.mul_add(-LN_2[0], x)), MINIMAX), exponent)
 }
 
 #[inline(always)]
