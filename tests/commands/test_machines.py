@@ -23,8 +23,8 @@ NVRTC_13_0 = stand_in.wheel_file("cu13/lib")
 
 def hybrid():
     """A convolution, attention and a GEMM: one of each kernel that uses tensor cores."""
-    text = """(float[2, 64, 16, 16] x) => (float[2, 256, 128] y) {
-        features = Conv<pads = [1, 1, 1, 1]>(x, filters)
+    text = """(float[2, 64, 32, 32] x) => (float[2, 256, 128] y) {
+        features = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(x, filters)
         keys = Reshape(features, flat)
         tokens = Transpose<perm = [0, 2, 1]>(keys)
         scores = MatMul(tokens, keys)

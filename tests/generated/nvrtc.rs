@@ -29,6 +29,16 @@ pub fn trials() -> Vec<Trial> {
             .chain(&OF_ROWS)
             .try_for_each(|name| truexec_tests::case(name).map(drop))
     })];
+    let schedules = [
+        ("matmul/long_sum/fp16", "split-K"),
+        ("conv/many_patches/fp16", "halo"),
+        ("attention/causal_long/fp16", "ping-pong"),
+    ];
+    for (name, feature) in schedules {
+        trials.push(crate::trial(format!("nvrtc/registers/{feature}"), missing, move || {
+            keeps_to_registers(name, feature)
+        }));
+    }
     for architecture in [75, 80, 86, 87, 89, 90, 100, 120] {
         for (number, case) in truexec_tests::cases().into_iter().enumerate() {
             let name = case.name.as_str();
@@ -43,6 +53,25 @@ pub fn trials() -> Vec<Trial> {
         }
     }
     trials
+}
+
+/// An array that the compiler cannot index by constants goes to local memory without a warning, and halves the speed.
+fn keeps_to_registers(name: &str, feature: &str) -> Result<()> {
+    let case = truexec_tests::case(name)?;
+    let plan = case.plan(&case.graph()?.0)?;
+    let generator = Generator::new(&plan, Machine::new(90, 132));
+    let mut tactics = plan
+        .kernels
+        .iter()
+        .flat_map(|kernel| generator.tactics(&kernel.work).into_iter().map(move |tactic| (kernel, tactic)));
+    let (kernel, tactic) = tactics
+        .find(|(_, tactic)| tactic.to_string().contains(feature))
+        .context("no tactic has the feature")?;
+    let log = Nvrtc::get()?
+        .compile(&generator.launch(&kernel.work, tactic).source, Target::Cubin(Architecture(90)))?
+        .log;
+    ensure!(log.contains(" 0 bytes stack frame"), "{} as `{tactic}`:\n{log}", kernel.work);
+    Ok(())
 }
 
 /// `pick` chooses among each kernel's tactics, so that the cases together cover many.

@@ -44,14 +44,14 @@ fn main() -> Result<()> {
     libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials.into()).exit()
 }
 
-/// For each id, a row that holds twice the id, by way of a table and a matmul. The table holds halves,
-/// since whole numbers would be taken for positions and stay in FP32.
+/// For each id, a row that holds twice the id, by way of a table and a matmul. The table holds quarters,
+/// since whole numbers and halves would be taken for a grid's positions and stay in FP32.
 fn doubling_model() -> Model {
-    let table = Tensor::from_fn(DType::F32, [ROWS, WIDTH], |at| ((at / WIDTH) as f64 / 2.0).into());
+    let table = Tensor::from_fn(DType::F32, [ROWS, WIDTH], |at| ((at / WIDTH) as f64 / 4.0).into());
     let graph = Graph::default()
         .with_input(ValueInfo::new("ids", DType::I64, ["length"]))
         .with_initializer("table", table)
-        .with_initializer("w", Tensor::from_fn(DType::F32, [WIDTH, WIDTH], |_| (4.0 / WIDTH as f64).into()))
+        .with_initializer("w", Tensor::from_fn(DType::F32, [WIDTH, WIDTH], |_| (8.0 / WIDTH as f64).into()))
         .with_node(Node::new("Gather", ["table", "ids"], ["x"]))
         .with_node(Node::new("MatMul", ["x", "w"], ["y"]))
         .with_output(ValueInfo::untyped("y"));

@@ -4,6 +4,7 @@ use crate::{Case, Sketch, rounded_tolerance};
 use anyhow::Result;
 use truexec_ir::{Index, ReduceOp, ScalarOp, Value};
 use truexec_plan::Precision;
+use truexec_tensor::DType;
 
 type Draw = fn(&mut Sketch) -> Result<Value>;
 
@@ -27,6 +28,14 @@ const GRAPHS: &[(&str, Draw)] = &[
     ("transpose", |sketch| {
         let x = sketch.floats(&[2, 72, 40]);
         sketch.transpose(x, &[0, 2, 1])
+    }),
+    ("odd_transpose", |sketch| {
+        let x = sketch.floats(&[91, 101]);
+        sketch.transpose(x, &[1, 0])
+    }),
+    ("gathered_pixels", |sketch| {
+        let (x, at) = (sketch.floats(&[16, 300]), sketch.integers(DType::I64, &[900], -300..300));
+        sketch.take(x, 1, at)
     }),
     ("pixel_shuffle", |sketch| {
         let x = sketch.floats(&[3, 4, 4, 6, 16]);

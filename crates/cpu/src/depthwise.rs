@@ -34,14 +34,20 @@ pub fn run(work: &Depthwise, epilogue: &Routine, memory: &Memory) -> Result<()> 
             let (mut rest, mut row) = (&mut *accumulators, rows.start);
             while row < rows.end {
                 let strip = Strip::at(&window, row, rows.end);
-                let sums = rest.split_off_mut(..strip.length * channels).expect("the strip ends with the job");
+                let sums =
+                    rest.split_off_mut(..strip.length * channels).expect("the strip ends with the job");
                 let operands = |&Tap { pixel, number }: &Tap| {
                     let last = pixel + (strip.length - 1) * window.axes[2].stride;
                     Operands { pixels: image.rows(pixel..=last), weights: filter.rows(number..=number) }
                 };
                 let taps: Vec<_> = strip.taps.iter().map(operands).collect();
-                let convolve = Convolve { taps: &taps, step: window.axes[2].stride * image.stride, channels, sums };
-                if is_integer { convolve.on_integers() } else { convolve.dispatch() }
+                let convolve =
+                    Convolve { taps: &taps, step: window.axes[2].stride * image.stride, channels, sums };
+                if is_integer {
+                    convolve.on_integers()
+                } else {
+                    convolve.dispatch()
+                }
                 row += strip.length;
             }
             let tile = Tile { batch: 0, rows, columns: 0..channels };
@@ -71,7 +77,10 @@ impl Strip {
         let is_interior = x * axis.stride >= axis.padding[0] && x < interior_end;
         let length = if is_interior { (interior_end.min(window.output[2]) - x).min(end - row) } else { 1 };
         let pixels = im2col::addresses(Some(window), row..row + 1, |pixel| pixel).into_iter().enumerate();
-        Self { length, taps: pixels.filter_map(|(number, pixel)| Some(Tap { number, pixel: pixel? })).collect() }
+        Self {
+            length,
+            taps: pixels.filter_map(|(number, pixel)| Some(Tap { number, pixel: pixel? })).collect(),
+        }
     }
 }
 
@@ -138,7 +147,12 @@ impl Convolve<'_> {
     /// `PIXELS` pixels from `pixel` on, at `VECTORS` vectors of channels from `first` on.
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "with plain indices the accumulators stay in registers")]
-    fn block<I: Isa, const PIXELS: usize, const VECTORS: usize>(&mut self, isa: I, pixel: usize, first: usize) {
+    fn block<I: Isa, const PIXELS: usize, const VECTORS: usize>(
+        &mut self,
+        isa: I,
+        pixel: usize,
+        first: usize,
+    ) {
         let (ops, lanes) = (isa.f32(), isa.f32().len());
         let mut sums = [[ops.zero(); VECTORS]; PIXELS];
         for Operands { pixels, weights } in self.taps {
@@ -154,7 +168,10 @@ impl Convolve<'_> {
         }
         for own in 0..PIXELS {
             for vector in 0..VECTORS {
-                ops.store(sums[own][vector], &mut self.sums[(pixel + own) * self.channels + first + vector * lanes..]);
+                ops.store(
+                    sums[own][vector],
+                    &mut self.sums[(pixel + own) * self.channels + first + vector * lanes..],
+                );
             }
         }
     }
@@ -172,7 +189,8 @@ impl Convolve<'_> {
             first += lanes;
         }
         for (pixel, channel) in iproduct!(pixel..pixel + PIXELS, first..self.channels) {
-            let terms = self.taps.iter().map(|tap| tap.pixels[pixel * self.step + channel] * tap.weights[channel]);
+            let terms =
+                self.taps.iter().map(|tap| tap.pixels[pixel * self.step + channel] * tap.weights[channel]);
             self.sums[pixel * self.channels + channel] = terms.sum();
         }
     }

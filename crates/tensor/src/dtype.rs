@@ -29,6 +29,7 @@ pub enum DType {
 
 impl DType {
     /// The bytes that one element takes.
+    #[inline]
     pub fn size(self) -> usize {
         match self {
             Self::Bool | Self::U8 | Self::I8 | Self::F8E4M3 | Self::F8E5M2 => 1,

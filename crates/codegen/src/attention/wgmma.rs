@@ -6,7 +6,7 @@ use crate::wgmma::{self, Form};
 use crate::{Field, Grid, Launch, Machine, MapAxis, TensorMap};
 use itertools::{Itertools, iproduct};
 use std::fmt;
-use truexec_plan::{Attention, Heads, ROW};
+use truexec_plan::{Attention, Heads, Problem, Program, ROW};
 
 const MAX_STAGES: usize = 4;
 /// The mbarriers, the key ranges, and the alignment of the tiles.
@@ -20,6 +20,7 @@ pub struct Config {
     tile: Tile,
     is_pipelined: bool,
     split_kv: usize,
+    evicts_first: bool,
 }
 
 impl fmt::Display for Config {
@@ -28,6 +29,7 @@ impl fmt::Display for Config {
         let features = [
             (self.is_pipelined, if self.consumers() > 1 { "ping-pong" } else { "pipelined" }.to_owned()),
             (self.split_kv > 1, format!("split-KV {}", self.split_kv)),
+            (self.evicts_first, "evict first".to_owned()),
         ];
         crate::tactic::write_features(formatter, &features)
     }
@@ -133,14 +135,19 @@ struct Stages {
 
 /// The most promising first.
 pub fn configs(machine: Machine, attention: &Attention) -> Vec<Config> {
+    let attention = &worth_skipping(machine, attention);
     let &Attention { kv_len, v_dim, .. } = attention;
+    let is_streamed = attention.q_len <= 64
+        && attention.kv_group == 1
+        && attention.operand_bytes() > Some(2 * SECTION_BYTES);
     let v = if v_dim > 256 { 256 } else { v_dim.next_multiple_of(8) };
     // Besides the usual sizes, those that cover a short sequence, such as a ViT's, with the least padding.
-    let snug = [96, 144].map(|max| kv_len.div_ceil(kv_len.div_ceil(max)).next_multiple_of(16));
+    let snug = [96, 144, 192].map(|max| kv_len.div_ceil(kv_len.div_ceil(max)).next_multiple_of(16));
     let sizes = [128, 96, 80, 64, 32, 176].into_iter().chain(snug).unique();
-    let configs = iproduct!([64, 128, 192], sizes, [false, true], [1, 2, 3, 4, 6, 8]);
-    let configs = configs.map(|(q, kv, is_pipelined, split_kv)| Config {
+    let configs = iproduct!([64, 128, 192], sizes, [false, true], [1, 2, 3, 4, 6, 8], [true, false]);
+    let configs = configs.map(|(q, kv, is_pipelined, split_kv, evicts_first)| Config {
         tile: Tile { q, kv, v },
+        evicts_first,
         is_pipelined,
         split_kv,
     });
@@ -155,13 +162,16 @@ pub fn configs(machine: Machine, attention: &Attention) -> Vec<Config> {
             && (tile.kv > 32 || snug.contains(&tile.kv) || attention.qk_dim > 256)
             && (split_kv == 1 || can_split)
             && (!is_pipelined || steps > 1)
+            && (!config.evicts_first || is_streamed)
     };
     let ranked =
         configs.filter(is_sensible).sorted_by_key(|config| config.estimated_cycles(machine, attention));
     // The estimate is rough, so the best few of each schedule come before the runners-up of any.
     let mut ranks = std::collections::HashMap::<_, usize>::new();
     let mut rank = |config: &Config| {
-        let rank = ranks.entry((config.tile.q, config.is_pipelined, config.split_kv)).or_default();
+        let rank = ranks
+            .entry((config.tile.q, config.is_pipelined, config.split_kv, config.evicts_first))
+            .or_default();
         *rank += 1;
         *rank
     };
@@ -172,7 +182,18 @@ pub fn configs(machine: Machine, attention: &Attention) -> Vec<Config> {
         .collect()
 }
 
+/// The attention without its key ranges, if it is so brief that waiting for them takes longer than they could save.
+fn worth_skipping(machine: Machine, attention: &Attention) -> Attention {
+    const MAX_BRIEF_KEYS: usize = 512;
+    let is_one_wave = attention.batches * attention.q_len.div_ceil(64) <= machine.sm_count;
+    match is_one_wave && attention.kv_len <= MAX_BRIEF_KEYS {
+        true => Attention { key_ranges: Program::default(), ..attention.clone() },
+        false => attention.clone(),
+    }
+}
+
 pub fn launch(mut source: Source, attention: &Attention, config: Config) -> Launch {
+    let attention = &worth_skipping(source.generator.machine, attention);
     let &Attention { batches, heads, kv_group, q_len, kv_len, qk_dim, v_dim, precision, .. } = attention;
     let (machine, tile) = (source.generator.machine, config.tile);
     let stages = config.stages(machine, attention);
@@ -221,6 +242,7 @@ pub fn launch(mut source: Source, attention: &Attention, config: Config) -> Laun
         ("PRODUCER_REGISTERS", config.producer_registers()),
         ("MAX_STAGES", MAX_STAGES),
     ]);
+    source.flag("EVICTS_FIRST", config.evicts_first);
     source.flag("PIPELINED", config.is_pipelined);
     source.flag("SETMAXNREG", config.uses_setmaxnreg());
     tile.define_softmax(&mut source, attention, !config.is_pipelined);

@@ -7,6 +7,7 @@
 //   CONSUMERS   the consumer warpgroups: 1 to 3
 //   PIPELINED   a tile's softmax overlaps the previous tile's P V, and several consumers ping-pong
 //   SPLIT_KV    a cluster of this many CTAs splits the keys of one tile of queries
+//   EVICTS_FIRST  whether the operands are streamed through L2, which they would not fit
 //   SETMAXNREG  whether the producer gives up registers, so that each consumer thread has REGISTERS
 //   QK_DIM, THREADS, CTAS_PER_SM, MAX_STAGES, and the wgmmas: wgmma_qk_first, wgmma_qk and wgmma_pv
 
@@ -60,7 +61,8 @@ INLINE void load_slices(Pipeline<BYTES>& pipeline, const TensorMap& map, int col
   const Mbarrier full = pipeline.producer_acquire(BYTES);
   #pragma unroll
   for (int slice = 0; slice < SLICES; slice++) {
-    tma_load(pipeline.stage() + slice * (BYTES / SLICES), map, full, 2 * column + 128 * slice, row, head, sample);
+    const u32 to = pipeline.stage() + slice * (BYTES / SLICES);
+    tma_load<EVICTS_FIRST>(to, map, full, 2 * column + 128 * slice, row, head, sample);
   }
   pipeline.advance();
 }
@@ -211,7 +213,10 @@ INLINE void consume(const Params& p, Pipelines pipelines, int warp) {
     const Tile tile = scheduler.tile(p);
     const Scorer scorer = {p, tile.batch, tile.row + 16 * warp + (int)(threadIdx.x % 32 / 4)};
     pipelines.q.consumer_wait();
-    const KvRange range = HAS_KEY_RANGES ? warp_uniform(pipelines.ranges[pipelines.q.index]) : own_range(p, tile);
+    // The lane that releases the stage for its warp also reads the range for it.
+    KvRange range = HAS_KEY_RANGES ? KvRange{} : own_range(p, tile);
+    if (HAS_KEY_RANGES && threadIdx.x % 32 == 0) range = pipelines.ranges[pipelines.q.index];
+    if (HAS_KEY_RANGES) range = warp_uniform(range);
     Consumer consumer = {pipelines, warpgroup, scorer, range};
     if constexpr (PIPELINED) consumer.pipelined_mainloop();
     else consumer.serial_mainloop();

@@ -50,10 +50,14 @@ struct SplitKReduction {
   // The whole sums of one of this CTA's vectors. Without split-K, just its accumulators.
   INLINE void reduce(Accumulator (&acc)[VEC], const Fragments& fragments, int own_vector) const {
     take_vector(acc, fragments, own_vector * SPLIT_K);
-    // Registers can only be indexed by constants, so each rank is a case.
+    // Registers can only be indexed by constants. The compiler would turn a branch for each rank into one index,
+    // and so move all accumulators to local memory; it leaves a selection of bits alone.
     #pragma unroll
     for (int owner = 1; owner < SPLIT_K; owner++) {
-      if (owner == rank) take_vector(acc, fragments, own_vector * SPLIT_K + owner);
+      Accumulator owned[VEC];
+      take_vector(owned, fragments, own_vector * SPLIT_K + owner);
+      #pragma unroll
+      for (int i = 0; i < VEC; i++) acc[i] = opaque_select(owner == rank, owned[i], acc[i]);
     }
     #pragma unroll
     for (int i = 0; i < 2 * (SPLIT_K - 1); i++) {

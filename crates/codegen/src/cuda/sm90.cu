@@ -156,9 +156,17 @@ INLINE void tma_load(u32 to, const TensorMap& map, Mbarrier done, int x, int y, 
                :: "r"(to), "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(z) : "memory");
 }
 
-INLINE void tma_load(u32 to, const TensorMap& map, Mbarrier done, int x, int y, int z, int w) {
-  asm volatile(TMA_LOAD("4d", "") " [%0], [%1, {%3, %4, %5, %6}], [%2];"
-               :: "r"(to), "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
+// What is read only once can be marked to leave L2 first.
+template <bool EVICTS_FIRST> INLINE void tma_load(u32 to, const TensorMap& map, Mbarrier done, int x, int y, int z, int w) {
+  u64 policy;
+  if constexpr (EVICTS_FIRST) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile(TMA_LOAD("4d", ".L2::cache_hint") " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
+                 :: "r"(to), "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w), "l"(policy) : "memory");
+  } else {
+    asm volatile(TMA_LOAD("4d", "") " [%0], [%1, {%3, %4, %5, %6}], [%2];"
+                 :: "r"(to), "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
+  }
 }
 
 // With CTAS over one, the box is multicast to the same place in the cluster's first CTAS.
@@ -202,6 +210,14 @@ INLINE Pack<float, 4> load_from_cluster(u32 from) {
 
 INLINE u32 bits_of(float x) { return __float_as_uint(x); }
 template <class Integer> INLINE u32 bits_of(Integer x) { return x; }
+
+template <class T> INLINE T opaque_select(int condition, T chosen, T otherwise) {
+  u32 bits;
+  asm("{ .reg .pred p; setp.ne.b32 p, %1, 0; selp.b32 %0, %2, %3, p; }"
+      : "=r"(bits) : "r"(condition), "r"(bits_of(chosen)), "r"(bits_of(otherwise)));
+  memcpy(&chosen, &bits, 4);
+  return chosen;
+}
 
 // Stores four words in another CTA's shared memory, and counts their bytes on its mbarrier `done`.
 template <class T> INLINE void store_async(u32 to, const T* values, u32 done) {

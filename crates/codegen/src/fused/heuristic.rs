@@ -1,6 +1,6 @@
 //! Proposes ways to deal a fused kernel's domain to threads, so that its accesses are wide and coalesced.
 
-use super::{Along, Config, RegisterTile, statements_per_row};
+use super::{Along, Config, PLAIN, RegisterTile, statements_per_row};
 use crate::epilogue::vector_width;
 use crate::{Generator, Tactic};
 use itertools::{Itertools, iproduct};
@@ -13,6 +13,8 @@ const MAX_UNROLLED: usize = 96;
 const MAX_UNROLLED_PER_CTA: usize = 40 << 10;
 /// A register tile's loads are mostly the same ones, so it may have this many points.
 const MAX_TILE_POINTS: usize = 320;
+/// A longer program keeps a CTA busy by itself.
+const MAX_REPEATED_INSTRUCTIONS: usize = 48;
 /// Below this many points a launch takes longer than the work, however that is dealt.
 const MIN_TILED_POINTS: usize = 1 << 11;
 
@@ -38,7 +40,13 @@ pub fn tactics(generator: &Generator, fused: &Fused) -> Vec<Tactic> {
         let wide = vector_width(*rows, widest);
         let narrow =
             (rows * columns >= MIN_TILED_POINTS && !gains_from_vectors(generator, fused, shape)).then_some(1);
-        widths.chain([wide]).chain(narrow).map(|width| shape.config(Along::Rows, width, 1)).collect()
+        let configs = widths.chain([wide]).chain(narrow).map(|width| shape.config(Along::Rows, width, 1));
+        let with_repeats = |config: Config| {
+            let is_short = fused.program.instructions.len() <= MAX_REPEATED_INSTRUCTIONS;
+            let applies = config.width <= 2 && is_short && rows / config.width > 2 * shape.enough_threads();
+            applies.then_some(Config { repeats: 8 / config.width, ..config }).into_iter().chain([config])
+        };
+        configs.flat_map(with_repeats).collect()
     } else if *columns >= 8 && are_contiguous(COLUMN) {
         shape.row_reductions()
     } else if are_contiguous(ROW) || *columns <= 256 {
@@ -46,7 +54,17 @@ pub fn tactics(generator: &Generator, fused: &Fused) -> Vec<Tactic> {
     } else {
         [shape.row_reductions(), shape.column_reductions()].concat()
     };
-    register_tiles(generator, fused, shape).into_iter().chain(configs).unique().map(Tactic::Fused).collect()
+    let configs = register_tiles(generator, fused, shape).into_iter().chain(configs).collect_vec();
+    let may_be_large = |config: &&Config| {
+        config.width == 1 && config.repeats == 1 && config.tile.is_none_or(|tile| !tile.is_blocked)
+    };
+    let shares_lines = *columns == 1 && gathers_elements(program) && *rows > 4 * shape.enough_threads();
+    let large = configs
+        .iter()
+        .filter(may_be_large)
+        .filter(|_| shares_lines)
+        .map(|&config| Config { has_large_ctas: true, ..config });
+    large.chain(configs.iter().copied()).unique().map(Tactic::Fused).collect()
 }
 
 #[derive(Clone, Copy)]
@@ -60,7 +78,7 @@ struct Shape {
 
 impl Shape {
     fn config(self, along: Along, width: usize, threads_per_row: usize) -> Config {
-        let config = Config { along, width, threads_per_row, tile: None, is_unrolled: false };
+        let config = Config { along, width, threads_per_row, ..PLAIN };
         let limit = MAX_UNROLLED.min(MAX_UNROLLED_PER_CTA / config.threads());
         Config { is_unrolled: config.iterations(self.columns) * width <= limit, ..config }
     }
@@ -106,15 +124,14 @@ fn gains_from_vectors(generator: &Generator, fused: &Fused, shape: Shape) -> boo
             Config { is_unrolled: true, ..shape.config(Along::Rows, width, 1) },
         )
     };
-    let mut subscripts = fused.program.iter().filter_map(|(_, step)| match step.action {
-        Action::Subscript(_, subscript) => Some(subscript),
-        _ => None,
-    });
-    let moves = |register: Register| {
-        fused.program[register].action.index().is_some_and(|at| first_step(at, ROW) != 0)
-    };
-    let gathers_elements = subscripts.any(moves);
-    !gathers_elements && cost(vector_width(shape.rows, shape.widest)) < 0.6 * cost(1)
+    !gathers_elements(&fused.program) && cost(vector_width(shape.rows, shape.widest)) < 0.6 * cost(1)
+}
+
+/// Whether neighbouring rows have subscripts of their own, unlike those of an embedding.
+fn gathers_elements(program: &Program) -> bool {
+    let moves =
+        |register: Register| program[register].action.index().is_some_and(|at| first_step(at, ROW) != 0);
+    program.iter().any(|(_, step)| matches!(step.action, Action::Subscript(_, subscript) if moves(subscript)))
 }
 
 /// The register tiles that save the most statements, if any saves a good part of them.
@@ -138,7 +155,7 @@ fn register_tiles(generator: &Generator, fused: &Fused, shape: Shape) -> Vec<Con
         let mut widths = [8, 4, 2, 1].into_iter().filter(|&width| width <= vector_width(stride, widest));
         let width = widths.find(|width| width * height * columns <= MAX_TILE_POINTS)?;
         let tile = Some(RegisterTile { height, stride, is_blocked: false });
-        Some(Config { along: Along::Rows, width, threads_per_row: 1, tile, is_unrolled: true })
+        Some(Config { along: Along::Rows, width, tile, is_unrolled: true, ..PLAIN })
     });
     let untiled = Config { is_unrolled: true, ..shape.config(Along::Rows, vector_width(rows, widest), 1) };
     let bar = WORTHWHILE * statements_per_row(generator, fused, untiled);

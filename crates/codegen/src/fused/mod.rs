@@ -48,10 +48,21 @@ pub struct Config {
     threads_per_row: usize,
     tile: Option<RegisterTile>,
     is_unrolled: bool,
+    /// How many narrow vectors a thread takes, a CTA's worth apart. With one, launching the CTAs takes the time.
+    repeats: usize,
+    /// Whether a CTA is as large as can be, so that its gathers find each other's cache lines in L1.
+    has_large_ctas: bool,
 }
 
-const PLAIN: Config =
-    Config { along: Along::Rows, width: 1, threads_per_row: 1, tile: None, is_unrolled: false };
+const PLAIN: Config = Config {
+    along: Along::Rows,
+    width: 1,
+    threads_per_row: 1,
+    tile: None,
+    is_unrolled: false,
+    repeats: 1,
+    has_large_ctas: false,
+};
 
 impl fmt::Display for Config {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -64,7 +75,12 @@ impl fmt::Display for Config {
             (Along::Rows, _) if *threads_per_row == 1 => write!(formatter, "vectorized v{width}"),
             (Along::Rows, _) => write!(formatter, "column reduce v{width} t{threads_per_row}"),
             (Along::Columns, _) => write!(formatter, "row reduce v{width} t{threads_per_row}"),
-        }
+        }?;
+        let features = [
+            (self.repeats > 1, format!("unrolled {}", self.repeats)),
+            (self.has_large_ctas, format!("{} threads", self.threads())),
+        ];
+        crate::tactic::write_features(formatter, &features)
     }
 }
 
@@ -78,7 +94,9 @@ impl Config {
     }
 
     fn threads(self) -> usize {
-        if self.along == Along::Rows && self.threads_per_row > 1 {
+        if self.has_large_ctas {
+            1024
+        } else if self.along == Along::Rows && self.threads_per_row > 1 {
             256
         } else {
             self.threads_per_row.max(128)
@@ -94,8 +112,19 @@ impl Config {
     fn rows(self, body: &mut Body, rows: usize) -> Vec<Index> {
         let count = rows / self.rows_per_thread();
         let Some(RegisterTile { height, stride, is_blocked }) = self.tile else {
-            let first = body.variable("row", count) * self.rows_per_thread() as i64;
-            return (0..self.rows_per_thread()).map(|row| first.clone() + row as i64).collect();
+            // A repeat beyond the last row does that row again, which stores the same.
+            let counter = counter_type(count);
+            let vector = |repeat: usize| {
+                let name = body.name(
+                    counter,
+                    format!("minimum<{counter}>(row + {}, {})", repeat * self.threads(), count - 1),
+                );
+                body.variable(if repeat == 0 { "row" } else { &name }, count) * self.rows_per_thread() as i64
+            };
+            let firsts = (0..self.repeats).map(vector).collect_vec();
+            return iproduct!(firsts, 0..self.rows_per_thread())
+                .map(|(first, row)| first + row as i64)
+                .collect();
         };
         let (across, down) = (stride / self.width, rows / stride / height);
         let block_x = if is_blocked { vector_width(across, 8) } else { across };
@@ -137,7 +166,8 @@ fn statements_per_row(generator: &Generator, fused: &Fused, config: Config) -> f
 fn write(body: &mut Body, generator: &Generator, fused: &Fused, config: Config) -> Grid {
     let (threads, threads_per_row) = (config.threads(), config.threads_per_row);
     let (row_groups, groups_per_cta) = (fused.rows / config.rows_per_thread(), threads / threads_per_row);
-    let (ctas, counter) = (row_groups.div_ceil(groups_per_cta), counter_type(row_groups));
+    let per_cta = groups_per_cta * config.repeats;
+    let (ctas, counter) = (row_groups.div_ceil(per_cta), counter_type(row_groups));
     let (member, local, member_stride) = match config.along {
         Along::Rows => (format!("/ {groups_per_cta}"), format!("% {groups_per_cta}"), groups_per_cta),
         Along::Columns => (format!("% {threads_per_row}"), format!("/ {threads_per_row}"), 1),
@@ -145,7 +175,7 @@ fn write(body: &mut Body, generator: &Generator, fused: &Fused, config: Config) 
     body.line("pdl_trigger();");
     body.line(format!("const u32 cta = serpentine(blockIdx.x, {ctas}, p.backwards);"));
     body.line(format!("const int member = threadIdx.x {member};"));
-    body.line(format!("const {counter} wanted = ({counter})cta * {groups_per_cta} + threadIdx.x {local};"));
+    body.line(format!("const {counter} wanted = ({counter})cta * {per_cta} + threadIdx.x {local};"));
     body.line(format!("const {counter} row = minimum<{counter}>(wanted, {});", row_groups - 1));
     let rows = config.rows(body, fused.rows);
     let mut writer =
