@@ -192,7 +192,9 @@ def measure(truexec: command.Command, cases: dict[str, Case], options: list[str]
         whole.MergeFrom(graph_of(name, case))
     model = helper.make_model(whole, opset_imports=[helper.make_opsetid("", 23)])
     onnx.save(model, file)
-    report = truexec.report("bench", file, "--no-transfers", "--allow-non-finite", "--iterations", 3, "--profile", *options)
+    report = truexec.report(
+        "bench", file, "--no-transfers", "--allow-non-finite", "--iterations", 3, "--profile", *options
+    )
     rates, ports = report["profile"]["roofline"], [*report["plan"]["inputs"], *report["plan"]["outputs"]]
     rows = {}
     for name, case in cases.items():
