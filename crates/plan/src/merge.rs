@@ -14,12 +14,19 @@ const MAX_ROWS: usize = 1 << 19;
 const MAX_INSTRUCTIONS: usize = 256;
 
 pub fn merge_small(kernels: Vec<Kernel>, buffers: &[Buffer]) -> Vec<Kernel> {
-    let merge = |first: Kernel, second: Kernel| {
-        let Some(work) = merged(&first.work, &second.work) else { return Err((first, second)) };
-        let origins = first.origins.iter().chain(&second.origins).unique().cloned().collect();
-        Ok(Kernel { bytes: work.bytes(buffers), work, origins, ..first })
-    };
-    kernels.into_iter().coalesce(merge).collect()
+    let mut result: Vec<Kernel> = vec![];
+    for kernel in kernels {
+        if let Some(last) = result.last_mut()
+            && let Some(work) = merged(&last.work, &kernel.work)
+        {
+            last.origins = last.origins.iter().chain(&kernel.origins).unique().cloned().collect();
+            last.bytes = work.bytes(buffers);
+            last.work = work;
+        } else {
+            result.push(kernel);
+        }
+    }
+    result
 }
 
 fn merged(first: &Work, second: &Work) -> Option<Work> {

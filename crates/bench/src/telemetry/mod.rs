@@ -96,7 +96,7 @@ impl Sensors {
     /// Adds where the readings came from, and what is not in them.
     fn describe(&self, telemetry: &mut Telemetry, others: Option<Vec<Process>>) {
         let names = |flags: &[(&str, bool)]| {
-            flags.iter().filter_map(|&(name, holds)| holds.then(|| name.into())).collect()
+            flags.iter().filter(|(_, holds)| *holds).map(|&(name, _)| name.into()).collect()
         };
         let lacks = |figure: fn(&Reading) -> Option<f64>| {
             telemetry.readings.iter().all(|reading| figure(reading).is_none())
