@@ -32,7 +32,16 @@ fn gemms() -> Result<()> {
     check(&[1 << 30, 8], project, expect!["planned"])?;
     check(&[1 << 31, 8], project, expect!["the matmul kernel of `big` has 2147483648 rows"])?;
     check(&[1, 1 << 31], project, expect!["planned"])?;
-    check(&[1 << 9, 1 << 31], project, expect!["the matmul kernel of `big` has 4294967296 bytes along K"])?;
+    check(
+        &[1 << 9, 1 << 31],
+        project,
+        expect!["the elementwise kernel that copies an input has 8589934592 CTAs"],
+    )?;
+    check(
+        &[128, 1 << 30],
+        |builder, x| builder.matmul_transposed(x, x),
+        expect!["the matmul kernel of `big` has 2147483648 bytes along K"],
+    )?;
     check(
         &[1 << 31, 9, 8],
         |builder, x| builder.matmul_transposed(x, x),

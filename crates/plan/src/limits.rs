@@ -64,9 +64,13 @@ pub fn check_extents(kernel: &Kernel) -> Result<()> {
     let Some((what, count)) = extents.into_iter().find(|&(_, count)| count > MAX_EXTENT) else {
         return Ok(());
     };
+    // Only a kernel that copies or converts a tensor does the work of no node.
+    let owner = match kernel.origins.join(", ") {
+        nodes if nodes.is_empty() => "that copies an input".into(),
+        nodes => format!("of `{nodes}`"),
+    };
     bail!(
-        "the {} kernel of `{}` has {count} {what}, and the limit is {MAX_EXTENT}; use a smaller batch or smaller shapes",
-        problem.kind(),
-        kernel.origins.join(", ")
+        "the {} kernel {owner} has {count} {what}, and the limit is {MAX_EXTENT}; use a smaller batch or smaller shapes",
+        problem.kind()
     )
 }
