@@ -63,8 +63,6 @@ pub struct Bindings {
     pub values: BTreeMap<String, Tensor>,
     /// The type that the model means, for each initializer that is stored in a narrower one.
     pub weight_types: BTreeMap<String, DType>,
-    /// Whether every recurrent layer is spelled step by step, not as one node.
-    pub unrolls_recurrences: bool,
 }
 
 impl Bindings {

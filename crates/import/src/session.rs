@@ -91,7 +91,6 @@ pub struct Session<'a> {
     pub steps: RefCell<Vec<Step>>,
     pub notes: RefCell<Vec<String>>,
     pub functions: Functions,
-    pub unrolls_recurrences: bool,
     failure: RefCell<Option<anyhow::Error>>,
     node_count: Cell<usize>,
 }
@@ -105,7 +104,6 @@ impl<'a> Session<'a> {
             steps: RefCell::default(),
             notes: RefCell::default(),
             functions,
-            unrolls_recurrences: false,
             failure: RefCell::default(),
             node_count: Cell::new(0),
         }

@@ -20,8 +20,7 @@ pub struct Walk<'a> {
 impl<'a> Walk<'a> {
     /// Starts with the inputs and the initializers of `model`.
     pub fn start(model: &Model, bindings: &'a Bindings, evaluator: Evaluator<'a>) -> Result<Self> {
-        let mut session = Session::new(Functions::of(model), evaluator);
-        session.unrolls_recurrences = bindings.unrolls_recurrences;
+        let session = Session::new(Functions::of(model), evaluator);
         let mut walk = Self { session, scope: Scope::root(model.opsets.clone().into()), bindings };
         if model.opset() > ops::NEWEST_OPSET {
             walk.session.notes.get_mut().push(format!(

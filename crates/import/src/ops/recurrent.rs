@@ -186,11 +186,7 @@ impl<'a> Layer<'a> {
         };
         let has_kernel = matches!(self.projected.dtype(), DType::F32 | DType::F16 | DType::Bf16)
             && self.projected.elements() > 0;
-        Ok(has_defaults
-            && is_plain
-            && has_kernel
-            && op.float("clip").is_none()
-            && !op.session.unrolls_recurrences)
+        Ok(has_defaults && is_plain && has_kernel && op.float("clip").is_none())
     }
 
     /// The outputs as `[T, D, B, H]`, and then each state as `[D, B, H]`.

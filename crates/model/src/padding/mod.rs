@@ -15,10 +15,11 @@ mod trace;
 
 use anyhow::Result;
 use itertools::{Itertools, izip};
+use std::borrow::Cow;
 use std::collections::HashSet;
 use trace::{Shared, Tracer};
 use truexec_import::{Bindings, import, labels, limits::MAX_AXES};
-use truexec_ir::Graph;
+use truexec_ir::{Builder, Graph, Node, Op, RecurrentInputs, Value};
 use truexec_onnx::{Model, ValueInfo};
 
 /// What a trace takes of the stack for each node on its way, with room for a build that is not optimized.
@@ -37,6 +38,7 @@ pub enum Filler {
 ///
 /// Both graphs are imports of one model, and `padded` is the one with the larger inputs.
 pub fn unchanged_outputs(exact: &Graph, padded: &Graph, filler: Filler) -> Result<Vec<bool>> {
+    let (exact, padded) = (&unrolled(exact)?, &unrolled(padded)?);
     let prove = || {
         let shapes =
             |ports: &[(String, _)]| ports.iter().map(|&(_, value)| exact[value].shape.clone()).collect_vec();
@@ -59,6 +61,23 @@ pub fn unchanged_outputs(exact: &Graph, padded: &Graph, filler: Filler) -> Resul
     })
 }
 
+/// The proof follows single elements, and so a recurrent layer step by step.
+fn unrolled(graph: &Graph) -> Result<Cow<'_, Graph>> {
+    if !graph.nodes.iter().any(|node| matches!(node.op, Op::Recurrent(_))) {
+        return Ok(Cow::Borrowed(graph));
+    }
+    let (mut builder, mut copies) = (Builder::default(), Vec::<Value>::new());
+    for node in &graph.nodes {
+        let node = Node { inputs: node.inputs.iter().map(|input| copies[input.0]).collect(), ..node.clone() };
+        copies.push(match node.op {
+            Op::Input(position) => builder.input(&graph.inputs[position].0, node.dtype, &node.shape),
+            Op::Recurrent(recurrence) => builder.unrolled(recurrence, RecurrentInputs::of(&node))?,
+            _ => builder.copy(&node, &node.inputs)?,
+        });
+    }
+    Ok(Cow::Owned(builder.finish(graph.outputs.iter().map(|(name, value)| (name.clone(), copies[value.0])))))
+}
+
 fn longest_path(graph: &Graph) -> usize {
     let mut lengths: Vec<usize> = Vec::new();
     for node in &graph.nodes {
@@ -74,9 +93,6 @@ pub fn first_changed_node(
     padded: &Bindings,
     filler: Filler,
 ) -> Result<Option<String>> {
-    // The proof follows single elements, and so a recurrent layer step by step.
-    let [exact, padded] =
-        &[exact, padded].map(|bindings| Bindings { unrolls_recurrences: true, ..bindings.clone() });
     let imports = |model: &Model| {
         anyhow::Ok([
             import(model, exact, &truexec_cpu::evaluate)?,
