@@ -15,6 +15,7 @@ use crate::facts::{Positions, note_compilation, tensor_core_note};
 use crate::inputs::{Completed, Inputs, shapes_of};
 use crate::options::{Length, Options};
 use crate::phase::{self, Phase, elapsed_ms};
+use crate::probe::cpu_probe_ms;
 use crate::telemetry::Sensors;
 use crate::traffic::Traffic;
 
@@ -121,6 +122,7 @@ impl Bench {
     pub fn run(&mut self, options: &Options) -> Result<Report> {
         let mut report = self.prepare(options)?;
         let (load, mut recompiled) = (report.load, 0);
+        let probe_before = (report.device.kind == DeviceKind::Cpu).then(cpu_probe_ms);
         let ((warm_up, (phase, stop)), telemetry) = Sensors::open(&report.device).watch(|| {
             let warm_up = self.warm_up(&load, options)?;
             let compiled = self.engine.compilations();
@@ -128,6 +130,7 @@ impl Bench {
             recompiled = self.engine.compilations() - compiled;
             Ok((measured.0.began, (warm_up, measured)))
         })?;
+        report.cpu_probe_ms = probe_before.map(|before| [before, cpu_probe_ms()]);
         ensure!(!phase.samples.is_empty(), "interrupted during the warm-up, before anything was timed");
 
         if recompiled > 0 {

@@ -30,6 +30,7 @@ mod interleave;
 
 mod options;
 mod phase;
+mod probe;
 mod profile;
 mod schedule;
 mod stream;

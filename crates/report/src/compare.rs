@@ -98,7 +98,10 @@ impl Comparison {
 
     /// Compares two sides that were each run once or more. Repeats show the noise between runs.
     pub fn of_repeated_runs(base: &[Report], new: &[Report], threshold: f64) -> Result<Self> {
-        let (base_levels, new_levels) = (levels(base, "base")?, levels(new, "new")?);
+        // Between two kinds of CPU, a difference in the probe is part of what is compared.
+        let uses_probes = base.iter().chain(new).map(|run| &run.device.name).all_equal();
+        let (base_levels, new_levels) =
+            (levels(base, "base", uses_probes)?, levels(new, "new", uses_probes)?);
         let is_same = |(one, other): (&Report, &Report)| {
             one.samples == other.samples && one.compute_ms == other.compute_ms
         };
@@ -198,7 +201,7 @@ fn middle(runs: &[Report]) -> Result<&Report> {
     by_time.into_iter().nth(runs.len() / 2).context("a side has no runs")
 }
 
-fn levels(runs: &[Report], label: &str) -> Result<Vec<Level>> {
+fn levels(runs: &[Report], label: &str, uses_probes: bool) -> Result<Vec<Level>> {
     for (first, other) in runs.iter().tuple_windows() {
         ensure!(
             first.batch == other.batch
@@ -209,7 +212,8 @@ fn levels(runs: &[Report], label: &str) -> Result<Vec<Level>> {
             other.name()
         );
     }
-    runs.iter().map(|run| Ok(level(run, &side(run, label)?.compute_ms))).collect()
+    let probe = |run: &Report| run.cpu_probe_ms.filter(|_| uses_probes);
+    runs.iter().map(|run| Ok(level(run, &side(run, label)?.compute_ms).with_probe(probe(run)))).collect()
 }
 
 /// The median and its interval. A log's trace of averages shows how much the level wandered. Without

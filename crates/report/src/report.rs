@@ -101,6 +101,9 @@ pub struct Report {
     pub quick_profile: Option<Profile>,
     /// The GPU's state beside the samples.
     pub telemetry: Option<Telemetry>,
+    /// On a CPU: the time of a fixed loop before the run and after it, which shows what neighbours took.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpu_probe_ms: Option<[f64; 2]>,
     /// The compute times of the warm-up.
     pub warm_up_ms: Vec<f64>,
     /// Every timed request.

@@ -29,6 +29,8 @@ pub struct Level {
     undisturbed: Option<Estimate>,
     /// The share by which another run may differ: the width of the middle 90% of the samples, within bounds.
     allowance: f64,
+    /// The time of a fixed loop beside the run.
+    probe: Option<f64>,
 }
 
 type Estimate = (f64, Option<Interval>);
@@ -44,12 +46,24 @@ impl Level {
             allowance: samples
                 .map_or(0.0, |samples| width(samples) / samples.median())
                 .clamp(MIN_ALLOWANCE, MAX_ALLOWANCE),
+            probe: None,
         }
     }
 
     /// The same, of a run on a CPU.
     pub fn on_cpu(self) -> Self {
         Self { allowance: self.allowance.max(MIN_CPU_ALLOWANCE), ..self }
+    }
+
+    /// The same, with the times of a fixed loop before the run and after it.
+    pub fn with_probe(self, times: Option<[f64; 2]>) -> Self {
+        // What did not last from one to the other has left undisturbed samples.
+        Self { probe: times.map(|[before, after]| before.min(after)).filter(|&time| time > 0.0), ..self }
+    }
+
+    /// The factor by which the machine was slower during this run than during `other`.
+    fn handicap(&self, other: &Self) -> f64 {
+        self.probe.zip(other.probe).map_or(1.0, |(own, other)| (own / other).max(1.0))
     }
 }
 
@@ -87,7 +101,10 @@ impl Ratio {
                 Some(hull(widened(of_means, margin), widened(hull(of_means, of_best), allowance)))
             }
             None => {
-                let of_pair = |base, new| Self::of_medians(steady(base), steady(new)).interval;
+                let of_pair = |base: &Level, new: &Level| {
+                    let Interval { low, high } = Self::of_medians(steady(base), steady(new)).interval?;
+                    Some(Interval { low: low / new.handicap(base), high: high * base.handicap(new) })
+                };
                 let pairs = base.iter().flat_map(|base| new.iter().map(move |new| of_pair(base, new)));
                 let widest =
                     pairs.fold(of_pair(first_base, first_new), |one, other| Some(hull(one?, other?)));

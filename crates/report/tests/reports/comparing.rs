@@ -103,6 +103,22 @@ fn repeated_runs_tell_smaller_changes() {
 }
 
 #[test]
+fn a_cpu_that_was_slower_throughout_is_no_slower_model() {
+    let on_cpu = |ms: f64, probe: [f64; 2], name: &str| {
+        changed(steady(ms), |report| {
+            (report.device.kind, report.device.name) = (DeviceKind::Cpu, name.into());
+            report.cpu_probe_ms = Some(probe);
+        })
+    };
+    let verdict = |ms, probe, name| compare(&on_cpu(1.0, [1.0; 2], "one"), &on_cpu(ms, probe, name)).verdict;
+    assert_eq!(verdict(1.25, [1.3, 1.25], "one"), Verdict::Inconclusive);
+    assert_eq!(verdict(0.8, [0.8, 0.8], "one"), Verdict::Inconclusive);
+    assert_eq!(verdict(1.25, [1.0, 1.3], "one"), Verdict::Slower);
+    assert_eq!(verdict(0.8, [1.25, 1.25], "one"), Verdict::Faster);
+    assert_eq!(verdict(1.25, [1.25, 1.25], "another"), Verdict::Slower);
+}
+
+#[test]
 fn two_steady_runs_on_a_cpu_may_still_be_some_percent_apart() {
     let on_cpu = |ms: f64| changed(steady(ms), |report| report.device.kind = DeviceKind::Cpu);
     let verdicts = [1.06, 1.12].map(|ms| compare(&on_cpu(1.0), &on_cpu(ms)).verdict);
