@@ -37,7 +37,6 @@ impl Source {
             shapes: shapes.0.clone(),
             values: values.clone(),
             weight_types: self.weight_types.clone(),
-            ..Bindings::default()
         }
     }
 
