@@ -33,11 +33,7 @@ impl Source {
     }
 
     pub fn bindings(&self, shapes: &Shapes, values: &Values) -> Bindings {
-        Bindings {
-            shapes: shapes.0.clone(),
-            values: values.clone(),
-            weight_types: self.weight_types.clone(),
-        }
+        Bindings { shapes: shapes.0.clone(), values: values.clone(), weight_types: self.weight_types.clone() }
     }
 
     /// Fails unless the weights can still be read as they were.
