@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import argparse
+import functools
 import json
 import os
 import statistics
@@ -59,3 +61,13 @@ def summarize(rows: Iterable[Row]) -> bool:
     summary = f", {statistics.geometric_mean(good):.2f}x the peer, worst {min(good):.2f}x" if good else ""
     print(f"{len(good)} of {len(rows)} right{summary}")
     return len(good) == len(rows)
+
+
+def table(arguments: argparse.Namespace, card: str, measure: Callable[..., Row]) -> bool:
+    """Measures each named row on the GPU, saving the table as it grows, and returns whether all are right."""
+    rows = {}
+    for name in arguments.names:
+        rows[name] = attempt(arguments.truexec, "cuda", functools.partial(measure, name=name))
+        show(name, rows[name])
+        arguments.json.write_text(json.dumps({"device": card, "results": rows}, indent=1))
+    return summarize(rows.values())

@@ -9,8 +9,6 @@ FP32 result on the same inputs. Each row takes about four seconds.
 from __future__ import annotations
 
 import argparse
-import functools
-import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -102,14 +100,7 @@ def main() -> int:
 
     SCRATCH.mkdir(exist_ok=True)
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    rows = {}
-    for name in arguments.names:
-        rows[name] = command.attempt(arguments.truexec, "cuda", functools.partial(measure, name=name))
-        command.show(name, rows[name])
-        arguments.json.write_text(
-            json.dumps({"device": torch.cuda.get_device_name(), "results": rows}, indent=1)
-        )
-    return int(not command.summarize(rows.values()))
+    return int(not command.table(arguments, torch.cuda.get_device_name(), measure))
 
 
 if __name__ == "__main__":

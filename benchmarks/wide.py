@@ -134,16 +134,8 @@ def main() -> int:
     peers.side_by_side(
         prepare, [name for name in arguments.names if not (SCRATCH / f"{name}.peer.json").exists()]
     )
-    rows = {}
-    for name in arguments.names:
-        rows[name] = command.attempt(
-            arguments.truexec, "cuda", functools.partial(measure, name=name, options=options)
-        )
-        command.show(name, rows[name])
-        arguments.json.write_text(
-            json.dumps({"device": torch.cuda.get_device_name(), "results": rows}, indent=1)
-        )
-    return int(not command.summarize(rows.values()))
+    card = torch.cuda.get_device_name()
+    return int(not command.table(arguments, card, functools.partial(measure, options=options)))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use rayon::prelude::*;
+use truexec_stats::median;
 
 use crate::phase::elapsed_ms;
 
@@ -27,8 +28,7 @@ pub fn cpu_probe_ms() -> f64 {
             std::mem::swap(&mut x, &mut y);
         }
     });
-    times.sort_by(f64::total_cmp);
-    times[times.len() / 2]
+    median(times).expect("a step was timed")
 }
 
 fn blend(y: &mut [f32], x: &[f32]) {
