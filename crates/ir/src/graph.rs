@@ -1,7 +1,8 @@
 //! The graph: nodes in topological order, each with one result of a concrete shape.
 
-use crate::{Index, Recurrence, ReduceOp, ScalarOp};
+use crate::{Index, LiveAxis, Recurrence, ReduceOp, ScalarOp};
 use itertools::Itertools;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -189,6 +190,8 @@ pub struct Graph {
     pub inputs: Vec<(String, Value)>,
     /// The results, in the order that they are returned.
     pub outputs: Vec<(String, Value)>,
+    /// The live axes that were declared. [`Graph::live_axes`] adds those that follow from them.
+    pub live: BTreeMap<Value, Vec<LiveAxis>>,
 }
 
 impl Graph {
@@ -264,7 +267,9 @@ impl fmt::Display for Graph {
                 other => format!("{other:?}"),
             };
             let inputs = node.inputs.iter().map(|input| format!(" {input}")).join("");
-            writeln!(formatter, "{value}: {} {} = {op}{inputs}", node.dtype, Dims(&node.shape))?;
+            let live = self.live.get(&value).into_iter().flatten();
+            let live = live.map(|live| format!(", axis {} to {}", live.axis, live.extent)).join("");
+            writeln!(formatter, "{value}: {} {} = {op}{inputs}{live}", node.dtype, Dims(&node.shape))?;
         }
         self.outputs.iter().try_for_each(|(name, value)| writeln!(formatter, "{name} = {value}"))
     }

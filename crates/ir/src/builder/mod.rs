@@ -51,6 +51,10 @@ impl Builder {
         &self.graph
     }
 
+    pub(crate) fn graph_mut(&mut self) -> &mut Graph {
+        &mut self.graph
+    }
+
     /// The shape of `value`.
     pub fn shape(&self, value: Value) -> &[usize] {
         &self.graph[value].shape
@@ -129,19 +133,23 @@ impl Builder {
     /// The graph of `outputs`, without the nodes that they do not need.
     pub fn finish(self, outputs: impl IntoIterator<Item = (String, Value)>) -> Graph {
         let mut graph = Graph { outputs: outputs.into_iter().collect(), ..self.graph };
-        let mut is_live = vec![false; graph.nodes.len()];
-        graph.inputs.iter().chain(&graph.outputs).for_each(|(_, value)| is_live[value.0] = true);
-        for value in graph.values().rev() {
-            if is_live[value.0] {
-                graph[value].inputs.iter().for_each(|input| is_live[input.0] = true);
+        let mut is_needed = vec![false; graph.nodes.len()];
+        let mut pending = graph.inputs.iter().chain(&graph.outputs).map(|(_, value)| *value).collect_vec();
+        while let Some(value) = pending.pop() {
+            if !std::mem::replace(&mut is_needed[value.0], true) {
+                pending.extend(&graph[value].inputs);
+                pending.extend(graph.live.get(&value).into_iter().flatten().map(|live| live.extent));
             }
         }
-        let live_before = |count: &mut usize, &live: &bool| {
-            Some(Value(std::mem::replace(count, *count + usize::from(live))))
+        let needed_before = |count: &mut usize, &needed: &bool| {
+            Some(Value(std::mem::replace(count, *count + usize::from(needed))))
         };
-        let renamed = is_live.iter().scan(0, live_before).collect_vec();
-        let mut is_live = is_live.into_iter();
-        graph.nodes.retain(|_| is_live.next() == Some(true));
+        let renamed = is_needed.iter().scan(0, needed_before).collect_vec();
+        let live = std::mem::take(&mut graph.live).into_iter().filter(|(value, _)| is_needed[value.0]);
+        graph.live = live.map(|(value, axes)| (renamed[value.0], axes)).collect();
+        graph.live.values_mut().flatten().for_each(|live| live.extent = renamed[live.extent.0]);
+        let mut is_needed = is_needed.into_iter();
+        graph.nodes.retain(|_| is_needed.next() == Some(true));
         let reads = graph.nodes.iter_mut().flat_map(|node| &mut node.inputs);
         let named = graph.inputs.iter_mut().chain(&mut graph.outputs).map(|(_, value)| value);
         reads.chain(named).for_each(|value| *value = renamed[value.0]);

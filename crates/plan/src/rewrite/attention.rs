@@ -67,10 +67,14 @@ struct Match {
 fn recognize(pass: &Pass, pv: Value) -> Result<Match, String> {
     let (old, node) = (pass.old, &pass.old[pv]);
     let mut pattern = Pattern { graph: old, inside: BTreeSet::new(), searched: BTreeSet::new() };
-    let (weights, zero_if_masked) = pattern.without_nan_guard(node.inputs[0]);
+    let (weights, live_keys) = pattern.without_live_mask(node.inputs[0]);
+    let (weights, zero_if_masked) = pattern.without_nan_guard(weights);
     let scores = pattern.softmax_input(weights).ok_or_else(|| {
         format!("its left operand, from {}, is not a softmax over the last axis", pass.name(weights))
     })?;
+    if live_keys.is_some() && live_keys != masked_keys(old, scores, f64::NEG_INFINITY) {
+        return Err("its softmax and its values have different live lengths".into());
+    }
     let qk = pattern.first_matmul(scores, MAX_SCORE_NODES).ok_or_else(|| {
         format!("its scores, from {}, are not an elementwise function of a matmul", pass.name(scores))
     })?;
@@ -116,6 +120,12 @@ fn recognize(pass: &Pass, pv: Value) -> Result<Match, String> {
     Ok(Match { qk, scores, narrow_v, zero_if_masked, inside: pattern.inside })
 }
 
+/// The live extent beyond which the last axis of `value` is masked with `fill`.
+fn masked_keys(graph: &Graph, value: Value, fill: f64) -> Option<Value> {
+    let mask = graph.as_mask(value)?;
+    (mask.live.axis + 1 == graph[value].shape.len() && mask.fill.to_f64() == fill).then_some(mask.live.extent)
+}
+
 /// The 16-bit floats that `operand` is a cast of, or a view of such a cast. An FP32 mask in a 16-bit model makes
 /// PyTorch's exporter promote all that follows it, though the model itself ran attention in 16 bits.
 fn before_widening(graph: &Graph, operand: Value) -> Option<Value> {
@@ -145,6 +155,14 @@ struct Pattern<'a> {
 }
 
 impl<'a> Pattern<'a> {
+    /// `weights` before those beyond the live keys are made zero, and the number of these keys. A softmax of as many
+    /// has made them zero already.
+    fn without_live_mask(&mut self, weights: Value) -> (Value, Option<Value>) {
+        let Some(extent) = masked_keys(self.graph, weights, 0.0) else { return (weights, None) };
+        self.inside.insert(weights);
+        (self.graph[weights].inputs[1], Some(extent))
+    }
+
     /// `weights` before its NaNs are replaced by zero, and whether they are.
     fn without_nan_guard(&mut self, weights: Value) -> (Value, bool) {
         let weights = self.unwrapped(weights);

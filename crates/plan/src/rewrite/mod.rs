@@ -119,6 +119,7 @@ fn apply(
         .iter()
         .map(|(name, value)| anyhow::Ok((name.clone(), pass.copy(*value)?)))
         .try_collect()?;
+    pass.builder.inherit_live(graph, |value| pass.copies[value.0]);
     Ok(pass.builder.finish(outputs))
 }
 
