@@ -8,7 +8,8 @@ use truexec_tests::Case;
 
 /// One of each kind of kernel.
 const EVERYWHERE: [&str; 3] = ["conv/strided/fp16", "conv/requantized/int8", "attention/padded/fp16"];
-const FROM_ADA: [&str; 5] = [
+const FROM_ADA: [&str; 6] = [
+    "conv/small_stem/fp8",
     "matmul/epilogue/fp8",
     "matmul/ragged/tf32",
     "attention/causal/bf16",
@@ -32,10 +33,13 @@ pub fn trials() -> Vec<Trial> {
     let schedules = [
         ("matmul/long_sum/fp16", "split-K"),
         ("conv/many_patches/fp16", "halo"),
+        ("conv/stem/fp16", "direct mma"),
+        ("conv/stem/int8", "direct mma"),
+        ("conv/pointwise/fp16", "wgmma"),
         ("attention/causal_long/fp16", "ping-pong"),
     ];
     for (name, feature) in schedules {
-        trials.push(crate::trial(format!("nvrtc/registers/{feature}"), missing, move || {
+        trials.push(crate::trial(format!("nvrtc/registers/{name}"), missing, move || {
             keeps_to_registers(name, feature)
         }));
     }

@@ -68,15 +68,15 @@ fn residual_block() -> Result<()> {
     check(
         &plan,
         expect![[r#"
-        elementwise 25088
-        matmul M=392 N=32 K=64
-        convolution M=98 N=32 K=3x3x32
-        matmul M=98 N=128 K=32
-        convolution M=98 N=128 K=1x1x64
-        matmul M=98 N=32 K=128
-        convolution M=98 N=32 K=3x3x32
-        matmul M=98 N=128 K=32
-    "#]],
+            elementwise 25088
+            elementwise 6272
+            matmul M=392 N=32 K=64
+            convolution M=98 N=32 K=3x3x32
+            matmul M=98 N=128 K=96
+            matmul M=98 N=32 K=128
+            convolution M=98 N=32 K=3x3x32
+            matmul M=98 N=128 K=32
+        "#]],
     )
 }
 
@@ -135,6 +135,10 @@ fn respelled_gemms_and_recurrences() -> Result<()> {
         "layout/group_norm_nhwc",
         "layout/rotated_halves",
         "conv/groups_of_4",
+        "conv/preprocessed",
+        "conv/residual_blocks",
+        "conv/siblings",
+        "conv/slices",
         "attention/grouped",
         "attention/sliding_window",
         "recurrent/lstm",
@@ -155,6 +159,10 @@ fn respelled_gemms_and_recurrences() -> Result<()> {
         layout/group_norm_nhwc: elementwise 11520; matmul M=1440 N=24 K=8; reduction 288x120; reduction 4x72; elementwise 34560; matmul M=1440 N=8 K=24
         layout/rotated_halves: elementwise 1536; matmul M=24 N=128 K=64; elementwise 3072
         conv/groups_of_4: elementwise 10368; convolution 2 x M=162 N=32 K=3x3x32
+        conv/preprocessed: stem M=180 N=32 K=3x3x3
+        conv/residual_blocks: elementwise 9216; matmul M=288 N=16 K=32; convolution M=288 N=16 K=3x3x16; matmul M=288 N=64 K=48; matmul M=288 N=32 K=64; convolution M=72 N=32 K=3x3x32; matmul M=72 N=128 K=96; matmul M=72 N=32 K=128; convolution M=72 N=32 K=3x3x32; matmul M=72 N=128 K=32
+        conv/siblings: elementwise 5760; matmul M=180 N=64 K=32; convolution M=180 N=32 K=3x3x48; matmul M=180 N=24 K=96
+        conv/slices: elementwise 5760; convolution M=180 N=40 K=3x3x32; elementwise 1440
         attention/grouped: elementwise 17920; attention 8 x Q=70 KV=70 D=32 GQA=2
         attention/sliding_window: elementwise 7200; attention 1 x Q=450 KV=450 D=16 masked
         recurrent/lstm: elementwise 11; recurrent 2 x LSTM T=9 B=11 H=64; elementwise 2816

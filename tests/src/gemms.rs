@@ -73,6 +73,12 @@ const CONVOLUTIONS: &[Convolution] = &[
     conv("mostly_padding", &[5, 32, 1, 2], &[32, 32, 3, 3]).padding(3, 3),
     conv("stem", &[2, 3, 23, 26], &[32, 3, 7, 7]).stride(2).padding(3, 3),
     conv("small_stem", &[1, 3, 20, 21], &[32, 3, 3, 3]).padding(1, 1),
+    conv("grey_stem", &[2, 1, 19, 70], &[20, 1, 5, 5]).padding(2, 1),
+    conv("wide_stem", &[1, 4, 9, 10], &[160, 4, 3, 3]).padding(1, 1),
+    conv("audio_stem", &[2, 1, 1500], &[64, 1, 10]).stride(5),
+    conv("volume_stem", &[2, 2, 5, 9, 10], &[32, 2, 3, 3, 3]).stride(2).padding(1, 1),
+    conv("seven_channels", &[1, 7, 8, 9], &[33, 7, 2, 3]),
+    conv("dilated_stem", &[1, 3, 12, 13], &[32, 3, 3, 3]).dilation(2).padding(2, 2),
     conv("patches", &[2, 3, 32, 48], &[40, 3, 16, 16]).stride(16),
     conv("grouped", &[2, 64, 7, 8], &[48, 16, 3, 3]).padding(1, 1),
     conv("grouped_ragged", &[1, 27, 6, 6], &[15, 9, 3, 3]).stride(2).padding(1, 1),
@@ -117,10 +123,14 @@ pub fn cases() -> Vec<Case> {
         cases.push(Case::new("matmul/odd_epilogue", precision, tolerance, |sketch| epilogue(sketch, 141)));
     }
     for precision in [Precision::Fp32, Precision::Tf32, Precision::Fp16, Precision::Bf16] {
+        cases.push(Case::new("conv/siblings", precision, rounded_tolerance(precision), siblings));
+        cases.push(Case::new("conv/slices", precision, rounded_tolerance(precision), slices));
+        cases.push(Case::new("conv/preprocessed", precision, rounded_tolerance(precision), preprocessed));
         cases.push(Case::new("conv/residual_blocks", precision, rounded_tolerance(precision), |sketch| {
             let x = sketch.floats(&[2, 32, 12, 12]);
-            let y = sketch.residual_block(x, 64, 2)?;
-            Ok(vec![sketch.residual_block(y, 64, 1)?])
+            let y = sketch.residual_block(x, 64, 1)?;
+            let y = sketch.residual_block(y, 128, 2)?;
+            Ok(vec![sketch.residual_block(y, 128, 1)?])
         }));
     }
     cases.push(Case::new("conv/requantized", Precision::Int8, 5e-5, requantized));
@@ -142,6 +152,38 @@ fn epilogue(sketch: &mut Sketch, columns: usize) -> Result<Vec<Value>> {
     let sum = sketch.map(ScalarOp::Add, &[y, residual])?;
     let scaled = sketch.map(ScalarOp::Mul, &[sum, per_row])?;
     Ok(vec![sketch.map_scalar(ScalarOp::Max, scaled, 0.0)?, sketch.split_heads(sum, 3)?])
+}
+
+/// A CSP block: of two convolutions of one input, one is joined with what follows from the other.
+fn siblings(sketch: &mut Sketch) -> Result<Vec<Value>> {
+    let x = sketch.floats(&[2, 32, 9, 10]);
+    let mut branch = |channels| {
+        let y = sketch.conv_norm(x, channels, 1, 1, 1)?;
+        let gate = sketch.map(ScalarOp::Sigmoid, &[y])?;
+        sketch.map(ScalarOp::Mul, &[y, gate])
+    };
+    let (left, right) = (branch(16)?, branch(48)?);
+    let deeper = sketch.conv_norm(right, 32, 3, 1, 1)?;
+    let joined = sketch.concat(&[deeper, right, left], 1)?;
+    Ok(vec![sketch.conv_norm(joined, 24, 1, 1, 1)?])
+}
+
+/// Slices that an epilogue can store, and one whose channels would tear its vectors.
+fn slices(sketch: &mut Sketch) -> Result<Vec<Value>> {
+    let x = sketch.floats(&[2, 32, 9, 10]);
+    let y = sketch.conv_norm(x, 40, 3, 1, 1)?;
+    let rows = sketch.slice(y, 2, 3, 3, 2)?;
+    Ok(vec![sketch.slice(rows, 3, 1, 5, 2)?, sketch.slice(y, 1, 16, 16, 1)?, sketch.slice(y, 1, 3, 8, 1)?])
+}
+
+/// A photograph as a decoder gives it, which the first convolution transposes and normalizes as it reads.
+fn preprocessed(sketch: &mut Sketch) -> Result<Vec<Value>> {
+    let bytes = sketch.integers(DType::U8, &[2, 17, 20, 3], 0..256);
+    let x = sketch.move_axis(bytes, 3, 1)?;
+    let x = sketch.cast(x, DType::F32)?;
+    let x = sketch.map_scalar(ScalarOp::Mul, x, 1.0 / 255.0)?;
+    let x = sketch.per_channel(ScalarOp::Sub, x, 1)?;
+    Ok(vec![sketch.conv_norm(x, 32, 3, 2, 1)?])
 }
 
 /// Two 8-bit convolutions in a row. The scale between them is a power of two, so no rounding can flip.

@@ -103,14 +103,19 @@ pub fn define_up_to(
 
 /// Defines `name` and `name_load`, which turn attention's dot products into scores, up to `max_width` at a time.
 pub fn define_score(source: &mut Source, name: &str, program: &Program, domain: Domain, max_width: usize) {
-    let access = Access { program, domain, width: vector_width(domain.columns, max_width) };
+    define_function(source, name, program, domain, vector_width(domain.columns, max_width));
+}
+
+/// Defines `name`, which leaves the result of `program` at `width` columns in `acc`, and `name_load` for its loads.
+pub fn define_function(source: &mut Source, name: &str, program: &Program, domain: Domain, width: usize) {
+    let access = Access { program, domain, width };
     let loads = format!("{name}_loads");
     let loaded = access.define_loads(source, &loads, &format!("{name}_load"), &[]);
     let mut body = Body::new(source, program, true);
     let mut frame = access.frame_with(&mut body, &loaded);
-    let scores = body.evaluate(&mut frame, program.result());
-    scores.iter().enumerate().for_each(|(lane, score)| body.line(format!("acc[{lane}] = {score};")));
-    body.finish(&format!("INLINE void {name}({POINT}, float* acc, const {loads}& loaded)"));
+    let results = body.evaluate(&mut frame, program.result());
+    results.iter().enumerate().for_each(|(lane, result)| body.line(format!("acc[{lane}] = {result};")));
+    body.finish(&format!("template <class T> INLINE void {name}({POINT}, T* acc, const {loads}& loaded)"));
 }
 
 /// Defines `key_bound`, which gives one of the bounds of a query's keys.

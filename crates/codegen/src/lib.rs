@@ -17,6 +17,7 @@ mod recurrent;
 mod rows;
 mod scalar;
 mod source;
+mod stem;
 mod tactic;
 mod wgmma;
 
@@ -66,11 +67,16 @@ impl Machine {
         }
     }
 
+    fn has_fp8_mma_sync(self) -> bool {
+        self.architecture == 89 || self.architecture >= 120
+    }
+
     /// The precision of the instructions that multiply, when `tactic` runs a kernel planned in `planned`.
     pub fn executed(self, tactic: Tactic, planned: Precision) -> Precision {
-        let has_fp8_mma_sync = self.architecture == 89 || self.architecture >= 120;
         match (tactic, planned) {
-            (Tactic::GemmMma(_), Precision::Fp8) if !has_fp8_mma_sync => Precision::Fp16,
+            (Tactic::GemmMma(_) | Tactic::Stem(_), Precision::Fp8) if !self.has_fp8_mma_sync() => {
+                Precision::Fp16
+            }
             _ if tactic.uses_tensor_cores() => planned,
             _ => Precision::Fp32,
         }
@@ -109,6 +115,7 @@ impl<'a> Generator<'a> {
         let tactics = match work {
             Work::Fused(fused) => fused::tactics(self, fused),
             Work::Gemm(gemm) => gemm::tactics(self, gemm),
+            Work::Stem(work) => stem::tactics(self.machine, work),
             Work::Depthwise(work) => depthwise::tactics(self.machine, work),
             Work::Attention(attention) => attention::tactics(self.machine, attention),
             Work::Recurrent(work) => recurrent::tactics(self.machine, work),
@@ -124,6 +131,7 @@ impl<'a> Generator<'a> {
         match work {
             Work::Fused(fused) => fused::launch(self, fused, tactic),
             Work::Gemm(gemm) => gemm::launch(self, gemm, tactic),
+            Work::Stem(work) => stem::launch(self, work, tactic),
             Work::Depthwise(work) => depthwise::launch(self, work, tactic),
             Work::Attention(attention) => attention::launch(self, attention, tactic),
             Work::Recurrent(work) => recurrent::launch(self, work, tactic),

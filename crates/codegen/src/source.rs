@@ -45,6 +45,18 @@ impl<'a> Source<'a> {
         self.alias("MmaType", if precision == Precision::Tf32 { "tf32" } else { "Operand" });
     }
 
+    /// Defines `as_operand`, with which a kernel on CUDA cores rounds as the TF32 MMA does that it is the reference for.
+    /// A GPU without one runs true FP32, as is reported.
+    pub fn define_tf32_rounding(&mut self, precision: Precision) {
+        self.append("template <class T> INLINE T as_operand(T x) { return x; }");
+        if precision == Precision::Tf32 && self.generator.machine.has_mma(precision) {
+            self.append(
+                "INLINE float as_operand(float x) { \
+                 return x == x ? __uint_as_float((__float_as_uint(x) + 0x1000) & ~0x1fffu) : x; }",
+            );
+        }
+    }
+
     pub fn finish(self, grid: Grid) -> Launch {
         let source = [PRELUDE.concat(), self.parameters.declaration(), self.text].join("\n");
         Launch { source, fields: self.parameters.into_fields(), grid }

@@ -1,6 +1,6 @@
 //! The ways to run a kernel, as plain data.
 
-use crate::{attention, depthwise, fused, gemm, recurrent, rows};
+use crate::{attention, depthwise, fused, gemm, recurrent, rows, stem};
 use std::fmt;
 
 /// One way to run a kernel. Its text names it among the tactics of that kernel, in reports and in engine files.
@@ -16,6 +16,8 @@ pub enum Tactic {
     GemmMma(gemm::mma::Config),
     /// A GEMM on TMA and `wgmma`.
     GemmWgmma(gemm::wgmma::Config),
+    /// A first convolution on `mma.sync`, from a patch of the image in shared memory.
+    Stem(stem::Config),
     /// A depthwise convolution that keeps its halo in registers.
     Depthwise(depthwise::Config),
     /// FlashAttention on `mma.sync`.
@@ -36,7 +38,8 @@ impl Tactic {
     /// Whether the kernel's multiplications run on tensor cores.
     pub fn uses_tensor_cores(self) -> bool {
         match self {
-            Self::GemmMma(_) | Self::GemmWgmma(_) | Self::AttentionMma(_) | Self::AttentionWgmma(_) => true,
+            Self::GemmMma(_) | Self::GemmWgmma(_) | Self::Stem(_) => true,
+            Self::AttentionMma(_) | Self::AttentionWgmma(_) => true,
             Self::Recurrent(config) => config.uses_mma,
             _ => false,
         }
@@ -60,6 +63,7 @@ impl fmt::Display for Tactic {
             Self::GemmSimt => formatter.write_str("simt 128x128"),
             Self::GemmMma(config) => config.fmt(formatter),
             Self::GemmWgmma(config) => config.fmt(formatter),
+            Self::Stem(config) => config.fmt(formatter),
             Self::Depthwise(config) => config.fmt(formatter),
             Self::AttentionMma(config) => config.fmt(formatter),
             Self::AttentionWgmma(config) => config.fmt(formatter),

@@ -3,7 +3,7 @@
 use crate::interpreter::{Routine, Sweep};
 use crate::memory::Memory;
 use crate::panels::{Packing, Panels};
-use crate::{attention, depthwise, gemm, recurrent, rows};
+use crate::{attention, depthwise, gemm, recurrent, rows, stem};
 use anyhow::{Context, Result};
 use std::sync::Arc;
 use truexec_plan::{BufferId, Kernel, Plan, Work};
@@ -45,6 +45,10 @@ fn function(plan: &Plan, work: Work, panels: Option<Arc<Panels>>) -> Box<Functio
                     gemm::run(&work, &Packing::of(&work).pack(memory[&work.b.buffer])?, &epilogue, memory)
                 }
             })
+        }
+        Work::Stem(work) => {
+            let steps = stem::Steps::new(plan, &work);
+            Box::new(move |memory| steps.run(memory))
         }
         Work::Depthwise(work) => {
             let epilogue = Routine::epilogue(&work.epilogue);

@@ -27,6 +27,7 @@ mod panels;
 mod pool;
 mod recurrent;
 mod rows;
+mod stem;
 mod weights;
 mod winograd;
 

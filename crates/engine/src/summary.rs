@@ -37,7 +37,7 @@ fn kind(kernel: &Kernel) -> KernelKind {
     };
     match &kernel.work {
         Work::Gemm(gemm) if gemm.window.is_none() => KernelKind::MatMul,
-        Work::Gemm(_) | Work::Depthwise(_) => KernelKind::Conv,
+        Work::Gemm(_) | Work::Stem(_) | Work::Depthwise(_) => KernelKind::Conv,
         Work::Attention(_) => KernelKind::Attention,
         Work::Recurrent(_) => KernelKind::MatMul,
         // A convolution of very few channels, or a matmul of a type that tensor cores do not take.

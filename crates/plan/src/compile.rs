@@ -31,7 +31,7 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<Plan> {
     let mut operands = Operands { layout: &mut layout, sites, storage: &storage.types, precisions };
     let anchors = graph.values().filter(|&value| sites.get(value).is_some_and(|site| site.anchor == value));
     let problems = &anchors.map(|anchor| (anchor, operands.problem(anchor))).collect();
-    let schedule = &schedule(&mut layout, sites, storage);
+    let schedule = &schedule(&mut layout, sites, storage, problems);
 
     let lowering = Lowering { layout: &layout, sites, schedule, precisions, problems, model_flops };
     let [mut setup, mut kernels] = [false, true].map(|is_runtime| {

@@ -1,6 +1,7 @@
 //! Lets a view that leaves out a border join the kernel of its source, as a transposed convolution's crop does.
 //!
 //! The kernel goes on computing at the points of the border, on the nearest coordinates, and stores nothing there.
+//! A slice, even a strided one, is stored likewise.
 
 use crate::COLUMN;
 use itertools::{Itertools, izip};
@@ -43,6 +44,35 @@ pub fn invert(
     let wanted = Index::flatten(&guarded(in_box(at), &sizes, guards)?, &sizes);
     let point = Index::flatten(&in_box(&whole), &sizes).solve(&whole_shape, &wanted)?;
     guarded(izip!(point, &axes).map(|(index, axis)| index + -axis.start).collect(), shape, guards)
+}
+
+/// As [`invert`], for a view that takes evenly spaced positions of each axis. Where the guards fail, the
+/// coordinates lie outside of `shape`, so they serve only for stores.
+pub fn invert_slice(
+    shape: &[usize],
+    coordinates: &[Index],
+    at: &[Index],
+    guards: &mut Vec<Guard>,
+) -> Option<Vec<Index>> {
+    (shape.len() == coordinates.len()).then_some(())?;
+    let invert = |(axis, (&size, index, at)): (usize, (&usize, &Index, &Index))| {
+        let (start, step) = (index.offset() as usize, usize::try_from(index.stride(axis)?).ok()?.max(1));
+        (*index == Index::var(axis, size) * step as i64 + start as i64).then_some(())?;
+        let skipped = start.div_ceil(step);
+        let aligned = at.clone() + (skipped * step - start) as i64;
+        let (steps, is_in_vectors) =
+            (aligned.floor_div(step), skipped % MAX_VECTOR == 0 && size % MAX_VECTOR == 0);
+        let unit = if is_in_vectors && steps.uses(COLUMN) { MAX_VECTOR } else { 1 };
+        let within = Guard { index: steps.floor_div(unit) + -((skipped / unit) as i64), size: size / unit };
+        for guard in [Guard { index: aligned.modulo(step), size: 1 }, within] {
+            if !guard.index.is_within(guard.size) {
+                is_alike_in_vectors(&guard.index).then_some(())?;
+                guards.push(guard);
+            }
+        }
+        Some(steps + -(skipped as i64))
+    };
+    izip!(shape, coordinates, at).enumerate().map(invert).collect()
 }
 
 /// An axis before it was cropped. One that interleaves phases then held all of them equally often.

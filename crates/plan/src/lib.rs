@@ -7,6 +7,7 @@
 //! | `rewrite` | an equivalent graph whose matmuls and convolutions suit the kernels |
 //! | `positions`, `precision` | which values must stay exact, and the type of each GEMM's operands |
 //! | `storage` | how wide each tensor is stored |
+//! | `stems` | which convolutions read their image directly |
 //! | `sites`, `crops` | which kernel could compute each node on its way |
 //! | `layout`, `operands` | where outputs, concatenations and the operands of GEMMs lie |
 //! | `schedule` | which other nodes are stored, and which are computed again where they are read |
@@ -35,12 +36,13 @@ mod rows;
 mod schedule;
 mod sites;
 mod split_kv;
+mod stems;
 mod storage;
 
 pub use compile::compile;
 pub use kernel::{
     Attention, COLUMN_GROUP, Depthwise, Fused, Gemm, Heads, Kernel, KvParts, Matrix, Order, Problem,
-    Recurrent, Rows, Scan, Scatter, Sort, Window, Work,
+    Recurrent, Rows, Scan, Scatter, Sort, Stem, Window, Work,
 };
 pub use options::Options;
 pub use plan::{ALIGNMENT, Buffer, BufferId, NearMiss, Place, Plan, Port};

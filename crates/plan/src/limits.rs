@@ -56,6 +56,7 @@ pub fn check_extents(kernel: &Kernel) -> Result<()> {
         Work::Depthwise(work) => {
             extents.push(("input pixels", work.images * work.window.input.iter().product::<usize>()));
         }
+        Work::Stem(stem) => extents.push(("input pixels", stem.images * stem.pixel_domain().rows)),
         Work::Attention(attention) => extents.push(("keys", attention.kv_len)),
         Work::Sort(_) => extents.push(("keys in a row", columns)),
         Work::Scatter(scatter) => extents.push(("updates", scatter.count)),

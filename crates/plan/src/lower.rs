@@ -5,6 +5,7 @@ use crate::layout::Layout;
 use crate::precision::Precisions;
 use crate::schedule::{KernelId, Root, Schedule, score_sites};
 use crate::sites::Sites;
+use crate::stems::pixel_site;
 use crate::{Fused, Kernel, Precision, Program, Work};
 use itertools::Itertools;
 use std::collections::HashMap;
@@ -44,6 +45,11 @@ impl Lowering<'_> {
                 let result = emitter.read(value, &site);
                 *program = emitter.take_program(Some(result));
             }
+        }
+        if let Work::Stem(stem) = &mut work {
+            let (input, site) = pixel_site(graph, anchor);
+            let result = emitter.read(input, &site);
+            stem.pixel = emitter.take_program(Some(result));
         }
         for root in roots.iter().rev() {
             let register = match &self.schedule.homes[root.value.0] {

@@ -3,10 +3,11 @@
 use crate::layout::{Arrangement, Layout, Location, ROW_ALIGNMENT};
 use crate::precision::Precisions;
 use crate::sites::{Sites, domain, image_coordinates, matrix_coordinates};
+use crate::stems::is_stem;
 use crate::{
     Attention, BATCH, BufferId, COLUMN, COLUMN_GROUP, Depthwise, Domain, Fused, Heads, Matrix, Precision,
 };
-use crate::{Gemm, Program, ROW, Recurrent, Window, Work};
+use crate::{Gemm, Program, ROW, Recurrent, Stem, Window, Work};
 use truexec_ir::{Graph, Index, Op, Recurrence, RecurrentInputs, Value, WindowAxis};
 use truexec_tensor::DType;
 
@@ -46,6 +47,9 @@ impl Operands<'_, '_> {
             (Op::MatMul, Some(precision)) => Work::Gemm(self.matmul(anchor, precision)),
             (Op::Conv { window, .. }, Some(precision)) if graph.is_depthwise(anchor) => {
                 Work::Depthwise(self.depthwise(anchor, precision.operand_type(), window))
+            }
+            (Op::Conv { window, .. }, Some(precision)) if is_stem(self.precisions, anchor) => {
+                Work::Stem(self.stem(anchor, precision, window))
             }
             (Op::Conv { window, .. }, Some(precision)) => Work::Gemm(self.conv(anchor, precision, window)),
             (&Op::Attention { zero_if_masked }, Some(precision)) => {
@@ -103,17 +107,43 @@ impl Operands<'_, '_> {
             arrangement: Arrangement::Aligned(1),
             is_grouped: groups > 1,
         };
-        let [group, row, channel] = Domain { batches: groups, rows: n * taps, columns: channels }.variables();
-        let mut coordinates = row.unflatten(&[&[n], &filter[2..]].concat());
-        coordinates[0] = group * n as i64 + coordinates[0].clone();
-        coordinates.insert(1, channel);
-        let arrangement = Arrangement::Weights { innermost: 1, outer_axis: 0 };
-        let b = Need { value: node.inputs[1], coordinates, arrangement, is_grouped: false, ..a };
-
         let is_pointwise = taps == 1 && axes.iter().all(|axis| axis.stride == 1 && axis.padding == [0, 0]);
         let window = (!is_pointwise).then(|| window(graph, anchor, axes));
-        let (a, b) = (self.satisfy(&a).matrix, self.satisfy_weights(&b, n));
+        let (a, b) = (self.satisfy(&a).matrix, self.filter(anchor, precision));
         Gemm { precision, batches: groups, m, n, channels, window, a, b, epilogue: Program::default() }
+    }
+
+    fn stem(&mut self, anchor: Value, precision: Precision, axes: &[WindowAxis]) -> Stem {
+        let (graph, node) = (self.layout.graph, &self.layout.graph[anchor]);
+        Stem {
+            precision,
+            images: node.shape[0],
+            channels: graph[node.inputs[0]].shape[1],
+            n: node.shape[1],
+            window: window(graph, anchor, axes),
+            weights: self.filter(anchor, precision),
+            pixel: Program::default(),
+            epilogue: Program::default(),
+        }
+    }
+
+    /// A convolution's weights, with a row for each column and tap.
+    fn filter(&mut self, conv: Value, precision: Precision) -> Matrix {
+        let graph = self.layout.graph;
+        let (value, Domain { batches: groups, columns: n, .. }) =
+            (graph[conv].inputs[1], domain(graph, conv));
+        let (channels, taps) = (graph[value].shape[1], &graph[value].shape[2..]);
+        let rows = n * taps.iter().product::<usize>();
+        let [group, row, channel] = Domain { batches: groups, rows, columns: channels }.variables();
+        let mut coordinates = row.unflatten(&[&[n], taps].concat());
+        coordinates[0] = group * n as i64 + coordinates[0].clone();
+        coordinates.insert(1, channel);
+        let (dtype, arrangement) =
+            (precision.operand_type(), Arrangement::Weights { innermost: 1, outer_axis: 0 });
+        self.satisfy_weights(
+            &Need { value, dtype, coordinates, columns: channels, arrangement, is_grouped: false },
+            n,
+        )
     }
 
     fn depthwise(&mut self, anchor: Value, image_type: DType, axes: &[WindowAxis]) -> Depthwise {

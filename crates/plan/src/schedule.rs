@@ -4,11 +4,12 @@
 
 use crate::layout::{Arrangement, Layout, Location};
 use crate::sites::{Site, Sites, coordinates_in_order, domain, matrix_coordinates};
+use crate::stems::pixel_site;
 use crate::storage::Storage;
-use crate::{COLUMN, Domain, Place, ROW, register_type};
+use crate::{COLUMN, Domain, Place, ROW, Work, register_type};
 use itertools::Itertools;
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use truexec_ir::{Graph, Index, KeyRanges, Node, Op, ScalarOp, Value};
 use truexec_tensor::DType;
 
@@ -64,6 +65,7 @@ struct Scheduler<'a, 'graph> {
     layout: &'a mut Layout<'graph>,
     sites: &'a Sites,
     storage: &'a Storage,
+    problems: &'a HashMap<Value, Work>,
     costs: Vec<usize>,
     demands: Vec<HashSet<Demand>>,
     is_table: Vec<bool>,
@@ -82,13 +84,19 @@ pub fn score_sites(graph: &Graph, attention: Value) -> impl Iterator<Item = (Val
     })
 }
 
-pub fn schedule<'a>(layout: &mut Layout<'a>, sites: &Sites, storage: &Storage) -> Schedule {
+pub fn schedule<'a>(
+    layout: &mut Layout<'a>,
+    sites: &Sites,
+    storage: &Storage,
+    problems: &HashMap<Value, Work>,
+) -> Schedule {
     let (graph, count) = (layout.graph, layout.graph.nodes.len());
     let mut scheduler = Scheduler {
         graph,
         layout,
         sites,
         storage,
+        problems,
         costs: inlining_costs(graph, sites),
         demands: vec![HashSet::new(); count],
         is_table: vec![false; count],
@@ -147,14 +155,17 @@ impl Scheduler<'_, '_> {
         if !matches!(node.op, Op::Concat(_)) {
             computed.extend(self.add_roots(value));
         }
-        if matches!(node.op, Op::Attention { .. }) {
-            for (input, site) in score_sites(self.graph, value) {
-                self.demands[input.0].insert(Demand {
-                    site,
-                    points: self.graph[input].elements(),
-                    at_runtime: true,
-                });
-            }
+        let before_the_epilogue = match self.problems.get(&value) {
+            Some(Work::Attention(_)) => score_sites(self.graph, value).collect(),
+            Some(Work::Stem(_)) => vec![pixel_site(self.graph, value)],
+            _ => Vec::new(),
+        };
+        for (input, site) in before_the_epilogue {
+            self.demands[input.0].insert(Demand {
+                site,
+                points: self.graph[input].elements(),
+                at_runtime: true,
+            });
         }
         if matches!(node.op, Op::Gather { .. }) {
             self.is_table[node.inputs[0].0] = true;

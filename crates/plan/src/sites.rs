@@ -43,6 +43,8 @@ pub struct Sites {
     pub contiguous: Vec<Option<Index>>,
     /// The nodes between an attention's two matmuls, the first included. They are never stored.
     pub scores: HashSet<Value>,
+    /// The slices whose site serves to store them, and for nothing else.
+    slices: HashSet<Value>,
     /// For each node, the last reduction that anchors a kernel and reads it.
     reduced_in: HashMap<Value, Value>,
 }
@@ -120,7 +122,9 @@ impl Sites {
             let site = match sites.scores.contains(&value) {
                 true => None,
                 false => joined
-                    .and_then(|anchor| sites.join(graph, value, anchor))
+                    .and_then(|anchor| {
+                        sites.join(graph, value, anchor).or_else(|| sites.slice(graph, value, anchor))
+                    })
                     .or_else(|| {
                         sites
                             .sibling(graph, value, latest)
@@ -201,13 +205,31 @@ impl Sites {
         self.get(*anchor).cloned()
     }
 
+    /// A GEMM can store a slice of its result, but whatever else it did with one would be mostly wasted.
+    fn slice(&mut self, graph: &Graph, value: Value, anchor: Value) -> Option<Site> {
+        const MAX_PARTS: usize = 8;
+        let Op::View { coordinates, fill: None } = &graph[value].op else { return None };
+        let source = graph[value].inputs[0];
+        let is_gemm = matches!(graph[anchor].op, Op::MatMul | Op::Conv { .. }) && !graph.is_depthwise(anchor);
+        (is_gemm && graph[source].elements() <= MAX_PARTS * graph[value].elements()).then_some(())?;
+        let Site { coordinates: at, mut guards, .. } = self.joinable(source, anchor)?.clone();
+        let coordinates = crops::invert_slice(&graph[value].shape, coordinates, &at, &mut guards)?;
+        self.slices.insert(value);
+        Some(Site { anchor, coordinates, guards })
+    }
+
+    /// The site of `value` in the kernel of `anchor`, if further nodes may be computed from it there.
+    fn joinable(&self, value: Value, anchor: Value) -> Option<&Site> {
+        self.get(value).filter(|site| site.anchor == anchor && !self.slices.contains(&value))
+    }
+
     fn join(&self, graph: &Graph, value: Value, anchor: Value) -> Option<Site> {
         let node = &graph[value];
         let is_reduction = matches!(graph[anchor].op, Op::Reduce(_));
         if matches!(graph[anchor].op, Op::Scan(_) | Op::Sort { .. } | Op::Scatter(_)) {
             return None;
         }
-        let site_of = |input: Value| self.get(input).filter(|site| site.anchor == anchor);
+        let site_of = |input: Value| self.joinable(input, anchor);
         let uses_column = |coordinates: &[Index]| coordinates.iter().any(|index| index.uses(COLUMN));
         let own @ Domain { columns, .. } = domain(graph, anchor);
         let mut guards = node.inputs.iter().find_map(|&input| site_of(input))?.guards.clone();

@@ -102,7 +102,7 @@ KERNEL(THREADS, CTAS_PER_SM) {
     // The loads come first, since the compiler cannot move them above a store.
     VectorLoads loads[TILE_X];
     #pragma unroll
-    for (int pixel = 0; pixel < TILE_X; pixel++) loads[pixel] = load_vector<1, CHANNELS>(p, 0, row_of(pixel), channel);
+    for (int pixel = 0; pixel < TILE_X; pixel++) loads[pixel] = load_vector<CHANNELS>(p, 0, row_of(pixel), channel);
     #pragma unroll
     for (int pixel = 0; pixel < TILE_X; pixel++) store_vector(p, 0, row_of(pixel), channel, sums[line][pixel], loads[pixel]);
   }

@@ -106,18 +106,6 @@ KERNEL(THREADS, 1) {
     }
   }
 
-  #pragma unroll
-  for (int group = 0; group < WARP_N / 32; group++) {
-    const int row = tile.row + warp_row + lane / 4;
-    const int column = tile.column + warp_column + 32 * group + lane % 4 * VEC;
-    VectorLoads loads[WARP_M / 8];
-    #pragma unroll
-    for (int i = 0; i < WARP_M / 8; i++) loads[i] = load_vector(p, tile.batch, row + 8 * i, column);
-    #pragma unroll
-    for (int i = 0; i < WARP_M / 8; i++) {
-      Accumulator acc[VEC];
-      take_vector(acc, fragments[i / 2], group, i % 2);
-      store_vector(p, tile.batch, row + 8 * i, column, acc, loads[i]);
-    }
-  }
+  store_fragments(p, tile.batch, tile.column + warp_column, fragments,
+                  [&](int row) { return tile.row + warp_row + lane / 4 + row; });
 }

@@ -1,13 +1,7 @@
 // A GEMM on CUDA cores (SIMT): it takes every problem, runs FP32, and is the reference for the
-// other tactics. The host defines TILE (rows and columns of a CTA), Operand, IS_ALIGNED and ROUNDS_TO_TF32.
+// other tactics. The host defines TILE (rows and columns of a CTA), Operand, IS_ALIGNED and `as_operand`.
 
 constexpr int THREADS = 2 * TILE, TILE_K = 16, THREAD_M = TILE / 16;
-
-template <class T> INLINE T as_operand(T x) { return x; }
-
-INLINE float as_operand(float x) {
-  return ROUNDS_TO_TF32 && x == x ? __uint_as_float((__float_as_uint(x) + 0x1000) & ~0x1fffu) : x;
-}
 
 // Four channels, of which the first `count` exist. An aligned row may be read up to its next 16 bytes.
 struct Channels {

@@ -18,7 +18,7 @@
 //   MULTICAST       a cluster of this many CTAs along M, each of which loads a part of B's tile for all
 //   SPLIT_K         a cluster of this many CTAs splits one tile's K
 //   MAP_UNIT        the bytes of one element of the tensor maps
-//   COLUMN_STRIDE   the distance between the columns of an epilogue vector
+//   TRANSPOSES      whether an epilogue's vector is 8 rows of one column, so that a warp stores 32 columns of a row
 //   SETMAXNREG      whether the producers give up registers, so that each consumer thread has REGISTERS
 //   THREADS, CTAS_PER_SM, MAX_STAGES
 

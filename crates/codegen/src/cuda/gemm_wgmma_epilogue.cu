@@ -98,7 +98,7 @@ struct ColumnTable {
     #pragma unroll
     for (int i = 0; i < VEC * PER_COLUMN; i++) {
       const int at = i % VEC, kind = i / VEC;
-      if (COLUMN_STRIDE > 1) values.words[kind][at] = words[kind][column / 4 + at].words[column % 4];
+      if (TRANSPOSES) values.words[kind][at] = words[kind][column / 4].words[column % 4];
       else values.words[kind][at] = words[kind][column / 4 + at / 4].words[at % 4];
     }
     return values;
@@ -115,19 +115,23 @@ struct Epilogue {
   ColumnTable::Share column_share;
   VectorLoads loads[PREFETCHED];
 
-  INLINE int row(u32 own_vector) const {
+  // Of the i-th value of a vector.
+  INLINE int row(u32 own_vector, int i) const {
     const u32 vector = own_vector * SPLIT_K + split_k.rank;
-    return rows.at(p, first_row + vector / 2 % MMAS_M * 64 + vector % 2 * 8);
+    return rows.at(p, (TRANSPOSES ? (first_row & ~7) + i : first_row) + vector / 2 % MMAS_M * 64 + vector % 2 * 8);
   }
 
   // In the tile.
-  INLINE int column(u32 own_vector) const {
+  INLINE int column(u32 own_vector, int i) const {
     const u32 vector = own_vector * SPLIT_K + split_k.rank;
-    return threadIdx.x % 4 * (COLUMN_STRIDE > 1 ? 1 : VEC) + vector / 2 / MMAS_M * 32;
+    return threadIdx.x % 4 * VEC + (TRANSPOSES ? first_row % 8 : i) + vector / 2 / MMAS_M * 32;
   }
 
   INLINE void load(int vector) {
-    loads[vector % PREFETCHED] = load_vector<COLUMN_STRIDE>(p, tile.batch, row(vector), tile.column + column(vector));
+    #pragma unroll
+    for (int i = 0; i < VEC; i += ACCESS) {
+      loads[vector % PREFETCHED].accesses[i / ACCESS] = load_access(p, tile.batch, row(vector, i), tile.column + column(vector, i));
+    }
   }
 
   INLINE void prefetch() {
@@ -144,9 +148,12 @@ struct Epilogue {
     for (int vector = 0; vector < OWN_VECTORS; vector++) {
       Accumulator acc[VEC];
       split_k.reduce(acc, fragments, vector);
-      if (SPLIT_K > 1 || vector % (2 * MMAS_M) == 0) per_column = table.read(column(vector));
-      store_vector<COLUMN_STRIDE>(p, tile.batch, row(vector), tile.column + column(vector), acc,
-                                  loads[vector % PREFETCHED], per_column);
+      if (SPLIT_K > 1 || vector % (2 * MMAS_M) == 0) per_column = table.read(column(vector, 0));
+      if (TRANSPOSES) transpose_among_lanes<1, 4>(acc);
+      #pragma unroll
+      for (int i = 0; i < VEC; i += ACCESS) {
+        store_access(p, tile.batch, row(vector, i), tile.column + column(vector, i), acc, loads[vector % PREFETCHED], per_column, i);
+      }
       if (vector + PREFETCHED < OWN_VECTORS) load(vector + PREFETCHED);
     }
   }

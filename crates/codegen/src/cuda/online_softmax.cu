@@ -103,15 +103,7 @@ struct OnlineSoftmax {
           vector[i] = at >= TILE_V / 2 || (ZERO_IF_MASKED && !(total > 0)) ? 0 : o[imin(at, TILE_V / 2 - 1)] * inverse;
         }
         // V's columns are not permuted as a GEMM's B is, so four lanes transpose their pairs.
-        #pragma unroll
-        for (int i = 0; i < 2 * VEC; i++) {
-          const int distance = i / VEC + 1, low = i % VEC, high = low + 2 * distance;
-          if (low & 2 * distance) continue;
-          const bool is_upper = quarter & distance;
-          const float received = __shfl_xor_sync(~0u, is_upper ? vector[low] : vector[high], distance);
-          vector[low] = is_upper ? received : vector[low];
-          vector[high] = is_upper ? vector[high] : received;
-        }
+        transpose_among_lanes<2, 1>(vector);
         const int y = row + 8 * lower, x = first_column + 32 * group + VEC * quarter;
         store_vector(p, batch, y, x, vector, load_vector(p, batch, y, x));
       }

@@ -41,9 +41,7 @@ fn simt(mut source: Source, gemm: &Gemm, tile: usize) -> Launch {
     describe_operands(&mut source, gemm);
     source.constants([("TILE", tile)]);
     source.flag("IS_ALIGNED", groups_are_aligned(gemm));
-    // As the reference for a TF32 MMA it rounds as that does. A GPU without one runs true FP32, as is reported.
-    let rounds = gemm.precision == Precision::Tf32 && source.generator.machine.has_mma(Precision::Tf32);
-    source.flag("ROUNDS_TO_TF32", rounds);
+    source.define_tf32_rounding(gemm.precision);
     source.append(include_str!("../cuda/gemm_simt.cu"));
     source.finish(Grid::new(tile_count(gemm, tile, tile), 2 * tile))
 }
@@ -57,8 +55,8 @@ fn groups_are_aligned(gemm: &Gemm) -> bool {
     (gemm.a.batch_stride * element_bytes(gemm)).is_multiple_of(16)
 }
 
-fn accumulator_type(gemm: &Gemm) -> DType {
-    if gemm.precision == Precision::Int8 { DType::I32 } else { DType::F32 }
+pub fn accumulator_type(precision: Precision) -> DType {
+    if precision == Precision::Int8 { DType::I32 } else { DType::F32 }
 }
 
 fn element_bytes(gemm: &Gemm) -> usize {
@@ -76,13 +74,16 @@ fn describe_operands(source: &mut Source, gemm: &Gemm) {
     parameters.ints([("channels", gemm.channels), ("taps", gemm.taps())]);
     define_im2col(source, gemm);
     source.alias("Operand", storage_type(gemm.precision.operand_type()));
-    epilogue::define(source, &gemm.epilogue, gemm.domain(), accumulator_type(gemm), &[]);
+    epilogue::define(source, &gemm.epilogue, gemm.domain(), accumulator_type(gemm.precision), &[]);
 }
 
 fn define_im2col(source: &mut Source, gemm: &Gemm) {
-    let window = gemm.window.unwrap_or(POINTWISE);
-    describe_window(source, &window);
-    source.flag("IS_3D", is_3d(&window));
+    include_im2col(source, &gemm.window.unwrap_or(POINTWISE));
+}
+
+pub fn include_im2col(source: &mut Source, window: &Window) {
+    describe_window(source, window);
+    source.flag("IS_3D", is_3d(window));
     source.append(include_str!("../cuda/im2col.cu"));
 }
 

@@ -92,7 +92,22 @@ pub fn store<const N: usize>(rows: &Rows, buffer: Span, source: &[u8]) {
 }
 
 pub fn store_where<const N: usize>(rows: &Rows, buffer: Span, source: &[u8], condition: &[u8]) {
-    let (cells, _) = source.as_chunks::<N>();
+    let ((cells, _), [_, width]) = (source.as_chunks::<N>(), rows.shape);
+    if rows.address == Address::Linear(1) {
+        for (row, (cells, condition)) in
+            cells.chunks_exact(width).zip(condition.chunks_exact(width)).enumerate()
+        {
+            let mut column = 0;
+            for run in condition.chunk_by(u8::eq) {
+                if run[0] != 0 {
+                    let address = (rows.start(row) + column as i64) as usize;
+                    buffer.write(address * N, cells[column..][..run.len()].as_flattened());
+                }
+                column += run.len();
+            }
+        }
+        return;
+    }
     rows.for_each(|lane, address| {
         if condition[lane] != 0 {
             buffer.set(address, cells[lane]);

@@ -9,6 +9,7 @@ mod fused;
 mod gemm;
 mod recurrent;
 mod rows;
+mod stem;
 
 pub use attention::{Attention, Heads, KvParts};
 pub use depthwise::Depthwise;
@@ -16,6 +17,7 @@ pub use fused::Fused;
 pub use gemm::{COLUMN_GROUP, Gemm, Matrix, Window};
 pub use recurrent::Recurrent;
 pub use rows::{Order, Rows, Scan, Scatter, Sort};
+pub use stem::Stem;
 
 use crate::{Action, Buffer, BufferId, Domain, Precision, Program};
 use itertools::Itertools;
@@ -120,7 +122,7 @@ macro_rules! kinds {
     };
 }
 
-kinds!(Fused, Gemm, Depthwise, Attention, Recurrent, Scan, Sort, Scatter);
+kinds!(Fused, Gemm, Stem, Depthwise, Attention, Recurrent, Scan, Sort, Scatter);
 
 impl Work {
     /// The buffers that are read other than by a program.

@@ -5,6 +5,7 @@ mod elementwise;
 mod gated;
 mod masks;
 mod norms;
+mod projections;
 mod recurrent;
 mod requantize;
 mod rotary;
@@ -47,6 +48,7 @@ pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Resul
     graph = run(&graph, &mut elementwise::merge_factors)?;
     graph = run(&graph, &mut rotary::swap_halves_by_view)?;
     graph = run(&graph, &mut siblings::merge)?;
+    graph = run(&graph, &mut projections::merge)?;
     graph = run(&graph, &mut gated::split_halves)?;
     graph = run(&graph, &mut elementwise::map_before_concat)?;
     graph = run(&graph, &mut elementwise::widen_after_gather)?;
@@ -143,15 +145,17 @@ pub fn viewed_in_order(graph: &Graph, value: Value, sizes: &[usize]) -> Option<V
 
 /// Whether `value` is a constant whose rows are all the same.
 fn is_per_column(graph: &Graph, value: Value) -> bool {
+    is_vector_along(graph, value, graph[value].shape.len() - 1)
+}
+
+/// Whether `value` is a constant that changes along `axis` alone.
+fn is_vector_along(graph: &Graph, value: Value, axis: usize) -> bool {
     let node = &graph[value];
-    let leading = 0..node.shape.len() - 1;
-    node.is_constant
-        && match &node.op {
-            Op::View { coordinates, .. } => {
-                leading.cartesian_product(coordinates).all(|(axis, index)| !index.uses(axis))
-            }
-            _ => node.shape[leading].iter().all(|&size| size == 1),
-        }
+    let is_repeated = |other: usize| match &node.op {
+        Op::View { coordinates, .. } => coordinates.iter().all(|index| !index.uses(other)),
+        _ => node.shape[other] == 1,
+    };
+    node.is_constant && (0..node.shape.len()).filter(|&other| other != axis).all(is_repeated)
 }
 
 /// What `value` is a cast of, from one float of at least 16 bits to another. Any other cast changes the numbers.
@@ -206,12 +210,12 @@ impl<'a> Pass<'a> {
         old[value].inputs.iter().map(|&input| self.copy(input)).collect()
     }
 
-    /// A vector of the new graph that holds the first row of `value`.
-    fn first_row(&mut self, value: Value) -> Result<Value> {
+    /// A vector of the new graph that holds the first elements of `value` along `axis`.
+    fn vector_along(&mut self, value: Value, axis: usize) -> Result<Value> {
         let (shape, copy) = (&self.old[value].shape, self.copy(value)?);
-        let (mut coordinates, width) = (vec![Index::default(); shape.len() - 1], shape[shape.len() - 1]);
-        coordinates.push(Index::var(0, width));
-        self.builder.view(copy, &[width], coordinates)
+        let mut coordinates = vec![Index::default(); shape.len()];
+        coordinates[axis] = Index::var(0, shape[axis]);
+        self.builder.view(copy, &shape[axis..=axis], coordinates)
     }
 
     /// Gives the nodes made from now on the origins of these old ones.

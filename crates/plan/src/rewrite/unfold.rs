@@ -3,6 +3,7 @@
 use super::Pass;
 use crate::Precision;
 use crate::sites::domain;
+use crate::stems::is_stem;
 use anyhow::Result;
 use itertools::Itertools;
 use truexec_ir::{Builder, Index, Node, Op, ReduceOp, ScalarOp, Value, WindowAxis};
@@ -16,7 +17,7 @@ const MERGED_CHANNELS: usize = 32;
 
 pub fn gemm(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
     let (old, node) = (pass.old, &pass.old[value]);
-    if !matches!(node.op, Op::MatMul | Op::Conv { .. }) {
+    if !matches!(node.op, Op::MatMul | Op::Conv { .. }) || is_stem(pass.precisions(), value) {
         return Ok(None);
     }
     let (operands, precision) = (pass.inputs(value)?, pass.precisions().gemm(value));

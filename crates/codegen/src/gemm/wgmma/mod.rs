@@ -12,6 +12,7 @@ use crate::wgmma::{self, Form};
 use crate::{Field, Grid, Launch, Machine, epilogue};
 use halo::Patch;
 use std::fmt;
+use truexec_ir::Index;
 use truexec_plan::{Gemm, Problem};
 
 const MAX_STAGES: usize = 16;
@@ -178,6 +179,14 @@ impl Config {
     }
 }
 
+/// Rows of an odd length take no wide stores, so there a warp's lanes should have neighbouring columns.
+fn transposes(gemm: &Gemm) -> bool {
+    const MIN_COLUMNS: usize = 16;
+    let is_along_rows =
+        |(_, address): (_, &Index)| address.evaluate(&[0, 0, 1]) - address.evaluate(&[0; 3]) == 1;
+    gemm.n >= MIN_COLUMNS && !gemm.n.is_multiple_of(4) && gemm.epilogue.stores().all(is_along_rows)
+}
+
 pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
     let (machine, bytes, unit) = (source.generator.machine, element_bytes(gemm), tensor_maps::unit(gemm));
     let (stages, tiles_m, tiles_n) =
@@ -220,7 +229,6 @@ pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
         ("MULTICAST", config.multicast),
         ("SPLIT_K", config.split_k),
         ("MAP_UNIT", unit),
-        ("COLUMN_STRIDE", tensor_maps::column_stride(gemm)),
         ("THREADS", config.threads()),
         ("CTAS_PER_SM", config.occupancy()),
         ("REGISTERS", config.registers()),
@@ -229,7 +237,10 @@ pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
     source.flag("PING_PONG", config.schedule == Schedule::PingPong);
     source.flag("SETMAXNREG", config.uses_setmaxnreg());
     let per_column = epilogue::per_column_loads(&gemm.epilogue);
-    epilogue::define(&mut source, &gemm.epilogue, gemm.domain(), accumulator_type(gemm), &per_column);
+    let (transposes, accumulator) = (transposes(gemm), accumulator_type(gemm.precision));
+    source.flag("TRANSPOSES", transposes);
+    let width = if transposes { 1 } else { epilogue::VEC };
+    epilogue::define_up_to(width, &mut source, &gemm.epilogue, gemm.domain(), accumulator, &per_column);
     source.append(include_str!("../../cuda/sm90.cu"));
     source.append(wgmma::function("wgmma", gemm.precision, config.tile_n, Form::SharedA));
     source.append(include_str!("../../cuda/gemm_wgmma_tiles.cu"));

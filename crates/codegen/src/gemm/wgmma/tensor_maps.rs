@@ -101,19 +101,13 @@ pub fn column_groups_per_batch(gemm: &Gemm) -> usize {
     gemm.b.batch_stride / (COLUMN_GROUP * gemm.taps() * gemm.b.row_stride)
 }
 
-/// The distance between a thread's columns. An odd N takes no vector stores, so there neighbouring
-/// threads get neighbouring columns, and their stores coalesce.
-pub fn column_stride(gemm: &Gemm) -> usize {
-    if gemm.n % 2 == 1 { 4 } else { 1 }
-}
-
 /// The three middle axes permute each group of columns so that a thread's accumulators are a vector: they are
 /// the digits of a place in the accumulator fragment. See `permuted_column` in `epilogue.cu`.
 pub fn of_b(gemm: &Gemm, config: Config) -> TensorMap {
     let column_bytes = gemm.taps() * gemm.b.row_stride * element_bytes(gemm);
     let digit =
         |size: usize, columns: usize| MapAxis { size, stride: columns * column_bytes, box_size: size };
-    let [in_pair, thread_of_quad, pair] = if column_stride(gemm) > 1 { [4, 1, 8] } else { [1, 8, 2] };
+    let [in_pair, thread_of_quad, pair] = [1, 8, 2];
     let axes = vec![
         k_axis(gemm, config, (gemm.taps() - 1) * gemm.b.row_stride + gemm.channels),
         digit(2, in_pair),

@@ -56,9 +56,9 @@ impl Folder {
         let biased =
             pass.only_user(value).and_then(|user| Some((user, with_vector(old, user, ScalarOp::Add)?.1)));
         let [gamma, beta, bias] = [norm.gamma, norm.beta, biased.map(|(_, bias)| bias)].map(|vector| {
-            vector
-                .map(|vector| pass.first_row(vector).and_then(|row| pass.builder.cast(row, DType::F32)))
-                .transpose()
+            let row =
+                vector.map(|vector| pass.vector_along(vector, old[vector].shape.len() - 1)).transpose()?;
+            row.map(|row| pass.builder.cast(row, DType::F32)).transpose()
         });
         let (gamma, beta, bias) = (gamma?, beta?, bias?);
         // Gamma's size goes to the rows' factor, so that the weights stay in FP16's range.

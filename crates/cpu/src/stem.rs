@@ -1,0 +1,31 @@
+//! A first convolution: its input is written out, and then it is a GEMM like any other.
+
+use crate::gemm;
+use crate::interpreter::{Routine, Sweep};
+use crate::memory::{Block, Memory, Span};
+use crate::panels::Packing;
+use anyhow::Result;
+use truexec_plan::{BufferId, Gemm, Plan, Stem};
+
+pub struct Steps {
+    image: Sweep,
+    image_bytes: usize,
+    gemm: Gemm,
+    epilogue: Routine,
+}
+
+impl Steps {
+    pub fn new(plan: &Plan, stem: &Stem) -> Self {
+        let (image, gemm) = stem.through(BufferId(plan.buffers.len()));
+        let image_bytes = stem.pixel_domain().points() * stem.precision.operand_type().size();
+        Self { image: Sweep::new(&image), image_bytes, epilogue: Routine::epilogue(&gemm.epilogue), gemm }
+    }
+
+    pub fn run(&self, memory: &Memory) -> Result<()> {
+        let (mut image, mut memory) = (Block::zeroed(self.image_bytes)?, memory.clone());
+        memory.insert(self.gemm.a.buffer, Span::writable(image.as_mut()));
+        self.image.run(&memory)?;
+        let panels = Packing::of(&self.gemm).pack(memory[&self.gemm.b.buffer])?;
+        gemm::run(&self.gemm, &panels, &self.epilogue, &memory)
+    }
+}
