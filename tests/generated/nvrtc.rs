@@ -16,6 +16,13 @@ const FROM_ADA: [&str; 6] = [
     "attention/plain/tf32",
     "recurrent/lstm/fp16",
 ];
+const OF_DECODERS: [&str; 5] = [
+    "gemv/gated_dense/fp16",
+    "gemv/int4_long/fp16",
+    "gemv/int8/bf16",
+    "gemv/int4/fp32",
+    "step/one_query/fp16",
+];
 const OF_ROWS: [&str; 3] = ["scan/long_rows/fp32", "sort/top_of_long_rows/fp32", "scatter/many_updates/fp32"];
 /// Of the other cases, Hopper gets one in this many. `TRUEXEC_TEST_ALL_KERNELS` asks for all.
 const SAMPLED: usize = 17;
@@ -28,6 +35,7 @@ pub fn trials() -> Vec<Trial> {
             .iter()
             .chain(&FROM_ADA)
             .chain(&OF_ROWS)
+            .chain(&OF_DECODERS)
             .try_for_each(|name| truexec_tests::case(name).map(drop))
     })];
     let schedules = [
@@ -48,7 +56,8 @@ pub fn trials() -> Vec<Trial> {
             let name = case.name.as_str();
             let is_wanted = EVERYWHERE.contains(&name)
                 || [75, 89, 90].contains(&architecture) && FROM_ADA.contains(&name)
-                || [75, 90].contains(&architecture) && OF_ROWS.contains(&name)
+                || [75, 90].contains(&architecture)
+                    && (OF_ROWS.contains(&name) || OF_DECODERS.contains(&name))
                 || architecture == 90 && number % sampled == 0;
             if is_wanted {
                 let name = format!("nvrtc/sm_{architecture}/{name}");

@@ -51,6 +51,11 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   return word;
 }
 
+inline char* dynamic_shared() {
+  alignas(16) static char bytes[256 << 10];
+  return bytes;
+}
+
 inline void pdl_trigger() {}
 inline void pdl_wait() { has_waited[threadIdx.x] = true; }
 template <int BYTES> void write_if(bool condition, void* to, const void* from) {

@@ -1,6 +1,7 @@
 //! The graphs that every back end is tested on, and the rule by which results are judged.
 
 mod attention;
+mod decoders;
 mod gemms;
 mod judge;
 mod layouts;
@@ -32,6 +33,7 @@ pub struct Case {
     pub precision: Precision,
     /// The error allowed in a float, relative to its size plus the size that its tensor typically has.
     pub tolerance: f64,
+    is_decoder: bool,
     seed: u64,
     draw: Box<Draw>,
 }
@@ -44,7 +46,13 @@ impl Case {
         draw: impl Fn(&mut Sketch) -> Result<Vec<Value>> + Send + Sync + 'static,
     ) -> Self {
         let seed = name.bytes().fold(0u64, |hash, byte| hash.wrapping_mul(131) ^ u64::from(byte));
-        Self { name: format!("{name}/{precision}"), precision, tolerance, seed, draw: Box::new(draw) }
+        let name = format!("{name}/{precision}");
+        Self { name, precision, tolerance, is_decoder: false, seed, draw: Box::new(draw) }
+    }
+
+    /// The same, planned as a step of a decoder.
+    fn of_a_decoder(self) -> Self {
+        Self { is_decoder: true, ..self }
     }
 
     /// The graph and its inputs.
@@ -57,7 +65,7 @@ impl Case {
     /// The options that the graph is built with.
     pub fn options(&self) -> BuildOptions {
         let mut options = BuildOptions::default();
-        options.precision = Some(self.precision);
+        (options.precision, options.is_decoder) = (Some(self.precision), self.is_decoder);
         options
     }
 
@@ -79,6 +87,7 @@ pub fn cases() -> Vec<Case> {
         recurrent::cases,
         scalars::cases,
         random::cases,
+        decoders::cases,
     ]
     .iter()
     .flat_map(|cases| cases())

@@ -10,6 +10,8 @@ pub use job::{Job, OnProgress, Progress};
 pub use request::{Request, Timing};
 
 use anyhow::{Result, bail};
+use std::any::Any;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use truexec_error::ErrorKind;
 use truexec_plan::{BufferId, Precision};
@@ -35,8 +37,38 @@ pub trait Executable: Send + Sync {
         Vec::new()
     }
 
-    /// Takes the memory for one more execution context.
-    fn session(self: Arc<Self>) -> Result<Box<dyn Session>>;
+    /// Takes the memory for the plan's states, and fills it with zeros.
+    fn state(&self) -> Result<Arc<dyn State>>;
+
+    /// Takes the memory for one more execution context. Its `state` is from this device, and for the same states.
+    fn session_on(self: Arc<Self>, state: Arc<dyn State>) -> Result<Box<dyn Session>>;
+
+    /// The same, with a state of its own.
+    fn session(self: Arc<Self>) -> Result<Box<dyn Session>> {
+        let state = self.state()?;
+        self.session_on(state)
+    }
+}
+
+/// The tensors that stay on the device from one run to the next. The sessions of several plans may share them, and
+/// take turns. No request is in flight when a method is called.
+pub trait State: Any + Send + Sync {
+    /// Fills every state with zeros.
+    fn clear(&self) -> Result<()>;
+
+    /// The bytes of the state at `position`.
+    fn read(&self, position: usize) -> Result<Vec<u8>>;
+
+    /// Replaces them.
+    fn write(&self, position: usize, bytes: &[u8]) -> Result<()>;
+}
+
+impl dyn State {
+    /// The device's own type behind `self`.
+    pub fn of_device<T: State>(self: Arc<Self>) -> Result<Arc<T>> {
+        let any: Arc<dyn Any + Send + Sync> = self;
+        any.downcast().map_err(|_| anyhow::anyhow!("the state is that of another kind of device"))
+    }
 }
 
 /// The memory to run one request at a time, with the next one queued.
@@ -52,6 +84,19 @@ pub trait Session: Send {
 
     /// The outputs of the last request. None is in flight.
     fn outputs(&mut self) -> Result<Vec<Tensor>>;
+
+    /// Runs up to `count` inferences on the present inputs, and shows `each` the outputs of one after the other.
+    /// None is in flight. A device may have started one more when `each` breaks off.
+    fn repeat(&mut self, count: usize, each: &mut dyn FnMut(Vec<Tensor>) -> ControlFlow<()>) -> Result<()> {
+        for _ in 0..count {
+            self.submit(Request::default())?;
+            self.collect()?;
+            if each(self.outputs()?).is_break() {
+                break;
+            }
+        }
+        Ok(())
+    }
 
     /// Runs one inference, and returns the milliseconds of each kernel.
     fn profile(&mut self) -> Result<Vec<f64>>;

@@ -11,6 +11,7 @@ mod epilogue;
 mod fused;
 mod gates;
 mod gemm;
+mod gemv;
 mod launch;
 mod parameters;
 mod recurrent;
@@ -77,6 +78,8 @@ impl Machine {
             (Tactic::GemmMma(_) | Tactic::Stem(_), Precision::Fp8) if !self.has_fp8_mma_sync() => {
                 Precision::Fp16
             }
+            // It is bound by memory, and reads its operands as narrow as planned.
+            (Tactic::AttentionDecode(_), _) => planned,
             _ if tactic.uses_tensor_cores() => planned,
             _ => Precision::Fp32,
         }
@@ -116,6 +119,7 @@ impl<'a> Generator<'a> {
             Work::Fused(fused) => fused::tactics(self, fused),
             Work::Gemm(gemm) => gemm::tactics(self, gemm),
             Work::Stem(work) => stem::tactics(self.machine, work),
+            Work::Gemv(gemv) => gemv::tactics(self.machine, gemv),
             Work::Depthwise(work) => depthwise::tactics(self.machine, work),
             Work::Attention(attention) => attention::tactics(self.machine, attention),
             Work::Recurrent(work) => recurrent::tactics(self.machine, work),
@@ -132,6 +136,7 @@ impl<'a> Generator<'a> {
             Work::Fused(fused) => fused::launch(self, fused, tactic),
             Work::Gemm(gemm) => gemm::launch(self, gemm, tactic),
             Work::Stem(work) => stem::launch(self, work, tactic),
+            Work::Gemv(gemv) => gemv::launch(self, gemv, tactic),
             Work::Depthwise(work) => depthwise::launch(self, work, tactic),
             Work::Attention(attention) => attention::launch(self, attention, tactic),
             Work::Recurrent(work) => recurrent::launch(self, work, tactic),

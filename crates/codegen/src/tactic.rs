@@ -1,6 +1,6 @@
 //! The ways to run a kernel, as plain data.
 
-use crate::{attention, depthwise, fused, gemm, recurrent, rows, stem};
+use crate::{attention, depthwise, fused, gemm, gemv, recurrent, rows, stem};
 use std::fmt;
 
 /// One way to run a kernel. Its text names it among the tactics of that kernel, in reports and in engine files.
@@ -18,12 +18,16 @@ pub enum Tactic {
     GemmWgmma(gemm::wgmma::Config),
     /// A first convolution on `mma.sync`, from a patch of the image in shared memory.
     Stem(stem::Config),
+    /// A GEMV, on tensor cores or on CUDA cores.
+    Gemv(gemv::Config),
     /// A depthwise convolution that keeps its halo in registers.
     Depthwise(depthwise::Config),
     /// FlashAttention on `mma.sync`.
     AttentionMma(attention::mma::Config),
     /// FlashAttention on TMA and `wgmma`.
     AttentionWgmma(attention::wgmma::Config),
+    /// Attention for a few queries, on CUDA cores.
+    AttentionDecode(attention::decode::Config),
     /// A recurrent layer with its weights in registers.
     Recurrent(recurrent::Config),
     /// A scan in tiles, by shuffles.
@@ -41,6 +45,7 @@ impl Tactic {
             Self::GemmMma(_) | Self::GemmWgmma(_) | Self::Stem(_) => true,
             Self::AttentionMma(_) | Self::AttentionWgmma(_) => true,
             Self::Recurrent(config) => config.uses_mma,
+            Self::Gemv(config) => config.uses_mma(),
             _ => false,
         }
     }
@@ -64,6 +69,8 @@ impl fmt::Display for Tactic {
             Self::GemmMma(config) => config.fmt(formatter),
             Self::GemmWgmma(config) => config.fmt(formatter),
             Self::Stem(config) => config.fmt(formatter),
+            Self::Gemv(config) => config.fmt(formatter),
+            Self::AttentionDecode(config) => config.fmt(formatter),
             Self::Depthwise(config) => config.fmt(formatter),
             Self::AttentionMma(config) => config.fmt(formatter),
             Self::AttentionWgmma(config) => config.fmt(formatter),

@@ -10,7 +10,7 @@ use itertools::Itertools;
 use rayon::prelude::*;
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use truexec_plan::{BufferId, Gemm, Kernel, Place, Plan, Work};
 use truexec_tensor::Tensor;
@@ -59,8 +59,28 @@ fn packable<'a>(plan: &Plan, kernel: &'a Kernel) -> Option<&'a Gemm> {
     }
 }
 
+/// The memory of a plan's states, which the contexts of several plans may share.
+pub struct State(Mutex<Vec<Block>>);
+
+impl State {
+    /// Zeros for each of the states of `plan`.
+    pub fn new(plan: &Plan) -> Result<Self> {
+        plan.states.iter().map(|port| Block::zeroed(port.bytes())).try_collect().map(Mutex::new).map(Self)
+    }
+
+    /// Lends the bytes of the state at `position`.
+    pub fn with_bytes<T>(&self, position: usize, access: impl FnOnce(&mut [u8]) -> T) -> T {
+        access(self.lock()[position].as_mut())
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Vec<Block>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 /// The memory of one run at a time.
 pub struct Context {
+    state: Arc<State>,
     executable: Arc<Executable>,
     inputs: Vec<Bytes>,
     outputs: Vec<Block>,
@@ -68,12 +88,18 @@ pub struct Context {
 }
 
 impl Context {
-    /// Allocates the outputs and the arena.
+    /// Allocates the outputs, the arena and the states.
     pub fn new(executable: Arc<Executable>) -> Result<Self> {
+        let state = Arc::new(State::new(&executable.plan)?);
+        Self::on(executable, state)
+    }
+
+    /// The same on the `state` of any plan that has the same states.
+    pub fn on(executable: Arc<Executable>, state: Arc<State>) -> Result<Self> {
         let plan = &executable.plan;
         let outputs = plan.outputs.iter().map(|port| Block::zeroed(port.bytes())).try_collect()?;
         let (inputs, arena) = (vec![Bytes::new(); plan.inputs.len()], Block::zeroed(plan.arena_bytes)?);
-        Ok(Self { executable, inputs, outputs, arena })
+        Ok(Self { state, executable, inputs, outputs, arena })
     }
 
     /// Takes the plan's inputs, in order and without a copy.
@@ -90,6 +116,8 @@ impl Context {
         let Executable { plan, weights, kernels: runnables } = &*self.executable;
         let arena = Span::writable(self.arena.as_mut());
         let outputs = self.outputs.iter_mut().map(|output| Span::writable(output.as_mut())).collect_vec();
+        let mut states = self.state.lock();
+        let states = states.iter_mut().map(|state| Span::writable(state.as_mut())).collect_vec();
         let span = |id: BufferId| match plan[id].place {
             Place::Input(position) => {
                 let given = &self.inputs[position];
@@ -101,6 +129,7 @@ impl Context {
                 Ok(Span::readable(given))
             }
             Place::Output(position) => Ok(outputs[position]),
+            Place::State(position) => Ok(states[position]),
             Place::Arena(offset) => Ok(arena.part(offset, plan[id].bytes())),
             Place::Stored(_) | Place::Prepared => Ok(Span::readable(&weights[&id])),
         };

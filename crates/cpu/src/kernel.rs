@@ -3,7 +3,7 @@
 use crate::interpreter::{Routine, Sweep};
 use crate::memory::Memory;
 use crate::panels::{Packing, Panels};
-use crate::{attention, depthwise, gemm, recurrent, rows, stem};
+use crate::{attention, attention_step, depthwise, gemm, gemv, recurrent, rows, stem};
 use anyhow::{Context, Result};
 use std::sync::Arc;
 use truexec_plan::{BufferId, Kernel, Plan, Work};
@@ -49,6 +49,14 @@ fn function(plan: &Plan, work: Work, panels: Option<Arc<Panels>>) -> Box<Functio
         Work::Stem(work) => {
             let steps = stem::Steps::new(plan, &work);
             Box::new(move |memory| steps.run(memory))
+        }
+        Work::Gemv(work) => {
+            let (prologue, epilogue) = (Routine::prologue(&work.prologue), Routine::epilogue(&work.epilogue));
+            Box::new(move |memory| gemv::run(&work, &prologue, &epilogue, memory))
+        }
+        Work::Attention(work) if work.is_step => {
+            let routines = attention_step::Routines::of(&work);
+            Box::new(move |memory| attention_step::run(&work, &routines, memory))
         }
         Work::Depthwise(work) => {
             let epilogue = Routine::epilogue(&work.epilogue);

@@ -7,15 +7,18 @@
 //! |---|---|
 //! | `interpreter` | fused kernels and epilogues, on blocks of about a thousand points |
 //! | `gemm`, `attention` | matmuls, convolutions and attention, a tile at a time, on `microkernel` |
+//! | `gemv`, `attention_step` | the same for the few rows of a decoder's step, on weights and keys as they lie |
 //! | `depthwise` | depthwise convolutions |
 //! | `winograd` | 3x3 convolutions in FP32, with fewer multiplications |
 //! | `rows` | scans, sorts and scatters |
 
 mod attention;
+mod attention_step;
 mod convert;
 mod depthwise;
 mod executable;
 mod gemm;
+mod gemv;
 mod im2col;
 mod interpreter;
 mod kernel;
@@ -32,7 +35,7 @@ mod weights;
 mod winograd;
 
 pub use convert::cast;
-pub use executable::{Context, Executable, Shared};
+pub use executable::{Context, Executable, Shared, State};
 pub use pool::Pool;
 pub use weights::{WeightKey, Weights};
 

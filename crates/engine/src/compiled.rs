@@ -82,7 +82,8 @@ fn weight_bytes(plan: &Plan) -> u64 {
 
 /// The memory that one context takes.
 fn context_bytes(plan: &Plan) -> u64 {
-    (plan.arena_bytes + plan.inputs.iter().chain(&plan.outputs).map(Port::bytes).sum::<usize>()) as u64
+    let ports = plan.inputs.iter().chain(&plan.outputs).chain(&plan.states);
+    (plan.arena_bytes + ports.map(Port::bytes).sum::<usize>()) as u64
 }
 
 const REMEDY: &str = "use a smaller batch, smaller shapes or a narrower precision";

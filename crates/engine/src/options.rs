@@ -43,6 +43,9 @@ pub struct BuildOptions {
     pub memory_limit: Option<u64>,
     /// Whether a GPU's kernels are chosen by rule and not by timing them, for an engine that runs a few times.
     pub skips_tuning: bool,
+    /// Whether the graph is planned as a decoder's step is.
+    #[doc(hidden)]
+    pub is_decoder: bool,
     /// The model's file, which the engine's file records.
     pub source: Option<PathBuf>,
 }
@@ -67,6 +70,8 @@ impl BuildOptions {
         truexec_plan::Options {
             precision: self.precision,
             architecture: self.architecture,
+            states: Default::default(),
+            is_decoder: self.is_decoder,
             pins: origins.filter_map(|origin| pin(origin)).collect(),
         }
     }

@@ -39,7 +39,7 @@ fn kind(kernel: &Kernel) -> KernelKind {
         Work::Gemm(gemm) if gemm.window.is_none() => KernelKind::MatMul,
         Work::Gemm(_) | Work::Stem(_) | Work::Depthwise(_) => KernelKind::Conv,
         Work::Attention(_) => KernelKind::Attention,
-        Work::Recurrent(_) => KernelKind::MatMul,
+        Work::Gemv(_) | Work::Recurrent(_) => KernelKind::MatMul,
         // A convolution of very few channels, or a matmul of a type that tensor cores do not take.
         Work::Fused(_) if kernel.flops > 0 => KernelKind::Conv,
         Work::Fused(fused) if fused.program.iter().all(|(_, step)| only_moves(&step.action)) => {

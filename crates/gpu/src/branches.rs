@@ -83,6 +83,8 @@ fn dependencies(plan: &Plan) -> Vec<Vec<usize>> {
         (&Place::Arena(a), &Place::Arena(b)) => {
             new != old && a < b + plan[old].bytes() && b < a + plan[new].bytes()
         }
+        // A state is overwritten only after all that read it.
+        (Place::State(a), Place::State(b)) => a == b,
         _ => false,
     };
     let needed = |(kernel, (reads, writes)): (usize, &(Vec<BufferId>, Vec<BufferId>))| {

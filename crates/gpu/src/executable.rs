@@ -16,7 +16,7 @@ use itertools::Itertools;
 use prost::Message;
 use rayon::prelude::*;
 use std::sync::Arc;
-use truexec_backend::{Job, Progress, Session};
+use truexec_backend::{Job, Progress, Session, State};
 use truexec_codegen::Machine;
 use truexec_cuda::{Address, Stream};
 use truexec_plan::{Plan, Precision};
@@ -167,8 +167,12 @@ impl truexec_backend::Executable for Executable {
         saved.encode_to_vec()
     }
 
-    fn session(self: Arc<Self>) -> Result<Box<dyn Session>> {
-        Ok(Box::new(Context::new(self)?))
+    fn state(&self) -> Result<Arc<dyn State>> {
+        Ok(Arc::new(crate::state::State::new(&self.device.gpu, &self.plan)?))
+    }
+
+    fn session_on(self: Arc<Self>, state: Arc<dyn State>) -> Result<Box<dyn Session>> {
+        Ok(Box::new(Context::new(self, state.of_device()?)?))
     }
 }
 

@@ -17,6 +17,7 @@ mod region;
 mod roofline;
 mod saved;
 mod settings;
+mod state;
 mod timer;
 mod tune;
 mod weights;

@@ -1,10 +1,12 @@
 //! The memory of one execution context, and where each of a plan's buffers lies in it.
 
 use crate::region::{Block, Region};
+use crate::state::State;
 use crate::weights::Weights;
 use anyhow::{Result, bail};
 use itertools::Itertools;
 use std::ops::Range;
+use std::sync::Arc;
 use truexec_cuda::{Address, Gpu, PinnedBuffer, Stream};
 use truexec_error::ErrorKind;
 use truexec_plan::{ALIGNMENT, Buffer, BufferId, Place, Plan, Port};
@@ -51,6 +53,7 @@ pub struct Workspace {
     arena_start: usize,
     /// Room for the inputs and outputs, as [`Ports`] places them.
     pub ports: Block,
+    state: Arc<State>,
     fault: PinnedBuffer,
 }
 
@@ -86,7 +89,12 @@ impl Layout {
 }
 
 impl Workspace {
+    /// One with a state of its own.
     pub fn new(gpu: &Gpu, plan: &Plan) -> Result<Self> {
+        Self::on(gpu, plan, Arc::new(State::new(gpu, plan)?))
+    }
+
+    pub fn on(gpu: &Gpu, plan: &Plan, state: Arc<State>) -> Result<Self> {
         let range = |buffer: &Buffer| match buffer.place {
             Place::Arena(offset) => Some(offset..offset + buffer.bytes().next_multiple_of(ALIGNMENT)),
             _ => None,
@@ -94,7 +102,13 @@ impl Workspace {
         let arena = plan.buffers.iter().filter_map(range).collect_vec();
         let Layout { arena_start, ports_start, buffers } = Layout::tightest(&arena, Ports::of(plan).bytes);
         let memory = Region::new(gpu, &buffers)?;
-        Ok(Self { ports: memory.block(ports_start), memory, arena_start, fault: PinnedBuffer::new(gpu, 24)? })
+        Ok(Self {
+            ports: memory.block(ports_start),
+            memory,
+            arena_start,
+            state,
+            fault: PinnedBuffer::new(gpu, 24)?,
+        })
     }
 
     /// The buffer at `offset` in the arena.
@@ -125,6 +139,7 @@ impl Addresses<'_> {
             Place::Input(position) => self.ports[position],
             Place::Output(position) => self.ports[self.plan.inputs.len() + position],
             Place::Arena(offset) => self.workspace.intermediate(offset).address(),
+            Place::State(position) => self.workspace.state.address(position),
             Place::Stored(_) | Place::Prepared => self.weights[&id].address(),
         }
     }

@@ -2,7 +2,7 @@
 //!
 //! It computes one element at a time in the widest types, and rounds each node's result once.
 
-use crate::{Graph, Index, Node, Op, Recurrence, RecurrentSizes, ReduceOp, ScalarOp, WindowAxis};
+use crate::{Blocks, Graph, Index, Node, Op, Recurrence, RecurrentSizes, ReduceOp, ScalarOp, WindowAxis};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use std::cmp::Ordering;
@@ -58,6 +58,8 @@ pub fn evaluate_node(node: &Node, operands: &[&Tensor]) -> Result<Tensor> {
         Op::Scan(op) => scan(node, operands[0], *op),
         Op::Sort { descending } => sort(node, operands[0], *descending)?,
         Op::Scatter(op) => scatter(node, operands, *op)?,
+        Op::Update(axis) => update(node, operands, *axis)?,
+        Op::Dequantize(blocks) => each(&|position| dequantized_element(operands, *blocks, position)),
         Op::MatMul => each(&|position| matmul_element(node, operands, position)),
         Op::Conv { groups, window } => {
             let filter = &operands[1].shape()[1..];
@@ -180,6 +182,25 @@ fn scatter(node: &Node, operands: &[&Tensor], op: Option<ReduceOp>) -> Result<Te
         }
     }
     Ok(Tensor::from_fn(node.dtype, node.shape.clone(), |position| elements[position]))
+}
+
+fn update(node: &Node, operands: &[&Tensor], axis: usize) -> Result<Tensor> {
+    let (mut elements, updates) = (operands[0].scalars().collect_vec(), operands[2]);
+    let starts = node.shape[axis] - updates.shape()[axis] + 1;
+    for (position, update) in updates.scalars().enumerate() {
+        let mut at = point(position, updates.shape());
+        at[axis] += resolve_subscript(operands[1].get(position).to_int(), starts)? as i64;
+        elements[at.iter().zip(&node.shape).fold(0, |outer, (&at, size)| outer * size + at as usize)] =
+            update;
+    }
+    Ok(Tensor::from_fn(node.dtype, node.shape.clone(), |position| elements[position]))
+}
+
+fn dequantized_element(operands: &[&Tensor], blocks: Blocks, position: usize) -> Scalar {
+    let (byte, block) = (operands[0].get(position / blocks.per_byte()).to_int(), position / blocks.size);
+    let code = (byte >> (position % blocks.per_byte() * blocks.bits)) % (1 << blocks.bits);
+    let zero = operands.get(2).map_or(blocks.middle().into(), |zeros| zeros.get(block).to_f64());
+    Scalar::Float((code as f64 - zero) * operands[1].get(block).to_f64())
 }
 
 fn matmul_element(node: &Node, operands: &[&Tensor], position: usize) -> Scalar {

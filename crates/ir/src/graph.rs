@@ -56,6 +56,15 @@ pub enum Op {
     /// Copies `data[rows, width]`, then for each `i` in order replaces row `subscripts[i]` by
     /// `updates[i]` or combines the two. Subscripts are checked like those of `Gather`.
     Scatter(Option<ReduceOp>),
+    /// Copies `data`, then puts `updates` in the place of a run of its positions on this axis, as a cache's new keys.
+    ///
+    /// The inputs are `data`, `starts` and `updates`. The last two have one shape, and `starts` is the same along the
+    /// axis. A start that leaves no room for the run is an error at run time.
+    Update(usize),
+    /// `(code - zero point) * scale` for packed `U8` codes, with a scale for each block of the last axis.
+    ///
+    /// The inputs are the codes, the scales, and any zero points, which are floats like the scales.
+    Dequantize(Blocks),
     /// `a[.., M, K]` times the transpose of `b[.., N, K]`. `b` has the batch axes of `a`, or none.
     MatMul,
     /// Convolves `x[N, C, spatial..]` with `w[O, C / groups, taps..]`, padding with zeros.
@@ -75,6 +84,27 @@ pub enum Op {
     },
     /// A recurrent layer, whose inputs are [`crate::RecurrentInputs`].
     Recurrent(Recurrence),
+}
+
+/// How weights are packed: as unsigned codes, from the low bits of a byte up, in blocks that share a scale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Blocks {
+    /// The bits of a code: 4 or 8.
+    pub bits: usize,
+    /// The codes of a block.
+    pub size: usize,
+}
+
+impl Blocks {
+    /// The codes of a byte.
+    pub fn per_byte(self) -> usize {
+        8 / self.bits
+    }
+
+    /// The zero point of a block that has none of its own.
+    pub fn middle(self) -> f32 {
+        (1 << (self.bits - 1)) as f32
+    }
 }
 
 /// Two more inputs of an [`Op::Attention`], which change no result but let a kernel skip masked keys.

@@ -21,6 +21,10 @@ impl Graph {
                     own.into_iter().for_each(|limit| restrict(node.inputs[0], limit));
                 }
                 (Op::Scatter(_), _) => restrict(node.inputs[1], node.shape[0] as i128),
+                (&Op::Update(axis), _) => restrict(
+                    node.inputs[1],
+                    (node.shape[axis] - self[node.inputs[2]].shape[axis]) as i128 + 1,
+                ),
                 (Op::Map(ScalarOp::Add), Some(limit)) => {
                     let offset: i128 = node.inputs.iter().filter_map(uniform).sum();
                     node.inputs.iter().for_each(|&input| restrict(input, limit - offset.max(0)));

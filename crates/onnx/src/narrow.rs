@@ -70,11 +70,23 @@ impl ForeignTensor {
         let narrow = NarrowType::from_code(self.type_code)?;
         let (bits, values) = (narrow.bits(), narrow.values());
         let per_byte = 8 / bits;
-        let element = |position: usize| {
-            let code = usize::from(self.bytes[position / per_byte]) >> (position % per_byte * bits);
-            Scalar::from(values[code % values.len()])
+        let (dtype, count) = (narrow.held_as(), element_count(&self.shape)?);
+        (count.div_ceil(per_byte) == self.bytes.len()).then_some(())?;
+        // The elements of every byte, so that a billion weights take a second.
+        let table = Tensor::from_fn(dtype, [256, per_byte], |position| {
+            Scalar::from(values[((position / per_byte) >> (position % per_byte * bits)) % values.len()])
+        });
+        let mut bytes = match per_byte * dtype.size() {
+            2 => looked_up::<2>(table.bytes(), &self.bytes),
+            _ => looked_up::<4>(table.bytes(), &self.bytes),
         };
-        (element_count(&self.shape)?.div_ceil(per_byte) == self.bytes.len())
-            .then(|| (Tensor::from_fn(narrow.held_as(), self.shape.clone(), element), narrow))
+        bytes.truncate(count * dtype.size());
+        Some((Tensor::from_bytes(dtype, self.shape.clone(), bytes).ok()?, narrow))
     }
+}
+
+/// Replaces each of `bytes` by its row of `table`, whose rows have `N` bytes.
+fn looked_up<const N: usize>(table: &[u8], bytes: &[u8]) -> Vec<u8> {
+    let rows = table.as_chunks::<N>().0;
+    bytes.iter().map(|&byte| rows[usize::from(byte)]).collect::<Vec<_>>().into_flattened()
 }

@@ -10,7 +10,9 @@ use crate::rewrite::{Rewritten, rewrite};
 use crate::schedule::schedule;
 use crate::sites::Sites;
 use crate::storage::{Storage, feeds_a_gemm};
-use crate::{Action, BufferId, Kernel, Options, Place, Plan, Port, Program, Register, arena, passes};
+use crate::{
+    Action, BufferId, Kernel, Options, Place, Plan, Port, Program, Register, arena, gemv, passes, state,
+};
 use anyhow::Result;
 use itertools::Itertools;
 use std::collections::{HashMap, HashSet};
@@ -26,7 +28,8 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<Plan> {
     let storage = &Storage::choose(precisions);
     let sites = &Sites::find(graph);
 
-    let mut layout = Layout::new(graph);
+    let mut layout = Layout::new(graph, options);
+    let commits = state::place(&mut layout, options);
     place_concatenations(&mut layout, sites, &storage.types);
     let mut operands = Operands { layout: &mut layout, sites, storage: &storage.types, precisions };
     let anchors = graph.values().filter(|&value| sites.get(value).is_some_and(|site| site.anchor == value));
@@ -38,26 +41,31 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<Plan> {
         let scheduled = schedule.kernels.iter().filter(|(id, _)| id.is_runtime == is_runtime);
         scheduled.map(|(&id, roots)| lowering.kernel(id, roots)).collect_vec()
     });
+    gemv::fuse_prologues(&mut kernels);
+    kernels.extend(commits.iter().map(|commit| commit.kernel(&layout)));
     // The first time leaves less to merge, and the second drops what is then handed on in registers.
     drop_unread(&mut kernels, &mut HashSet::new(), &layout);
-    let (mut kernels, mut read) = (merge_small(kernels, &layout.buffers), HashSet::new());
+    let (mut kernels, mut read) = (merge_small(kernels, &layout.buffers, options), HashSet::new());
     drop_unread(&mut kernels, &mut read, &layout);
     drop_unread(&mut setup, &mut read, &layout);
     kernels.iter().try_for_each(check_extents)?;
     let mut buffers = layout.buffers.clone();
-    let kernels = kernels.into_iter().flat_map(|kernel| passes::split(kernel, options, &mut buffers));
+    let kernels = kernels.into_iter().flat_map(|kernel| gemv::unpack_for_many_rows(kernel, &mut buffers));
+    let kernels =
+        kernels.collect_vec().into_iter().flat_map(|kernel| passes::split(kernel, options, &mut buffers));
     let kernels = kernels.flat_map(with_few_stores).collect();
-    let ports = |named: &[(String, Value)]| {
+    let ports = |named: &[(String, Value)], are_states: bool| {
         let port = |(name, value): &(String, Value)| Port {
             name: name.clone(),
-            dtype: graph[*value].dtype,
+            dtype: options.states.get(name).copied().unwrap_or(graph[*value].dtype),
             shape: graph[*value].shape.clone(),
         };
-        named.iter().map(port).collect()
+        named.iter().filter(|(name, _)| options.states.contains_key(name) == are_states).map(port).collect()
     };
     let mut plan = Plan {
-        inputs: ports(&graph.inputs),
-        outputs: ports(&graph.outputs),
+        inputs: ports(&graph.inputs, false),
+        outputs: ports(&graph.outputs, false),
+        states: ports(&graph.inputs, true),
         buffers,
         setup,
         kernels,
@@ -92,7 +100,8 @@ fn place_concatenations(layout: &mut Layout, sites: &Sites, storage: &[DType]) {
 fn drop_unread(kernels: &mut Vec<Kernel>, read: &mut HashSet<BufferId>, layout: &Layout) {
     for kernel in kernels.iter_mut().rev() {
         let is_needed = |buffer: &BufferId| {
-            read.contains(buffer) || matches!(layout.buffers[buffer.0].place, Place::Output(_))
+            read.contains(buffer)
+                || matches!(layout.buffers[buffer.0].place, Place::Output(_) | Place::State(_))
         };
         if let Some(program) = kernel.work.epilogue_mut() {
             program.retain(|_, instruction| matches!(&instruction.action, Action::Store(buffer, ..) if is_needed(buffer)));

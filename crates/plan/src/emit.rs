@@ -115,6 +115,16 @@ impl<'a> Emitter<'a> {
         register
     }
 
+    /// Reads the updates of `value` at `site`, and moves that on along `axis` to where they go.
+    pub fn update(&mut self, value: Value, axis: usize, site: &mut Site) -> Register {
+        let (graph, node) = (self.layout.graph, &self.layout.graph[value]);
+        let [start, update] = [1, 2].map(|input| self.read(node.inputs[input], site));
+        let start = self.subscript(start, node.shape[axis] - graph[node.inputs[2]].shape[axis] + 1);
+        site.coordinates[axis] = site.coordinates[axis].clone() + start;
+        self.computed.insert(value);
+        update
+    }
+
     /// Whether all of `guards` hold, if there are any.
     fn all_within(&mut self, guards: impl Iterator<Item = Guard>) -> Option<Register> {
         let checks = guards.map(|Guard { index, size }| self.push(Action::Within(index, size), DType::Bool));

@@ -1,7 +1,7 @@
 //! Buffers, and where in them each node lies.
 
 use crate::sites::axis_order;
-use crate::{Buffer, BufferId, COLUMN_GROUP, Place};
+use crate::{Buffer, BufferId, COLUMN_GROUP, Options, Place};
 use truexec_ir::{Graph, Index, Op, Value};
 use truexec_tensor::DType;
 
@@ -61,21 +61,28 @@ impl Arrangement {
 }
 
 impl<'a> Layout<'a> {
-    /// Gives the inputs, the stored constants and the outputs their buffers.
-    pub fn new(graph: &'a Graph) -> Self {
+    /// Gives the inputs, the stored constants and the outputs their buffers. Outputs that are states come last.
+    pub fn new(graph: &'a Graph, options: &Options) -> Self {
         let count = graph.nodes.len();
         let mut layout =
             Self { graph, buffers: Vec::new(), given: vec![None; count], stores: vec![Vec::new(); count] };
+        let is_port = |(name, _): &&(String, Value)| !options.states.contains_key(name);
         for (value, node) in graph.values().zip(&graph.nodes) {
-            let place = match &node.op {
-                Op::Input(position) => Place::Input(*position),
-                Op::Const(constant) => Place::Stored(constant.tensor.clone()),
+            let (place, dtype) = match node.op {
+                Op::Input(position) => {
+                    let ports = graph.inputs[..position].iter().filter(is_port).count();
+                    match options.states.get(&graph.inputs[position].0) {
+                        Some(&stored) => (Place::State(position - ports), stored),
+                        None => (Place::Input(ports), node.dtype),
+                    }
+                }
+                Op::Const(ref constant) => (Place::Stored(constant.tensor.clone()), node.dtype),
                 _ => continue,
             };
             layout.given[value.0] =
-                Some(layout.locate(value, node.dtype, Arrangement::row_major(&node.shape), place));
+                Some(layout.locate(value, dtype, Arrangement::row_major(&node.shape), place));
         }
-        for (position, &(_, value)) in graph.outputs.iter().enumerate() {
+        for (position, &(_, value)) in graph.outputs.iter().take_while(is_port).enumerate() {
             let node = &graph[value];
             let location = layout.locate(
                 value,
@@ -127,7 +134,7 @@ impl<'a> Layout<'a> {
     }
 
     /// A concatenation is written by writing its parts in place.
-    fn store_at(&mut self, value: Value, location: Location) {
+    pub fn store_at(&mut self, value: Value, location: Location) {
         let mut pending = vec![(value, location)];
         while let Some((value, location)) = pending.pop() {
             if let Op::Concat(axis) = self.graph[value].op {

@@ -13,12 +13,15 @@
 //! | `schedule` | which other nodes are stored, and which are computed again where they are read |
 //! | `emit`, `lower` | the programs and the kernels |
 //! | `merge`, `passes`, `split_kv` | which kernels become one, and which become several |
+//! | `gemv` | which kernels become a GEMV's prologue, and which packed weights are unpacked for a GEMM |
+//! | `state` | how the tensors that stay on the device get their next values |
 //! | `arena` | which buffers share memory |
 
 mod arena;
 mod compile;
 mod crops;
 mod emit;
+mod gemv;
 mod kernel;
 mod layout;
 mod limits;
@@ -36,13 +39,14 @@ mod rows;
 mod schedule;
 mod sites;
 mod split_kv;
+mod state;
 mod stems;
 mod storage;
 
 pub use compile::compile;
 pub use kernel::{
-    Attention, COLUMN_GROUP, Depthwise, Fused, Gemm, Heads, Kernel, KvParts, Matrix, Order, Problem,
-    Recurrent, Rows, Scan, Scatter, Sort, Stem, Window, Work,
+    Attention, COLUMN_GROUP, Depthwise, Fused, Gemm, Gemv, Heads, Kernel, KvParts, Matrix, Order, Packed,
+    Problem, Recurrent, Rows, Scan, Scatter, Sort, Stem, Window, Work,
 };
 pub use options::Options;
 pub use plan::{ALIGNMENT, Buffer, BufferId, NearMiss, Place, Plan, Port};

@@ -3,7 +3,7 @@
 use crate::emit::Emitter;
 use crate::layout::Layout;
 use crate::precision::Precisions;
-use crate::schedule::{KernelId, Root, Schedule, score_sites};
+use crate::schedule::{KernelId, Root, Schedule, Source, score_sites};
 use crate::sites::Sites;
 use crate::stems::pixel_site;
 use crate::{Fused, Kernel, Precision, Program, Work};
@@ -34,9 +34,7 @@ impl Lowering<'_> {
         let (graph, anchor) = (self.layout.graph, id.anchor);
         let mut emitter = Emitter::new(self.layout, self.sites, self.schedule);
         let mut work = match id.is_copy {
-            true => {
-                Work::Fused(Fused { rows: graph[anchor].elements(), columns: 1, program: Program::default() })
-            }
+            true => Work::Fused(Fused { rows: id.points, columns: 1, program: Program::default() }),
             false => self.problems[&anchor].clone(),
         };
         if let Work::Attention(attention) = &mut work {
@@ -52,11 +50,13 @@ impl Lowering<'_> {
             stem.pixel = emitter.take_program(Some(result));
         }
         for root in roots.iter().rev() {
-            let register = match &self.schedule.homes[root.value.0] {
-                Some(home) if root.is_loaded => emitter.load(home, &root.site.coordinates),
-                _ => emitter.compute(root.value, &root.site),
+            let mut site = root.site.clone();
+            let register = match (root.source, &self.schedule.homes[root.value.0]) {
+                (Source::Loaded, Some(home)) => emitter.load(home, &site.coordinates),
+                (Source::Updates(axis), _) => emitter.update(root.value, axis, &mut site),
+                _ => emitter.compute(root.value, &site),
             };
-            root.locations.iter().for_each(|location| emitter.store(register, location, &root.site));
+            root.locations.iter().for_each(|location| emitter.store(register, location, &site));
         }
         if let Some(program) = work.epilogue_mut() {
             *program = emitter.take_program(None);

@@ -3,21 +3,23 @@
 //! The schedule gives each stored node a kernel. Where several follow each other, such as the coordinates and weights
 //! of a GridSample, one kernel computes them all, and hands values on in registers.
 
-use crate::{Action, Buffer, COLUMN, Fused, Kernel, Program, Register, Work, register_type};
+use crate::{Action, Buffer, COLUMN, Fused, Kernel, Options, Program, ROW, Register, Work, register_type};
 use itertools::Itertools;
 use std::collections::HashMap;
 use truexec_ir::{Index, ScalarOp, Var};
 
 /// A larger kernel is better off with a tactic of its own.
 const MAX_ROWS: usize = 1 << 19;
+/// In a step of a decoder every launch counts, so up to here a smaller kernel is repeated to fit a larger one.
+const MAX_REPEATED_ROWS: usize = 1 << 15;
 /// Bounds the compiler's time.
 const MAX_INSTRUCTIONS: usize = 256;
 
-pub fn merge_small(kernels: Vec<Kernel>, buffers: &[Buffer]) -> Vec<Kernel> {
+pub fn merge_small(kernels: Vec<Kernel>, buffers: &[Buffer], options: &Options) -> Vec<Kernel> {
     let mut result: Vec<Kernel> = vec![];
     for kernel in kernels {
         if let Some(last) = result.last_mut()
-            && let Some(work) = merged(&last.work, &kernel.work)
+            && let Some(work) = merged(&last.work, &kernel.work, options.is_decoder)
         {
             last.origins = last.origins.iter().chain(&kernel.origins).unique().cloned().collect();
             last.bytes = work.bytes(buffers);
@@ -29,17 +31,31 @@ pub fn merge_small(kernels: Vec<Kernel>, buffers: &[Buffer]) -> Vec<Kernel> {
     result
 }
 
-fn merged(first: &Work, second: &Work) -> Option<Work> {
+fn merged(first: &Work, second: &Work, may_repeat: bool) -> Option<Work> {
     let (Work::Fused(first), Work::Fused(second)) = (first, second) else { return None };
     let is_small = |fused: &Fused| fused.rows <= MAX_ROWS && !fused.program.has_reduction();
     let length = first.program.instructions.len() + second.program.instructions.len();
-    (first.rows == second.rows && is_small(first) && is_small(second) && length <= MAX_INSTRUCTIONS)
-        .then_some(())?;
-    Some(Work::Fused(Fused { program: appended(&first.program, &second.program)?, ..*first }))
+    let rows = first.rows.max(second.rows);
+    let fits = first.rows == second.rows || may_repeat && rows <= MAX_REPEATED_ROWS;
+    (fits && is_small(first) && is_small(second) && length <= MAX_INSTRUCTIONS).then_some(())?;
+    let program = appended(&repeated(first, rows), &repeated(second, rows))?;
+    Some(Work::Fused(Fused { rows, program, ..*first }))
 }
 
-/// Both programs as one, unless the second loads what the first stores at another point.
+/// The program of `fused`, for at least as many `rows`. The further ones store the same values once more.
+fn repeated(fused: &Fused, rows: usize) -> Program {
+    fused.program.substitute(&|var| match var.id {
+        ROW => Index::var(ROW, rows).modulo(var.extent),
+        id => Index::var(id, var.extent),
+    })
+}
+
+/// Both programs as one, unless the second loads what the first stores at another point, or overwrites a state
+/// that the first loads.
 fn appended(first: &Program, second: &Program) -> Option<Program> {
+    if second.stores().any(|(written, _)| first.loads().any(|(read, _)| read == written)) {
+        return None;
+    }
     let stores = first.instructions.iter().filter_map(|instruction| match &instruction.action {
         Action::Store(buffer, address, value) => Some(((*buffer, address), *value)),
         _ => None,

@@ -7,7 +7,7 @@ use crate::stems::is_stem;
 use crate::{
     Attention, BATCH, BufferId, COLUMN, COLUMN_GROUP, Depthwise, Domain, Fused, Heads, Matrix, Precision,
 };
-use crate::{Gemm, Program, ROW, Recurrent, Stem, Window, Work};
+use crate::{Gemm, Gemv, Packed, Program, ROW, Recurrent, Stem, Window, Work, gemv};
 use truexec_ir::{Graph, Index, Op, Recurrence, RecurrentInputs, Value, WindowAxis};
 use truexec_tensor::DType;
 
@@ -44,7 +44,7 @@ impl Operands<'_, '_> {
         let has_mma =
             matches!(node.op, Op::MatMul | Op::Conv { .. } | Op::Attention { .. } | Op::Recurrent(_));
         match (&node.op, has_mma.then(|| self.precisions.gemm(anchor)).flatten()) {
-            (Op::MatMul, Some(precision)) => Work::Gemm(self.matmul(anchor, precision)),
+            (Op::MatMul, Some(precision)) => self.matmul(anchor, precision),
             (Op::Conv { window, .. }, Some(precision)) if graph.is_depthwise(anchor) => {
                 Work::Depthwise(self.depthwise(anchor, precision.operand_type(), window))
             }
@@ -65,7 +65,7 @@ impl Operands<'_, '_> {
         }
     }
 
-    fn matmul(&mut self, anchor: Value, precision: Precision) -> Gemm {
+    fn matmul(&mut self, anchor: Value, precision: Precision) -> Work {
         let graph = self.layout.graph;
         let Domain { batches, rows: m, columns: n } = domain(graph, anchor);
         let (a, b) = (graph[anchor].inputs[0], graph[anchor].inputs[1]);
@@ -86,8 +86,39 @@ impl Operands<'_, '_> {
             Arrangement::Aligned(left.len() - 1),
         );
         let b = need(b, matrix_coordinates(right, Domain { batches, rows: n, columns: channels }), weights);
-        let (a, b) = (self.satisfy(&a).matrix, self.satisfy_weights(&b, n));
-        Gemm { precision, batches, m, n, channels, window: None, a, b, epilogue: Program::default() }
+        let (a, epilogue) = (self.satisfy(&a).matrix, Program::default());
+        let gemv = |weights, packed| {
+            let prologue = gemv::loading(a, m, channels, precision.operand_type());
+            let epilogue = Program::default();
+            Work::Gemv(Gemv { precision, m, n, k: channels, weights, packed, prologue, epilogue })
+        };
+        if let Some((codes, packed)) = self.packed(b.value, b.dtype) {
+            return gemv(codes, Some(packed));
+        }
+        let is_gemv = self.precisions.options.is_decoder
+            && (right.len(), graph[b.value].is_constant, graph[anchor].is_constant) == (2, true, false)
+            && !precision.is_quantized()
+            && m <= gemv::MAX_DENSE_ROWS
+            && channels.is_multiple_of(8)
+            && channels * b.dtype.size() <= Gemv::MAX_ROW_BYTES;
+        match self.satisfy_weights(&b, n) {
+            b if is_gemv => gemv(b, None),
+            b => Work::Gemm(Gemm { precision, batches, m, n, channels, window: None, a, b, epilogue }),
+        }
+    }
+
+    /// The codes of `weights` and what unpacks them to `dtype`, if they are packed. The model's own bytes serve.
+    fn packed(&mut self, weights: Value, dtype: DType) -> Option<(Matrix, Packed)> {
+        let (graph, node) = (self.layout.graph, &self.layout.graph[weights]);
+        let Op::Dequantize(blocks) = node.op else { return None };
+        let mut whole = |value: Value, dtype| {
+            let reshaped = crate::rewrite::viewed_in_order(graph, value, &graph[value].shape);
+            self.layout.whole(reshaped.unwrap_or(value), dtype)
+        };
+        let (buffer, row_stride) = (whole(node.inputs[0], DType::U8), node.shape[1] / blocks.per_byte());
+        let (scales, zeros) =
+            (whole(node.inputs[1], dtype), node.inputs.get(2).map(|&zeros| whole(zeros, dtype)));
+        Some((Matrix { buffer, offset: 0, batch_stride: 0, row_stride }, Packed { blocks, scales, zeros }))
     }
 
     fn conv(&mut self, anchor: Value, precision: Precision, axes: &[WindowAxis]) -> Gemm {
@@ -224,6 +255,7 @@ impl Operands<'_, '_> {
             unmasked_score,
             key_ranges,
             zero_if_masked,
+            is_step: self.precisions.options.is_decoder && q_len <= Attention::FEW_QUERIES,
             kv_parts: None,
             epilogue,
         }

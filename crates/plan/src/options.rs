@@ -12,6 +12,12 @@ pub struct Options {
     pub pins: std::collections::HashMap<String, Precision>,
     /// The compute capability of the GPU that the plan should suit. Any device runs any plan, if not as fast.
     pub architecture: Option<u32>,
+    /// The inputs that stay on the device from one run to the next, with the type that each is stored in. An output
+    /// of the same name is its next value.
+    pub states: std::collections::HashMap<String, DType>,
+    /// Whether the graph is a step of a decoder or its prompt. Few rows then take GEMVs, and no rewrite changes the
+    /// weights in a way that depends on the rows, so that all of a decoder's plans share one copy of them.
+    pub is_decoder: bool,
 }
 
 impl Options {

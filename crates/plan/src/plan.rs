@@ -11,6 +11,8 @@ pub struct Plan {
     pub inputs: Vec<Port>,
     /// The tensors that each run produces, dense and row-major.
     pub outputs: Vec<Port>,
+    /// The tensors that stay on the device from one run to the next, dense and row-major. They start as zeros.
+    pub states: Vec<Port>,
     /// Everything that kernels read or write, indexed by [`BufferId`].
     pub buffers: Vec<Buffer>,
     /// Kernels that fill the [`Place::Prepared`] buffers. They run once, on the CPU.
@@ -73,6 +75,8 @@ pub enum Place {
     Input(usize),
     /// The output at this position.
     Output(usize),
+    /// The state at this position. Kernels may write it after others have read it.
+    State(usize),
     /// Elements from the model, whose bytes may be unaligned.
     Stored(Tensor),
     /// Starts as zeros, and is filled by the setup kernels.
@@ -135,6 +139,7 @@ impl fmt::Display for Plan {
             let place = match buffer.place {
                 Place::Input(position) => format!("input {}", port(&self.inputs[position])),
                 Place::Output(position) => format!("output {}", port(&self.outputs[position])),
+                Place::State(position) => format!("state {}", port(&self.states[position])),
                 Place::Stored(_) => "stored".into(),
                 Place::Prepared => "prepared".into(),
                 Place::Arena(offset) => format!("arena + {offset}"),

@@ -169,7 +169,7 @@ fn purposes(graph: &Graph) -> Vec<Purpose> {
         match node.op {
             Op::Map(ScalarOp::Sin | ScalarOp::Cos | ScalarOp::Tan) => raise(&node.inputs, Purpose::Angle),
             Op::Gather { .. } => raise(&node.inputs[1..], Purpose::Subscript),
-            Op::Scatter(_) => raise(&node.inputs[1..2], Purpose::Subscript),
+            Op::Scatter(_) | Op::Update(_) => raise(&node.inputs[1..2], Purpose::Subscript),
             _ => {}
         }
         if is_linear(&node.op) || is_short_gemm(graph, value) {

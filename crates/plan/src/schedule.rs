@@ -31,6 +31,8 @@ pub struct KernelId {
     after: Option<Value>,
     pub is_copy: bool,
     pub anchor: Value,
+    /// The points of a copy. An update in place has fewer than a copy of its result, and so comes before that.
+    pub points: usize,
 }
 
 /// A node that a kernel writes.
@@ -38,8 +40,17 @@ pub struct Root {
     pub value: Value,
     pub site: Site,
     pub locations: Vec<Location>,
-    /// Whether the kernel copies it from its home.
-    pub is_loaded: bool,
+    pub source: Source,
+}
+
+/// How a kernel comes by what it writes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Source {
+    Computed,
+    /// It copies the node from its home.
+    Loaded,
+    /// The node is an update in place along this axis, and the site is that of its updates.
+    Updates(usize),
 }
 
 pub struct Schedule {
@@ -167,6 +178,9 @@ impl Scheduler<'_, '_> {
                 at_runtime: true,
             });
         }
+        if let Op::Update(axis) = node.op {
+            self.add_update(value, axis);
+        }
         if matches!(node.op, Op::Gather { .. }) {
             self.is_table[node.inputs[0].0] = true;
         }
@@ -202,8 +216,8 @@ impl Scheduler<'_, '_> {
         let at_runtime = |location: &Location| !matches!(layout.buffer(location).place, Place::Prepared);
         let mut demands = Vec::new();
         if is_given && self.sites.get(value).is_some() {
-            let id =
-                KernelId { is_runtime: !node.is_constant, after: Some(value), is_copy: false, anchor: value };
+            let is_runtime = !node.is_constant;
+            let id = KernelId { is_runtime, after: Some(value), is_copy: false, anchor: value, points: 0 };
             self.schedule.kernels.insert(id, Vec::new());
         }
         for (is_runtime, is_relayed) in [(false, false), (true, false), (true, true)] {
@@ -221,16 +235,40 @@ impl Scheduler<'_, '_> {
                 Site::new(value, coordinates)
             });
             let after = self.sites.latest[value.0].filter(|_| is_runtime != node.is_constant);
-            let id = KernelId { is_runtime, after, is_copy: own.is_none(), anchor: site.anchor };
+            let points = if own.is_none() { node.elements() } else { 0 };
+            let id = KernelId { is_runtime, after, is_copy: own.is_none(), anchor: site.anchor, points };
             // A relayed node, and a constant that an inference copies, are loaded from their home.
             let is_loaded =
                 is_relayed || is_runtime && node.is_constant && self.schedule.homes[value.0].is_some();
             if !is_loaded {
                 demands.push(Demand { site: site.clone(), points: node.elements(), at_runtime: is_runtime });
             }
-            self.schedule.kernels.entry(id).or_default().push(Root { value, site, locations, is_loaded });
+            let source = if is_loaded { Source::Loaded } else { Source::Computed };
+            self.schedule.kernels.entry(id).or_default().push(Root { value, site, locations, source });
         }
         demands
+    }
+
+    /// Has the updates of a state stored by the kernel that computes them, if it has their start by then.
+    fn add_update(&mut self, value: Value, axis: usize) {
+        let (inputs, after) = (&self.graph[value].inputs, self.sites.latest[value.0]);
+        let (starts, updates) = (inputs[1], &self.graph[inputs[2]]);
+        let is_ready = |site: &&Site| self.sites.latest[starts.0] < Some(site.anchor) && !updates.is_constant;
+        let (site, points) = match self.sites.get(inputs[2]).filter(is_ready) {
+            Some(site) if self.layout.given[inputs[2].0].is_none() => (site.clone(), 0),
+            _ => {
+                let points = updates.elements();
+                (Site::new(value, Index::var(ROW, points).unflatten(&updates.shape)), points)
+            }
+        };
+        for input in &inputs[1..] {
+            let demand = Demand { site: site.clone(), points: updates.elements(), at_runtime: true };
+            self.demands[input.0].insert(demand);
+        }
+        let id = KernelId { is_runtime: true, after, is_copy: points > 0, anchor: site.anchor, points };
+        let locations = self.layout.given[value.0].iter().cloned().collect();
+        let root = Root { value, site, locations, source: Source::Updates(axis) };
+        self.schedule.kernels.entry(id).or_default().push(root);
     }
 
     /// Whether a depthwise convolution, whose neighbouring threads have neighbouring channels, would write `value`

@@ -20,6 +20,10 @@ const MIN_PARTS: usize = 4;
 
 pub fn passes(whole: &Attention, options: &Options, buffers: &mut Vec<Buffer>) -> Option<Vec<Work>> {
     let has_clusters = options.architecture == Some(90) && whole.precision.operand_type().size() == 2;
+    // A decoder's cache is mostly empty, and parts of its capacity would know nothing of the key ranges.
+    if whole.is_step {
+        return None;
+    }
     let wanted = ENOUGH_CTAS / (whole.batches * whole.q_len.div_ceil(TILE_Q));
     let length = whole.kv_len.div_ceil(wanted.max(1)).max(MIN_PART).next_multiple_of(KEY_UNIT);
     let parts = whole.kv_len.div_ceil(length);

@@ -1,5 +1,6 @@
-//! Attention: a plain kernel, and FlashAttention on `mma.sync` and on `wgmma`.
+//! Attention: a plain kernel, one for few queries, and FlashAttention on `mma.sync` and on `wgmma`.
 
+pub mod decode;
 pub mod mma;
 pub mod wgmma;
 
@@ -7,10 +8,18 @@ use crate::scalar::storage_type;
 use crate::source::Source;
 use crate::{Field, Generator, Grid, Launch, Machine, Tactic, epilogue};
 use truexec_ir::ScalarOp;
-use truexec_plan::{Action, Attention, Heads, KvParts, Problem, Program, ROW, Register};
+use truexec_plan::{Action, Attention, Heads, KvParts, Precision, Problem, Program, ROW, Register};
 use truexec_tensor::DType;
 
 pub fn tactics(machine: Machine, attention: &Attention) -> Vec<Tactic> {
+    let decode = decode::config(machine, attention).map(Tactic::AttentionDecode);
+    if attention.precision == Precision::Fp32 || decode.is_some() && attention.is_step {
+        return decode.into_iter().collect();
+    }
+    flash_tactics(machine, attention).into_iter().chain(decode).collect()
+}
+
+fn flash_tactics(machine: Machine, attention: &Attention) -> Vec<Tactic> {
     // `wgmma` transposes only 16-bit operands, and V needs that.
     if machine.has_wgmma() && attention.precision.operand_type().size() == 2 && attention.kv_parts.is_none() {
         wgmma::configs(machine, attention).into_iter().map(Tactic::AttentionWgmma).collect()
@@ -40,6 +49,7 @@ pub fn launch(generator: &Generator, attention: &Attention, tactic: Tactic) -> L
     match tactic {
         Tactic::AttentionWgmma(config) => wgmma::launch(source, attention, config),
         Tactic::AttentionMma(config) => mma::launch(source, attention, config),
+        Tactic::AttentionDecode(config) => decode::launch(source, attention, config),
         _ => plain(source, attention),
     }
 }

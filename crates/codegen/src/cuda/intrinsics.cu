@@ -7,6 +7,11 @@
 
 INLINE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+INLINE char* dynamic_shared() {
+  extern __shared__ __align__(16) char shared_bytes[];
+  return shared_bytes;
+}
+
 // Programmatic dependent launch (PDL): lets the next kernel start its prologue while this one runs.
 INLINE void pdl_trigger() {
 #if __CUDA_ARCH__ >= 900

@@ -23,13 +23,15 @@ INLINE void cp_async_commit() {
 #endif
 }
 
-// Waits for all of the CTA's committed copies but the PENDING latest.
-template <int PENDING> INLINE void cp_async_wait_and_sync() {
+// Waits for all of the thread's committed copies but the PENDING latest.
+template <int PENDING> INLINE void cp_async_wait() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
 #endif
-  __syncthreads();
 }
+
+// The same for those of the whole CTA.
+template <int PENDING> INLINE void cp_async_wait_and_sync() { cp_async_wait<PENDING>(), __syncthreads(); }
 
 // Four matrices of 8 rows of 16 bytes. Each lane names one row.
 INLINE void ldmatrix(u32 (&m)[4], u32 row) {

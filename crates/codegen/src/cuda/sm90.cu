@@ -38,6 +38,11 @@ INLINE u32 in_cta(u32 address, int rank) {
   return address;
 }
 
+template <class T> INLINE T* in_cta(T* pointer, int rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
+  return pointer;
+}
+
 INLINE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }

@@ -58,6 +58,11 @@ impl Routine {
         lower(program, Axes::NONE, true)
     }
 
+    /// The same for a program that may reduce its rows, which a tile must then have whole.
+    pub fn prologue(program: &Program) -> Self {
+        lower(program, Axes::COLUMNS, true)
+    }
+
     /// Runs at every point of `tile`. `accumulators` holds its rows one after the other, four bytes a point.
     pub fn run_on_accumulators(&self, tile: &Tile, accumulators: &mut [u8], memory: &Memory) -> Result<()> {
         let (width, height) = (tile.columns.len(), (LANES / tile.columns.len()).max(1));

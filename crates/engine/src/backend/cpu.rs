@@ -1,6 +1,6 @@
 //! The host's processor as a back end. A request runs to its end when it is submitted.
 
-use super::{Backend, Executable, Job, Session};
+use super::{Backend, Executable, Job, Session, State};
 use crate::{Progress, Request, Timing};
 use anyhow::{Context as _, Result};
 use std::collections::VecDeque;
@@ -16,6 +16,11 @@ pub struct Cpu(truexec_cpu::Shared);
 struct CpuExecutable {
     plan: Arc<Plan>,
     kernels: Arc<truexec_cpu::Executable>,
+}
+
+struct CpuState {
+    memory: Arc<truexec_cpu::State>,
+    count: usize,
 }
 
 struct CpuSession {
@@ -62,9 +67,31 @@ impl Executable for CpuExecutable {
         if has_gemm { "packed GEMM" } else { "blocked loops" }.into()
     }
 
-    fn session(self: Arc<Self>) -> Result<Box<dyn Session>> {
-        let context = truexec_cpu::Context::new(self.kernels.clone())?;
+    fn state(&self) -> Result<Arc<dyn State>> {
+        let memory = Arc::new(truexec_cpu::State::new(&self.plan)?);
+        Ok(Arc::new(CpuState { memory, count: self.plan.states.len() }))
+    }
+
+    fn session_on(self: Arc<Self>, state: Arc<dyn State>) -> Result<Box<dyn Session>> {
+        let state = state.of_device::<CpuState>()?.memory.clone();
+        let context = truexec_cpu::Context::on(self.kernels.clone(), state)?;
         Ok(Box::new(CpuSession { context, kernels: self.plan.kernels.len(), finished: VecDeque::new() }))
+    }
+}
+
+impl State for CpuState {
+    fn clear(&self) -> Result<()> {
+        (0..self.count).for_each(|position| self.memory.with_bytes(position, |bytes| bytes.fill(0)));
+        Ok(())
+    }
+
+    fn read(&self, position: usize) -> Result<Vec<u8>> {
+        Ok(self.memory.with_bytes(position, |bytes| bytes.to_vec()))
+    }
+
+    fn write(&self, position: usize, bytes: &[u8]) -> Result<()> {
+        self.memory.with_bytes(position, |own| own.copy_from_slice(bytes));
+        Ok(())
     }
 }
 

@@ -1,16 +1,18 @@
 //! Runs an executable: one request's copies overlap with another's kernels, and events time each part.
 
 mod callers;
+mod repeat;
 
 use crate::Executable;
 use crate::kernel::Bound;
 use crate::region::Block;
+use crate::state::State;
 use crate::timer::Timer;
 use crate::workspace::{Ports, Workspace};
 use anyhow::{Context as _, Result, bail};
 use itertools::Itertools;
 use std::collections::VecDeque;
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 use std::time::Instant;
 use truexec_backend::{Request, Session, Timing};
@@ -79,17 +81,19 @@ pub struct Context {
     /// Addresses that a caller gave, latest first, and their graph if they came twice.
     calls: VecDeque<(Vec<Address>, Option<Graph>)>,
     call_done: Event,
+    /// Made when inferences are first repeated.
+    turns: Vec<repeat::Turn>,
     executable: Arc<Executable>,
 }
 
 impl Context {
     /// Takes the memory, and builds the graph.
-    pub fn new(executable: Arc<Executable>) -> Result<Self> {
+    pub fn new(executable: Arc<Executable>, state: Arc<State>) -> Result<Self> {
         let (gpu, ports) = (&executable.device.gpu, Ports::of(&executable.plan));
         let mut context = Self {
             streams: Stages::new(|| Stream::new(gpu))?,
             pinned: PinnedBuffer::new(gpu, ports.bytes)?,
-            workspace: Workspace::new(gpu, &executable.plan)?,
+            workspace: Workspace::on(gpu, &executable.plan, state)?,
             call_done: Event::new(gpu)?,
             ports,
             slots: Vec::new(),
@@ -101,6 +105,7 @@ impl Context {
             has_pending_inputs: false,
             has_pinned_outputs: false,
             calls: VecDeque::new(),
+            turns: Vec::new(),
             executable,
         };
         context.add_slot(context.workspace.ports.clone())?;
@@ -236,6 +241,10 @@ impl Session for Context {
             Tensor::from_bytes(port.dtype, port.shape.clone(), bytes)
         };
         self.executable.plan.outputs.iter().zip(&self.ports.outputs).map(output).collect()
+    }
+
+    fn repeat(&mut self, count: usize, each: &mut dyn FnMut(Vec<Tensor>) -> ControlFlow<()>) -> Result<()> {
+        self.repeat_queued(count, each)
     }
 
     fn profile(&mut self) -> Result<Vec<f64>> {

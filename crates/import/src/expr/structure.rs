@@ -3,7 +3,7 @@
 use super::Expr;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use truexec_ir::{Index, Op, Recurrence, RecurrentInputs, ReduceOp, WindowAxis};
+use truexec_ir::{Blocks, Index, Op, Recurrence, RecurrentInputs, ReduceOp, WindowAxis};
 use truexec_tensor::{Dims, Scalar};
 
 /// Views.
@@ -200,6 +200,22 @@ impl<'a> Expr<'a> {
     /// Writes or combines `updates[count, width]` into the `rows[count]` of this `[.., width]` matrix.
     pub fn scatter(self, op: Option<ReduceOp>, rows: Self, updates: Self) -> Result<Self> {
         self.build(|builder| builder.scatter(op, self.value, rows.value, updates.value))
+    }
+
+    /// This tensor with `updates` in the place of its positions from `starts` on, along `axis`.
+    pub fn update(self, axis: usize, starts: Self, updates: Self) -> Result<Self> {
+        self.build(|builder| builder.update(self.value, axis, starts.value, updates.value))
+    }
+
+    /// These unsigned codes of `bits`, packed into bytes along the last axis.
+    pub fn pack(self, bits: usize) -> Result<Self> {
+        self.build(|builder| builder.pack(self.value, bits))
+    }
+
+    /// The floats that these packed codes stand for.
+    pub fn dequantize(self, blocks: Blocks, scales: Self, zeros: Option<Self>) -> Result<Self> {
+        let zeros = zeros.map(|zeros| zeros.cast(scales.dtype()).value);
+        self.build(|builder| builder.dequantize(blocks, self.value, scales.value, zeros))
     }
 
     pub fn sort_order(self, axis: usize, count: usize, descending: bool) -> Result<Self> {

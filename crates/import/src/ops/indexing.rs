@@ -194,10 +194,11 @@ fn tensor_scatter(op: Call) -> Result<Expr> {
     let [cache, update] = op.inputs()?;
     let (axis, shape) = (op.axis(-2, cache.rank())?, update.shape_of_at_least(cache.rank())?);
     let starts = op.optional(2)?.map(|starts| starts.along(0, shape.len())).transpose()?;
-    let mut places = op.positions(&shape, axis)?.plus(starts);
-    if op.choice("mode", &["linear", "circular"])? == "circular" {
-        places = floored_remainder(places, places.number(cache.shape()[axis] as i64));
+    if op.choice("mode", &["linear", "circular"])? == "linear" {
+        return cache.update(axis, starts.unwrap_or(op.scalar(DType::I64, 0)), update);
     }
+    let places = op.positions(&shape, axis)?.plus(starts);
+    let places = floored_remainder(places, places.number(cache.shape()[axis] as i64));
     scatter_along(op, cache, axis, places, update, None)
 }
 

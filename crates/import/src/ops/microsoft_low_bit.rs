@@ -1,11 +1,12 @@
 //! ONNX Runtime's operators on weights of 2 to 8 bits, which have a scale for each block.
 
 use super::packing::Digits;
-use super::quantization::{block_along, spread_blocks};
+use super::quantization::{block_along, packed_in_blocks, spread_blocks};
 use super::{Operator, one};
 use crate::call::{Call, axis, missing};
 use crate::expr::Expr;
 use anyhow::{Context, Result, bail, ensure};
+use truexec_ir::Blocks;
 use truexec_onnx::NarrowType;
 use truexec_tensor::{DType, Tensor};
 
@@ -71,6 +72,16 @@ fn integer_matmul<'a>(op: Call<'a>) -> Result<Expr<'a>> {
         let rows = x.reshape(&[n, x.elements() / n])?;
         anyhow::Ok(if x.dtype() == DType::U8 { unpacked(op, rows, bits)? } else { rows }.as_float())
     };
+    if matches!(bits, 4 | 8) && packed.dtype() == DType::U8 && block.is_multiple_of(2) {
+        let count = k.div_ceil(block);
+        let zeros = op.optional(3)?.map(|zeros| numbers(zeros)?.slice(1, 0, count)).transpose()?;
+        let (codes, scales) = (packed.reshape(&[n, count * block * bits / 8])?, scales.reshape(&[n, count])?);
+        let weights = codes.dequantize(Blocks { bits, size: block }, scales, zeros)?;
+        // The last block may be padded, and then meets zeros.
+        let last = x.shape_of_at_least(1)?.len() - 1;
+        ensure!(x.shape()[last] == k, "K is {k}, but its input has {} channels", x.shape()[last]);
+        return linear(op, x.remap(last, count * block, 0, |channel| channel)?, weights, 5);
+    }
     let by_block = |x: Expr<'a>| spread(x, 1, k, block);
     let steps = numbers(packed)?.slice(1, 0, k)?;
     let middle = steps.number(2f64.powi(bits.min(8) as i32 - 1));
@@ -135,6 +146,18 @@ fn gather<'a>(op: Call<'a>) -> Result<Expr<'a>> {
     let (picked, blocked) = (named("gather_axis", 0)?, named("quantize_axis", 1)?);
     let numbers = |x: Expr<'a>| anyhow::Ok(if is_packed { unpacked(op, x, bits)? } else { x }.as_float());
     let steps = numbers(table)?;
+    if let (&[_, width], 0, 1) = (&steps.shape()[..], picked, blocked)
+        && width.is_multiple_of(block)
+    {
+        let zeros = op.optional(3)?.map(|zeros| numbers(zeros)?.slice(1, 0, width / block)).transpose()?;
+        let kept = match is_packed && bits >= 4 {
+            true => Some(table.dequantize(Blocks { bits, size: block }, scales, zeros)?),
+            false => packed_in_blocks(op, table, scales, zeros, block)?,
+        };
+        if let Some(table) = kept {
+            return table.take(0, indices);
+        }
+    }
     let by_block = |x: Expr<'a>| spread(x, blocked, steps.shape()[blocked], block);
     let middle = steps.number(if is_packed { 1 << (bits - 1) } else { 0 });
     let zeros = op.optional(3)?.map_or(Ok(middle), |zeros| by_block(numbers(zeros)?))?;

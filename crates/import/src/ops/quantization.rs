@@ -7,7 +7,7 @@ use crate::call::{Call, size};
 use crate::expr::Expr;
 use anyhow::{Result, bail, ensure};
 use itertools::{Itertools, izip};
-use truexec_ir::ReduceOp;
+use truexec_ir::{Blocks, ReduceOp};
 use truexec_onnx::NarrowType;
 use truexec_tensor::{DType, Dims};
 
@@ -122,8 +122,47 @@ pub fn quantize_to(op: Call, format: Format) -> Result<Expr> {
     format.round(steps, zero_point(op, 2)?.map(|zero| spread(op, zero, x)).transpose()?)
 }
 
-pub fn dequantize_linear(op: Call) -> Result<Expr> {
-    dequantize(op, |parameter| spread(op, parameter, op.input(0)?))
+pub fn dequantize_linear<'a>(op: Call<'a>) -> Result<Expr<'a>> {
+    let ([x, scale], block) = (op.inputs()?, size(op.int("block_size").unwrap_or(0))?);
+    let keeps_type = op.dtype("output_dtype")?.is_none_or(|dtype| dtype == scale.dtype());
+    if block > 0 && keeps_type && x.rank() == 2 && scale.rank() == 2 && x.stored().is_some() {
+        let axis = op.axis(1, 2)?;
+        let rows = |x: Expr<'a>| x.move_axis(axis, 1);
+        let zeros = zero_point(op, 2)?.map(rows).transpose()?;
+        if let Some(weights) = packed_in_blocks(op, rows(x)?, rows(scale)?, zeros, block)? {
+            return weights.move_axis(1, axis);
+        }
+    }
+    dequantize(op, |parameter| spread(op, parameter, x))
+}
+
+/// The node's first input, given as rows of `steps`, dequantized so that it can stay packed on the device. That takes
+/// integers of 4 or 8 bits, in whole blocks.
+pub fn packed_in_blocks<'a>(
+    op: Call<'a>,
+    steps: Expr<'a>,
+    scales: Expr<'a>,
+    zeros: Option<Expr<'a>>,
+    size: usize,
+) -> Result<Option<Expr<'a>>> {
+    let bits = match (op.narrow_type(0), steps.dtype()) {
+        (Some(NarrowType::Int4 | NarrowType::Uint4), _) => 4,
+        (None, DType::I8 | DType::U8) => 8,
+        _ => return Ok(None),
+    };
+    let (blocks, [rows, length]) = (Blocks { bits, size }, steps.dims()?);
+    let has_whole_blocks = |x: Expr| length.is_multiple_of(size) && x.shape() == [rows, length / size];
+    let fits = size.is_multiple_of(2) && has_whole_blocks(scales) && zeros.is_none_or(has_whole_blocks);
+    if !fits || !scales.dtype().is_float() || scales.dtype().size() == 1 {
+        return Ok(None);
+    }
+    // Codes are unsigned, and by default centered.
+    let (shift, zeros) = match (steps.dtype(), zeros) {
+        (DType::I8, zeros) => (f64::from(blocks.middle()), zeros),
+        (_, zeros) => (0.0, Some(zeros.unwrap_or(op.full(DType::I32, &scales.shape(), 0)?))),
+    };
+    let unsigned = |x: Expr<'a>| x.cast(DType::I32) + shift;
+    unsigned(steps).pack(bits)?.dequantize(blocks, scales, zeros.map(unsigned)).map(Some)
 }
 
 /// `spread` brings the scale and the zero point to the shape of the data.

@@ -5,6 +5,7 @@
 
 mod elementwise;
 mod matmuls;
+mod packed;
 mod recurrent;
 mod structure;
 mod views;

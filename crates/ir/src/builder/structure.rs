@@ -143,6 +143,29 @@ impl Builder {
         }
     }
 
+    /// Writes `updates` into `data`, from `starts` on along `axis`; see [`Op::Update`].
+    ///
+    /// `starts` broadcasts to the other axes: it is one number, or one for each sample.
+    pub fn update(&mut self, data: Value, axis: usize, starts: Value, updates: Value) -> Result<Value> {
+        self.check_axis(data, axis)?;
+        let dtype = self.common_dtype(&[data, updates])?;
+        let [shape, run] = [data, updates].map(|value| self.shape(value).to_vec());
+        let fits = |k: usize| if k == axis { run[k] <= shape[k] } else { run[k] == shape[k] };
+        ensure!(
+            run.len() == shape.len() && (0..run.len()).all(fits),
+            "cannot write {} into {} along axis {axis}",
+            Dims(&run),
+            Dims(&shape)
+        );
+        let starts = self.subscript(starts)?;
+        let starts = self.broadcast(starts, &run)?;
+        match run[axis] {
+            _ if run.contains(&0) => Ok(data),
+            length if length == shape[axis] => Ok(updates),
+            _ => self.push(Op::Update(axis), &[data, starts, updates], dtype, &shape),
+        }
+    }
+
     fn subscript(&mut self, value: Value) -> Result<Value> {
         ensure!(self.dtype(value).is_integer(), "indices must be integers, not {}", self.dtype(value));
         self.cast(value, DType::I64)

@@ -51,6 +51,8 @@ pub enum Kind {
         descending: bool,
     },
     Scatter(Option<ReduceOp>),
+    /// The code that a byte of packed weights has at a position.
+    Code,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]

@@ -10,7 +10,9 @@ use itertools::{Itertools, izip};
 use std::collections::HashMap;
 use std::ops::Range;
 use truexec_import::is_mask;
-use truexec_ir::{Atom, Constant, Graph, Index, Node, Op, ReduceOp, ScalarOp, Value, Var, WindowAxis};
+use truexec_ir::{
+    Atom, Blocks, Constant, Graph, Index, Node, Op, ReduceOp, ScalarOp, Value, Var, WindowAxis,
+};
 use truexec_tensor::{DType, Tensor};
 
 /// Up to this many elements, a constant that may have been worked out from a size is compared by its values.
@@ -154,6 +156,8 @@ impl<'a> Tracer<'a> {
                 Ok(self.terms().opaque(Kind::Sort { descending: *descending }, dtype, vec![rank], row))
             }
             Op::Scatter(op) => self.scatter(node, *op, at),
+            Op::Dequantize(blocks) => self.dequantize(node, *blocks, outer, last),
+            Op::Update(_) => Err(Stop::GivenUp),
             Op::MatMul => {
                 let batch = &outer[..shape_of(1).len() - 2];
                 self.reduce(ReduceOp::Sum, dtype, &shape_of(0)[outer.len()..], outer, &|this, left| {
@@ -179,6 +183,20 @@ impl<'a> Tracer<'a> {
             return Err(split(index, size));
         }
         Ok(self.terms().element(Kind::Input(position), dtype, at, is_mask))
+    }
+
+    fn dequantize(&mut self, node: &Node, blocks: Blocks, outer: &[Index], last: Index) -> Traced {
+        let of_group = |size: usize| [outer, &[last.floor_div(size)]].concat();
+        let byte = self.read(node.inputs[0], &of_group(blocks.per_byte()))?;
+        let scale = self.read(node.inputs[1], &of_group(blocks.size))?;
+        let zero = node.inputs.get(2).map(|&zeros| self.read(zeros, &of_group(blocks.size))).transpose()?;
+        let (terms, dtype) = (self.terms(), node.dtype);
+        let place = terms.position(DType::I64, last.modulo(blocks.per_byte()));
+        let code = terms.opaque(Kind::Code, DType::U8, vec![byte, place], Vec::new());
+        let code = terms.map(ScalarOp::Cast, dtype, &[code]);
+        let zero = zero.unwrap_or_else(|| terms.number(dtype, f64::from(blocks.middle())));
+        let steps = terms.map(ScalarOp::Sub, dtype, &[code, zero]);
+        Ok(terms.map(ScalarOp::Mul, dtype, &[steps, scale]))
     }
 
     fn constant(&mut self, constant: &Constant, at: &[Index]) -> Term {

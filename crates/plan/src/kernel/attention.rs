@@ -7,7 +7,7 @@ use std::fmt;
 /// Gives its epilogue `softmax(score(Q K^T)) V` at each batch, query and column of V.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Attention {
-    /// The operands' type in the MMAs: `Tf32`, `Fp16` or `Bf16`.
+    /// The operands' type in the MMAs: `Tf32`, `Fp16` or `Bf16`, or for few queries `Fp32`.
     pub precision: Precision,
     /// Samples times heads.
     pub batches: usize,
@@ -38,6 +38,8 @@ pub struct Attention {
     pub key_ranges: Program,
     /// Whether a row whose scores are all minus infinity gives zeros, not NaN.
     pub zero_if_masked: bool,
+    /// Whether it is a step of a decoder: few queries, and keys of which any number may be masked.
+    pub is_step: bool,
     /// If the keys are split, the epilogue is given each part's own result, as further batches.
     pub kv_parts: Option<KvParts>,
     /// Turns the result into stores.
@@ -72,6 +74,9 @@ parts!(Attention {
 });
 
 impl Attention {
+    /// So few queries of a head leave tensor cores nothing to do, as in a step of a decoder.
+    pub const FEW_QUERIES: usize = 4;
+
     /// Whether a kernel can tell which keys the masks rule out.
     pub fn has_key_ranges(&self) -> bool {
         !self.key_ranges.instructions.is_empty()

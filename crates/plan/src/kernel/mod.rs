@@ -7,6 +7,7 @@ mod attention;
 mod depthwise;
 mod fused;
 mod gemm;
+mod gemv;
 mod recurrent;
 mod rows;
 mod stem;
@@ -15,6 +16,7 @@ pub use attention::{Attention, Heads, KvParts};
 pub use depthwise::Depthwise;
 pub use fused::Fused;
 pub use gemm::{COLUMN_GROUP, Gemm, Matrix, Window};
+pub use gemv::{Gemv, Packed};
 pub use recurrent::Recurrent;
 pub use rows::{Order, Rows, Scan, Scatter, Sort};
 pub use stem::Stem;
@@ -122,7 +124,7 @@ macro_rules! kinds {
     };
 }
 
-kinds!(Fused, Gemm, Stem, Depthwise, Attention, Recurrent, Scan, Sort, Scatter);
+kinds!(Fused, Gemm, Gemv, Stem, Depthwise, Attention, Recurrent, Scan, Sort, Scatter);
 
 impl Work {
     /// The buffers that are read other than by a program.

@@ -2,7 +2,7 @@
 
 use super::masks::key_ranges;
 use super::{Pass, uncast, viewed_in_order};
-use crate::{Precision, register_type};
+use crate::{Attention, Precision, register_type};
 use anyhow::Result;
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -95,11 +95,14 @@ fn recognize(pass: &Pass, pv: Value) -> Result<Match, String> {
         .filter(|&narrow| old[narrow].dtype == old[qk].dtype && (is_unasked || own[0] == own[1]));
     let precisions = if narrow_v.is_some() { [own[0]; 2] } else { own };
     let has_tf32 = pass.options.architecture.is_none_or(|gpu| gpu >= 80);
+    let is_step = pass.options.is_decoder && node.shape[node.shape.len() - 2] <= Attention::FEW_QUERIES;
     let max_head_dim = match precisions {
         [Some(Precision::Fp16), Some(Precision::Fp16)] | [Some(Precision::Bf16), Some(Precision::Bf16)] => {
             MAX_HEAD_DIM
         }
         [Some(Precision::Tf32), Some(Precision::Tf32)] if has_tf32 => MAX_HEAD_DIM / 2,
+        // A few queries need no tensor cores.
+        [Some(Precision::Fp32), Some(Precision::Fp32)] if is_step => MAX_HEAD_DIM / 2,
         _ => {
             let [first, second] =
                 precisions.map(|precision| precision.map_or("another type", Precision::name));

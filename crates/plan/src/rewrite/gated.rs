@@ -25,7 +25,7 @@ pub fn split_halves(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
         pass.only_user(input).map(|_| input)
     };
     let mut steps = std::iter::successors(Some(whole), before).collect_vec();
-    let matmul = steps.pop().filter(|&matmul| has_weights(old, matmul));
+    let matmul = steps.pop().filter(|&matmul| has_weights(old, matmul) && !pass.keeps_weights(matmul));
     let applies = node.elements() / node.shape[last] >= MIN_ROWS
         && !pass.is_output[whole.0]
         && pass.users[whole.0].iter().all(is_gated);

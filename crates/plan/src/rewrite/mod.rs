@@ -5,6 +5,7 @@ mod elementwise;
 mod gated;
 mod masks;
 mod norms;
+mod packed;
 mod projections;
 mod recurrent;
 mod requantize;
@@ -14,6 +15,7 @@ mod siblings;
 mod split;
 mod split_k;
 mod unfold;
+mod updates;
 mod upsampled;
 
 pub use unfold::MIN_GROUP_CHANNELS;
@@ -40,6 +42,9 @@ pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Resul
     let mut run = |graph: &Graph, rule: &mut Rule| apply(graph, options, &mut near_misses, rule);
     // Assigned and not shadowed, so that each graph is freed as soon as the next is made.
     let mut graph = run(graph, &mut requantize::cancel)?;
+    if graph.nodes.iter().any(|node| matches!(node.op, Op::Update(_))) {
+        graph = run(&graph, &mut updates::select_unless_in_place)?;
+    }
     graph = run(&graph, &mut recurrent::unroll_large)?;
     graph = run(&graph, &mut scales::hoist)?;
     if !divides_exactly {
@@ -49,6 +54,9 @@ pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Resul
     graph = run(&graph, &mut rotary::swap_halves_by_view)?;
     graph = run(&graph, &mut siblings::merge)?;
     graph = run(&graph, &mut projections::merge)?;
+    if graph.nodes.iter().any(|node| matches!(node.op, Op::Dequantize(_))) {
+        graph = run(&graph, &mut packed::keep_for_matmuls)?;
+    }
     graph = run(&graph, &mut gated::split_halves)?;
     graph = run(&graph, &mut elementwise::map_before_concat)?;
     graph = run(&graph, &mut elementwise::widen_after_gather)?;
@@ -70,6 +78,7 @@ pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Resul
     graph = run(&graph, &mut split_k::split)?;
     let splitter = split::Splitter::default();
     graph = run(&graph, &mut |pass, value| splitter.split(pass, value))?;
+    graph.outputs.sort_by_key(|(name, _)| options.states.contains_key(name));
     Ok(Rewritten { graph, model_flops, near_misses: near_misses.into_iter().unique().collect() })
 }
 
@@ -221,6 +230,12 @@ impl<'a> Pass<'a> {
     /// Gives the nodes made from now on the origins of these old ones.
     fn stand_for(&mut self, values: &[Value]) {
         self.builder.set_origins(values.iter().flat_map(|&value| self.old[value].origins.iter().cloned()));
+    }
+
+    /// Whether the weights of `matmul` must stay as they are: packed, or the same in all plans of a decoder.
+    fn keeps_weights(&self, matmul: Value) -> bool {
+        let weights = &self.old[self.old[matmul].inputs[1]];
+        matches!(weights.op, Op::Dequantize(_)) || self.options.is_decoder && weights.is_constant
     }
 
     /// Whether `value` is the first matmul of a fused attention.

@@ -1,5 +1,6 @@
 //! Runs the GEMMs that share an input as one: a layer's queries, keys and values, or the branches of a CSP block.
 
+use super::packed::packing;
 use super::{Pass, has_weights, is_vector_along};
 use anyhow::Result;
 use itertools::Itertools;
@@ -68,6 +69,7 @@ impl Siblings {
             old[other].op == old[first].op
                 && column_axis(old, other).is_some()
                 && filter(other) == filter(first)
+                && packing(old, old[other].inputs[1]) == packing(old, old[first].inputs[1])
                 && pass.options.pin(&old[other]).is_none()
                 && (other == first || pass.precisions().gemm(other) == pass.precisions().gemm(first))
         };

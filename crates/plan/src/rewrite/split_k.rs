@@ -19,7 +19,7 @@ const MAX_PARTS: usize = 64;
 
 pub fn split(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
     let (old, node) = (pass.old, &pass.old[value]);
-    if node.op != Op::MatMul || node.is_constant || pass.feeds_attention(value) {
+    if node.op != Op::MatMul || node.is_constant || pass.feeds_attention(value) || pass.keeps_weights(value) {
         return Ok(None);
     }
     let Some(precision) = pass.precisions().gemm(value) else { return Ok(None) };

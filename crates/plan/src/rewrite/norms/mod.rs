@@ -36,8 +36,8 @@ struct Unfolded {
 impl Folder {
     pub fn fold(&self, pass: &mut Pass, value: Value) -> Result<Option<Value>> {
         let (old, node) = (pass.old, &pass.old[value]);
-        let Some(norm) = has_weights(old, value).then(|| Norm::ending_at(old, node.inputs[0])).flatten()
-        else {
+        let may_fold = has_weights(old, value) && !pass.keeps_weights(value);
+        let Some(norm) = may_fold.then(|| Norm::ending_at(old, node.inputs[0])).flatten() else {
             return Ok(None);
         };
         let unfolded = self.unfolded.get_or_init(|| Unfolded {

@@ -1,0 +1,57 @@
+// What both GEMVs share: a CTA computes ROWS x COLUMNS results, from activations that it stages in shared memory.
+//
+// The host defines Operand, THREADS, ROWS, COLUMNS, K, and:
+//   BITS, IS_PACKED   the width of a weight, and whether it is a code
+//   BLOCK, HAS_ZEROS  the codes that share a scale, and whether they have a zero point of their own
+//   prologue          computes a row of activations with all threads, and hands each vector of them to `stage`
+
+constexpr int WARPS = THREADS / 32, BLOCKS = K / BLOCK;
+constexpr float MIDDLE = IS_PACKED ? 1 << (BITS - 1) : 0;
+
+// The CTAs that read the same weights are neighbours, so that all but one find them in L2.
+INLINE Tile gemv_tile(const Params& p) {
+  const int down = (p.rows + ROWS - 1) / ROWS;
+  return {0, (int)blockIdx.x % down * ROWS, (int)blockIdx.x / down * COLUMNS};
+}
+
+INLINE const char* weights_of(const Params& p, int column, int k) {
+  return (const char*)p.weights + column * p.column_bytes + k * BITS / 8;
+}
+
+// `stage(row, vector, values)` puts 8 activations into shared memory.
+template <class Stage> INLINE void stage_activations(const Params& p, Tile tile, Stage stage) {
+  #pragma unroll 1
+  for (int row = 0; row < ROWS; row++) {
+    prologue(p, imin(tile.row + row, p.rows - 1), [&](int vector, const float (&values)[VEC]) {
+      stage(row, vector, values);
+    });
+    // A reduction's shared memory serves the next row too.
+    if (PROLOGUE_REDUCES || row == ROWS - 1) __syncthreads();
+  }
+}
+
+// Each thread finishes one result at a time. The loads of its first, such as a residual, hide behind the mainloop.
+struct Finisher {
+  Tile tile;
+  VectorLoads first_loads;
+
+  INLINE Finisher(const Params& p, Tile tile) : tile(tile), first_loads(loads_of(p, threadIdx.x)) {}
+
+  INLINE VectorLoads loads_of(const Params& p, int result) const {
+    return load_vector<1, 1>(p, 0, tile.row + result / COLUMNS % ROWS, tile.column + result % COLUMNS);
+  }
+
+  // `sums` has PARTS terms of each result.
+  template <int PARTS> INLINE void finish(const Params& p, const float* sums) const {
+    #pragma unroll
+    for (int first = 0; first < ROWS * COLUMNS; first += THREADS) {
+      const int result = first + threadIdx.x;
+      if (result >= ROWS * COLUMNS) break;
+      float acc[1] = {};
+      #pragma unroll
+      for (int part = 0; part < PARTS; part++) acc[0] += sums[part * ROWS * COLUMNS + result];
+      store_vector(p, 0, tile.row + result / COLUMNS, tile.column + result % COLUMNS, acc,
+                   first == 0 ? first_loads : loads_of(p, result));
+    }
+  }
+};

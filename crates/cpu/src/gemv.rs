@@ -1,0 +1,155 @@
+//! GEMVs: each column's weights are widened once, into the first-level cache, and meet every row there.
+
+use crate::convert::convert;
+use crate::interpreter::{Routine, Tile, nth_run};
+use crate::memory::{Memory, Span};
+use crate::operand::with_scratch;
+use anyhow::Result;
+use bytemuck::{cast_slice, cast_slice_mut};
+use rayon::prelude::*;
+use rten_simd::ops::{BitOps, NumOps};
+use rten_simd::{Isa, SimdOp};
+use std::ops::Range;
+use truexec_plan::{Gemv, Packed};
+use truexec_tensor::DType;
+
+/// The weights of one job: enough to be worth waking a thread for.
+const JOB_WEIGHTS: usize = 1 << 16;
+
+pub fn run(gemv: &Gemv, prologue: &Routine, epilogue: &Routine, memory: &Memory) -> Result<()> {
+    let &Gemv { m, n, k, .. } = gemv;
+    let mut activations = vec![0f32; m * k];
+    let all = Tile { batch: 0, rows: 0..m, columns: 0..k };
+    prologue.run_on_accumulators(&all, cast_slice_mut(&mut activations), memory)?;
+    let width = (JOB_WEIGHTS / k).max(1).next_multiple_of(16);
+    (0..n.div_ceil(width)).into_par_iter().try_for_each(|job| {
+        let columns = nth_run(n, width, job);
+        with_scratch([k, k, m * columns.len()], |[widened, spare, accumulators]| {
+            let source = Source::new(gemv, memory);
+            Products {
+                source,
+                columns: columns.clone(),
+                activations: &activations,
+                widened,
+                spare,
+                accumulators,
+            }
+            .dispatch();
+            epilogue.run_on_accumulators(
+                &Tile { columns, ..all.clone() },
+                cast_slice_mut(accumulators),
+                memory,
+            )
+        })
+    })
+}
+
+/// A GEMV's weights where they lie.
+struct Source<'a> {
+    gemv: &'a Gemv,
+    dtype: DType,
+    weights: Span<'a>,
+    scales: Option<Span<'a>>,
+    zeros: Option<Span<'a>>,
+}
+
+impl<'a> Source<'a> {
+    fn new(gemv: &'a Gemv, memory: &Memory<'a>) -> Self {
+        Self {
+            gemv,
+            dtype: gemv.precision.operand_type(),
+            weights: memory[&gemv.weights.buffer],
+            scales: gemv.packed.map(|packed| memory[&packed.scales]),
+            zeros: gemv.packed.and_then(|packed| packed.zeros).map(|zeros| memory[&zeros]),
+        }
+    }
+
+    /// The weights of `column`, in place or in `widened`.
+    #[inline(always)]
+    fn column<'b>(&self, column: usize, widened: &'b mut [f32], spare: &mut [f32]) -> &'b [f32]
+    where
+        'a: 'b,
+    {
+        let (gemv, width) = (self.gemv, if self.gemv.packed.is_some() { 1 } else { self.dtype.size() });
+        let start = (gemv.weights.offset + column * gemv.weights.row_stride) * width;
+        let bytes = self.weights.part(start, gemv.column_bytes()).bytes();
+        match (gemv.packed, bytemuck::try_cast_slice(bytes)) {
+            (None, Ok(floats)) if self.dtype == DType::F32 => return floats,
+            (None, _) => convert(self.dtype, bytes, DType::F32, cast_slice_mut(widened)),
+            (Some(packed), _) => self.unpack(packed, column, bytes, widened, spare),
+        }
+        widened
+    }
+
+    #[inline(always)]
+    fn unpack(&self, packed: Packed, column: usize, bytes: &[u8], weights: &mut [f32], spare: &mut [f32]) {
+        let (blocks, count, size) = (packed.blocks, weights.len() / packed.blocks.size, self.dtype.size());
+        let (scales, rest) = spare.split_at_mut(count);
+        let (zeros, rest) = rest.split_at_mut(count);
+        for (numbers, span) in [(&mut *scales, self.scales), (&mut *zeros, self.zeros)] {
+            match span.map(|span| span.part(column * count * size, count * size).bytes()) {
+                Some(stored) => convert(self.dtype, stored, DType::F32, cast_slice_mut(numbers)),
+                None => numbers.fill(blocks.middle()),
+            }
+        }
+        let codes = if blocks.bits == 8 {
+            bytes
+        } else {
+            let pairs = &mut cast_slice_mut::<_, u16>(rest)[..bytes.len()];
+            for (pair, &byte) in pairs.iter_mut().zip(bytes) {
+                *pair = ((u16::from(byte) | u16::from(byte) << 4) & 0x0f0f).to_le();
+            }
+            cast_slice(pairs)
+        };
+        let runs = weights.as_chunks_mut::<16>().0.iter_mut().zip(codes.as_chunks::<16>().0);
+        for (run, (weights, codes)) in runs.enumerate() {
+            let block = (16 * run) >> blocks.size.trailing_zeros();
+            *weights = codes.map(|code| (f32::from(code) - zeros[block]) * scales[block]);
+        }
+        if self.dtype != DType::F32 {
+            let narrow = &mut cast_slice_mut(spare)[..weights.len() * size];
+            convert(DType::F32, cast_slice(weights), self.dtype, narrow);
+            convert(self.dtype, narrow, DType::F32, cast_slice_mut(weights));
+        }
+    }
+}
+
+/// All rows times some columns.
+struct Products<'a> {
+    source: Source<'a>,
+    columns: Range<usize>,
+    activations: &'a [f32],
+    widened: &'a mut [f32],
+    spare: &'a mut [f32],
+    accumulators: &'a mut [f32],
+}
+
+impl SimdOp for Products<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn eval<I: Isa>(self, isa: I) {
+        for (position, column) in self.columns.clone().enumerate() {
+            let weights = self.source.column(column, self.widened, self.spare);
+            for (row, activations) in self.activations.chunks_exact(weights.len()).enumerate() {
+                self.accumulators[row * self.columns.len() + position] = dot(isa, activations, weights);
+            }
+        }
+    }
+}
+
+/// The dot product of two runs of one length.
+#[inline(always)]
+pub fn dot<I: Isa>(isa: I, left: &[f32], right: &[f32]) -> f32 {
+    const CHAINS: usize = 4;
+    let ops = isa.f32();
+    let (lanes, mut sums) = (ops.len(), [ops.zero(); CHAINS]);
+    let (mut left, mut right) = (left.chunks_exact(CHAINS * lanes), right.chunks_exact(CHAINS * lanes));
+    for (left, right) in left.by_ref().zip(right.by_ref()) {
+        for (chain, sum) in sums.iter_mut().enumerate() {
+            *sum = ops.mul_add(ops.load(&left[chain * lanes..]), ops.load(&right[chain * lanes..]), *sum);
+        }
+    }
+    let rest = left.remainder().iter().zip(right.remainder()).map(|(x, y)| x * y);
+    ops.sum(ops.add(ops.add(sums[0], sums[1]), ops.add(sums[2], sums[3]))) + rest.sum::<f32>()
+}

@@ -1,0 +1,98 @@
+//! Matmuls of a few rows, whose time is that of reading the weights once.
+
+use super::{Matrix, Parts, Problem};
+use crate::{BufferId, Domain, Precision, Program};
+use std::fmt;
+use truexec_ir::Blocks;
+
+/// Gives its epilogue, at each row and column, the sum over `k` of `prologue(row, k) * weights[column, k]`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Gemv {
+    /// The type that both factors are rounded to. `Tf32` rounds nothing here.
+    pub precision: Precision,
+    /// The rows of the result.
+    pub m: usize,
+    /// The columns of the result.
+    pub n: usize,
+    /// The length of each dot product, a multiple of 8, and of 32 if the weights are packed.
+    pub k: usize,
+    /// A row for each column of the result. If they are packed, the elements are bytes of codes.
+    pub weights: Matrix,
+    /// What turns the codes into weights.
+    pub packed: Option<Packed>,
+    /// Runs at each row and position along K, which it may reduce over, as a norm does. Its last register is the
+    /// activation there. Every CTA computes all of them, which takes less time than a launch.
+    pub prologue: Program,
+    /// Turns the accumulator into stores.
+    pub epilogue: Program,
+}
+
+/// The parameters of packed weights: for each column, a dense row of one number a block, in the operands' type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Packed {
+    /// The size of a block is a power of two, and at least 16.
+    pub blocks: Blocks,
+    /// The scales.
+    pub scales: BufferId,
+    /// The zero points, unless all are [`Blocks::middle`].
+    pub zeros: Option<BufferId>,
+}
+
+impl Gemv {
+    /// A row of activations must fit the shared memory of any GPU.
+    pub const MAX_ROW_BYTES: usize = 58 << 10;
+
+    /// The points that [`Gemv::prologue`] runs at.
+    pub fn prologue_domain(&self) -> Domain {
+        Domain::matrix(self.m, self.k)
+    }
+
+    /// The bytes of one column's weights, without their scales.
+    pub fn column_bytes(&self) -> usize {
+        self.k * self.weight_bits() / 8
+    }
+
+    /// The bits of a weight or of its code.
+    pub fn weight_bits(&self) -> usize {
+        self.packed.map_or(8 * self.precision.operand_type().size(), |packed| packed.blocks.bits)
+    }
+
+    pub(super) fn parts(&self) -> Parts<BufferId, &Program> {
+        let per_block = self.packed.iter().flat_map(|packed| [packed.scales].into_iter().chain(packed.zeros));
+        let operands = [self.weights.buffer].into_iter().chain(per_block).collect();
+        Parts { operands, results: Vec::new(), programs: vec![&self.prologue, &self.epilogue] }
+    }
+
+    pub(super) fn parts_mut(&mut self) -> Parts<&mut BufferId, &mut Program> {
+        let per_block = self
+            .packed
+            .iter_mut()
+            .flat_map(|packed| [&mut packed.scales].into_iter().chain(&mut packed.zeros));
+        let operands = [&mut self.weights.buffer].into_iter().chain(per_block).collect();
+        Parts { operands, results: Vec::new(), programs: vec![&mut self.prologue, &mut self.epilogue] }
+    }
+}
+
+impl Problem for Gemv {
+    fn kind(&self) -> &'static str {
+        "gemv"
+    }
+
+    fn domain(&self) -> Domain {
+        Domain::matrix(self.m, self.n)
+    }
+
+    fn precision(&self) -> Option<Precision> {
+        Some(self.precision)
+    }
+}
+
+impl fmt::Display for Gemv {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "M={} N={} K={}", self.m, self.n, self.k)?;
+        match self.packed {
+            Some(Packed { blocks: Blocks { bits, size }, .. }) => write!(formatter, " int{bits}/{size}"),
+            None => Ok(()),
+        }
+    }
+}

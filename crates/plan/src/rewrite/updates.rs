@@ -1,0 +1,41 @@
+//! Spells an update as a select over the whole tensor, unless it can be stored in place.
+
+use super::Pass;
+use anyhow::Result;
+use truexec_ir::{Index, Op, ScalarOp, Value};
+
+/// An update stays if it is the next value of the state that it updates, and nothing else reads that state.
+pub fn select_unless_in_place(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
+    let (old, node) = (pass.old, &pass.old[value]);
+    let Op::Update(axis) = node.op else { return Ok(None) };
+    let is_next = |(name, input): &(String, Value)| {
+        *input == node.inputs[0]
+            && pass.options.states.contains_key(name)
+            && old.outputs.contains(&(name.clone(), value))
+    };
+    if pass.only_user(node.inputs[0]) == Some(value) && old.inputs.iter().any(is_next) {
+        return Ok(None);
+    }
+    let (inputs, shape, builder) = (pass.inputs(value)?, &node.shape, &mut pass.builder);
+    let (rank, length) = (shape.len(), old[node.inputs[2]].shape[axis]);
+    let with_coordinate = |coordinate: Index| {
+        let mut coordinates = Index::axes(shape);
+        coordinates[axis] = coordinate;
+        coordinates
+    };
+    // Picking each start from those that there are fails for any other.
+    let (valid, starts) = (builder.iota(shape[axis] - length + 1)?, inputs[1]);
+    let mut across = shape.clone();
+    across[axis] = 1;
+    let starts = builder.view(starts, &across, Index::axes(&across))?;
+    let starts = builder.take(valid, 0, starts)?;
+    let positions = builder.iota(shape[axis])?;
+    let positions = builder.view(positions, shape, vec![Index::var(axis, shape[axis])])?;
+    let offsets = builder.map(ScalarOp::Sub, &[positions, starts])?;
+    let nearest = builder.map_scalar(ScalarOp::Max, offsets, 0)?;
+    let nearest = builder.map_scalar(ScalarOp::Min, nearest, length as i64 - 1)?;
+    let updates =
+        builder.gather(inputs[2], shape, with_coordinate(Index::var(rank, length)), &[(nearest, length)])?;
+    let is_updated = builder.map(ScalarOp::Equal, &[offsets, nearest])?;
+    builder.map(ScalarOp::Select, &[is_updated, updates, inputs[0]]).map(Some)
+}
