@@ -76,12 +76,12 @@ fn keeps_to_registers(name: &str, feature: &str) -> Result<()> {
     let mut tactics = plan
         .kernels
         .iter()
-        .flat_map(|kernel| generator.tactics(&kernel.work).into_iter().map(move |tactic| (kernel, tactic)));
+        .flat_map(|kernel| generator.tactics(kernel).into_iter().map(move |tactic| (kernel, tactic)));
     let (kernel, tactic) = tactics
         .find(|(_, tactic)| tactic.to_string().contains(feature))
         .context("no tactic has the feature")?;
     let log = Nvrtc::get()?
-        .compile(&generator.launch(&kernel.work, tactic).source, Target::Cubin(Architecture(90)))?
+        .compile(&generator.launch(kernel, tactic).source, Target::Cubin(Architecture(90)))?
         .log;
     ensure!(log.contains(" 0 bytes stack frame"), "{} as `{tactic}`:\n{log}", kernel.work);
     Ok(())
@@ -92,9 +92,9 @@ fn compile(case: &Case, architecture: u32, pick: usize) -> Result<()> {
     let plan = case.plan(&case.graph()?.0)?;
     let generator = Generator::new(&plan, Machine::new(architecture, 2));
     for kernel in &plan.kernels {
-        let tactics = generator.tactics(&kernel.work);
+        let tactics = generator.tactics(kernel);
         let tactic = tactics[pick % tactics.len()];
-        let source = generator.launch(&kernel.work, tactic).source;
+        let source = generator.launch(kernel, tactic).source;
         let compiled = Nvrtc::get()?.compile(&source, Target::Cubin(Architecture(architecture)));
         let log = compiled.with_context(|| format!("{} as `{tactic}`", kernel.work))?.log;
         ensure!(

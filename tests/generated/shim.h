@@ -30,6 +30,7 @@ template <class To, class From> To with_bits_of(From from) {
 inline float __uint_as_float(unsigned bits) { return with_bits_of<float>(bits); }
 inline unsigned __float_as_uint(float x) { return with_bits_of<unsigned>(x); }
 inline double __longlong_as_double(long long bits) { return with_bits_of<double>(bits); }
+template <class T> T __ldg(const T* from) { return *from; }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 

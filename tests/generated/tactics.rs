@@ -5,6 +5,7 @@ use itertools::Itertools;
 use libtest_mimic::Trial;
 use std::collections::HashSet;
 use truexec_codegen::{Generator, Machine, Tactic};
+use truexec_plan::Kernel;
 
 /// So few that the cases give a persistent CTA several tiles, as `TRUEXEC_TUNING=sms=3` has it on a GPU.
 const FEW_SMS: usize = 3;
@@ -28,8 +29,8 @@ fn check(machine: Machine, features: &[&str]) -> Result<()> {
     for case in truexec_tests::cases() {
         let plan = case.plan(&case.graph()?.0)?;
         let generator = Generator::new(&plan, machine);
-        for work in plan.kernels.iter().map(|kernel| &kernel.work) {
-            let tactics = generator.tactics(work).into_iter().chain([Tactic::Plain]).unique().collect_vec();
+        for kernel @ Kernel { work, .. } in &plan.kernels {
+            let tactics = generator.tactics(kernel).into_iter().chain([Tactic::Plain]).unique().collect_vec();
             // Engine files and the cache know a tactic by its name alone.
             let twins = tactics.iter().map(Tactic::to_string).duplicates().collect_vec();
             ensure!(twins.is_empty(), "the {work} of {} has several tactics named {twins:?}", case.name);
@@ -37,7 +38,7 @@ fn check(machine: Machine, features: &[&str]) -> Result<()> {
                 .into_iter()
                 .filter(|tactic| seen.insert(format!("{}: {tactic}", work.problem().kind())))
             {
-                let source = &generator.launch(work, tactic).source[prelude.len()..];
+                let source = &generator.launch(kernel, tactic).source[prelude.len()..];
                 for call in ["pdl_trigger();", "pdl_wait();"] {
                     ensure!(source.contains(call), "the {work} as `{tactic}` never calls {call}");
                 }

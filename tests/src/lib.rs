@@ -5,6 +5,7 @@ mod decoders;
 mod gemms;
 mod judge;
 mod layouts;
+mod live;
 mod norms;
 mod random;
 mod recurrent;
@@ -88,6 +89,7 @@ pub fn cases() -> Vec<Case> {
         scalars::cases,
         random::cases,
         decoders::cases,
+        live::cases,
     ]
     .iter()
     .flat_map(|cases| cases())

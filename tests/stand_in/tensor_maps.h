@@ -31,8 +31,11 @@ static CUresult encode(CUtensorMap* map, const MappedTensor& tensor) {
     REQUIRE(tensor.strides[axis - 1] % 16 == 0 && tensor.strides[axis - 1] < 1ull << 40, INVALID_VALUE);
     extent += (tensor.sizes[axis] - 1) * tensor.strides[axis - 1];
   }
+  // A ragged map reaches rows by two axes of one stride, and the kernel keeps their sum beyond the first one's size.
+  const bool is_ragged = tensor.rank == 4 && tensor.sizes[3] > 1 && tensor.strides[0] == tensor.strides[2];
+  const size_t lead = is_ragged && tensor.sizes[1] > 1 ? tensor.sizes[1] * tensor.strides[0] : 0;
   // A real driver lets this pass, and the kernel then faults or reads a neighbour.
-  REQUIRE(extent <= room_at(CUdeviceptr(tensor.address)), ILLEGAL_ADDRESS);
+  REQUIRE(extent - lead <= room_at(CUdeviceptr(tensor.address) + lead), ILLEGAL_ADDRESS);
   *map = {};
   return CUDA_SUCCESS;
 }

@@ -1,7 +1,9 @@
 //! What a back end is asked to build, and how it reports on the way.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use truexec_plan::Plan;
+use truexec_tensor::Tensor;
 
 /// What an executable is built from.
 pub struct Job<'a> {
@@ -11,6 +13,8 @@ pub struct Job<'a> {
     pub architecture: Option<u32>,
     /// What [`crate::Executable::save`] gave for these shapes, perhaps in another release or on another GPU.
     pub saved: Option<&'a [u8]>,
+    /// Inputs to tune with, by name: those that decide how much work there is. The others are made up.
+    pub examples: &'a BTreeMap<String, Tensor>,
     /// Whether a request waits for the build, which should then be quick before it is thorough.
     pub is_urgent: bool,
     /// Called from any thread.

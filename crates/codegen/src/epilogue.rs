@@ -57,7 +57,8 @@ pub fn define_up_to(
     per_column: &[Register],
 ) {
     let access = Access { program, domain, width: vector_width(domain.columns, width) };
-    source.parameters.ints([("rows", domain.rows), ("columns", domain.columns)]);
+    source.define_live(domain);
+    source.parameters.ints([("columns", domain.columns)]);
     source.alias("Accumulator", held_type(accumulator));
     source.constants([("ACCESS", access.width), ("PER_COLUMN", per_column.len())]);
     source.flag("GATHERS", program.iter().any(|(_, step)| matches!(step.action, Action::Subscript(..))));

@@ -27,7 +27,7 @@ pub use parameters::{Field, Im2colAxis, MapAxis, TensorMap};
 pub use scalar::storage_type;
 pub use tactic::Tactic;
 
-use truexec_plan::{Buffer, Plan, Precision, Work};
+use truexec_plan::{Buffer, Kernel, Live, Plan, Precision, Work};
 
 /// What code is generated for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -98,6 +98,8 @@ pub struct Generator<'a> {
     is_approximate: bool,
     divides_exactly: bool,
     machine: Machine,
+    /// That of the kernel at hand.
+    live: Option<Live>,
 }
 
 impl<'a> Generator<'a> {
@@ -108,41 +110,44 @@ impl<'a> Generator<'a> {
             is_approximate: plan.is_approximate,
             divides_exactly: plan.divides_exactly,
             machine,
+            live: None,
         }
     }
 
-    /// The tactics that can run `work`, the most promising first. There is at least one.
+    /// The tactics that can run `kernel`, the most promising first. There is at least one.
     ///
     /// [`Tactic::Plain`] can run anything, and is listed only if nothing else can.
-    pub fn tactics(&self, work: &Work) -> Vec<Tactic> {
-        let tactics = match work {
-            Work::Fused(fused) => fused::tactics(self, fused),
-            Work::Gemm(gemm) => gemm::tactics(self, gemm),
+    pub fn tactics(&self, kernel: &Kernel) -> Vec<Tactic> {
+        let generator = &Self { live: kernel.live, ..*self };
+        let tactics = match &kernel.work {
+            Work::Fused(fused) => fused::tactics(generator, fused),
+            Work::Gemm(gemm) => gemm::tactics(generator, gemm),
             Work::Stem(work) => stem::tactics(self.machine, work),
             Work::Gemv(gemv) => gemv::tactics(self.machine, gemv),
             Work::Depthwise(work) => depthwise::tactics(self.machine, work),
             Work::Attention(attention) => attention::tactics(self.machine, attention),
             Work::Recurrent(work) => recurrent::tactics(self.machine, work),
             Work::Scan(scan) => rows::scan::tactics(self.machine, scan),
-            Work::Sort(sort) => rows::sort::tactics(self, sort),
-            Work::Scatter(scatter) => rows::scatter::tactics(self, scatter),
+            Work::Sort(sort) => rows::sort::tactics(generator, sort),
+            Work::Scatter(scatter) => rows::scatter::tactics(generator, scatter),
         };
         if tactics.is_empty() { vec![Tactic::Plain] } else { tactics }
     }
 
-    /// The text, parameters and threads of `work`. `tactic` is plain, or one of [`Generator::tactics`].
-    pub fn launch(&self, work: &Work, tactic: Tactic) -> Launch {
-        match work {
-            Work::Fused(fused) => fused::launch(self, fused, tactic),
-            Work::Gemm(gemm) => gemm::launch(self, gemm, tactic),
-            Work::Stem(work) => stem::launch(self, work, tactic),
-            Work::Gemv(gemv) => gemv::launch(self, gemv, tactic),
-            Work::Depthwise(work) => depthwise::launch(self, work, tactic),
-            Work::Attention(attention) => attention::launch(self, attention, tactic),
-            Work::Recurrent(work) => recurrent::launch(self, work, tactic),
-            Work::Scan(scan) => rows::scan::launch(self, scan, tactic),
-            Work::Sort(sort) => rows::sort::launch(self, sort, tactic),
-            Work::Scatter(scatter) => rows::scatter::launch(self, scatter, tactic),
+    /// The text, parameters and threads of `kernel`. `tactic` is plain, or one of [`Generator::tactics`].
+    pub fn launch(&self, kernel: &Kernel, tactic: Tactic) -> Launch {
+        let generator = &Self { live: kernel.live, ..*self };
+        match &kernel.work {
+            Work::Fused(fused) => fused::launch(generator, fused, tactic),
+            Work::Gemm(gemm) => gemm::launch(generator, gemm, tactic),
+            Work::Stem(work) => stem::launch(generator, work, tactic),
+            Work::Gemv(gemv) => gemv::launch(generator, gemv, tactic),
+            Work::Depthwise(work) => depthwise::launch(generator, work, tactic),
+            Work::Attention(attention) => attention::launch(generator, attention, tactic),
+            Work::Recurrent(work) => recurrent::launch(generator, work, tactic),
+            Work::Scan(scan) => rows::scan::launch(generator, scan, tactic),
+            Work::Sort(sort) => rows::sort::launch(generator, sort, tactic),
+            Work::Scatter(scatter) => rows::scatter::launch(generator, scatter, tactic),
         }
     }
 }

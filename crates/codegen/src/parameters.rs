@@ -40,8 +40,8 @@ pub enum Field {
 pub struct TensorMap {
     /// The buffer that holds it.
     pub buffer: BufferId,
-    /// The bytes before its first element.
-    pub offset: usize,
+    /// The bytes from the buffer's start to its first element. A ragged map starts outside.
+    pub offset: i64,
     /// Whether the innermost axis counts floats that are rounded to TF32. Otherwise it counts bytes.
     pub is_tf32: bool,
     /// From the innermost out.

@@ -3,7 +3,7 @@
 use crate::parameters::Parameters;
 use crate::{Generator, Grid, Launch};
 use std::fmt::Display;
-use truexec_plan::Precision;
+use truexec_plan::{BATCH, Domain, Precision, ROW};
 
 pub const PRELUDE: [&str; 4] = [
     include_str!("cuda/intrinsics.cu"),
@@ -37,6 +37,22 @@ impl<'a> Source<'a> {
 
     pub fn alias(&mut self, name: &str, kind: impl Display) {
         self.append(format!("typedef {kind} {name};"));
+    }
+
+    /// Defines `IS_LIVE`, and `live_batches` and `live_rows`: how much of `domain` this run computes.
+    pub fn define_live(&mut self, domain: Domain) {
+        let live = self.generator.live;
+        self.flag("IS_LIVE", live.is_some());
+        self.parameters.ints([("result_batches", domain.batches), ("rows", domain.rows)]);
+        if let Some(live) = live {
+            self.parameters.add("extent", self.parameters.pointer(live.buffer, live.address as i64, false));
+            self.parameters.ints([("max_extent", live.bound(domain)), ("extent_scale", live.scale)]);
+        }
+        for (axis, name, whole) in [(BATCH, "live_batches", "p.result_batches"), (ROW, "live_rows", "p.rows")] {
+            let is_live = live.is_some_and(|live| live.axis == axis);
+            let count = if is_live { "live_extent(p.extent, p.max_extent) * p.extent_scale" } else { whole };
+            self.append(format!("INLINE int {name}(const Params& p) {{ return {count}; }}"));
+        }
     }
 
     /// Includes `mma_sync.cu`, and defines `MmaType`, which picks its instructions. `Operand` must be defined.

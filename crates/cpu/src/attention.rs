@@ -9,30 +9,66 @@ use crate::operand::{Operand, with_scratch};
 use anyhow::Result;
 use bytemuck::{cast_slice, cast_slice_mut};
 use rayon::prelude::*;
-use truexec_plan::{Attention, Heads, KvParts, Problem};
+use std::ops::Range;
+use truexec_ir::Sequences;
+use truexec_plan::{Attention, Domain, Heads, KvParts};
 use truexec_tensor::DType;
 
-pub fn run(attention: &Attention, score: &Routine, epilogue: &Routine, memory: &Memory) -> Result<()> {
-    let &Attention { precision, batches, heads, q_len, qk_dim, v_dim, q, k, v, .. } = attention;
-    let height = even_share(q_len, TILE_ROWS, ROW_UNIT);
-    (0..attention.domain().batches).into_par_iter().try_for_each(|result_batch| {
-        let own_keys = nth_run(attention.kv_len, attention.part_length(), result_batch / batches);
-        let (batch, kv_len) = (result_batch % batches, own_keys.len());
-        let read =
-            |Heads { matrix, head_stride }, group: usize, first_row: usize, width, target: &mut [f32]| {
-                let head =
-                    matrix.offset + batch / heads * matrix.batch_stride + batch % heads / group * head_stride;
-                let operand = Operand { span: memory[&matrix.buffer], precision };
-                operand.read_rows(head + first_row * matrix.row_stride, matrix.row_stride, width, target);
+/// The work on one head of one sample, or on a part of its keys.
+struct Job {
+    /// The batch of the scores, and their rows and columns.
+    batch: usize,
+    queries: Range<usize>,
+    keys: Range<usize>,
+    result_batch: usize,
+    /// The row of the operands and of the result at which the queries begin.
+    first_row: usize,
+}
+
+impl Job {
+    fn all(attention: &Attention, live: Domain, memory: &Memory) -> Vec<Self> {
+        let &Attention { batches, heads, kv_len, .. } = attention;
+        let Some(packed) = attention.varlen else {
+            let padded = |result_batch: usize| {
+                let keys = nth_run(kv_len, attention.part_length(), result_batch / batches);
+                Self { batch: result_batch % batches, queries: 0..live.rows, keys, result_batch, first_row: 0 }
             };
+            return (0..live.batches).map(padded).collect();
+        };
+        let of_batch = |batch: usize| {
+            let entry = |column| memory[&packed.table].get(batch / heads * Sequences::COLUMNS + column);
+            let [first_row, first, length] = [0, 1, 2].map(|column| i32::from_ne_bytes(entry(column)) as usize);
+            let positions = first..first + length;
+            Self { batch, queries: positions.clone(), keys: positions, result_batch: batch % heads, first_row }
+        };
+        (0..batches).map(of_batch).filter(|job| !job.queries.is_empty()).collect()
+    }
+
+    /// The row at which a query or a key lies.
+    fn row(&self, position: usize) -> usize {
+        self.first_row + position - self.queries.start
+    }
+}
+
+pub fn run(attention: &Attention, live: Domain, score: &Routine, epilogue: &Routine, memory: &Memory) -> Result<()> {
+    let &Attention { precision, heads, q_len, qk_dim, v_dim, q, k, v, .. } = attention;
+    Job::all(attention, live, memory).into_par_iter().try_for_each(|job| {
+        let (Job { batch, result_batch, .. }, own_keys) = (&job, &job.keys);
+        let (batch, result_batch, kv_len) = (*batch, *result_batch, own_keys.len());
+        let height = even_share(job.queries.len(), TILE_ROWS, ROW_UNIT);
+        let read = |Heads { matrix, head_stride }, group: usize, first: usize, width, target: &mut [f32]| {
+            let head = matrix.offset + batch / heads * matrix.batch_stride + batch % heads / group * head_stride;
+            let operand = Operand { span: memory[&matrix.buffer], precision };
+            operand.read_rows(head + job.row(first) * matrix.row_stride, matrix.row_stride, width, target);
+        };
         let (keys, values) = with_scratch([kv_len * qk_dim, kv_len * v_dim, 0], |[left, right, _]| {
             read(k, attention.kv_group, own_keys.start, qk_dim, left);
             read(v, attention.kv_group, own_keys.start, v_dim, right);
             let keys = Packed::new(left, [qk_dim, kv_len], [1, qk_dim])?;
             Ok((keys, Packed::new(right, [kv_len, v_dim], [v_dim, 1])?))
         })?;
-        (0..q_len.div_ceil(height)).into_par_iter().try_for_each(|tile| {
-            let rows = nth_run(q_len, height, tile);
+        job.queries.clone().into_par_iter().step_by(height).try_for_each(|first| {
+            let rows = first..job.queries.end.min(first + height);
             with_scratch(
                 [qk_dim, kv_len, v_dim].map(|width| rows.len() * width),
                 |[left, scores, accumulators]| {
@@ -55,7 +91,7 @@ pub fn run(attention: &Attention, score: &Routine, epilogue: &Routine, memory: &
                         row.iter_mut().for_each(|sum| *sum = if is_masked { 0.0 } else { *sum / row_sum });
                     }
                     epilogue.run_on_accumulators(
-                        &Tile { batch: result_batch, columns: 0..v_dim, ..tile },
+                        &Tile { batch: result_batch, rows: job.row(first)..job.row(tile.rows.end), columns: 0..v_dim },
                         cast_slice_mut(accumulators),
                         memory,
                     )

@@ -12,21 +12,21 @@ use rayon::prelude::*;
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 use std::ops::RangeInclusive;
-use truexec_plan::{Depthwise, Matrix, Problem, Window};
+use truexec_plan::{Depthwise, Matrix, Window};
 use truexec_tensor::DType;
 
 /// The accumulators of one job, which are still in the cache when its epilogue runs.
 const JOB_ELEMENTS: usize = 1 << 14;
 
-pub fn run(work: &Depthwise, epilogue: &Routine, memory: &Memory) -> Result<()> {
-    let &Depthwise { image_type, images, channels, window, .. } = work;
+pub fn run(work: &Depthwise, rows: usize, epilogue: &Routine, memory: &Memory) -> Result<()> {
+    let &Depthwise { image_type, channels, window, .. } = work;
+    let images = rows.div_ceil(window.output.iter().product());
     let is_integer = image_type.is_integer();
     let (pixels, taps) =
         (images * window.input.iter().product::<usize>(), window.taps.iter().product::<usize>());
     let image = Widened::new(work.image, image_type, [pixels, channels], memory);
     let filter =
         Widened::new(work.filter, if is_integer { DType::I32 } else { DType::F32 }, [taps, channels], memory);
-    let rows = work.domain().rows;
     let height = even_share(rows, JOB_ELEMENTS.div_ceil(channels), 1);
     (0..rows.div_ceil(height)).into_par_iter().try_for_each(|job| {
         let rows = nth_run(rows, height, job);

@@ -9,18 +9,18 @@ use crate::{im2col, winograd};
 use anyhow::Result;
 use bytemuck::{cast_slice, cast_slice_mut};
 use rayon::prelude::*;
-use truexec_plan::{Gemm, Precision};
+use truexec_plan::{Domain, Gemm, Precision};
 
 /// Jobs for each thread, so that none waits long for the last.
 const JOBS_PER_THREAD: usize = 6;
 /// Fewer multiplications than this are not worth waking another thread for.
 const MIN_JOB: usize = 1 << 18;
 
-pub fn run(gemm: &Gemm, panels: &Panels, epilogue: &Routine, memory: &Memory) -> Result<()> {
+pub fn run(gemm: &Gemm, live: Domain, panels: &Panels, epilogue: &Routine, memory: &Memory) -> Result<()> {
     if let Some(window) = gemm.window.filter(|_| winograd::suits(gemm)) {
-        return winograd::run(gemm, &window, panels, epilogue, memory);
+        return winograd::run(gemm, live, &window, panels, epilogue, memory);
     }
-    let (batches, rows, k) = (gemm.batches, gemm.m, gemm.k());
+    let (batches, rows, k) = (live.batches, live.rows, gemm.k());
     let (height, width) = (even_share(rows, TILE_ROWS, ROW_UNIT), panels.widest());
     let (down, across) = (rows.div_ceil(height), panels.of_batch(0).len());
     // A job gathers its rows once, so it takes as many columns as leaves every thread enough jobs.

@@ -6,14 +6,17 @@ use crate::panels::{Packing, Panels};
 use crate::{attention, attention_step, depthwise, gemm, gemv, recurrent, rows, stem};
 use anyhow::{Context, Result};
 use std::sync::Arc;
-use truexec_plan::{BufferId, Kernel, Plan, Work};
+use truexec_plan::{BufferId, Domain, Kernel, Live, Plan, Work};
 
-type Function = dyn Fn(&Memory) -> Result<()> + Send + Sync;
+/// Runs the part of a kernel's domain that it is given.
+type Function = dyn Fn(Domain, &Memory) -> Result<()> + Send + Sync;
 
 pub struct Runnable {
     /// The buffers that [`Runnable::run`] must be given.
     pub buffers: Vec<BufferId>,
     function: Box<Function>,
+    domain: Domain,
+    live: Option<Live>,
     /// The model's nodes, for a message.
     nodes: String,
 }
@@ -22,27 +25,33 @@ impl Runnable {
     /// `panels` stand for a GEMM's B, if that is constant and was packed beforehand.
     pub fn new(plan: &Plan, kernel: &Kernel, panels: Option<Arc<Panels>>) -> Self {
         let buffers = buffers(kernel, panels.is_some());
-        Self { buffers, function: function(plan, kernel.work.clone(), panels), nodes: named(kernel) }
+        let (domain, live) = (kernel.work.problem().domain(), kernel.live);
+        Self { buffers, function: function(plan, kernel, panels), domain, live, nodes: named(kernel) }
     }
 
     pub fn run(&self, memory: &Memory) -> Result<()> {
-        (self.function)(memory).with_context(|| format!("in node {}", self.nodes))
+        let extent = |live: Live| i64::from_ne_bytes(memory[&live.buffer].get(live.address));
+        let domain = self.live.map_or(self.domain, |live| live.cut(self.domain, extent(live)));
+        if domain.points() == 0 {
+            return Ok(());
+        }
+        (self.function)(domain, memory).with_context(|| format!("in node {}", self.nodes))
     }
 }
 
-/// Compiles the programs of `work`, and binds them to the function that runs its kind.
-fn function(plan: &Plan, work: Work, panels: Option<Arc<Panels>>) -> Box<Function> {
-    match work {
+/// Compiles the programs of `kernel`, and binds them to the function that runs its kind.
+fn function(plan: &Plan, kernel: &Kernel, panels: Option<Arc<Panels>>) -> Box<Function> {
+    match kernel.work.clone() {
         Work::Fused(fused) => {
-            let sweep = Sweep::new(&fused);
-            Box::new(move |memory| sweep.run(memory))
+            let sweep = Sweep::new(&fused, kernel.live.map_or(fused.rows, |live| live.scale));
+            Box::new(move |domain, memory| sweep.run(domain.rows, memory))
         }
         Work::Gemm(work) => {
             let epilogue = Routine::epilogue(&work.epilogue);
-            Box::new(move |memory| match &panels {
-                Some(panels) => gemm::run(&work, panels, &epilogue, memory),
+            Box::new(move |domain, memory| match &panels {
+                Some(panels) => gemm::run(&work, domain, panels, &epilogue, memory),
                 None => {
-                    gemm::run(&work, &Packing::of(&work).pack(memory[&work.b.buffer])?, &epilogue, memory)
+                    gemm::run(&work, domain, &Packing::of(&work).pack(memory[&work.b.buffer])?, &epilogue, memory)
                 }
             })
         }
@@ -60,23 +69,23 @@ fn function(plan: &Plan, work: Work, panels: Option<Arc<Panels>>) -> Box<Functio
         }
         Work::Depthwise(work) => {
             let epilogue = Routine::epilogue(&work.epilogue);
-            Box::new(move |memory| depthwise::run(&work, &epilogue, memory))
+            Box::new(move |domain, memory| depthwise::run(&work, domain.rows, &epilogue, memory))
         }
         Work::Attention(work) => {
             let (score, epilogue) = (Routine::score(&work.score), Routine::epilogue(&work.epilogue));
-            Box::new(move |memory| attention::run(&work, &score, &epilogue, memory))
+            Box::new(move |domain, memory| attention::run(&work, domain, &score, &epilogue, memory))
         }
         Work::Recurrent(work) => {
             let (x_type, epilogue) = (plan[work.x].dtype, Routine::epilogue(&work.epilogue));
-            Box::new(move |memory| recurrent::run(&work, x_type, &epilogue, memory))
+            Box::new(move |_, memory| recurrent::run(&work, x_type, &epilogue, memory))
         }
         Work::Scan(work) => {
             let types = rows::Types::of(plan, &work.rows);
-            Box::new(move |memory| rows::scan(&work, types, memory))
+            Box::new(move |_, memory| rows::scan(&work, types, memory))
         }
         Work::Sort(work) => {
             let types = rows::Types::of(plan, &work.rows);
-            Box::new(move |memory| rows::sort(&work, types, memory))
+            Box::new(move |_, memory| rows::sort(&work, types, memory))
         }
         Work::Scatter(work) => {
             let types = rows::Types::of(plan, &work.rows);
@@ -84,7 +93,7 @@ fn function(plan: &Plan, work: Work, panels: Option<Arc<Panels>>) -> Box<Functio
                 subscripts: plan[work.subscripts].dtype,
                 updates: plan[work.updates].dtype,
             };
-            Box::new(move |memory| rows::scatter(&work, types, given, memory))
+            Box::new(move |_, memory| rows::scatter(&work, types, given, memory))
         }
     }
 }

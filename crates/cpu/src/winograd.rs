@@ -15,7 +15,7 @@ use rayon::prelude::*;
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 use std::ops::Range;
-use truexec_plan::{Gemm, Precision, Window};
+use truexec_plan::{Domain, Gemm, Precision, Window};
 
 const POINTS: usize = 16;
 /// The longest vector of any processor, and a cache line.
@@ -71,9 +71,9 @@ struct Strip {
     skipped: usize,
 }
 
-pub fn run(gemm: &Gemm, window: &Window, panels: &Panels, epilogue: &Routine, memory: &Memory) -> Result<()> {
-    let (&Gemm { batches, m: rows, channels, .. }, [_, height, width]) = (gemm, window.output);
-    let squares = rows / height / width * height.div_ceil(2) * width.div_ceil(2);
+pub fn run(gemm: &Gemm, live: Domain, window: &Window, panels: &Panels, epilogue: &Routine, memory: &Memory) -> Result<()> {
+    let (Domain { batches, rows, .. }, channels, [_, height, width]) = (live, gemm.channels, window.output);
+    let squares = rows.div_ceil(height * width) * height.div_ceil(2) * width.div_ceil(2);
     let each = even_share(squares, JOB_SQUARES, ROW_UNIT);
     let (jobs, widest) = (squares.div_ceil(each), panels.widest());
 

@@ -48,6 +48,7 @@ impl Compiled {
             plan: plan.clone(),
             architecture: options.architecture,
             saved: saved.as_deref(),
+            examples: &options.inputs.iter().cloned().collect(),
             is_urgent,
             progress: &*device.progress,
         };

@@ -76,6 +76,14 @@ impl Branches {
     }
 }
 
+/// For each size that the kernel at `position` reads and that a kernel computes, the first kernel to read it.
+///
+/// Sizes are read ahead of the PDL wait. So that kernel starts without PDL, and the other readers start after it.
+pub fn first_readers(plan: &Plan, position: usize) -> impl Iterator<Item = usize> {
+    let computed = plan.kernels[position].sizes().filter(|&id| !matches!(plan[id].place, Place::Input(_)));
+    computed.filter_map(|id| plan.kernels.iter().position(|kernel| kernel.sizes().contains(&id)))
+}
+
 /// For each kernel, the earlier ones whose results it reads or whose memory it reuses.
 fn dependencies(plan: &Plan) -> Vec<Vec<usize>> {
     let accesses = plan.kernels.iter().map(|kernel| (kernel.reads(), kernel.writes())).collect_vec();
@@ -93,7 +101,8 @@ fn dependencies(plan: &Plan) -> Vec<Vec<usize>> {
             reads.iter().any(|read| earlier_writes.contains(read))
                 || touched.any(|&old| writes.iter().any(|&new| reuses(new, old)))
         };
-        accesses[..kernel].iter().positions(is_needed).collect()
+        let first_readers = first_readers(plan, kernel).filter(|&first| first < kernel);
+        accesses[..kernel].iter().positions(is_needed).chain(first_readers).collect()
     };
     accesses.iter().enumerate().map(needed).collect()
 }

@@ -9,7 +9,7 @@ use crate::saved::{Entry, Saved};
 use crate::timer::Timer;
 use crate::tune::Tuner;
 use crate::weights::{self, Weights};
-use crate::workspace::{Addresses, Ports, Workspace, invent_inputs};
+use crate::workspace::{Addresses, Examples, Ports, Workspace, invent_inputs};
 use crate::{Device, chain};
 use anyhow::Result;
 use itertools::Itertools;
@@ -38,7 +38,7 @@ pub struct Executable {
 impl Executable {
     /// Uploads the weights, and compiles and tunes what neither `job.saved` nor the cache has.
     pub fn build(device: &Arc<Device>, job: Job) -> Result<Self> {
-        let Job { plan, progress, .. } = job;
+        let Job { plan, examples, progress, .. } = job;
         let (machine, target) = device.target(job.architecture)?;
         let sm_count = machine.sm_count.min(device.settings.max_sms.unwrap_or(usize::MAX));
         let machine = Machine { sm_count, ..machine };
@@ -57,7 +57,7 @@ impl Executable {
         }
         tuner.compile(progress)?;
         if tuner.has_work() {
-            let trial = Trial::new(device, &plan)?;
+            let trial = Trial::new(device, &plan, examples)?;
             let addresses = Addresses {
                 plan: &plan,
                 weights: &weights,
@@ -81,7 +81,7 @@ impl Executable {
 
         let mut executable =
             Self { device: device.clone(), kernels, branches, weights, plan, choices, notes };
-        executable.choose_branches(&library, job.is_urgent)?;
+        executable.choose_branches(&library, examples, job.is_urgent)?;
         executable.notes.extend(device.cache.take_trouble());
         executable.notes.extend(device.ptx_note.get().cloned());
         Ok(executable)
@@ -97,7 +97,7 @@ impl Executable {
     }
 
     /// Branches fill the GPU better, but a kernel that joins two cannot start early. Only timing can tell.
-    fn choose_branches(&mut self, library: &Library, is_urgent: bool) -> Result<()> {
+    fn choose_branches(&mut self, library: &Library, examples: &Examples, is_urgent: bool) -> Result<()> {
         let parallel = Branches::parallel(&self.plan);
         if parallel.streams() == 1 {
             return Ok(());
@@ -107,7 +107,7 @@ impl Executable {
             Some(choice) => choice,
             None if is_urgent => return Ok(()),
             None => {
-                let choice = if self.gains_from(&parallel)? { "parallel" } else { "serial" };
+                let choice = if self.gains_from(&parallel, examples)? { "parallel" } else { "serial" };
                 self.device.cache.put(LAYOUTS, &key, choice.as_bytes());
                 choice.to_owned()
             }
@@ -119,9 +119,9 @@ impl Executable {
         Ok(())
     }
 
-    fn gains_from(&self, parallel: &Branches) -> Result<bool> {
+    fn gains_from(&self, parallel: &Branches, examples: &Examples) -> Result<bool> {
         let (device, gpu) = (&self.device, &self.device.gpu);
-        let (trial, _quiet) = (Trial::new(device, &self.plan)?, device.quiet());
+        let (trial, _quiet) = (Trial::new(device, &self.plan, examples)?, device.quiet());
         let bound = self.bind(&trial.workspace, &trial.ports)?;
         let graphs = [self.branches.graph(gpu, &bound)?, parallel.graph(gpu, &bound)?];
         // SAFETY: the trial owns the memory, and `self` the kernels.
@@ -184,9 +184,9 @@ pub(crate) struct Trial {
 }
 
 impl Trial {
-    pub fn new(device: &Device, plan: &Plan) -> Result<Self> {
+    pub fn new(device: &Device, plan: &Plan, examples: &Examples) -> Result<Self> {
         let (stream, workspace) = (Stream::new(&device.gpu)?, Workspace::new(&device.gpu, plan)?);
-        invent_inputs(&stream, plan, &workspace.ports)?;
+        invent_inputs(&stream, plan, examples, &workspace.ports)?;
         Ok(Self { stream, ports: Ports::of(plan).addresses(&workspace.ports), workspace })
     }
 }

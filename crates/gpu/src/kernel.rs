@@ -1,8 +1,10 @@
 //! A kernel that is compiled for one tactic, and its binding to memory.
 
+use crate::branches::first_readers;
 use crate::library::Module;
 use crate::workspace::Addresses;
 use anyhow::Result;
+use itertools::Itertools;
 use std::sync::Arc;
 use truexec_codegen::{Field, Im2colAxis, Launch, Machine, Tactic};
 use truexec_cuda::{
@@ -69,7 +71,9 @@ impl Kernel {
     /// Binds the kernel as the one at `position` in the plan.
     pub fn bind_in_chain(&self, gpu: &Gpu, addresses: &Addresses, position: usize) -> Result<Bound> {
         let next_weights = next_weights(addresses.plan, position, gpu.properties().cache_bytes as u64 / 2);
-        self.bind(gpu, addresses, Placement { position, next_weights, diverted: &[] })
+        let mut bound = self.bind(gpu, addresses, Placement { position, next_weights, diverted: &[] })?;
+        bound.geometry.overlaps &= !first_readers(addresses.plan, position).contains(&position);
+        Ok(bound)
     }
 
     pub fn bind(&self, gpu: &Gpu, addresses: &Addresses, placement: Placement) -> Result<Bound> {
@@ -134,7 +138,7 @@ fn next_weights(plan: &Plan, position: usize, room: u64) -> Option<BufferId> {
 
 fn encode(gpu: &Gpu, map: &truexec_codegen::TensorMap, buffer: Address) -> Result<TensorMap> {
     let (element, address) =
-        (if map.is_tf32 { MapElement::Tf32 } else { MapElement::Byte }, buffer + map.offset as Address);
+        (if map.is_tf32 { MapElement::Tf32 } else { MapElement::Byte }, buffer.wrapping_add_signed(map.offset));
     let axes: Vec<_> = map
         .axes
         .iter()

@@ -58,7 +58,7 @@ impl<'a> Tuner<'a> {
             modules: vec![],
             notes: vec![],
         };
-        let keys: Vec<_> = plan.kernels.par_iter().map(|kernel| tuner.key(&kernel.work)).collect();
+        let keys: Vec<_> = plan.kernels.par_iter().map(|kernel| tuner.key(kernel)).collect();
         let mut numbers = HashMap::new();
         for (position, key) in keys.into_iter().enumerate() {
             let number = *numbers.entry(key).or_insert(tuner.problems.len());
@@ -79,10 +79,10 @@ impl<'a> Tuner<'a> {
     pub fn guess(&mut self) {
         let (generator, library, plan) = (self.generator(), self.library, self.plan);
         let guess = |problem: &mut Problem| {
-            let (work, candidates) =
-                (&plan.kernels[problem.position].work, std::mem::take(&mut problem.candidates));
+            let (kernel, candidates) =
+                (&plan.kernels[problem.position], std::mem::take(&mut problem.candidates));
             let compiled =
-                |&tactic: &Tactic| Some((tactic, library.find(&generator.launch(work, tactic).source)?));
+                |&tactic: &Tactic| Some((tactic, library.find(&generator.launch(kernel, tactic).source)?));
             let (tactic, module) = candidates.iter().find_map(compiled).unzip();
             let quickest = candidates.into_iter().min_by_key(|tactic| tactic.is_slow_to_compile());
             problem.choice = problem.choice.or(tactic).or(quickest);
@@ -98,7 +98,7 @@ impl<'a> Tuner<'a> {
             let kernel = &self.plan.kernels[problem.position];
             let checked = problem.choice.is_none().then(|| kernel.writes()).into_iter().flatten();
             let tactics = problem.candidates.iter().copied().chain([problem.choice.unwrap_or(Tactic::Plain)]);
-            let sources = tactics.map(|tactic| generator.launch(&kernel.work, tactic).source);
+            let sources = tactics.map(|tactic| generator.launch(kernel, tactic).source);
             sources.chain(checked.map(|id| comparison_source(self.plan[id].dtype))).collect_vec()
         };
         let sources: Vec<_> = self.problems.par_iter().flat_map_iter(sources_of).collect();
@@ -203,24 +203,24 @@ impl<'a> Tuner<'a> {
 
     /// The kernel at `position` with any tactic.
     pub fn kernel(&self, position: usize, tactic: Tactic) -> Result<Kernel> {
-        let launch = self.generator().launch(&self.plan.kernels[position].work, tactic);
+        let launch = self.generator().launch(&self.plan.kernels[position], tactic);
         let module = self.library.get(&launch.source)?;
         Kernel::new(&self.library.device.gpu, self.machine, tactic, launch, module)
     }
 
     /// The plain kernel's text and sizes say all that matters about a problem.
-    fn key(&self, work: &Work) -> Key {
-        let plain = self.generator().launch(work, Tactic::Plain);
+    fn key(&self, kernel: &truexec_plan::Kernel) -> Key {
+        let plain = self.generator().launch(kernel, Tactic::Plain);
         let sizes =
             plain.fields.iter().filter(|field| matches!(field, Field::Int(_) | Field::Long(_))).collect_vec();
-        let constants = work.operands().iter().map(|&id| self.plan[id].is_constant()).collect_vec();
+        let constants = kernel.work.operands().iter().map(|&id| self.plan[id].is_constant()).collect_vec();
         let facts = format!("{:?} {:?} {sizes:?} {constants:?}", self.machine, plain.grid);
         key(&[env!("CARGO_PKG_VERSION"), &self.library.device.gpu.properties().name, &facts, &plain.source])
     }
 
     fn problem(&self, position: usize, key: Key) -> Problem {
         let (device, tactics) =
-            (self.library.device, self.generator().tactics(&self.plan.kernels[position].work));
+            (self.library.device, self.generator().tactics(&self.plan.kernels[position]));
         let earlier = self.library.choice(KIND, &key);
         let is_earlier = |tactic: &Tactic| earlier == Some(tactic.to_string());
         let is_trivial = !device.settings.checks_all && is_one_launch(&self.plan.kernels[position].work);

@@ -145,11 +145,18 @@ impl Addresses<'_> {
     }
 }
 
-/// Fills the inputs with noise, since zeros draw less power and run faster. Indices and masks get ones.
-pub fn invent_inputs(stream: &Stream, plan: &Plan, block: &Block) -> Result<()> {
+/// Inputs by name.
+pub type Examples = std::collections::BTreeMap<String, Tensor>;
+
+/// Fills the inputs that have no example with noise, since zeros draw less power and run faster. Indices and masks get ones.
+pub fn invent_inputs(stream: &Stream, plan: &Plan, examples: &Examples, block: &Block) -> Result<()> {
     const PERIOD: usize = 65_521;
     let mut random = fastrand::Rng::with_seed(0);
     for (port, range) in plan.inputs.iter().zip(Ports::of(plan).inputs) {
+        if let Some(example) = examples.get(&port.name) {
+            block.write(stream, range.start, example.bytes())?;
+            continue;
+        }
         let elements = range.len() / port.dtype.size();
         let pattern = Tensor::from_fn(port.dtype, [elements.min(PERIOD)], |_| match port.dtype {
             dtype if dtype.is_float() => Scalar::Float(2.0 * random.f64() - 1.0),

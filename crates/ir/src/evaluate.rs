@@ -2,7 +2,7 @@
 //!
 //! It computes one element at a time in the widest types, and rounds each node's result once.
 
-use crate::{Blocks, Graph, Index, Node, Op, Recurrence, RecurrentSizes, ReduceOp, ScalarOp, WindowAxis};
+use crate::{Blocks, Graph, Index, Node, Op, Recurrence, RecurrentSizes, ReduceOp, ScalarOp, Sequences, WindowAxis};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use std::cmp::Ordering;
@@ -270,15 +270,36 @@ fn recurrent(node: &Node, operands: &[&Tensor], recurrence: Recurrence) -> Tenso
     Tensor::from_fn(node.dtype, node.shape.clone(), |position| result[position])
 }
 
+/// A row of an attention's scores, and the keys that it sees.
+struct Query {
+    row: usize,
+    own_keys: std::ops::Range<usize>,
+}
+
+/// The query behind a row of a packed result, unless that token belongs to no sequence.
+fn packed_query(node: &Node, table: &Tensor, queries: usize, result_row: usize) -> Option<Query> {
+    let (heads, head, token) = (node.shape[0], result_row / node.shape[1], result_row % node.shape[1]);
+    (0..table.shape()[0]).find_map(|sample| {
+        let [start, first, length] =
+            [0, 1, 2].map(|column| table.get(sample * Sequences::COLUMNS + column).to_int() as usize);
+        let position = first + token.checked_sub(start).filter(|&within| within < length)?;
+        Some(Query { row: (sample * heads + head) * queries + position, own_keys: first..first + length })
+    })
+}
+
 fn attention_element(node: &Node, operands: &[&Tensor], zero_if_masked: bool, position: usize) -> Scalar {
-    let (scores, values, rank) = (operands[0], operands[1], node.shape.len());
-    let (queries, width, keys) = (node.shape[rank - 2], node.shape[rank - 1], last_size(scores.shape()));
+    let (scores, values) = (operands[0], operands[1]);
+    let (&[queries, keys], width) = (scores.shape().last_chunk().expect("a matrix"), last_size(&node.shape));
     let (row, column) = (position / width, position % width);
-    let row_scores = (0..keys).map(|key| scores.get(row * keys + key).to_f64()).collect_vec();
+    let packed = Sequences::of(node).map(|_| packed_query(node, operands[operands.len() - 1], queries, row));
+    let Some(Query { row, own_keys }) = packed.unwrap_or(Some(Query { row, own_keys: 0..keys })) else {
+        return Scalar::Float(f64::NAN);
+    };
+    let row_scores = own_keys.clone().map(|key| scores.get(row * keys + key).to_f64()).collect_vec();
     let peak = row_scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
     let weights = row_scores.iter().map(|score| (score - peak).exp()).collect_vec();
     let total: f64 = weights.iter().sum();
     let value = |key| values.get((row / queries * keys + key) * width + column).to_f64();
-    let weighted: f64 = weights.iter().enumerate().map(|(key, weight)| weight * value(key)).sum();
+    let weighted: f64 = own_keys.zip(&weights).map(|(key, weight)| weight * value(key)).sum();
     Scalar::Float(if zero_if_masked && total.is_nan() { 0.0 } else { weighted / total })
 }

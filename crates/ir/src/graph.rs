@@ -77,7 +77,8 @@ pub enum Op {
     /// `softmax(scores[.., S, T])` times `values[.., T, D]`.
     ///
     /// The third input is the `MatMul` that the scores are an elementwise function of. Neither it nor
-    /// the scores have another use, so a back end need not store them. [`KeyRanges`] may follow.
+    /// the scores have another use, so a back end need not store them. [`KeyRanges`] may follow, and then
+    /// [`Sequences`].
     Attention {
         /// Whether a row whose scores are all minus infinity gives zeros, not NaN.
         zero_if_masked: bool,
@@ -123,8 +124,31 @@ impl KeyRanges {
 
     /// Those of an attention, if it has any.
     pub fn of(attention: &Node) -> Option<Self> {
-        let [_, _, _, unmasked, bounds] = attention.inputs[..] else { return None };
+        let [_, _, _, unmasked, bounds, ..] = attention.inputs[..] else { return None };
         Some(Self { unmasked, bounds })
+    }
+}
+
+/// The last input of an [`Op::Attention`] over packed tokens, which the field calls varlen.
+///
+/// The scores are `[samples, heads, S, S]` as ever, but each sample uses only one run of its positions, as queries and
+/// as keys. The result is `[heads, tokens, D]`, with those runs one after the other.
+#[derive(Clone, Copy, Debug)]
+pub struct Sequences {
+    /// For each sample, as `I32`: its first token, that token's position, its number of tokens, and a zero.
+    pub table: Value,
+}
+
+impl Sequences {
+    /// The size of the last axis of `table`.
+    pub const COLUMNS: usize = 4;
+    /// What divides the position of each first token, so that a kernel can load a mask for pairs of keys.
+    pub const ALIGNMENT: usize = 2;
+
+    /// Those of an attention, if it is packed.
+    pub fn of(attention: &Node) -> Option<Self> {
+        let ([_, _, _, table] | [_, _, _, _, _, table]) = attention.inputs[..] else { return None };
+        Some(Self { table })
     }
 }
 

@@ -27,7 +27,7 @@ mod scalar_op;
 
 pub use builder::{Builder, broadcast_shapes};
 pub use evaluate::{evaluate, evaluate_node, resolve_subscript};
-pub use graph::{Blocks, Constant, Graph, KeyRanges, Node, Op, Value, WindowAxis};
+pub use graph::{Blocks, Constant, Graph, KeyRanges, Node, Op, Sequences, Value, WindowAxis};
 pub use index::{Atom, Index, Var, row_major_strides};
 pub use live::{LiveAxis, Mask};
 pub use recurrence::{Cell, Recurrence, RecurrentInputs, RecurrentSizes};

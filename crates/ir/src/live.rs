@@ -4,7 +4,7 @@
 //! them, because whatever reads across a live axis reads a [`Mask`] of it. So a live axis is a licence to skip work,
 //! and a back end that ignores it is right too.
 
-use crate::{Builder, Graph, Index, Op, ScalarOp, Value};
+use crate::{Builder, Graph, Index, Op, ScalarOp, Sequences, Value};
 use anyhow::Result;
 use itertools::Itertools;
 use std::collections::HashMap;
@@ -131,6 +131,7 @@ impl Graph {
                 of(0).filter_map(followed).collect()
             }
             Op::Reduce(_) | Op::Scan(_) => leading(0, rank).collect(),
+            Op::Attention { .. } if Sequences::of(node).is_some() => Vec::new(),
             Op::Sort { .. } | Op::Attention { .. } => leading(0, rank - 1).collect(),
             Op::MatMul => {
                 let rows = self[node.inputs[1]].shape.len() - 2;

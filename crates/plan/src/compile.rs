@@ -2,6 +2,7 @@
 
 use crate::layout::{Arrangement, Layout};
 use crate::limits::{check_concatenations, check_extents};
+use crate::live::{Extents, forget_late_extents};
 use crate::lower::Lowering;
 use crate::merge::merge_small;
 use crate::operands::Operands;
@@ -34,15 +35,17 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<Plan> {
     let mut operands = Operands { layout: &mut layout, sites, storage: &storage.types, precisions };
     let anchors = graph.values().filter(|&value| sites.get(value).is_some_and(|site| site.anchor == value));
     let problems = &anchors.map(|anchor| (anchor, operands.problem(anchor))).collect();
+    let extents = &Extents::place(&mut layout);
     let schedule = &schedule(&mut layout, sites, storage, problems);
 
-    let lowering = Lowering { layout: &layout, sites, schedule, precisions, problems, model_flops };
+    let lowering = Lowering { layout: &layout, sites, schedule, precisions, problems, extents, model_flops };
     let [mut setup, mut kernels] = [false, true].map(|is_runtime| {
         let scheduled = schedule.kernels.iter().filter(|(id, _)| id.is_runtime == is_runtime);
         scheduled.map(|(&id, roots)| lowering.kernel(id, roots)).collect_vec()
     });
     gemv::fuse_prologues(&mut kernels);
     kernels.extend(commits.iter().map(|commit| commit.kernel(&layout)));
+    forget_late_extents(&mut kernels);
     // The first time leaves less to merge, and the second drops what is then handed on in registers.
     drop_unread(&mut kernels, &mut HashSet::new(), &layout);
     let (mut kernels, mut read) = (merge_small(kernels, &layout.buffers, options), HashSet::new());

@@ -11,7 +11,7 @@
 //! | `sites`, `crops` | which kernel could compute each node on its way |
 //! | `layout`, `operands` | where outputs, concatenations and the operands of GEMMs lie |
 //! | `schedule` | which other nodes are stored, and which are computed again where they are read |
-//! | `emit`, `lower` | the programs and the kernels |
+//! | `emit`, `lower`, `live` | the programs, the kernels, and what each may skip |
 //! | `merge`, `passes`, `split_kv` | which kernels become one, and which become several |
 //! | `gemv` | which kernels become a GEMV's prologue, and which packed weights are unpacked for a GEMM |
 //! | `state` | how the tensors that stay on the device get their next values |
@@ -25,6 +25,7 @@ mod gemv;
 mod kernel;
 mod layout;
 mod limits;
+mod live;
 mod lower;
 mod merge;
 mod operands;
@@ -46,8 +47,9 @@ mod storage;
 pub use compile::compile;
 pub use kernel::{
     Attention, COLUMN_GROUP, Depthwise, Fused, Gemm, Gemv, Heads, Kernel, KvParts, Matrix, Order, Packed,
-    Problem, Recurrent, Rows, Scan, Scatter, Sort, Stem, Window, Work,
+    Problem, Recurrent, Rows, Scan, Scatter, Sort, Stem, Varlen, Window, Work,
 };
+pub use live::Live;
 pub use options::Options;
 pub use plan::{ALIGNMENT, Buffer, BufferId, NearMiss, Place, Plan, Port};
 pub use positions::angle_inputs;

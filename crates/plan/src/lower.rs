@@ -2,6 +2,7 @@
 
 use crate::emit::Emitter;
 use crate::layout::Layout;
+use crate::live::Extents;
 use crate::precision::Precisions;
 use crate::schedule::{KernelId, Root, Schedule, Source, score_sites};
 use crate::sites::Sites;
@@ -19,6 +20,7 @@ pub struct Lowering<'a> {
     pub schedule: &'a Schedule,
     pub precisions: &'a Precisions<'a>,
     pub problems: &'a HashMap<Value, Work>,
+    pub extents: &'a Extents,
     pub model_flops: &'a HashMap<Arc<str>, u64>,
 }
 
@@ -73,13 +75,19 @@ impl Lowering<'_> {
         let is_fp32 = flops > 0 && crate::register_type(graph[anchor].dtype) == DType::F32;
         let precision = work.problem().precision().or(is_fp32.then_some(Precision::Fp32));
         let fallback = if flops > 0 { self.precisions.fallback(anchor, precision) } else { None };
-        Kernel { bytes: work.bytes(&self.layout.buffers), work, origins, flops, precision, fallback }
+        let problem = work.problem();
+        let live = self.extents.common(self.layout, roots, problem.domain()).filter(|_| problem.can_skip());
+        Kernel { bytes: work.bytes(&self.layout.buffers), work, live, origins, flops, precision, fallback }
     }
 
     fn flops(&self, anchor: Value) -> u64 {
         let (graph, node) = (self.layout.graph, &self.layout.graph[anchor]);
         match (&node.op, node.origins.first().and_then(|origin| self.model_flops.get(origin))) {
-            (Op::Attention { .. }, _) => graph.flops(anchor) + graph.flops(node.inputs[2]),
+            // A packed attention has fewer rows than its first matmul.
+            (Op::Attention { .. }, _) => {
+                let width = |value: Value| graph[value].shape.last().map_or(1, |&size| size as u64);
+                graph.flops(anchor) / width(anchor) * (width(anchor) + width(graph[node.inputs[2]].inputs[0]))
+            }
             // Padding and zeros are not the model's work, and what summed taps save is not the kernel's.
             (Op::Conv { .. }, Some(&flops)) => flops.min(graph.flops(anchor)),
             (Op::Reduce(_), Some(&flops)) if !combines_parts(graph, anchor) => flops,

@@ -22,6 +22,7 @@ pub fn merge_small(kernels: Vec<Kernel>, buffers: &[Buffer], options: &Options) 
             && let Some(work) = merged(&last.work, &kernel.work, options.is_decoder)
         {
             last.origins = last.origins.iter().chain(&kernel.origins).unique().cloned().collect();
+            last.live.take_if(|live| Some(*live) != kernel.live);
             last.bytes = work.bytes(buffers);
             last.work = work;
         } else {

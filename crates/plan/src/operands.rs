@@ -7,8 +7,8 @@ use crate::stems::is_stem;
 use crate::{
     Attention, BATCH, BufferId, COLUMN, COLUMN_GROUP, Depthwise, Domain, Fused, Heads, Matrix, Precision,
 };
-use crate::{Gemm, Gemv, Packed, Program, ROW, Recurrent, Stem, Window, Work, gemv};
-use truexec_ir::{Graph, Index, Op, Recurrence, RecurrentInputs, Value, WindowAxis};
+use crate::{Gemm, Gemv, Packed, Program, ROW, Recurrent, Stem, Varlen, Window, Work, gemv};
+use truexec_ir::{Graph, Index, Op, Recurrence, RecurrentInputs, Sequences, Value, WindowAxis};
 use truexec_tensor::DType;
 
 /// The id of the variable that counts heads, where an attention's operands are described.
@@ -207,8 +207,15 @@ impl Operands<'_, '_> {
 
     fn attention(&mut self, anchor: Value, precision: Precision, zero_if_masked: bool) -> Attention {
         let graph = self.layout.graph;
-        let (node, Domain { batches, rows: q_len, columns: v_dim }) = (&graph[anchor], domain(graph, anchor));
+        let (node, Domain { batches, rows, columns: v_dim }) = (&graph[anchor], domain(graph, anchor));
         let [q, k, v] = [graph[node.inputs[2]].inputs[0], graph[node.inputs[2]].inputs[1], node.inputs[1]];
+        let (scores, &[kv_len, qk_dim]) =
+            (&graph[node.inputs[0]], graph[k].shape.last_chunk().expect("an operand is a matrix"));
+        let q_len = scores.shape[scores.shape.len() - 2];
+        let packed = Sequences::of(node)
+            .map(|Sequences { table }| Varlen { table: self.layout.whole(table, DType::I32), tokens: rows });
+        // The kernel reads the tokens that the graph gathers into samples.
+        let [q, k, v] = [q, k, v].map(|operand| packed.map_or(operand, |_| graph[operand].inputs[0]));
         let need = |value: Value, batch: &Index| {
             let shape = &graph[value].shape;
             let (leading, &[rows, columns]) = shape.split_last_chunk().expect("an operand is a matrix");
@@ -235,13 +242,13 @@ impl Operands<'_, '_> {
         let copies = |heads: &usize| {
             needs(*heads).iter().filter(|need| self.find(need).is_none() && !self.would_serve(need)).count()
         };
-        let heads = divisors().filter(|heads| heads % kv_group == 0).min_by_key(copies).unwrap_or(kv_group);
-        let &[kv_len, qk_dim] = graph[k].shape.last_chunk().expect("an operand is a matrix");
+        let may_be_heads = |&heads: &usize| heads % kv_group == 0 && (packed.is_none() || heads == batches);
+        let heads = divisors().filter(may_be_heads).min_by_key(copies).unwrap_or(kv_group);
         let [q, k, v] = needs(heads).map(|need| self.satisfy(&need));
         let [score, unmasked_score, key_ranges, epilogue] = Default::default();
         Attention {
             precision,
-            batches,
+            batches: scores.elements() / q_len / kv_len,
             heads,
             kv_group,
             q_len,
@@ -257,6 +264,7 @@ impl Operands<'_, '_> {
             zero_if_masked,
             is_step: self.precisions.options.is_decoder && q_len <= Attention::FEW_QUERIES,
             kv_parts: None,
+            varlen: packed,
             epilogue,
         }
     }

@@ -21,8 +21,8 @@ pub fn split(kernel: Kernel, options: &Options, buffers: &mut Vec<Buffer>) -> Ve
     let pass = |work: Work| {
         let (bytes, origins) = (work.bytes(buffers), kernel.origins.clone());
         match work.problem().precision() {
-            Some(_) => Kernel { bytes, work, ..kernel.clone() },
-            None => Kernel { bytes, work, origins, flops: 0, precision: None, fallback: None },
+            Some(_) => Kernel { bytes, work, live: None, ..kernel.clone() },
+            None => Kernel { bytes, work, live: None, origins, flops: 0, precision: None, fallback: None },
         }
     };
     passes.into_iter().map(pass).collect()

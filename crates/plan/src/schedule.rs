@@ -3,7 +3,7 @@
 //! The graph is walked backwards, so every demand for a node is known when its turn comes.
 
 use crate::layout::{Arrangement, Layout, Location};
-use crate::sites::{Site, Sites, coordinates_in_order, domain, matrix_coordinates};
+use crate::sites::{Site, Sites, coordinates_in_order, matrix_coordinates};
 use crate::stems::pixel_site;
 use crate::storage::Storage;
 use crate::{COLUMN, Domain, Place, ROW, Work, register_type};
@@ -89,7 +89,8 @@ pub fn score_sites(graph: &Graph, attention: Value) -> impl Iterator<Item = (Val
     let ranges = KeyRanges::of(node).into_iter().flat_map(|ranges| [ranges.unmasked, ranges.bounds]);
     std::iter::once(node.inputs[0]).chain(ranges).map(move |value| {
         let shape = &graph[value].shape;
-        let domain = Domain { columns: shape[shape.len() - 1], ..domain(graph, attention) };
+        let &[rows, columns] = shape.last_chunk().expect("scores are matrices");
+        let domain = Domain { batches: graph[value].elements() / rows / columns, rows, columns };
         // The first matmul anchors nothing else, so it can name these programs.
         (value, Site::new(node.inputs[2], matrix_coordinates(shape, domain)))
     })
@@ -181,7 +182,7 @@ impl Scheduler<'_, '_> {
         if let Op::Update(axis) = node.op {
             self.add_update(value, axis);
         }
-        if matches!(node.op, Op::Gather { .. }) {
+        if matches!(node.op, Op::Gather { .. }) && !computed.is_empty() {
             self.is_table[node.inputs[0].0] = true;
         }
         for demand in computed {

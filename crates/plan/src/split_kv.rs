@@ -27,7 +27,7 @@ pub fn passes(whole: &Attention, options: &Options, buffers: &mut Vec<Buffer>) -
     let wanted = ENOUGH_CTAS / (whole.batches * whole.q_len.div_ceil(TILE_Q));
     let length = whole.kv_len.div_ceil(wanted.max(1)).max(MIN_PART).next_multiple_of(KEY_UNIT);
     let parts = whole.kv_len.div_ceil(length);
-    (!has_clusters && parts >= MIN_PARTS).then_some(())?;
+    (!has_clusters && whole.varlen.is_none() && parts >= MIN_PARTS).then_some(())?;
 
     let (domain, queries) = (whole.domain(), whole.batches * whole.q_len);
     let (outputs, log_means) = (

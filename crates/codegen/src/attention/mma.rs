@@ -1,11 +1,11 @@
 //! The attention of `attention_mma.cu`: which tiles fit a GPU, and how one is launched.
 
-use super::{Tile, describe_operands};
+use super::{Tile, describe_operands, scored_batches};
 use crate::source::Source;
 use crate::{Grid, Launch, Machine};
 use itertools::Itertools;
 use std::fmt;
-use truexec_plan::{Attention, Problem};
+use truexec_plan::Attention;
 
 /// One variant of the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -35,7 +35,7 @@ pub fn configs(machine: Machine, attention: &Attention) -> Vec<Config> {
             && tile.suits(attention)
     };
     let leaves_sms_idle =
-        |tile: &Tile| tile.q > 64 && attention.domain().batches * tile.per_head(attention) < machine.sm_count;
+        |tile: &Tile| tile.q > 64 && scored_batches(attention) * tile.per_head(attention) < machine.sm_count;
     let fitting = tiles.into_iter().filter(fits).sorted_by_key(leaves_sms_idle).collect_vec();
     // The widest heads need this one where shared memory is small.
     let smallest = Some(Tile { q: 16, kv: 16, v }).filter(|tile| fitting.is_empty() && fits(tile));
@@ -54,6 +54,6 @@ pub fn launch(mut source: Source, attention: &Attention, Config(tile): Config) -
     tile.define_softmax(&mut source, attention, true);
     source.include_mma_sync(attention.precision);
     source.append(include_str!("../cuda/attention_mma.cu"));
-    let grid = Grid::new(attention.domain().batches * tile.per_head(attention), 2 * tile.q);
+    let grid = Grid::new(scored_batches(attention) * tile.per_head(attention), 2 * tile.q);
     source.finish(Grid { shared_bytes: shared_bytes(tile, attention), ..grid })
 }

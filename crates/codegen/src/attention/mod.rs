@@ -35,8 +35,14 @@ pub fn launch(generator: &Generator, attention: &Attention, tactic: Tactic) -> L
         ("batches", batches),
         ("heads", heads),
         ("kv_group", kv_group),
+        ("q_len", attention.q_len),
         ("kv_len", kv_len),
     ]);
+    source.append(format!("#define IS_PACKED {}", u8::from(attention.varlen.is_some())));
+    if let Some(packed) = attention.varlen {
+        source.parameters.ints([("samples", attention.samples())]);
+        source.parameters.add("sequences", source.parameters.pointer(packed.table, 0, false));
+    }
     source.append(format!("#define HAS_KV_PARTS {}", u8::from(attention.kv_parts.is_some())));
     if let Some(KvParts { length, log_means }) = attention.kv_parts {
         source.parameters.ints([("part_length", length)]);
@@ -46,6 +52,7 @@ pub fn launch(generator: &Generator, attention: &Attention, tactic: Tactic) -> L
     source.constants([("QK_DIM", attention.qk_dim)]);
     source.flag("ZERO_IF_MASKED", attention.zero_if_masked);
     epilogue::define(&mut source, &attention.epilogue, attention.domain(), DType::F32, &[]);
+    source.append(include_str!("../cuda/attention_sequence.cu"));
     match tactic {
         Tactic::AttentionWgmma(config) => wgmma::launch(source, attention, config),
         Tactic::AttentionMma(config) => mma::launch(source, attention, config),
@@ -60,8 +67,13 @@ fn plain(mut source: Source, attention: &Attention) -> Launch {
     describe_operands(&mut source, attention);
     source.constants([("THREADS", THREADS)]);
     source.append(include_str!("../cuda/attention_plain.cu"));
-    let vectors = attention.domain().batches * attention.q_len * attention.v_dim.div_ceil(epilogue::VEC);
+    let vectors = scored_batches(attention) * attention.q_len * attention.v_dim.div_ceil(epilogue::VEC);
     source.finish(Grid::new(vectors.div_ceil(THREADS), THREADS))
+}
+
+/// The batches that a grid covers: each head of each sample, for each part of the keys.
+fn scored_batches(attention: &Attention) -> usize {
+    attention.domain().batches.max(attention.batches)
 }
 
 fn describe_operands(source: &mut Source, attention: &Attention) {

@@ -9,8 +9,6 @@ use std::fmt;
 use truexec_plan::{Attention, Heads, Problem, Program, ROW};
 
 const MAX_STAGES: usize = 4;
-/// The mbarriers, the key ranges, and the alignment of the tiles.
-const SPARE_BYTES: usize = 256 + wgmma::TILE_ALIGNMENT;
 /// The K and V of a section of heads, which should stay in L2 while all of their queries visit them.
 const SECTION_BYTES: usize = 20 << 20;
 
@@ -88,7 +86,7 @@ impl Config {
             false => (512 / registers * 4 / (self.threads() / 32)).min(4),
         };
         (1..=by_registers)
-            .rfind(|&ctas| min_bytes + SPARE_BYTES <= machine.shared_bytes_per_cta(ctas))
+            .rfind(|&ctas| min_bytes + spare_bytes(attention) <= machine.shared_bytes_per_cta(ctas))
             .unwrap_or(0)
     }
 
@@ -100,7 +98,7 @@ impl Config {
         } else {
             2
         });
-        let room = machine.shared_bytes_per_cta(ctas) - SPARE_BYTES;
+        let room = machine.shared_bytes_per_cta(ctas) - spare_bytes(attention);
         let q = if self.split_kv == 1 && 2 * (q_bytes + stage_bytes) <= room { 2 } else { 1 };
         let wanted = attention.kv_len.div_ceil(self.tile.kv) + 1;
         Stages { q, kv: (room.saturating_sub(q * q_bytes) / stage_bytes).min(wanted).clamp(2, MAX_STAGES) }
@@ -114,7 +112,7 @@ impl Config {
     fn estimated_cycles(self, machine: Machine, attention: &Attention) -> usize {
         let Tile { q, kv, v } = self.tile;
         let (tiles, occupancy) =
-            (self.ctas(attention).div_ceil(machine.sm_count), self.occupancy(machine, attention));
+            ((full_batches(attention) * self.tile.per_head(attention) * self.split_kv).div_ceil(machine.sm_count), self.occupancy(machine, attention));
         let (resident, qk_dim) = (occupancy.min(tiles), attention.qk_dim.next_multiple_of(16));
         // With a narrow N, Q K^T is bound by its reads of shared memory.
         let mma = q * (qk_dim * kv.max(32 + kv / 2) + kv * v) / 2048;
@@ -126,6 +124,16 @@ impl Config {
         let per_tile = (1500 + 8 * v) / resident + if self.split_kv > 1 { 500 * self.split_kv } else { 0 };
         tiles * (steps * step + per_tile)
     }
+}
+
+/// The mbarriers, what the producer hands on with each Q, and the alignment of the tiles.
+fn spare_bytes(attention: &Attention) -> usize {
+    wgmma::TILE_ALIGNMENT + if attention.varlen.is_some() { 384 } else { 256 }
+}
+
+/// The heads of as many samples as could all have the max length.
+fn full_batches(attention: &Attention) -> usize {
+    attention.varlen.map_or(attention.batches, |packed| attention.heads * packed.tokens.div_ceil(attention.q_len))
 }
 
 struct Stages {
@@ -154,6 +162,7 @@ pub fn configs(machine: Machine, attention: &Attention) -> Vec<Config> {
     let is_sensible = |config: &Config| {
         let (Config { tile, is_pipelined, split_kv, .. }, steps) = (*config, kv_len.div_ceil(config.tile.kv));
         let can_split = tile.q == 64
+            && attention.varlen.is_none()
             && !is_pipelined
             && steps >= 2 * split_kv
             && config.ctas(attention) <= 2 * machine.sm_count;
@@ -185,7 +194,7 @@ pub fn configs(machine: Machine, attention: &Attention) -> Vec<Config> {
 /// The attention without its key ranges, if it is so brief that waiting for them takes longer than they could save.
 fn worth_skipping(machine: Machine, attention: &Attention) -> Attention {
     const MAX_BRIEF_KEYS: usize = 512;
-    let is_one_wave = attention.batches * attention.q_len.div_ceil(64) <= machine.sm_count;
+    let is_one_wave = full_batches(attention) * attention.q_len.div_ceil(64) <= machine.sm_count;
     match is_one_wave && attention.kv_len <= MAX_BRIEF_KEYS {
         true => Attention { key_ranges: Program::default(), ..attention.clone() },
         false => attention.clone(),
@@ -201,15 +210,20 @@ pub fn launch(mut source: Source, attention: &Attention, config: Config) -> Laun
         |Heads { matrix, head_stride }, columns: usize, rows: usize, box_rows: usize, own_heads: usize| {
             let axis =
                 |size, stride: usize, box_size| MapAxis { size, stride: (2 * stride).max(16), box_size };
+            // A ragged map's samples start at any row, and count from a whole sample before the buffer.
+            let (samples, lead) = match attention.varlen {
+                Some(packed) => (axis(packed.tokens + 1, matrix.row_stride, 1), rows * matrix.row_stride),
+                None => (axis(batches / heads, matrix.batch_stride, 1), 0),
+            };
             let axes = vec![
                 MapAxis { size: 2 * columns, stride: 1, box_size: 128 },
                 axis(rows, matrix.row_stride, box_rows),
                 axis(own_heads, head_stride, 1),
-                axis(batches / heads, matrix.batch_stride, 1),
+                samples,
             ];
             Field::Map(TensorMap {
                 buffer: matrix.buffer,
-                offset: 2 * matrix.offset,
+                offset: 2 * (matrix.offset as i64 - lead as i64),
                 is_tf32: false,
                 axes,
                 im2col: Vec::new(),
@@ -250,6 +264,7 @@ pub fn launch(mut source: Source, attention: &Attention, config: Config) -> Laun
     source.append(wgmma::function("wgmma_qk_first", precision, tile.kv, Form::SharedAOverwriting));
     source.append(wgmma::function("wgmma_qk", precision, tile.kv, Form::SharedA));
     source.append(wgmma::function("wgmma_pv", precision, tile.v, Form::RegisterA));
+    source.append(include_str!("../cuda/attention_wgmma_tiles.cu"));
     source.append(include_str!("../cuda/attention_wgmma.cu"));
     let pipelines = stages.q * config.q_bytes(attention) + stages.kv * config.stage_bytes(attention);
     let merged_state = if config.split_kv > 1 { 16 * 128 * (tile.v / 8 + 1) } else { 0 };

@@ -57,9 +57,12 @@ KERNEL(THREADS, 1) {
   const KvPart part(p, blockIdx.x / p.tiles_per_head);
   const int batch = part.batch, in_head = p.tiles_per_head - 1 - blockIdx.x % p.tiles_per_head;
   const int first_row = in_head / V_TILES * TILE_Q, first_column = in_head % V_TILES * TILE_V;
-  const Head head(p, batch);
+  const Sequence sequence = Sequence::of(p, batch / p.heads);
+  const int queries = sequence.queries(p) - first_row;
+  if ((IS_PACKED || IS_LIVE) && queries <= 0 || IS_LIVE && batch >= live_batches(p)) return skip_cta();
+  const Head head(p, batch, sequence);
   auto load_kv = [&](int tile) {
-    const int first = tile * TILE_KV, left = p.kv_len - first;
+    const int first = tile * TILE_KV, left = sequence.keys(p) - first;
     const u32 k = stages + tile % 2 * STAGE_BYTES, v = k + TILE_KV * K_PITCH;
     copy_rows<TILE_KV, K_PITCH>(k, head.k + first * p.k_row_stride, p.k_row_stride, left, QK_DIM);
     copy_rows<TILE_KV, V_PITCH>(v, head.v + first * p.v_row_stride + first_column, p.v_row_stride, left,
@@ -68,12 +71,12 @@ KERNEL(THREADS, 1) {
   };
 
   pdl_wait();
-  copy_rows<TILE_Q, K_PITCH>(q, head.q + first_row * p.q_row_stride, p.q_row_stride, p.rows - first_row, QK_DIM);
-  KvRange range = kv_range(p, batch, first_row);
+  copy_rows<TILE_Q, K_PITCH>(q, head.q + first_row * p.q_row_stride, p.q_row_stride, queries, QK_DIM);
+  KvRange range = kv_range(p, batch, sequence, first_row);
   if (HAS_KV_PARTS) range.first = part.first / TILE_KV, range.end = (part.end + TILE_KV - 1) / TILE_KV;
   load_kv(range.first);
 
-  const Scorer scorer = {p, batch, first_row + 16 * warp + lane / 4};
+  const Scorer scorer = {p, batch, first_row + 16 * warp + lane / 4, sequence};
   OnlineSoftmax softmax;
   Output o = {};
   #pragma unroll 1
@@ -102,7 +105,7 @@ KERNEL(THREADS, 1) {
     softmax.prepare_pv(s, probabilities, o);
     multiply_pv(o, probabilities, v);
   }
-  softmax.store(p, part.result_batch, scorer.row, first_column, o);
+  softmax.store(p, part.result_batch, sequence, scorer.row, first_column, o);
   #pragma unroll
   for (int lower = 0; lower < 2 * HAS_KV_PARTS; lower++) {
     const bool is_first = first_column == 0 && lane % 4 == 0;

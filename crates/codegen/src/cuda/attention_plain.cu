@@ -8,20 +8,23 @@ KERNEL(THREADS, 1) {
   pdl_wait();
   const int vectors = (p.columns + VEC - 1) / VEC;
   const i64 thread = (i64)blockIdx.x * THREADS + threadIdx.x, query = thread / vectors;
-  const KvPart part(p, query / p.rows);
+  const KvPart part(p, query / p.q_len);
   if (part.first >= p.kv_len) return;
-  const int batch = part.batch, row = query % p.rows, column = thread % vectors * VEC;
-  const Head head(p, batch);
+  const int batch = part.batch, row = query % p.q_len, column = thread % vectors * VEC;
+  const Sequence sequence = Sequence::of(p, batch / p.heads);
+  if (row >= sequence.queries(p) || (IS_LIVE && batch >= live_batches(p))) return;
+  const Head head(p, batch, sequence);
 
   float row_max = -INFINITE, row_sum = 0, acc[VEC] = {};
-  for (int key = part.first; key < part.end; key++) {
+  for (int key = part.first; key < imin(part.end, sequence.keys(p)); key++) {
     float s = 0;
     for (int d = 0; d < QK_DIM; d += WIDTH) {
       const auto q = load<WIDTH>(head.q + row * p.q_row_stride + d), k = load<WIDTH>(head.k + key * p.k_row_stride + d);
       #pragma unroll
       for (int i = 0; i < WIDTH; i++) s += QK_DIM % WIDTH == 0 || d + i < QK_DIM ? get(q, i) * get(k, i) : 0;
     }
-    score(p, batch, row, key, &s, score_load(p, batch, row, key));
+    const int y = sequence.first + row, x = sequence.first + key;
+    score(p, batch, y, x, &s, score_load(p, batch, y, x));
     const float new_max = fmaxf(row_max, s), shift = new_max == -INFINITE ? 0 : new_max;
     const float rescale = expf(row_max - shift), weight = expf(s - shift);
     row_max = new_max;
@@ -34,6 +37,7 @@ KERNEL(THREADS, 1) {
   }
   #pragma unroll
   for (float& value : acc) value = ZERO_IF_MASKED && !(row_sum > 0) ? 0 : value / row_sum;
-  store_vector(p, part.result_batch, row, column, acc, load_vector(p, part.result_batch, row, column));
+  const int result_batch = sequence.result_batch(p, part.result_batch), result_row = sequence.result_row(p, row);
+  store_vector(p, result_batch, result_row, column, acc, load_vector(p, result_batch, result_row, column));
   part.store_log_mean(p, row, row_max, row_sum, column == 0);
 }

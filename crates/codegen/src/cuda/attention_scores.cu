@@ -30,17 +30,23 @@ INLINE int warp_min(int x) {
 }
 
 // A whole warp calls this.
-INLINE KvRange kv_range(const Params& p, int batch, int first_row) {
-  KvRange keys = {0, p.kv_len, 0, p.kv_len};
+INLINE KvRange kv_range(const Params& p, int batch, Sequence sequence, int first_row) {
+  const int length = sequence.keys(p);
+  KvRange keys = {0, length, 0, length};
 #if HAS_KEY_RANGES
   keys = {p.kv_len, 0, 0, p.kv_len};
   #pragma unroll
   for (int i = 0; i < TILE_Q; i += 32) {
-    const int row = imin(first_row + imin(i + threadIdx.x % 32, TILE_Q - 1), p.rows - 1);
+    const int row = sequence.first + imin(first_row + imin(i + threadIdx.x % 32, TILE_Q - 1), sequence.queries(p) - 1);
     keys = {imin(keys.first, key_bound(p, batch, row, 0)), imax(keys.end, key_bound(p, batch, row, 1)),
             imax(keys.first_interior, key_bound(p, batch, row, 2)), imin(keys.end_interior, key_bound(p, batch, row, 3))};
   }
   keys = {warp_min(keys.first), -warp_min(-keys.end), -warp_min(-keys.first_interior), warp_min(keys.end_interior)};
+  if (IS_PACKED) {
+    auto own = [&](int position) { return clamped(position - sequence.first, length + 1); };
+    keys = {own(keys.first), own(keys.end), own(keys.first_interior), own(keys.end_interior)};
+    if (keys.first >= keys.end) keys.first = 0, keys.end = length;  // a mainloop needs a tile
+  }
 #endif
   auto down = [](u32 key) -> int { return key / TILE_KV; };
   auto up = [](u32 key) -> int { return (key + TILE_KV - 1) / TILE_KV; };
@@ -53,13 +59,15 @@ struct TileLoads { score_loads accesses[TILE_KV / 2 / SCORE_ACCESS]; };
 struct Scorer {
   const Params& p;
   int batch, row;
+  Sequence sequence;
 
   // Of the i-th value in a fragment.
   INLINE int key_of(int tile, int i) const { return tile * TILE_KV + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
-  INLINE int row_of(int i) const { return imin(row + i / 2 % 2 * 8, p.rows - 1); }
+  INLINE int row_of(int i) const { return sequence.first + imin(row + i / 2 % 2 * 8, sequence.queries(p) - 1); }
 
   template <bool IS_EDGE> INLINE u32 access_of(int tile, int i) const {
-    return (u32)(IS_EDGE ? imin(key_of(tile, i), p.kv_len - SCORE_ACCESS) : key_of(tile, i)) / SCORE_ACCESS;
+    const int position = sequence.first + key_of(tile, i);
+    return (u32)(IS_EDGE ? imin(position, p.kv_len - SCORE_ACCESS) : position) / SCORE_ACCESS;
   }
 
   template <bool IS_EDGE> INLINE TileLoads load(int tile) const {
@@ -83,9 +91,9 @@ struct Scorer {
       score(p, batch, row_of(i), access, s + i,
             PRELOADS ? preloaded.accesses[i / SCORE_ACCESS] : score_load(p, batch, row_of(i), access));
     }
-    if (!IS_EDGE || (tile + 1) * TILE_KV <= p.kv_len) return;
+    if (!IS_EDGE || (tile + 1) * TILE_KV <= sequence.keys(p)) return;
     #pragma unroll
-    for (int i = 0; i < TILE_KV / 2; i++) s[i] = key_of(tile, i) < p.kv_len ? s[i] : -INFINITE;
+    for (int i = 0; i < TILE_KV / 2; i++) s[i] = key_of(tile, i) < sequence.keys(p) ? s[i] : -INFINITE;
   }
 
   // Turns dot products into scores, but for a positive factor that it returns: the softmax applies that for free.

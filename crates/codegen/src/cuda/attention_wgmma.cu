@@ -3,7 +3,8 @@
 // Each consumer warpgroup takes 64 queries, and all share K and V. A producer warp loads Q, K and V into three
 // pipelines, in slices of 64 channels, and runs ahead from one tile of queries into the next.
 //
-// Besides what attention_scores.cu and online_softmax.cu ask for, the host defines:
+// attention_wgmma_tiles.cu has the tile scheduler. Besides what attention_scores.cu and online_softmax.cu ask for,
+// the host defines:
 //   CONSUMERS   the consumer warpgroups: 1 to 3
 //   PIPELINED   a tile's softmax overlaps the previous tile's P V, and several consumers ping-pong
 //   SPLIT_KV    a cluster of this many CTAs splits the keys of one tile of queries
@@ -18,39 +19,30 @@ constexpr int V_BYTES = V_SLICES * KV_SLICE_BYTES;
 constexpr int PING_PONG_BARRIER = 1;  // and one more for each further consumer
 constexpr bool PING_PONG = PIPELINED && CONSUMERS > 1;
 
+// What the producer finds out about a tile of queries, and hands on with its Q.
+struct Job {
+  KvRange range;
+#if IS_PACKED
+  Sequence sequence;  // without a length once the tiles have run out
+  Tile tile;
+#endif
+};
+
 struct Pipelines {
   Pipeline<Q_BYTES> q;
   Pipeline<K_BYTES> k;
   Pipeline<V_BYTES> v;
-  KvRange* ranges;  // one for each stage of Q, which the producer fills
-};
+  Job* jobs;  // one for each stage of Q
 
-// A static schedule that stays balanced when a mask gives the tiles unequal work.
-//
-// Heads go in sections whose K and V fit L2. A section's tiles are sorted by their queries, the sections go up and
-// down in turn, and each wave of CTAs goes the other way than the last. So every CTA gets long and short tiles.
-struct TileScheduler {
-  int wave = 0;
+  INLINE void hand_on(const Job& job) const { q.producer_wait(), jobs[q.index] = job; }
 
-  INLINE u32 index() const {
-    constexpr u32 CLUSTER = SPLIT_KV;
-    return wave * (gridDim.x / CLUSTER) + serpentine(blockIdx.x / CLUSTER, gridDim.x / CLUSTER, wave % 2);
-  }
-
-  INLINE bool has_tile(const Params& p) const { return index() < p.tiles; }
-
-  INLINE Tile tile(const Params& p) const {
-    const u32 at = serpentine(index(), p.tiles, p.backwards && p.section_heads == 1);
-    const u32 section = at / (p.section_heads * p.tiles_per_head), first_head = section * p.section_heads;
-    const u32 heads = imin(p.section_heads, p.batches - first_head), within = at - first_head * p.tiles_per_head;
-    const u32 in_head = serpentine(within / heads, p.tiles_per_head, (p.sections - section) % 2);
-    return {(int)(first_head + within % heads), (int)(in_head / V_TILES * TILE_Q), (int)(in_head % V_TILES * TILE_V)};
-  }
+  // Once Q's stage is full. The lane that releases the stage for its warp also reads the job for it.
+  INLINE Job take_job() const { return warp_uniform(threadIdx.x % 32 == 0 ? jobs[q.index] : Job{}); }
 };
 
 // The part of the keys that this CTA takes.
-INLINE KvRange own_range(const Params& p, Tile tile) {
-  KvRange range = kv_range(p, tile.batch, tile.row);
+INLINE KvRange own_range(const Params& p, Tile tile, Sequence sequence) {
+  KvRange range = kv_range(p, tile.batch, sequence, tile.row);
   const int first = range.first, count = range.end - first, rank = blockIdx.x % SPLIT_KV;
   range.first = first + count * rank / SPLIT_KV, range.end = first + count * (rank + 1) / SPLIT_KV;
   return range;
@@ -71,23 +63,32 @@ INLINE void load_slices(Pipeline<BYTES>& pipeline, const TensorMap& map, int col
 INLINE void produce(const Params& p, Pipelines pipelines) {
   const bool is_leader = elect_one();
   if (is_leader) prefetch_tensor_map(p.q), prefetch_tensor_map(p.k), prefetch_tensor_map(p.v);
-  pdl_wait();
   for (TileScheduler scheduler; scheduler.has_tile(p); scheduler.wave++) {
+    if (scheduler.wave == 0) pdl_wait();
     const Tile tile = scheduler.tile(p);
-    const KvRange range = own_range(p, tile);
+    const Sequence sequence = scheduler.sequence;
+    const KvRange range = own_range(p, tile, sequence);
     if (is_leader) {
-      const int sample = (u32)tile.batch / p.heads, head = tile.batch - sample * p.heads;
-      const int kv_head = (u32)head / p.kv_group;
-      if (HAS_KEY_RANGES) pipelines.q.producer_wait(), pipelines.ranges[pipelines.q.index] = range;
-      load_slices<QK_SLICES>(pipelines.q, p.q, 0, tile.row, head, sample);
+      const int head = (u32)tile.batch % p.heads, kv_head = (u32)head / p.kv_group;
+#if IS_PACKED
+      // The maps are ragged: a sequence is placed so that it ends where its axis does, and TMA then gives zeros
+      // for the rows after it. They belong to another sample, or are stale, and a zero weight would not cancel a NaN.
+      const int first_row = p.kv_len - sequence.length, sample = sequence.start + sequence.length;
+      pipelines.hand_on({range, sequence, tile});
+#else
+      const int first_row = 0, sample = (u32)tile.batch / p.heads;
+      if (HAS_KEY_RANGES) pipelines.hand_on({range});
+#endif
+      load_slices<QK_SLICES>(pipelines.q, p.q, 0, first_row + tile.row, head, sample);
       #pragma unroll 1
       for (int key = range.first * TILE_KV; key < range.end * TILE_KV; key += TILE_KV) {
-        load_slices<QK_SLICES>(pipelines.k, p.k, 0, key, kv_head, sample);
-        load_slices<V_SLICES>(pipelines.v, p.v, tile.column, key, kv_head, sample);
+        load_slices<QK_SLICES>(pipelines.k, p.k, 0, first_row + key, kv_head, sample);
+        load_slices<V_SLICES>(pipelines.v, p.v, tile.column, first_row + key, kv_head, sample);
       }
     }
     __syncwarp();
   }
+  if (IS_PACKED && is_leader) pipelines.hand_on({}), pipelines.q.producer_acquire(0);
 }
 
 // One warpgroup's work on one tile of queries.
@@ -185,7 +186,7 @@ struct Consumer {
   INLINE void merge_splits(const Params& p) {
     constexpr int PACKS = TILE_V / 8 + 1;
     const u32 own = pipelines.q.smem + 16 * threadIdx.x, pitch = 16 * 128;
-    const bool has_query = scorer.row < p.rows, is_first = blockIdx.x % SPLIT_KV == 0;
+    const bool has_query = scorer.row < scorer.sequence.queries(p), is_first = blockIdx.x % SPLIT_KV == 0;
     const float statistics[4] = {softmax.row_max[0], softmax.row_max[1], softmax.row_sum[0], softmax.row_sum[1]};
     named_barrier_sync<PING_PONG_BARRIER, 128, 1>(0);
     #pragma unroll
@@ -205,37 +206,46 @@ struct Consumer {
   }
 };
 
+INLINE void attend(const Params& p, Pipelines& pipelines, int warp, Tile tile, Sequence sequence, KvRange range) {
+  const Scorer scorer = {p, tile.batch, tile.row + 16 * warp + (int)(threadIdx.x % 32 / 4), sequence};
+  Consumer consumer = {pipelines, CONSUMERS > 1 ? warp / 4 : 0, scorer, range};
+  if constexpr (PIPELINED) consumer.pipelined_mainloop();
+  else consumer.serial_mainloop();
+  if constexpr (SPLIT_KV > 1) consumer.merge_splits(p);
+  if (blockIdx.x % SPLIT_KV == 0) consumer.softmax.store(p, tile.batch, sequence, scorer.row, tile.column, consumer.o);
+}
+
 INLINE void consume(const Params& p, Pipelines pipelines, int warp) {
   const int warpgroup = CONSUMERS > 1 ? warp / 4 : 0;
   if (PING_PONG && warpgroup == CONSUMERS - 1) named_barrier_arrive<PING_PONG_BARRIER, 256, CONSUMERS>(0);
   pdl_wait();
+#if IS_PACKED
+  while (true) {
+    pipelines.q.consumer_wait();
+    const Job job = pipelines.take_job();
+    if (job.sequence.length == 0) break;
+    attend(p, pipelines, warp, job.tile, job.sequence, job.range);
+  }
+#else
   for (TileScheduler scheduler; scheduler.has_tile(p); scheduler.wave++) {
     const Tile tile = scheduler.tile(p);
-    const Scorer scorer = {p, tile.batch, tile.row + 16 * warp + (int)(threadIdx.x % 32 / 4)};
     pipelines.q.consumer_wait();
-    // The lane that releases the stage for its warp also reads the range for it.
-    KvRange range = HAS_KEY_RANGES ? KvRange{} : own_range(p, tile);
-    if (HAS_KEY_RANGES && threadIdx.x % 32 == 0) range = pipelines.ranges[pipelines.q.index];
-    if (HAS_KEY_RANGES) range = warp_uniform(range);
-    Consumer consumer = {pipelines, warpgroup, scorer, range};
-    if constexpr (PIPELINED) consumer.pipelined_mainloop();
-    else consumer.serial_mainloop();
-    if constexpr (SPLIT_KV > 1) consumer.merge_splits(p);
-    if (blockIdx.x % SPLIT_KV == 0) consumer.softmax.store(p, tile.batch, scorer.row, tile.column, consumer.o);
+    attend(p, pipelines, warp, tile, {}, HAS_KEY_RANGES ? pipelines.take_job().range : own_range(p, tile, {}));
   }
+#endif
   // The first consumer takes the turn that the last has offered, so that no barrier is left half reached.
   if (PING_PONG && warpgroup == 0) named_barrier_sync<PING_PONG_BARRIER, 256, CONSUMERS>(0);
 }
 
 KERNEL(THREADS, CTAS_PER_SM) {
   __shared__ u64 mbarriers[6 * MAX_STAGES];
-  __shared__ KvRange ranges[2];
+  __shared__ Job jobs[2];
   const Mbarrier full = {shared_address(mbarriers)}, empty = full[3 * MAX_STAGES];
   const u32 q = aligned_dynamic_smem(), k = q + p.q_stages * Q_BYTES, v = k + p.stages * K_BYTES;
   const Pipelines pipelines = {{q, full, empty, p.q_stages},
                                {k, full[MAX_STAGES], empty[MAX_STAGES], p.stages},
                                {v, full[2 * MAX_STAGES], empty[2 * MAX_STAGES], p.stages},
-                               ranges};
+                               jobs};
   const int warp = warp_index();
   if (threadIdx.x < 3 * MAX_STAGES) {
     full[threadIdx.x].init(1);
@@ -243,6 +253,7 @@ KERNEL(THREADS, CTAS_PER_SM) {
     fence_mbarrier_init();
   }
   pdl_trigger();
+  if (IS_LIVE && !TileScheduler{}.has_tile(p)) return skip_cta();  // as does its whole cluster
   __syncthreads();
   if (warp >= 4 * CONSUMERS) {
     if constexpr (SETMAXNREG) setmaxnreg_dec<PRODUCER_REGISTERS>();

@@ -63,14 +63,19 @@ struct Taps {
 
 KERNEL(THREADS, CTAS_PER_SM) {
   pdl_trigger();
-  const u32 cta = serpentine(blockIdx.x, p.ctas, p.backwards);
+  constexpr int TILES_PER_CTA = THREADS / CHANNEL_THREADS;
+  const int plane_pixels = p.output_y * p.output_x;
+  const u32 tiles = IS_LIVE ? (live_rows(p) + plane_pixels - 1) / plane_pixels * p.tiles_y * p.tiles_x : p.tiles;
+  const u32 ctas = IS_LIVE ? (tiles + TILES_PER_CTA - 1) / TILES_PER_CTA * p.channel_blocks : p.ctas;
+  if (IS_LIVE && blockIdx.x >= ctas) return skip_cta();
+  const u32 cta = serpentine(blockIdx.x, ctas, p.backwards);
   const int channel = (cta % p.channel_blocks * CHANNEL_THREADS + threadIdx.x % CHANNEL_THREADS) * CHANNELS;
-  const u32 tile = cta / p.channel_blocks * (THREADS / CHANNEL_THREADS) + threadIdx.x / CHANNEL_THREADS;
+  const u32 tile = cta / p.channel_blocks * TILES_PER_CTA + threadIdx.x / CHANNEL_THREADS;
   const u32 column = tile / p.tiles_y, plane = column / p.tiles_x, image = plane / p.output_z;
   const int y = (tile - column * p.tiles_y) * TILE_Y, x = (column - plane * p.tiles_x) * TILE_X;
   const int z = plane - image * p.output_z;
   pdl_wait();
-  if (tile >= p.tiles || channel >= p.columns) return;
+  if (tile >= tiles || channel >= p.columns) return;
 
   Sums sums = {};
   #pragma unroll 1

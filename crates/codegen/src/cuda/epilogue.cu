@@ -9,6 +9,7 @@
 //   epilogue_store            computes and stores at those columns
 //   PER_COLUMN, ColumnValues  the loads that depend on the column alone, such as a bias, if the template makes them
 //   VECTOR_WORDS, ROW_WORDS   the registers that Loads takes for each vector, and for each row
+//   IS_LIVE                   whether live_batches or live_rows may be less than the result has
 //   GATHERS                   whether the epilogue loads at addresses that it computes from data
 
 constexpr int VEC = 8;
@@ -16,9 +17,10 @@ constexpr int VEC = 8;
 // The first element of a CTA's tile of the result.
 struct Tile { int batch, row, column; };
 
-// The tile of this CTA, in a grid that has one for each.
+// The tile of this CTA, in a grid that has one for each. If its batch is not live, it has none.
 template <int ROWS, int COLUMNS> INLINE Tile tile_of_cta(const Params& p) {
-  const int cta = blockIdx.x, across = (p.columns + COLUMNS - 1) / COLUMNS, down = (p.rows + ROWS - 1) / ROWS;
+  const int cta = blockIdx.x, across = (p.columns + COLUMNS - 1) / COLUMNS, down = (live_rows(p) + ROWS - 1) / ROWS;
+  if (IS_LIVE && down == 0) return {p.result_batches, 0, 0};
   return {cta / across / down, cta / across % down * ROWS, cta % across * COLUMNS};
 }
 
@@ -33,7 +35,7 @@ INLINE Loads load_access(const Params& p, int batch, int row, int column) {
 INLINE void store_access(const Params& p, int batch, int row, int column, const Accumulator* acc,
                          const VectorLoads& loads, const ColumnValues& per_column, int first) {
   // Predicated and not branched, so that the compiler can interleave the arithmetic of several vectors.
-  const bool is_inside = (row < p.rows) & (column < p.columns);
+  const bool is_inside = (row < live_rows(p)) & (column < p.columns);
   if (GATHERS && !is_inside) return;
   epilogue_store(p, batch, row, (u32)column / ACCESS, is_inside, acc + first, loads.accesses[first / ACCESS], per_column, first);
 }

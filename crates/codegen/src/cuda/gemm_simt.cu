@@ -28,6 +28,7 @@ KERNEL(THREADS, 2) {
   __shared__ Pack<Accumulator, 4> smem_a[TILE_K][TILE / 4 + 1], smem_b[TILE_K][TILE / 4 + 1];
   pdl_trigger();
   const Tile tile = tile_of_cta<TILE, TILE>(p);
+  if (IS_LIVE && tile.batch >= live_batches(p)) return skip_cta();
 
   // A thread fetches four channels of two rows and of two columns.
   const int part = threadIdx.x % 4 * 4, lines[2] = {(int)threadIdx.x / 4, (int)threadIdx.x / 4 + TILE / 2};

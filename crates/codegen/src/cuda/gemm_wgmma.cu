@@ -38,7 +38,7 @@ INLINE void consume(const Params& p, const TileScheduler& scheduler, Mainloop ma
   }
   // In a wgmma's fragment each warp has 16 rows, and four neighbouring lanes share one.
   const int own_row = first_row + warp % 4 * 16 + threadIdx.x % 32 / 4;
-  for (int done = 0; index < p.tiles; index += (PING_PONG ? 2 : 1) * scheduler.stride, done++) {
+  for (int done = 0; index < scheduler.tiles; index += (PING_PONG ? 2 : 1) * scheduler.stride, done++) {
     const Tile tile = scheduler.tile(p, index);
     Epilogue epilogue = {p, split_k, tile, TileRows(p, tile), own_row};
     if (done == 0) pdl_wait();  // the epilogue loads what earlier kernels wrote, such as a residual
@@ -50,7 +50,7 @@ INLINE void consume(const Params& p, const TileScheduler& scheduler, Mainloop ma
     // In ping-pong, a consumer starts its mainloop when the other has issued its own.
     if (PING_PONG && index != scheduler.first) named_barrier_sync<PING_PONG_BARRIER, BOTH_CONSUMERS>(warpgroup);
     mainloop.issue(fragments, p, scheduler, first_row);
-    const bool other_has_tile = PING_PONG && index + scheduler.stride < p.tiles;
+    const bool other_has_tile = PING_PONG && index + scheduler.stride < scheduler.tiles;
     if (other_has_tile) named_barrier_arrive<PING_PONG_BARRIER, BOTH_CONSUMERS>(1 - warpgroup);
     wgmma_wait<0>();
     #pragma unroll
@@ -76,6 +76,7 @@ KERNEL(THREADS, CTAS_PER_SM) {
   }
   pdl_trigger();
   const TileScheduler scheduler(p);
+  if (IS_LIVE && scheduler.first >= scheduler.tiles) return skip_cta();  // as does its whole cluster
   __syncthreads();
   if (MULTICAST > 1) cluster_sync();
 

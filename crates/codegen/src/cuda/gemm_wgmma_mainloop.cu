@@ -28,7 +28,7 @@ struct Mainloop {
     prefetch_tensor_map(p.a);
     const int first_in_tap = scheduler.first_k_tile % p.k_tiles_per_tap;
     const Tap first_tap = Tap::numbered(p, scheduler.first_k_tile / p.k_tiles_per_tap);
-    for (int index = scheduler.first; index < p.tiles; index += scheduler.stride) {
+    for (int index = scheduler.first; index < scheduler.tiles; index += scheduler.stride) {
       const Tile tile = scheduler.tile(p, index);
       const int row = tile.row < p.rows ? tile.row : 0;  // a multicast partner's tile may lie beyond M
       const Origin origin = origin_of(p, row);
@@ -50,7 +50,7 @@ struct Mainloop {
     WeightLoader loader(p, scheduler, imin(pipeline.stages, scheduler.k_tiles));
     const int first_tap = scheduler.first_k_tile / p.k_tiles_per_tap;
     const int first_in_tap = scheduler.first_k_tile % p.k_tiles_per_tap;
-    for (int index = scheduler.first; index < p.tiles; index += scheduler.stride) {
+    for (int index = scheduler.first; index < scheduler.tiles; index += scheduler.stride) {
       loader.start(scheduler.tile(p, index));
       int in_tap = first_in_tap, tap_start = first_tap * p.b_tap_stride;
       for (int k_tile = 0; k_tile < scheduler.k_tiles; k_tile++, pipeline.advance()) {

@@ -14,17 +14,28 @@ struct TileScheduler {
   int rank;  // in the cluster
   int first, stride;
   int first_k_tile, k_tiles;  // this CTA's slice of K
+  int tiles, tiles_per_batch, raster_tiles;  // as in Params, of the live ones
 
   INLINE explicit TileScheduler(const Params& p)
       : rank(blockIdx.x % CLUSTER), first(blockIdx.x / CLUSTER), stride(gridDim.x / CLUSTER),
         first_k_tile(SPLIT_K > 1 ? p.k_tiles * rank / SPLIT_K : 0),
-        k_tiles(SPLIT_K > 1 ? p.k_tiles * (rank + 1) / SPLIT_K - first_k_tile : p.k_tiles) {}
+        k_tiles(SPLIT_K > 1 ? p.k_tiles * (rank + 1) / SPLIT_K - first_k_tile : p.k_tiles),
+        tiles(p.tiles), tiles_per_batch(p.tiles_per_batch), raster_tiles(p.raster_tiles) {
+    if constexpr (IS_LIVE) {
+      // Tiles run on through a matrix. A convolution's patches start anew in each plane.
+      const u32 patches = (live_rows(p) + p.rows_per_plane - 1u) / p.rows_per_plane * p.patches_per_plane;
+      const u32 own_tiles = p.patches_per_plane > 0 ? patches : (live_rows(p) + TILE_M - 1u) / TILE_M;
+      const int tiles_m = (own_tiles + MULTICAST - 1) / MULTICAST, tiles_n = (p.columns + TILE_N - 1) / TILE_N;
+      tiles_per_batch = tiles_m * tiles_n, tiles = live_batches(p) * tiles_per_batch;
+      raster_tiles = p.raster_along_m ? tiles_m : tiles_n;
+    }
+  }
 
   // Consecutive indices go along M or along N, as the host chose. CTAs that multicast take neighbouring rows.
   INLINE Tile tile(const Params& p, u32 index) const {
-    index = serpentine(index, p.tiles, p.backwards);
-    const u32 batch = index / p.tiles_per_batch, within = index - batch * p.tiles_per_batch;
-    const int outer = within / p.raster_tiles, inner = within - outer * p.raster_tiles;
+    index = serpentine(index, tiles, p.backwards);
+    const u32 batch = index / tiles_per_batch, within = index - batch * tiles_per_batch;
+    const int outer = within / raster_tiles, inner = within - outer * raster_tiles;
     const int m = p.raster_along_m ? inner : outer, n = p.raster_along_m ? outer : inner;
     return {(int)batch, (m * MULTICAST + rank % MULTICAST) * TILE_M, n * TILE_N};
   }
@@ -34,11 +45,13 @@ struct TileScheduler {
 struct WeightLoader {
   const Params& p;
   const int part;      // of each tile, which this CTA loads for its whole cluster
+  const u32 ctas;      // those that have a tile
   int until_prefetch;  // our own first stages go before the next GEMM's weights
   int column_group = 0;
 
   INLINE WeightLoader(const Params& p, const TileScheduler& scheduler, int first_stages)
-      : p(p), part(scheduler.rank % MULTICAST), until_prefetch(first_stages) {
+      : p(p), part(scheduler.rank % MULTICAST),
+        ctas(IS_LIVE ? imin(gridDim.x, scheduler.tiles * CLUSTER) : gridDim.x), until_prefetch(first_stages) {
     prefetch_tensor_map(p.b);
     if (!p.b_is_constant) pdl_wait();
   }
@@ -57,7 +70,7 @@ struct WeightLoader {
   // Brings this CTA's share of the next GEMM's weights into L2.
   INLINE void prefetch_next_weights() const {
     constexpr int PIECE = 8192;
-    for (i64 at = blockIdx.x * PIECE; at < p.next_weights_bytes; at += gridDim.x * PIECE) {
+    for (i64 at = blockIdx.x * PIECE; at < p.next_weights_bytes; at += ctas * PIECE) {
       prefetch_to_l2(p.next_weights + at, minimum<i64>(PIECE, p.next_weights_bytes - at));
     }
   }

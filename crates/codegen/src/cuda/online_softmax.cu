@@ -89,8 +89,8 @@ struct OnlineSoftmax {
   }
 
   // Normalizes the output, and hands it to the epilogue.
-  INLINE void store(const Params& p, int batch, int row, int first_column, const Output& o) const {
-    const int quarter = threadIdx.x % 4;
+  INLINE void store(const Params& p, int own_batch, Sequence sequence, int row, int first_column, const Output& o) const {
+    const int batch = sequence.result_batch(p, own_batch), quarter = threadIdx.x % 4;
     #pragma unroll
     for (int lower = 0; lower < 2; lower++) {
       const float total = sum(lower), inverse = fast_reciprocal(total);
@@ -104,7 +104,7 @@ struct OnlineSoftmax {
         }
         // V's columns are not permuted as a GEMM's B is, so four lanes transpose their pairs.
         transpose_among_lanes<2, 1>(vector);
-        const int y = row + 8 * lower, x = first_column + 32 * group + VEC * quarter;
+        const int y = sequence.result_row(p, row + 8 * lower), x = first_column + 32 * group + VEC * quarter;
         store_vector(p, batch, y, x, vector, load_vector(p, batch, y, x));
       }
     }

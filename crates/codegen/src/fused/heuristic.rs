@@ -2,7 +2,7 @@
 
 use super::{Along, Config, PLAIN, RegisterTile, statements_per_row};
 use crate::epilogue::vector_width;
-use crate::{Generator, Tactic};
+use crate::Generator;
 use itertools::{Itertools, iproduct};
 use truexec_ir::{Atom, Index};
 use truexec_plan::{Action, BufferId, COLUMN, Fused, Program, ROW, Register};
@@ -18,7 +18,7 @@ const MAX_REPEATED_INSTRUCTIONS: usize = 48;
 /// Below this many points a launch takes longer than the work, however that is dealt.
 const MIN_TILED_POINTS: usize = 1 << 11;
 
-pub fn tactics(generator: &Generator, fused: &Fused) -> Vec<Tactic> {
+pub fn configs(generator: &Generator, fused: &Fused) -> Vec<Config> {
     let Fused { rows, columns, program } = fused;
     let accesses = program.loads().chain(program.stores()).collect_vec();
     let narrowest = accesses.iter().map(|(buffer, _)| generator.buffers[buffer.0].dtype.size()).min();
@@ -64,7 +64,7 @@ pub fn tactics(generator: &Generator, fused: &Fused) -> Vec<Tactic> {
         .filter(may_be_large)
         .filter(|_| shares_lines)
         .map(|&config| Config { has_large_ctas: true, ..config });
-    large.chain(configs.iter().copied()).unique().map(Tactic::Fused).collect()
+    large.chain(configs.iter().copied()).collect()
 }
 
 #[derive(Clone, Copy)]

@@ -6,8 +6,6 @@
 
 mod heuristic;
 
-pub use heuristic::tactics;
-
 use crate::body::{Body, Frame, counter_type, is_direct_load};
 use crate::epilogue::vector_width;
 use crate::scalar::{held_type, literal, operation};
@@ -16,7 +14,7 @@ use crate::{Field, Generator, Grid, Launch, Tactic};
 use itertools::{Itertools, iproduct};
 use std::fmt;
 use truexec_ir::{Index, ReduceOp};
-use truexec_plan::{Action, COLUMN, Fused, Program, Register};
+use truexec_plan::{Action, COLUMN, Fused, Problem, Program, Register};
 
 /// Up to this many points, a thread issues all its loads before it uses any.
 const MAX_PRELOADED: usize = 32;
@@ -108,8 +106,20 @@ impl Config {
         (columns / self.columns_per_vector()).div_ceil(self.threads_per_row)
     }
 
-    /// The rows of the thread whose number among those with different rows is the C++ variable `row`.
-    fn rows(self, body: &mut Body, rows: usize) -> Vec<Index> {
+    /// The nearest configuration in which no thread has rows on both sides of a multiple of `unit`.
+    fn within(self, unit: usize) -> Option<Self> {
+        match (self.along, self.tile) {
+            (_, Some(tile)) => unit.is_multiple_of(tile.stride * tile.height).then_some(self),
+            (Along::Rows, _) if !unit.is_multiple_of(self.width) => {
+                Some(Self { width: vector_width(unit, vector_width(self.width, 8)), ..self })
+            }
+            _ => Some(self),
+        }
+    }
+
+    /// The rows of the thread whose number among those with different rows is the C++ variable `row`. Threads take
+    /// each `unit` of rows before the next.
+    fn rows(self, body: &mut Body, rows: usize, unit: usize) -> Vec<Index> {
         let count = rows / self.rows_per_thread();
         let Some(RegisterTile { height, stride, is_blocked }) = self.tile else {
             // A repeat beyond the last row does that row again, which stores the same.
@@ -117,7 +127,7 @@ impl Config {
             let vector = |repeat: usize| {
                 let name = body.name(
                     counter,
-                    format!("minimum<{counter}>(row + {}, {})", repeat * self.threads(), count - 1),
+                    format!("minimum<{counter}>(row + {}, groups - 1)", repeat * self.threads()),
                 );
                 body.variable(if repeat == 0 { "row" } else { &name }, count) * self.rows_per_thread() as i64
             };
@@ -128,7 +138,7 @@ impl Config {
         };
         let (across, down) = (stride / self.width, rows / stride / height);
         let block_x = if is_blocked { vector_width(across, 8) } else { across };
-        let block_y = if is_blocked { vector_width(down, self.threads() / block_x) } else { 1 };
+        let block_y = if is_blocked { vector_width(unit / stride / height, self.threads() / block_x) } else { 1 };
         let digits =
             body.variable("row", count).unflatten(&[down / block_y, across / block_x, block_y, block_x]);
         let mut coordinate = |high: &Index, low: &Index, block: usize, extent: usize| {
@@ -142,11 +152,25 @@ impl Config {
     }
 }
 
+/// The most promising first.
+pub fn tactics(generator: &Generator, fused: &Fused) -> Vec<Tactic> {
+    let configs = heuristic::configs(generator, fused).into_iter();
+    configs.filter_map(|config| config.within(unit(generator, fused))).unique().map(Tactic::Fused).collect()
+}
+
+/// The rows that are live or skipped together.
+fn unit(generator: &Generator, fused: &Fused) -> usize {
+    generator.live.map_or(fused.rows, |live| live.scale)
+}
+
 pub fn launch(generator: &Generator, fused: &Fused, tactic: Tactic) -> Launch {
     let config = if let Tactic::Fused(config) = tactic { config } else { PLAIN };
     let mut source = Source::new(generator);
     source.parameters.add("backwards", Field::Backwards);
     source.constants([("THREADS", config.threads())]);
+    if generator.live.is_some() {
+        source.define_live(fused.domain());
+    }
     source.append(include_str!("../cuda/block_reduce.cu"));
     let mut body = Body::new(&mut source, &fused.program, false);
     let grid = write(&mut body, generator, fused, config);
@@ -173,11 +197,17 @@ fn write(body: &mut Body, generator: &Generator, fused: &Fused, config: Config) 
         Along::Columns => (format!("% {threads_per_row}"), format!("/ {threads_per_row}"), 1),
     };
     body.line("pdl_trigger();");
-    body.line(format!("const u32 cta = serpentine(blockIdx.x, {ctas}, p.backwards);"));
+    let live_groups = generator.live.map(|_| format!("live_rows(p) / {}", config.rows_per_thread()));
+    body.line(format!("const {counter} groups = {};", live_groups.unwrap_or(row_groups.to_string())));
+    body.line(format!("const u32 ctas = (groups + {}) / {per_cta};", per_cta - 1));
+    if generator.live.is_some() {
+        body.line("if (blockIdx.x >= ctas) return skip_cta();");
+    }
+    body.line("const u32 cta = serpentine(blockIdx.x, ctas, p.backwards);");
     body.line(format!("const int member = threadIdx.x {member};"));
     body.line(format!("const {counter} wanted = ({counter})cta * {per_cta} + threadIdx.x {local};"));
-    body.line(format!("const {counter} row = minimum<{counter}>(wanted, {});", row_groups - 1));
-    let rows = config.rows(body, fused.rows);
+    body.line(format!("const {counter} row = minimum<{counter}>(wanted, groups - 1);"));
+    let rows = config.rows(body, fused.rows, unit(generator, fused));
     let mut writer =
         Writer { generator, fused, config, member_stride, rows, totals: Vec::new(), unrolled: Vec::new() };
     writer.start(body);

@@ -95,37 +95,41 @@ pub struct Sweep {
     routine: Routine,
     domain: [usize; 3],
     block: [usize; 2],
+    /// The axis of `domain` that counts the kernel's rows, or runs of them.
+    outer: usize,
+    rows: usize,
 }
 
 impl Sweep {
-    /// Takes the cut of the kernel's domain that is estimated to be the fastest.
-    pub fn new(fused: &Fused) -> Self {
+    /// Takes the cut of the kernel's domain that is estimated to be the fastest. Rows will be run in whole `unit`s.
+    pub fn new(fused: &Fused, unit: usize) -> Self {
         let &Fused { rows, columns, ref program } = fused;
-        let cut = |domain: [usize; 3], reduced, row: Index, column: Index| {
+        let cut = |domain: [usize; 3], outer, reduced, row: Index, column: Index| {
             let replacement = |var: Var| match var.id {
                 ROW => row.clone(),
                 COLUMN => column.clone(),
                 id => Index::var(id, var.extent),
             };
-            Self::with_blocks(lower(&program.substitute(&replacement), reduced, false), domain, reduced)
+            Self::with_blocks(lower(&program.substitute(&replacement), reduced, false), domain, outer, rows, reduced)
         };
         let is_elementwise = columns == 1 && !program.has_reduction();
         let in_runs_of = |run: usize| {
             let row = |outer| Index::var(outer, rows / run) * run as i64 + Index::var(COLUMN, run);
+            let outer = |of_runs| if run == rows { COLUMN } else { of_runs };
             match is_elementwise {
-                true => cut([1, rows / run, run], Axes::NONE, row(ROW), Index::default()),
-                false => cut([rows / run, columns, run], Axes::ROWS, row(BATCH), Index::var(ROW, columns)),
+                true => cut([1, rows / run, run], outer(ROW), Axes::NONE, row(ROW), Index::default()),
+                false => cut([rows / run, columns, run], outer(BATCH), Axes::ROWS, row(BATCH), Index::var(ROW, columns)),
             }
         };
         let along_columns = (!is_elementwise).then(|| {
-            Self::with_blocks(lower(program, Axes::COLUMNS, false), [1, rows, columns], Axes::COLUMNS)
+            Self::with_blocks(lower(program, Axes::COLUMNS, false), [1, rows, columns], ROW, rows, Axes::COLUMNS)
         });
-        let cuts = along_columns.into_iter().chain(run_lengths(fused).into_iter().map(in_runs_of));
-        cuts.min_by_key(|sweep| sweep.block_cycles().saturating_mul(sweep.blocks())).expect("there is a cut")
+        let cuts = along_columns.into_iter().chain(run_lengths(fused, unit).into_iter().map(in_runs_of));
+        cuts.min_by_key(|sweep| sweep.block_cycles().saturating_mul(sweep.grid(sweep.domain).iter().product())).expect("there is a cut")
     }
 
     /// A block spans the whole of the `reduced` axis.
-    fn with_blocks(routine: Routine, domain: [usize; 3], reduced: Axes) -> Self {
+    fn with_blocks(routine: Routine, domain: [usize; 3], outer: usize, all_rows: usize, reduced: Axes) -> Self {
         let [_, rows, columns] = domain;
         let width = match reduced {
             Axes::COLUMNS => columns,
@@ -134,31 +138,31 @@ impl Sweep {
             _ => even_share(columns, LANES, 8),
         };
         let height = if reduced == Axes::ROWS { rows } else { (LANES / width).clamp(1, rows) };
-        Self { routine, domain, block: [height, width] }
+        Self { routine, domain, block: [height, width], outer, rows: all_rows }
     }
 
-    fn grid(&self) -> [usize; 2] {
-        [self.domain[ROW].div_ceil(self.block[0]), self.domain[COLUMN].div_ceil(self.block[1])]
-    }
-
-    fn blocks(&self) -> usize {
-        self.domain[BATCH] * self.grid()[0] * self.grid()[1]
+    /// The blocks along each axis of `domain`.
+    fn grid(&self, [batches, rows, columns]: [usize; 3]) -> [usize; 3] {
+        [batches, rows.div_ceil(self.block[0]), columns.div_ceil(self.block[1])]
     }
 
     fn block_cycles(&self) -> usize {
         self.routine.steps.iter().map(|step| step.cycles(self.block)).sum::<usize>() + 1
     }
 
-    pub fn run(&self, memory: &Memory) -> Result<()> {
-        let ([down, across], [height, width]) = (self.grid(), self.block);
-        let per_job = JOB_CYCLES.div_ceil(self.block_cycles());
-        (0..self.blocks().div_ceil(per_job)).into_par_iter().try_for_each(|job| {
+    /// Runs the kernel's first `rows`.
+    pub fn run(&self, rows: usize, memory: &Memory) -> Result<()> {
+        let mut domain = self.domain;
+        domain[self.outer] = rows / (self.rows / domain[self.outer]);
+        let ([batches, down, across], [height, width]) = (self.grid(domain), self.block);
+        let (blocks, per_job) = (batches * down * across, JOB_CYCLES.div_ceil(self.block_cycles()));
+        (0..blocks.div_ceil(per_job)).into_par_iter().try_for_each(|job| {
             self.routine.with_slots(height * width, |slots| {
-                nth_run(self.blocks(), per_job, job).try_for_each(|block| {
+                nth_run(blocks, per_job, job).try_for_each(|block| {
                     let tile = Tile {
                         batch: block / across / down,
-                        rows: nth_run(self.domain[ROW], height, block / across % down),
-                        columns: nth_run(self.domain[COLUMN], width, block % across),
+                        rows: nth_run(domain[ROW], height, block / across % down),
+                        columns: nth_run(domain[COLUMN], width, block % across),
                     };
                     let follows = across == 1 && tile.rows.start > 0 && block > job * per_job;
                     Frame { tile, accumulators: &mut [], slots, memory, follows }.run(&self.routine.steps)
@@ -169,7 +173,7 @@ impl Sweep {
 }
 
 /// The lengths of runs of rows along which some address may be linear.
-fn run_lengths(fused: &Fused) -> Vec<usize> {
+fn run_lengths(fused: &Fused, unit: usize) -> Vec<usize> {
     const MAX_TRIED: usize = 4;
     fn collect(index: &Index, lengths: &mut Vec<usize>) {
         for (atom, _) in index.terms() {
@@ -190,7 +194,7 @@ fn run_lengths(fused: &Fused) -> Vec<usize> {
         .filter_map(|(_, step)| step.action.index())
         .for_each(|index| collect(index, &mut lengths));
     let dividing =
-        lengths.into_iter().filter(|&length| length < fused.rows && fused.rows.is_multiple_of(length));
+        lengths.into_iter().filter(|&length| length < fused.rows && unit.is_multiple_of(length));
     dividing.sorted().dedup().take(MAX_TRIED).chain([fused.rows]).collect()
 }
 

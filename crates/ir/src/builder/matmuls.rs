@@ -4,7 +4,7 @@
 //! `I8` have fast kernels; the other types are right but slow.
 
 use super::{Builder, broadcast_shapes};
-use crate::{KeyRanges, Op, Value, WindowAxis};
+use crate::{KeyRanges, Op, Sequences, Value, WindowAxis};
 use anyhow::{Context, Result, ensure};
 use truexec_tensor::{DType, Dims};
 
@@ -96,6 +96,14 @@ impl Builder {
         let mut inputs = vec![scores, values, qk];
         inputs.extend(ranges.into_iter().flat_map(|ranges| [ranges.unmasked, ranges.bounds]));
         self.push(Op::Attention { zero_if_masked }, &inputs, self.dtype(values), &shape)
+    }
+
+    /// `attention`, whose batches are each sample's `heads`, on packed tokens; see [`Sequences`].
+    pub fn packed_attention(&mut self, attention: Value, sequences: Sequences, heads: usize, tokens: usize) -> Result<Value> {
+        let node = self.graph[attention].clone();
+        let width = node.shape[node.shape.len() - 1];
+        let inputs = [&node.inputs[..], &[sequences.table]].concat();
+        self.push(node.op, &inputs, node.dtype, &[heads, tokens, width])
     }
 
     fn accumulator_type(&self, a: Value, b: Value) -> Result<DType> {

@@ -42,8 +42,19 @@ pub struct Attention {
     pub is_step: bool,
     /// If the keys are split, the epilogue is given each part's own result, as further batches.
     pub kv_parts: Option<KvParts>,
+    /// With it, Q, K and V have a row for each token, and the epilogue runs at each head, token and column.
+    pub varlen: Option<Varlen>,
     /// Turns the result into stores.
     pub epilogue: Program,
+}
+
+/// Sequences that lie one after the other; see [`truexec_ir::Sequences`]. No row outside a sample's own is read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Varlen {
+    /// The table of sequences.
+    pub table: BufferId,
+    /// The most tokens that they have together.
+    pub tokens: usize,
 }
 
 /// How the keys are split for a reduction that follows.
@@ -77,6 +88,11 @@ impl Attention {
     /// So few queries of a head leave tensor cores nothing to do, as in a step of a decoder.
     pub const FEW_QUERIES: usize = 4;
 
+    /// The batch size.
+    pub fn samples(&self) -> usize {
+        self.batches / self.heads
+    }
+
     /// Whether a kernel can tell which keys the masks rule out.
     pub fn has_key_ranges(&self) -> bool {
         !self.key_ranges.instructions.is_empty()
@@ -98,7 +114,14 @@ impl Problem for Attention {
         "attention"
     }
 
+    fn can_skip(&self) -> bool {
+        self.varlen.is_none()
+    }
+
     fn domain(&self) -> Domain {
+        if let Some(Varlen { tokens, .. }) = self.varlen {
+            return Domain { batches: self.heads, rows: tokens, columns: self.v_dim };
+        }
         let parts = self.kv_len.div_ceil(self.part_length());
         Domain { batches: parts * self.batches, rows: self.q_len, columns: self.v_dim }
     }
@@ -109,7 +132,8 @@ impl Problem for Attention {
 
     fn operand_bytes(&self) -> Option<usize> {
         let elements = self.kv_group * self.q_len * self.qk_dim + self.kv_len * (self.qk_dim + self.v_dim);
-        Some(self.batches / self.kv_group * elements * self.precision.operand_type().size())
+        let bytes = self.batches / self.kv_group * elements * self.precision.operand_type().size();
+        Some(self.varlen.map_or(bytes, |packed| bytes / (self.samples() * self.q_len) * packed.tokens))
     }
 }
 
@@ -124,6 +148,9 @@ impl fmt::Display for Attention {
         }
         if let Some(KvParts { length, .. }) = self.kv_parts {
             write!(formatter, " in parts of {length}")?;
+        }
+        if let Some(Varlen { tokens, .. }) = self.varlen {
+            write!(formatter, " varlen {tokens}")?;
         }
         if self.has_key_ranges() { formatter.write_str(" masked") } else { Ok(()) }
     }

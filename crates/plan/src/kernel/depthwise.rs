@@ -32,6 +32,10 @@ impl Problem for Depthwise {
         "depthwise"
     }
 
+    fn can_skip(&self) -> bool {
+        true
+    }
+
     fn domain(&self) -> Domain {
         Domain::matrix(self.images * self.window.output.iter().product::<usize>(), self.channels)
     }

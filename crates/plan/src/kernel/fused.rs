@@ -22,6 +22,11 @@ impl Problem for Fused {
         if self.program.has_reduction() { "reduction" } else { "elementwise" }
     }
 
+    fn can_skip(&self) -> bool {
+        // Live rows are counted in 32 bits.
+        self.rows < 1 << 30
+    }
+
     fn domain(&self) -> Domain {
         Domain::matrix(self.rows, self.columns)
     }

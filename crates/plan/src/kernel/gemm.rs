@@ -86,6 +86,10 @@ impl Problem for Gemm {
         if self.window.is_some() { "convolution" } else { "matmul" }
     }
 
+    fn can_skip(&self) -> bool {
+        true
+    }
+
     fn domain(&self) -> Domain {
         Domain { batches: self.batches, rows: self.m, columns: self.n }
     }

@@ -12,7 +12,7 @@ mod recurrent;
 mod rows;
 mod stem;
 
-pub use attention::{Attention, Heads, KvParts};
+pub use attention::{Attention, Heads, KvParts, Varlen};
 pub use depthwise::Depthwise;
 pub use fused::Fused;
 pub use gemm::{COLUMN_GROUP, Gemm, Matrix, Window};
@@ -21,7 +21,7 @@ pub use recurrent::Recurrent;
 pub use rows::{Order, Rows, Scan, Scatter, Sort};
 pub use stem::Stem;
 
-use crate::{Action, Buffer, BufferId, Domain, Precision, Program};
+use crate::{Action, Buffer, BufferId, Domain, Live, Precision, Program};
 use itertools::Itertools;
 use std::fmt;
 use std::sync::Arc;
@@ -32,6 +32,8 @@ use truexec_ir::Index;
 pub struct Kernel {
     /// What it computes.
     pub work: Work,
+    /// How much of that it computes, if a run decides.
+    pub live: Option<Live>,
     /// The names of the model's nodes that it runs.
     pub origins: Vec<Arc<str>>,
     /// The operations of its matmuls or convolution, as the model defines them.
@@ -55,6 +57,11 @@ pub trait Problem: fmt::Display {
     /// The type of its MMA's operands, if it has one.
     fn precision(&self) -> Option<Precision> {
         None
+    }
+
+    /// Whether its kernels take a [`Live`] extent.
+    fn can_skip(&self) -> bool {
+        false
     }
 
     /// The bytes that it must read of its operands, if that is not all of their buffers.
@@ -178,7 +185,13 @@ impl Kernel {
     pub fn reads(&self) -> Vec<BufferId> {
         let Parts { operands, programs, .. } = self.work.parts();
         let loaded = programs.into_iter().flat_map(Program::loads).map(|(buffer, _)| buffer);
-        operands.into_iter().chain(loaded).unique().collect()
+        operands.into_iter().chain(loaded).chain(self.sizes()).unique().collect()
+    }
+
+    /// The buffers that tell it how much work there is. On a GPU it reads them before it waits for the kernel before.
+    pub fn sizes(&self) -> impl Iterator<Item = BufferId> + use<> {
+        let packed = if let Work::Attention(attention) = &self.work { attention.varlen } else { None };
+        self.live.map(|live| live.buffer).into_iter().chain(packed.map(|packed| packed.table))
     }
 
     /// The buffers that it writes to, once each.
@@ -205,6 +218,7 @@ impl fmt::Display for Kernel {
                 write!(formatter, ", {verb} {}", buffers.iter().join(" "))?;
             }
         }
+        self.live.iter().try_for_each(|live| write!(formatter, ", {live}"))?;
         match self.origins.is_empty() {
             true => writeln!(formatter)?,
             false => {

@@ -197,6 +197,8 @@ pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
     // CTAs that run together should share the larger operand, so that it comes from DRAM once.
     let raster_along_m = gemm.n * gemm.taps() > gemm.pixels();
 
+    let patched = config.patch.zip(gemm.window);
+
     let parameters = &mut source.parameters;
     parameters.add("a", Field::Map(tensor_maps::of_a(gemm, config)));
     parameters.add("b", Field::Map(tensor_maps::of_b(gemm, config)));
@@ -210,6 +212,8 @@ pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
         // The tiles along the axis that consecutive CTAs follow.
         ("raster_tiles", if raster_along_m { tiles_m } else { tiles_n }),
         ("raster_along_m", raster_along_m.into()),
+        ("rows_per_plane", patched.map_or(1, |(_, window)| window.output[1] * window.output[2])),
+        ("patches_per_plane", patched.map_or(0, |(patch, window)| patch.across(&window) * patch.down(&window))),
         ("stages", stages),
         ("k_tiles", config.k_tiles(gemm)),
         ("k_tiles_per_tap", config.k_tiles_per_tap(gemm)),
@@ -244,7 +248,7 @@ pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
     source.append(include_str!("../../cuda/sm90.cu"));
     source.append(wgmma::function("wgmma", gemm.precision, config.tile_n, Form::SharedA));
     source.append(include_str!("../../cuda/gemm_wgmma_tiles.cu"));
-    match config.patch.zip(gemm.window) {
+    match patched {
         Some((patch, window)) => {
             let halo = patch.with_halo(&window);
             source.parameters.ints([

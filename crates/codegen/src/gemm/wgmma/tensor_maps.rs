@@ -50,7 +50,7 @@ fn im2col_axes(window: &Window) -> Vec<Im2colAxis> {
 }
 
 fn tiled(gemm: &Gemm, matrix: Matrix, axes: Vec<MapAxis>) -> TensorMap {
-    let offset = matrix.offset * element_bytes(gemm);
+    let offset = (matrix.offset * element_bytes(gemm)) as i64;
     TensorMap { buffer: matrix.buffer, offset, is_tf32: unit(gemm) > 1, axes, im2col: Vec::new() }
 }
 

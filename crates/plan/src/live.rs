@@ -1,0 +1,99 @@
+//! Which part of its domain a kernel may skip, because all that it would store there lies beyond a live extent.
+
+use crate::layout::Layout;
+use crate::schedule::Root;
+use crate::{BATCH, BufferId, Domain, Kernel, ROW};
+use itertools::Itertools;
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+use truexec_ir::{Index, LiveAxis, Op, Value};
+use truexec_tensor::DType;
+
+/// A kernel runs only its first `extent * scale` batches or rows, and stores nothing for the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Live {
+    /// [`BATCH`] or [`ROW`].
+    pub axis: usize,
+    /// The buffer that holds the extent, as an `I64`.
+    pub buffer: BufferId,
+    /// Where in that buffer.
+    pub address: usize,
+    /// The batches or rows for each unit of the extent, such as the pixels of an image.
+    pub scale: usize,
+}
+
+impl Live {
+    /// The max extent of a kernel with this domain.
+    pub fn bound(self, domain: Domain) -> usize {
+        (if self.axis == BATCH { domain.batches } else { domain.rows }) / self.scale
+    }
+
+    /// The part of `domain` that runs.
+    pub fn cut(self, domain: Domain, extent: i64) -> Domain {
+        let count = extent.clamp(0, self.bound(domain) as i64) as usize * self.scale;
+        if self.axis == BATCH { Domain { batches: count, ..domain } } else { Domain { rows: count, ..domain } }
+    }
+}
+
+impl fmt::Display for Live {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let counted = if self.axis == BATCH { "batches" } else { "rows" };
+        write!(formatter, "live {counted} {}[{}] x {}", self.buffer, self.address, self.scale)
+    }
+}
+
+/// A graph's live axes, and where their extents lie.
+pub struct Extents {
+    axes: Vec<Vec<LiveAxis>>,
+    homes: HashMap<Value, Element>,
+}
+
+struct Element {
+    buffer: BufferId,
+    address: usize,
+}
+
+impl Extents {
+    /// Has every extent stored. Those that no kernel comes to read are dropped with the other unread stores.
+    pub fn place(layout: &mut Layout) -> Self {
+        let (graph, axes) = (layout.graph, layout.graph.live_axes());
+        let mut home = |extent: Value| {
+            let (source, at) = match &graph[extent].op {
+                Op::View { coordinates, fill: None } => (graph[extent].inputs[0], &coordinates[..]),
+                _ => (extent, &[][..]),
+            };
+            match &layout.given[source.0] {
+                Some(given) => Element { buffer: given.buffer, address: given.address.at(at).offset() as usize },
+                None => Element { buffer: layout.whole(extent, DType::I64), address: 0 },
+            }
+        };
+        let extents = axes.iter().flatten().map(|live| live.extent).unique();
+        Self { homes: extents.map(|extent| (extent, home(extent))).collect(), axes }
+    }
+
+    /// The outermost extent that bounds all of a kernel's `roots`.
+    pub fn common(&self, layout: &Layout, roots: &[Root], domain: Domain) -> Option<Live> {
+        let of_root = |root: &Root| {
+            let bounds = |(live, axis): (&LiveAxis, usize)| {
+                let (count, size) = ([domain.batches, domain.rows][axis], layout.graph[root.value].shape[live.axis]);
+                let (Element { buffer, address }, scale) = (&self.homes[&live.extent], count / size);
+                let is_outermost = size > 1
+                    && count.is_multiple_of(size)
+                    && root.site.coordinates[live.axis] == Index::var(axis, count).floor_div(scale);
+                is_outermost.then_some(Live { axis, buffer: *buffer, address: *address, scale })
+            };
+            self.axes[root.value.0].iter().cartesian_product([BATCH, ROW]).filter_map(bounds).collect_vec()
+        };
+        let each = roots.iter().map(of_root).collect_vec();
+        each.first()?.iter().copied().find(|live| each.iter().all(|own| own.contains(live)))
+    }
+}
+
+/// A kernel runs whole if its extent is computed only later, or by itself.
+pub fn forget_late_extents(kernels: &mut [Kernel]) {
+    let mut written_later = HashSet::new();
+    for kernel in kernels.iter_mut().rev() {
+        written_later.extend(kernel.writes());
+        kernel.live.take_if(|live| written_later.contains(&live.buffer));
+    }
+}
