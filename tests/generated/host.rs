@@ -54,11 +54,8 @@ fn is_of_rows(case: &Case) -> bool {
 fn launches(plan: &Plan, number: usize) -> Vec<Launch> {
     let generator = Generator::new(plan, Machine::new(75, 2));
     let launch = |kernel: &truexec_plan::Kernel| {
-        let tactics = generator
-            .tactics(kernel)
-            .into_iter()
-            .filter(|tactic| !tactic.uses_tensor_cores())
-            .collect_vec();
+        let tactics =
+            generator.tactics(kernel).into_iter().filter(|tactic| !tactic.uses_tensor_cores()).collect_vec();
         let tactic = tactics.iter().cycle().nth(number / 2).filter(|_| number % 2 == 1);
         generator.launch(kernel, tactic.copied().unwrap_or(Tactic::Plain))
     };

@@ -80,9 +80,8 @@ fn keeps_to_registers(name: &str, feature: &str) -> Result<()> {
     let (kernel, tactic) = tactics
         .find(|(_, tactic)| tactic.to_string().contains(feature))
         .context("no tactic has the feature")?;
-    let log = Nvrtc::get()?
-        .compile(&generator.launch(kernel, tactic).source, Target::Cubin(Architecture(90)))?
-        .log;
+    let log =
+        Nvrtc::get()?.compile(&generator.launch(kernel, tactic).source, Target::Cubin(Architecture(90)))?.log;
     ensure!(log.contains(" 0 bytes stack frame"), "{} as `{tactic}`:\n{log}", kernel.work);
     Ok(())
 }

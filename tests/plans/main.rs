@@ -171,6 +171,18 @@ fn respelled_gemms_and_recurrences() -> Result<()> {
     Ok(())
 }
 
+/// Only the kernels that find the extent and that mask the output run whole.
+#[test]
+fn live_kernels() -> Result<()> {
+    for case in truexec_tests::cases().into_iter().filter(|case| case.name.starts_with("live/")) {
+        let plan = case.plan(&case.graph()?.0)?;
+        let skips = plan.kernels.iter().any(|kernel| kernel.live.is_some());
+        let whole_gemms = plan.kernels.iter().filter(|kernel| kernel.flops > 0 && kernel.live.is_none());
+        ensure!(skips && whole_gemms.count() == 0, "{} is planned as:\n{plan}", case.name);
+    }
+    Ok(())
+}
+
 #[test]
 fn concatenation() -> Result<()> {
     let plan = plan(&[1, 32, 10, 10], |sketch, x| {

@@ -32,6 +32,7 @@ const LAYERS: &[Live] = &[
     batch("batched_matmul", &[6, 70, 32], 4, |sketch, x| sketch.matmul_transposed(x, x)),
     batch("conv", &[4, 32, 18, 17], 3, |sketch, x| sketch.conv_norm(x, 32, 3, 1, 1)),
     batch("strided_conv", &[5, 16, 15, 15], 2, |sketch, x| sketch.conv_norm(x, 40, 3, 2, 1)),
+    batch("stem", &[5, 3, 20, 18], 2, |sketch, x| sketch.conv_norm(x, 32, 3, 2, 1)),
     batch("depthwise", &[5, 24, 13, 11], 2, |sketch, x| sketch.conv_norm(x, 24, 3, 1, 24)),
     batch("attention", &[4, 150, 32], 3, |sketch, x| sketch.attend([x; 3], 2, |_, scores| Ok(scores))),
     Live { name: "queries", shape: &[1, 300, 32], axis: 1, extent: 70, layer: attend_to_memory },
@@ -44,7 +45,8 @@ fn attend_to_memory(sketch: &mut Sketch, queries: Value) -> Result<Value> {
 
 impl Live {
     fn draw(&self, sketch: &mut Sketch, is_computed: bool) -> Result<Vec<Value>> {
-        let mut extent = sketch.given(Tensor::scalar(DType::I64, self.extent as i64 + i64::from(is_computed)));
+        let mut extent =
+            sketch.given(Tensor::scalar(DType::I64, self.extent as i64 + i64::from(is_computed)));
         if is_computed {
             extent = sketch.map_scalar(ScalarOp::Sub, extent, 1)?;
         }

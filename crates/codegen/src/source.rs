@@ -48,7 +48,8 @@ impl<'a> Source<'a> {
             self.parameters.add("extent", self.parameters.pointer(live.buffer, live.address as i64, false));
             self.parameters.ints([("max_extent", live.bound(domain)), ("extent_scale", live.scale)]);
         }
-        for (axis, name, whole) in [(BATCH, "live_batches", "p.result_batches"), (ROW, "live_rows", "p.rows")] {
+        for (axis, name, whole) in [(BATCH, "live_batches", "p.result_batches"), (ROW, "live_rows", "p.rows")]
+        {
             let is_live = live.is_some_and(|live| live.axis == axis);
             let count = if is_live { "live_extent(p.extent, p.max_extent) * p.extent_scale" } else { whole };
             self.append(format!("INLINE int {name}(const Params& p) {{ return {count}; }}"));

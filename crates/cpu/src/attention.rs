@@ -31,15 +31,28 @@ impl Job {
         let Some(packed) = attention.varlen else {
             let padded = |result_batch: usize| {
                 let keys = nth_run(kv_len, attention.part_length(), result_batch / batches);
-                Self { batch: result_batch % batches, queries: 0..live.rows, keys, result_batch, first_row: 0 }
+                Self {
+                    batch: result_batch % batches,
+                    queries: 0..live.rows,
+                    keys,
+                    result_batch,
+                    first_row: 0,
+                }
             };
             return (0..live.batches).map(padded).collect();
         };
         let of_batch = |batch: usize| {
             let entry = |column| memory[&packed.table].get(batch / heads * Sequences::COLUMNS + column);
-            let [first_row, first, length] = [0, 1, 2].map(|column| i32::from_ne_bytes(entry(column)) as usize);
+            let [first_row, first, length] =
+                [0, 1, 2].map(|column| i32::from_ne_bytes(entry(column)) as usize);
             let positions = first..first + length;
-            Self { batch, queries: positions.clone(), keys: positions, result_batch: batch % heads, first_row }
+            Self {
+                batch,
+                queries: positions.clone(),
+                keys: positions,
+                result_batch: batch % heads,
+                first_row,
+            }
         };
         (0..batches).map(of_batch).filter(|job| !job.queries.is_empty()).collect()
     }
@@ -50,14 +63,21 @@ impl Job {
     }
 }
 
-pub fn run(attention: &Attention, live: Domain, score: &Routine, epilogue: &Routine, memory: &Memory) -> Result<()> {
+pub fn run(
+    attention: &Attention,
+    live: Domain,
+    score: &Routine,
+    epilogue: &Routine,
+    memory: &Memory,
+) -> Result<()> {
     let &Attention { precision, heads, q_len, qk_dim, v_dim, q, k, v, .. } = attention;
     Job::all(attention, live, memory).into_par_iter().try_for_each(|job| {
         let (Job { batch, result_batch, .. }, own_keys) = (&job, &job.keys);
         let (batch, result_batch, kv_len) = (*batch, *result_batch, own_keys.len());
         let height = even_share(job.queries.len(), TILE_ROWS, ROW_UNIT);
         let read = |Heads { matrix, head_stride }, group: usize, first: usize, width, target: &mut [f32]| {
-            let head = matrix.offset + batch / heads * matrix.batch_stride + batch % heads / group * head_stride;
+            let head =
+                matrix.offset + batch / heads * matrix.batch_stride + batch % heads / group * head_stride;
             let operand = Operand { span: memory[&matrix.buffer], precision };
             operand.read_rows(head + job.row(first) * matrix.row_stride, matrix.row_stride, width, target);
         };
@@ -91,7 +111,11 @@ pub fn run(attention: &Attention, live: Domain, score: &Routine, epilogue: &Rout
                         row.iter_mut().for_each(|sum| *sum = if is_masked { 0.0 } else { *sum / row_sum });
                     }
                     epilogue.run_on_accumulators(
-                        &Tile { batch: result_batch, rows: job.row(first)..job.row(tile.rows.end), columns: 0..v_dim },
+                        &Tile {
+                            batch: result_batch,
+                            rows: job.row(first)..job.row(tile.rows.end),
+                            columns: 0..v_dim,
+                        },
                         cast_slice_mut(accumulators),
                         memory,
                     )

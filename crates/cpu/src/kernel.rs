@@ -50,14 +50,18 @@ fn function(plan: &Plan, kernel: &Kernel, panels: Option<Arc<Panels>>) -> Box<Fu
             let epilogue = Routine::epilogue(&work.epilogue);
             Box::new(move |domain, memory| match &panels {
                 Some(panels) => gemm::run(&work, domain, panels, &epilogue, memory),
-                None => {
-                    gemm::run(&work, domain, &Packing::of(&work).pack(memory[&work.b.buffer])?, &epilogue, memory)
-                }
+                None => gemm::run(
+                    &work,
+                    domain,
+                    &Packing::of(&work).pack(memory[&work.b.buffer])?,
+                    &epilogue,
+                    memory,
+                ),
             })
         }
         Work::Stem(work) => {
             let steps = stem::Steps::new(plan, &work);
-            Box::new(move |memory| steps.run(memory))
+            Box::new(move |domain, memory| steps.run(domain, memory))
         }
         Work::Gemv(work) => {
             let (prologue, epilogue) = (Routine::prologue(&work.prologue), Routine::epilogue(&work.epilogue));

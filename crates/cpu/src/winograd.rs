@@ -71,7 +71,14 @@ struct Strip {
     skipped: usize,
 }
 
-pub fn run(gemm: &Gemm, live: Domain, window: &Window, panels: &Panels, epilogue: &Routine, memory: &Memory) -> Result<()> {
+pub fn run(
+    gemm: &Gemm,
+    live: Domain,
+    window: &Window,
+    panels: &Panels,
+    epilogue: &Routine,
+    memory: &Memory,
+) -> Result<()> {
     let (Domain { batches, rows, .. }, channels, [_, height, width]) = (live, gemm.channels, window.output);
     let squares = rows.div_ceil(height * width) * height.div_ceil(2) * width.div_ceil(2);
     let each = even_share(squares, JOB_SQUARES, ROW_UNIT);

@@ -137,8 +137,10 @@ fn next_weights(plan: &Plan, position: usize, room: u64) -> Option<BufferId> {
 }
 
 fn encode(gpu: &Gpu, map: &truexec_codegen::TensorMap, buffer: Address) -> Result<TensorMap> {
-    let (element, address) =
-        (if map.is_tf32 { MapElement::Tf32 } else { MapElement::Byte }, buffer.wrapping_add_signed(map.offset));
+    let (element, address) = (
+        if map.is_tf32 { MapElement::Tf32 } else { MapElement::Byte },
+        buffer.wrapping_add_signed(map.offset),
+    );
     let axes: Vec<_> = map
         .axes
         .iter()

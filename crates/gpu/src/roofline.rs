@@ -38,8 +38,14 @@ pub fn gemm_rate(device: &Arc<Device>, precision: Precision) -> Result<f64> {
     let plan = Arc::new(truexec_plan::compile(&builder.finish([("c".into(), c)]), &options)?);
 
     let examples = &Default::default();
-    let job =
-        Job { plan: plan.clone(), architecture: None, saved: None, examples, is_urgent: false, progress: &|_| () };
+    let job = Job {
+        plan: plan.clone(),
+        architecture: None,
+        saved: None,
+        examples,
+        is_urgent: false,
+        progress: &|_| (),
+    };
     let (executable, trial) = (Executable::build(device, job)?, Trial::new(device, &plan, examples)?);
     let (kernels, _quiet) = (executable.bind(&trial.workspace, &trial.ports)?, device.quiet());
     let graph = executable.branches.graph(&device.gpu, &kernels)?;

@@ -219,8 +219,7 @@ impl<'a> Tuner<'a> {
     }
 
     fn problem(&self, position: usize, key: Key) -> Problem {
-        let (device, tactics) =
-            (self.library.device, self.generator().tactics(&self.plan.kernels[position]));
+        let (device, tactics) = (self.library.device, self.generator().tactics(&self.plan.kernels[position]));
         let earlier = self.library.choice(KIND, &key);
         let is_earlier = |tactic: &Tactic| earlier == Some(tactic.to_string());
         let is_trivial = !device.settings.checks_all && is_one_launch(&self.plan.kernels[position].work);

@@ -2,7 +2,9 @@
 //!
 //! It computes one element at a time in the widest types, and rounds each node's result once.
 
-use crate::{Blocks, Graph, Index, Node, Op, Recurrence, RecurrentSizes, ReduceOp, ScalarOp, Sequences, WindowAxis};
+use crate::{
+    Blocks, Graph, Index, Node, Op, Recurrence, RecurrentSizes, ReduceOp, ScalarOp, Sequences, WindowAxis,
+};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use std::cmp::Ordering;

@@ -31,7 +31,11 @@ impl Live {
     /// The part of `domain` that runs.
     pub fn cut(self, domain: Domain, extent: i64) -> Domain {
         let count = extent.clamp(0, self.bound(domain) as i64) as usize * self.scale;
-        if self.axis == BATCH { Domain { batches: count, ..domain } } else { Domain { rows: count, ..domain } }
+        if self.axis == BATCH {
+            Domain { batches: count, ..domain }
+        } else {
+            Domain { rows: count, ..domain }
+        }
     }
 }
 
@@ -63,7 +67,9 @@ impl Extents {
                 _ => (extent, &[][..]),
             };
             match &layout.given[source.0] {
-                Some(given) => Element { buffer: given.buffer, address: given.address.at(at).offset() as usize },
+                Some(given) => {
+                    Element { buffer: given.buffer, address: given.address.at(at).offset() as usize }
+                }
                 None => Element { buffer: layout.whole(extent, DType::I64), address: 0 },
             }
         };
@@ -75,7 +81,8 @@ impl Extents {
     pub fn common(&self, layout: &Layout, roots: &[Root], domain: Domain) -> Option<Live> {
         let of_root = |root: &Root| {
             let bounds = |(live, axis): (&LiveAxis, usize)| {
-                let (count, size) = ([domain.batches, domain.rows][axis], layout.graph[root.value].shape[live.axis]);
+                let (count, size) =
+                    ([domain.batches, domain.rows][axis], layout.graph[root.value].shape[live.axis]);
                 let (Element { buffer, address }, scale) = (&self.homes[&live.extent], count / size);
                 let is_outermost = size > 1
                     && count.is_multiple_of(size)

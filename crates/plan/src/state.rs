@@ -47,6 +47,6 @@ impl Commit {
         program.push(Action::Store(self.state, element, value), state.dtype);
         let work = Work::Fused(Fused { rows: state.elements, columns: 1, program });
         let bytes = work.bytes(&layout.buffers);
-        Kernel { work, origins: Vec::new(), flops: 0, bytes, precision: None, fallback: None }
+        Kernel { work, live: None, origins: Vec::new(), flops: 0, bytes, precision: None, fallback: None }
     }
 }

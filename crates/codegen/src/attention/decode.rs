@@ -36,7 +36,8 @@ fn lanes(attention: &Attention) -> usize {
 pub fn config(machine: Machine, attention: &Attention) -> Option<Config> {
     let &Attention { batches, q_len, kv_len, qk_dim, v_dim, .. } = attention;
     let has_whole_vectors = qk_dim.is_multiple_of(VEC) && v_dim.is_multiple_of(VEC) && lanes(attention) <= 32;
-    (q_len <= Attention::FEW_QUERIES && has_whole_vectors && attention.kv_parts.is_none()).then_some(())?;
+    let is_whole = attention.kv_parts.is_none() && attention.varlen.is_none();
+    (q_len <= Attention::FEW_QUERIES && has_whole_vectors && is_whole).then_some(())?;
     let (warps, max_cluster) = (8, if machine.has_wgmma() { MAX_CLUSTER } else { 1 });
     let is_worthwhile = |&split: &usize| {
         let groups = split * warps * 32 / lanes(attention);

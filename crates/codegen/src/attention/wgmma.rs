@@ -111,8 +111,11 @@ impl Config {
     /// The time that the busiest SM takes.
     fn estimated_cycles(self, machine: Machine, attention: &Attention) -> usize {
         let Tile { q, kv, v } = self.tile;
-        let (tiles, occupancy) =
-            ((full_batches(attention) * self.tile.per_head(attention) * self.split_kv).div_ceil(machine.sm_count), self.occupancy(machine, attention));
+        let (tiles, occupancy) = (
+            (full_batches(attention) * self.tile.per_head(attention) * self.split_kv)
+                .div_ceil(machine.sm_count),
+            self.occupancy(machine, attention),
+        );
         let (resident, qk_dim) = (occupancy.min(tiles), attention.qk_dim.next_multiple_of(16));
         // With a narrow N, Q K^T is bound by its reads of shared memory.
         let mma = q * (qk_dim * kv.max(32 + kv / 2) + kv * v) / 2048;

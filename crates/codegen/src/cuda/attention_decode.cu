@@ -63,7 +63,8 @@ KERNEL(THREADS, 2) {
   pdl_trigger();
   const int query = blockIdx.x / SPLIT, rank = blockIdx.x % SPLIT, batch = query / p.rows, row = query % p.rows;
   const int member = threadIdx.x % LANES, warp = rank * WARPS + threadIdx.x / 32, in_warp = threadIdx.x % 32 / LANES;
-  const Head head(p, batch);
+  if (IS_LIVE && (batch >= live_batches(p) || row >= live_rows(p))) return skip_cta();
+  const Head head(p, batch, {});
 #if SPLIT > 1
   // All CTAs have started before any writes to another.
   cluster_sync();

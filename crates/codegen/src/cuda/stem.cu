@@ -115,16 +115,19 @@ KERNEL(THREADS, CTAS_PER_SM) {
   const Gatherer gatherer(first_row);
   Halo halo;
   pdl_trigger();
+  const u32 plane = p.output_y * p.output_x;
+  const u32 patches = IS_LIVE ? (live_rows(p) + plane - 1) / plane * p.patches_y * p.patches_x : p.patches;
+  if (IS_LIVE && blockIdx.x >= patches) return skip_cta();
   // A first kernel has nothing to overlap with, so its loads of the image go first.
   pdl_wait();
   halo.load(p, Patch(p, blockIdx.x));
   stage_weights(p, weights);
 
-  for (u32 index = blockIdx.x; index < p.patches; index += gridDim.x) {
+  for (u32 index = blockIdx.x; index < patches; index += gridDim.x) {
     const Patch patch(p, index);
     halo.stage(p, (Pixel*)pixels);
     __syncthreads();
-    if (index + gridDim.x < p.patches) halo.load(p, Patch(p, index + gridDim.x));
+    if (index + gridDim.x < patches) halo.load(p, Patch(p, index + gridDim.x));
 
     #pragma unroll 1
     for (int first_column = 0; first_column < PADDED_N; first_column += TILE_N) {

@@ -1,8 +1,8 @@
 //! Proposes ways to deal a fused kernel's domain to threads, so that its accesses are wide and coalesced.
 
 use super::{Along, Config, PLAIN, RegisterTile, statements_per_row};
-use crate::epilogue::vector_width;
 use crate::Generator;
+use crate::epilogue::vector_width;
 use itertools::{Itertools, iproduct};
 use truexec_ir::{Atom, Index};
 use truexec_plan::{Action, BufferId, COLUMN, Fused, Program, ROW, Register};

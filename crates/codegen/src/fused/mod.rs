@@ -138,7 +138,8 @@ impl Config {
         };
         let (across, down) = (stride / self.width, rows / stride / height);
         let block_x = if is_blocked { vector_width(across, 8) } else { across };
-        let block_y = if is_blocked { vector_width(unit / stride / height, self.threads() / block_x) } else { 1 };
+        let block_y =
+            if is_blocked { vector_width(unit / stride / height, self.threads() / block_x) } else { 1 };
         let digits =
             body.variable("row", count).unflatten(&[down / block_y, across / block_x, block_y, block_x]);
         let mut coordinate = |high: &Index, low: &Index, block: usize, extent: usize| {

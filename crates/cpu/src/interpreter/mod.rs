@@ -110,7 +110,13 @@ impl Sweep {
                 COLUMN => column.clone(),
                 id => Index::var(id, var.extent),
             };
-            Self::with_blocks(lower(&program.substitute(&replacement), reduced, false), domain, outer, rows, reduced)
+            Self::with_blocks(
+                lower(&program.substitute(&replacement), reduced, false),
+                domain,
+                outer,
+                rows,
+                reduced,
+            )
         };
         let is_elementwise = columns == 1 && !program.has_reduction();
         let in_runs_of = |run: usize| {
@@ -118,18 +124,39 @@ impl Sweep {
             let outer = |of_runs| if run == rows { COLUMN } else { of_runs };
             match is_elementwise {
                 true => cut([1, rows / run, run], outer(ROW), Axes::NONE, row(ROW), Index::default()),
-                false => cut([rows / run, columns, run], outer(BATCH), Axes::ROWS, row(BATCH), Index::var(ROW, columns)),
+                false => cut(
+                    [rows / run, columns, run],
+                    outer(BATCH),
+                    Axes::ROWS,
+                    row(BATCH),
+                    Index::var(ROW, columns),
+                ),
             }
         };
         let along_columns = (!is_elementwise).then(|| {
-            Self::with_blocks(lower(program, Axes::COLUMNS, false), [1, rows, columns], ROW, rows, Axes::COLUMNS)
+            Self::with_blocks(
+                lower(program, Axes::COLUMNS, false),
+                [1, rows, columns],
+                ROW,
+                rows,
+                Axes::COLUMNS,
+            )
         });
         let cuts = along_columns.into_iter().chain(run_lengths(fused, unit).into_iter().map(in_runs_of));
-        cuts.min_by_key(|sweep| sweep.block_cycles().saturating_mul(sweep.grid(sweep.domain).iter().product())).expect("there is a cut")
+        cuts.min_by_key(|sweep| {
+            sweep.block_cycles().saturating_mul(sweep.grid(sweep.domain).iter().product())
+        })
+        .expect("there is a cut")
     }
 
     /// A block spans the whole of the `reduced` axis.
-    fn with_blocks(routine: Routine, domain: [usize; 3], outer: usize, all_rows: usize, reduced: Axes) -> Self {
+    fn with_blocks(
+        routine: Routine,
+        domain: [usize; 3],
+        outer: usize,
+        all_rows: usize,
+        reduced: Axes,
+    ) -> Self {
         let [_, rows, columns] = domain;
         let width = match reduced {
             Axes::COLUMNS => columns,
@@ -193,8 +220,7 @@ fn run_lengths(fused: &Fused, unit: usize) -> Vec<usize> {
         .iter()
         .filter_map(|(_, step)| step.action.index())
         .for_each(|index| collect(index, &mut lengths));
-    let dividing =
-        lengths.into_iter().filter(|&length| length < fused.rows && unit.is_multiple_of(length));
+    let dividing = lengths.into_iter().filter(|&length| length < fused.rows && unit.is_multiple_of(length));
     dividing.sorted().dedup().take(MAX_TRIED).chain([fused.rows]).collect()
 }
 

@@ -99,7 +99,13 @@ impl Builder {
     }
 
     /// `attention`, whose batches are each sample's `heads`, on packed tokens; see [`Sequences`].
-    pub fn packed_attention(&mut self, attention: Value, sequences: Sequences, heads: usize, tokens: usize) -> Result<Value> {
+    pub fn packed_attention(
+        &mut self,
+        attention: Value,
+        sequences: Sequences,
+        heads: usize,
+        tokens: usize,
+    ) -> Result<Value> {
         let node = self.graph[attention].clone();
         let width = node.shape[node.shape.len() - 1];
         let inputs = [&node.inputs[..], &[sequences.table]].concat();

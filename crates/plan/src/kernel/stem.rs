@@ -66,6 +66,10 @@ impl Problem for Stem {
         "stem"
     }
 
+    fn can_skip(&self) -> bool {
+        true
+    }
+
     fn domain(&self) -> Domain {
         Domain::matrix(self.images * self.window.output.iter().product::<usize>(), self.n)
     }

@@ -213,7 +213,10 @@ pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
         ("raster_tiles", if raster_along_m { tiles_m } else { tiles_n }),
         ("raster_along_m", raster_along_m.into()),
         ("rows_per_plane", patched.map_or(1, |(_, window)| window.output[1] * window.output[2])),
-        ("patches_per_plane", patched.map_or(0, |(patch, window)| patch.across(&window) * patch.down(&window))),
+        (
+            "patches_per_plane",
+            patched.map_or(0, |(patch, window)| patch.across(&window) * patch.down(&window)),
+        ),
         ("stages", stages),
         ("k_tiles", config.k_tiles(gemm)),
         ("k_tiles_per_tap", config.k_tiles_per_tap(gemm)),
