@@ -56,6 +56,7 @@ impl Live {
         let x = sketch.given(Tensor::from_fn(DType::F32, self.shape, element));
         sketch.declare_live(x, vec![live]);
         let y = (self.layer)(sketch, x)?;
+        sketch.declare_live(y, vec![live]);
         // Through a table, so that the mask which makes the output whole cannot join the layer's kernel.
         let positions = sketch.iota(self.shape[self.axis])?;
         let y = sketch.take(y, self.axis, positions)?;
