@@ -95,7 +95,15 @@ pub fn unpack_for_many_rows(kernel: Kernel, buffers: &mut Vec<Buffer>) -> Vec<Ke
         let dense = scratch(buffers, dtype, columns.len().next_multiple_of(COLUMN_GROUP) * k);
         let unpacking = Work::Fused(unpacking(gemv, *packed, &columns, dense));
         let (bytes, origins) = (unpacking.bytes(buffers), kernel.origins.clone());
-        kernels.push(Kernel { work: unpacking, live: None, bytes, origins, flops: 0, precision: None, fallback: None });
+        kernels.push(Kernel {
+            work: unpacking,
+            live: None,
+            bytes,
+            origins,
+            flops: 0,
+            precision: None,
+            fallback: None,
+        });
         let (work, flops) = (Work::Gemm(gemm(gemv, &columns, dense)), 2 * m * columns.len() * k);
         kernels.push(Kernel { bytes: work.bytes(buffers), work, flops: flops as u64, ..kernel.clone() });
     }

@@ -136,7 +136,9 @@ fn spare_bytes(attention: &Attention) -> usize {
 
 /// The heads of as many samples as could all have the max length.
 fn full_batches(attention: &Attention) -> usize {
-    attention.varlen.map_or(attention.batches, |packed| attention.heads * packed.tokens.div_ceil(attention.q_len))
+    attention
+        .varlen
+        .map_or(attention.batches, |packed| attention.heads * packed.tokens.div_ceil(attention.q_len))
 }
 
 struct Stages {
