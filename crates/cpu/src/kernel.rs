@@ -65,11 +65,11 @@ fn function(plan: &Plan, kernel: &Kernel, panels: Option<Arc<Panels>>) -> Box<Fu
         }
         Work::Gemv(work) => {
             let (prologue, epilogue) = (Routine::prologue(&work.prologue), Routine::epilogue(&work.epilogue));
-            Box::new(move |memory| gemv::run(&work, &prologue, &epilogue, memory))
+            Box::new(move |_, memory| gemv::run(&work, &prologue, &epilogue, memory))
         }
         Work::Attention(work) if work.is_step => {
             let routines = attention_step::Routines::of(&work);
-            Box::new(move |memory| attention_step::run(&work, &routines, memory))
+            Box::new(move |_, memory| attention_step::run(&work, &routines, memory))
         }
         Work::Depthwise(work) => {
             let epilogue = Routine::epilogue(&work.epilogue);

@@ -115,7 +115,7 @@ impl Problem for Attention {
     }
 
     fn can_skip(&self) -> bool {
-        self.varlen.is_none()
+        self.varlen.is_none() && !self.is_step
     }
 
     fn domain(&self) -> Domain {
