@@ -8,7 +8,9 @@ use truexec_tests::Case;
 
 /// One of each kind of kernel.
 const EVERYWHERE: [&str; 3] = ["conv/strided/fp16", "conv/requantized/int8", "attention/padded/fp16"];
-const FROM_ADA: [&str; 6] = [
+const FROM_ADA: [&str; 8] = [
+    "packed/causal/fp16",
+    "live/conv/fp16",
     "conv/small_stem/fp8",
     "matmul/epilogue/fp8",
     "matmul/ragged/tf32",

@@ -171,13 +171,17 @@ fn respelled_gemms_and_recurrences() -> Result<()> {
     Ok(())
 }
 
-/// Only the kernels that find the extent and that mask the output run whole.
+/// No GEMM or attention runs on more than what is live.
 #[test]
 fn live_kernels() -> Result<()> {
-    for case in truexec_tests::cases().into_iter().filter(|case| case.name.starts_with("live/")) {
+    for case in truexec_tests::cases()
+        .into_iter()
+        .filter(|case| case.name.starts_with("live/") || case.name.starts_with("packed/"))
+    {
         let plan = case.plan(&case.graph()?.0)?;
-        let skips = plan.kernels.iter().any(|kernel| kernel.live.is_some());
-        let whole_gemms = plan.kernels.iter().filter(|kernel| kernel.flops > 0 && kernel.live.is_none());
+        let skips = plan.kernels.iter().any(|kernel| kernel.sizes().count() > 0);
+        let whole_gemms =
+            plan.kernels.iter().filter(|kernel| kernel.flops > 0 && kernel.sizes().count() == 0);
         ensure!(skips && whole_gemms.count() == 0, "{} is planned as:\n{plan}", case.name);
     }
     Ok(())

@@ -112,7 +112,7 @@ fn rising(sketch: &mut Sketch, scores: Value) -> Result<Value> {
     sketch.map(ScalarOp::Add, &[scores, stairs])
 }
 
-fn causal(sketch: &mut Sketch, scores: Value) -> Result<Value> {
+pub fn causal(sketch: &mut Sketch, scores: Value) -> Result<Value> {
     let (queries, keys) = (sketch.shape(scores)[2], sketch.shape(scores)[3]);
     let (rows, columns) = (sketch.iota(queries)?, sketch.iota(keys)?);
     let rows = sketch.reshape(rows, &[queries, 1])?;

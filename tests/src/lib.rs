@@ -7,6 +7,7 @@ mod judge;
 mod layouts;
 mod live;
 mod norms;
+mod packing;
 mod random;
 mod recurrent;
 mod rows;
@@ -20,7 +21,7 @@ pub use sketch::Sketch;
 use anyhow::{Context, Result};
 use truexec_engine::{BuildOptions, Device};
 use truexec_ir::{Graph, Value};
-use truexec_plan::Plan;
+use truexec_plan::{Packing, Plan};
 use truexec_report::Precision;
 use truexec_tensor::Tensor;
 
@@ -35,6 +36,7 @@ pub struct Case {
     /// The error allowed in a float, relative to its size plus the size that its tensor typically has.
     pub tolerance: f64,
     is_decoder: bool,
+    packing: Option<Packing>,
     seed: u64,
     draw: Box<Draw>,
 }
@@ -48,7 +50,7 @@ impl Case {
     ) -> Self {
         let seed = name.bytes().fold(0u64, |hash, byte| hash.wrapping_mul(131) ^ u64::from(byte));
         let name = format!("{name}/{precision}");
-        Self { name, precision, tolerance, is_decoder: false, seed, draw: Box::new(draw) }
+        Self { name, precision, tolerance, is_decoder: false, packing: None, seed, draw: Box::new(draw) }
     }
 
     /// The same, planned as a step of a decoder.
@@ -67,6 +69,7 @@ impl Case {
     pub fn options(&self) -> BuildOptions {
         let mut options = BuildOptions::default();
         (options.precision, options.is_decoder) = (Some(self.precision), self.is_decoder);
+        options.packing = self.packing.clone();
         options
     }
 
@@ -90,6 +93,7 @@ pub fn cases() -> Vec<Case> {
         random::cases,
         decoders::cases,
         live::cases,
+        packing::cases,
     ]
     .iter()
     .flat_map(|cases| cases())

@@ -46,6 +46,12 @@ pub struct BuildOptions {
     /// Whether the graph is planned as a decoder's step is.
     #[doc(hidden)]
     pub is_decoder: bool,
+    /// Whether a graph's inputs and outputs are dense at their live sizes.
+    #[doc(hidden)]
+    pub has_dense_ports: bool,
+    /// Which of a graph's tokens are packed.
+    #[doc(hidden)]
+    pub packing: Option<truexec_plan::Packing>,
     /// The model's file, which the engine's file records.
     pub source: Option<PathBuf>,
 }
@@ -72,6 +78,8 @@ impl BuildOptions {
             architecture: self.architecture,
             states: Default::default(),
             is_decoder: self.is_decoder,
+            has_dense_ports: self.has_dense_ports,
+            packing: self.packing.clone(),
             pins: origins.filter_map(|origin| pin(origin)).collect(),
         }
     }

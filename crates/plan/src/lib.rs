@@ -50,7 +50,7 @@ pub use kernel::{
     Problem, Recurrent, Rows, Scan, Scatter, Sort, Stem, Varlen, Window, Work,
 };
 pub use live::Live;
-pub use options::Options;
+pub use options::{IgnoredPadding, Options, Packing};
 pub use plan::{ALIGNMENT, Buffer, BufferId, NearMiss, Place, Plan, Port};
 pub use positions::angle_inputs;
 pub use program::{Action, BATCH, COLUMN, Domain, Instruction, Program, ROW, Register, register_type};

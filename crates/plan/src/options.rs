@@ -12,12 +12,36 @@ pub struct Options {
     pub pins: std::collections::HashMap<String, Precision>,
     /// The compute capability of the GPU that the plan should suit. Any device runs any plan, if not as fast.
     pub architecture: Option<u32>,
+    /// Whether inputs and outputs with live axes are dense at their live sizes, from the start of their buffers.
+    pub has_dense_ports: bool,
+    /// Asks for a batch of sequences to be run as one axis of tokens.
+    pub packing: Option<Packing>,
     /// The inputs that stay on the device from one run to the next, with the type that each is stored in. An output
     /// of the same name is its next value.
     pub states: std::collections::HashMap<String, DType>,
     /// Whether the graph is a step of a decoder or its prompt. Few rows then take GEMVs, and no rewrite changes the
     /// weights in a way that depends on the rows, so that all of a decoder's plans share one copy of them.
     pub is_decoder: bool,
+}
+
+/// Which tokens are packed.
+#[derive(Clone, Debug)]
+pub struct Packing {
+    /// An input whose first two axes are the batch and the sequence.
+    pub input: usize,
+    /// The most tokens that a request has, masked ones included.
+    pub tokens: usize,
+    /// With it, `input` is a mask, and the padding that it marks is left out too.
+    pub padding: Option<IgnoredPadding>,
+}
+
+/// What has been proved of a model: no output depends on a token after the last that the mask leaves.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct IgnoredPadding {
+    /// Whether the same holds for the tokens before the first.
+    pub on_the_left: bool,
+    /// For each output, whether it starts with the batch and the sequence. It is then zero where the mask is.
+    pub has_tokens: Vec<bool>,
 }
 
 impl Options {

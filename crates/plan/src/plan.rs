@@ -88,6 +88,11 @@ pub enum Place {
 /// The bytes that every offset into the arena is a multiple of.
 pub const ALIGNMENT: usize = 256;
 
+impl NearMiss {
+    /// The outcome where packing was asked for, and a notable part of the work still runs on padded sequences.
+    pub const NOT_PACKED: &str = "tokens are not packed";
+}
+
 impl Port {
     /// The size of the tensor.
     pub fn bytes(&self) -> usize {

@@ -329,7 +329,8 @@ fn reduced_nodes(graph: &Graph, reduction: Value) -> Vec<Value> {
     std::iter::successors(Some(graph[reduction].inputs.clone()), before).take(3).flatten().collect()
 }
 
-fn scores(graph: &Graph) -> HashSet<Value> {
+/// The nodes between an attention's two matmuls, the first included.
+pub fn scores(graph: &Graph) -> HashSet<Value> {
     let mut scores = HashSet::new();
     for node in graph.nodes.iter().filter(|node| matches!(node.op, Op::Attention { .. })) {
         let (qk, last) = (node.inputs[2], node.inputs[0]);

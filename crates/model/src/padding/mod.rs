@@ -9,9 +9,13 @@
 //! - scores are small beside a mask's constant, which must be at least 1,000.
 
 mod bounds;
+mod leak;
+mod masked;
 mod table;
 mod term;
 mod trace;
+
+pub use masked::ignored_padding;
 
 use anyhow::Result;
 use itertools::{Itertools, izip};
@@ -42,8 +46,11 @@ pub fn unchanged_outputs(exact: &Graph, padded: &Graph, filler: Filler) -> Resul
     let prove = || {
         let shapes =
             |ports: &[(String, _)]| ports.iter().map(|&(_, value)| exact[value].shape.clone()).collect_vec();
-        let (input_shapes, corners) = (shapes(&exact.inputs), shapes(&exact.outputs));
-        let mut shared = Shared { terms: Default::default(), input_shapes, filler, stored: Vec::new() };
+        let data =
+            shapes(&exact.inputs).iter().map(|shape| shape.iter().map(|&size| 0..size).collect()).collect();
+        let corners = shapes(&exact.outputs);
+        let mut shared =
+            Shared { terms: Default::default(), data, filler, marks_padding: false, stored: Vec::new() };
         let [before, after] = [exact, padded].map(|graph| {
             let mut tracer = Tracer::new(graph, &mut shared);
             let terms =
@@ -54,7 +61,12 @@ pub fn unchanged_outputs(exact: &Graph, padded: &Graph, filler: Filler) -> Resul
         });
         izip!(before, after).map(|(before, after)| before.is_some() && before == after).collect()
     };
-    let stack_bytes = (1 << 20) + STACK_BYTES_PER_NODE * longest_path(exact).max(longest_path(padded));
+    on_a_deep_stack(longest_path(exact).max(longest_path(padded)), prove)
+}
+
+/// Runs a trace that recurses through this many `nodes`.
+fn on_a_deep_stack<T: Send>(nodes: usize, prove: impl FnOnce() -> T + Send) -> Result<T> {
+    let stack_bytes = (1 << 20) + STACK_BYTES_PER_NODE * nodes;
     std::thread::scope(|scope| {
         let prover = std::thread::Builder::new().stack_size(stack_bytes).spawn_scoped(scope, prove)?;
         Ok(prover.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
@@ -68,6 +80,7 @@ fn unrolled(graph: &Graph) -> Result<Cow<'_, Graph>> {
     }
     let (mut builder, mut copies) = (Builder::default(), Vec::<Value>::new());
     for node in &graph.nodes {
+        builder.set_origins(node.origins.iter().cloned());
         let node = Node { inputs: node.inputs.iter().map(|input| copies[input.0]).collect(), ..node.clone() };
         copies.push(match node.op {
             Op::Input(position) => builder.input(&graph.inputs[position].0, node.dtype, &node.shape),

@@ -4,10 +4,11 @@
 //! So a size leaves a trace only where it changes a result.
 
 use super::bounds::{Bounds, MIN_MASK_PENALTY};
+use super::leak::Leak;
 use super::table::{MAX_INDEX, Table, index_of, renumbered, renumbered_index, vars_of, volume};
 use itertools::Itertools;
 use std::collections::HashMap;
-use truexec_ir::{Atom, Index, ReduceOp, ScalarOp, Var};
+use truexec_ir::{Atom, Index, ReduceOp, ScalarOp, Value, Var};
 use truexec_tensor::{DType, Scalar};
 
 /// Constants of up to this many points are worked out. It must cover all that the graph's builder folds.
@@ -38,6 +39,8 @@ impl Piece {
 pub enum Kind {
     /// The graph's input of this position.
     Input(usize),
+    /// The same at a masked token, where the proof is to show that nothing depends on it.
+    Masked(usize),
     /// A large constant, by the number that it has in both graphs.
     Stored(usize),
     Table(Vec<Scalar>),
@@ -110,6 +113,7 @@ struct Entry {
     bounds: [Bounds; 2],
     /// Whether the graph without padding computes it, which is taken to run without NaN.
     is_unpadded: bool,
+    leak: Leak,
 }
 
 /// The terms of two graphs: first all of the one without padding, then those of the padded one.
@@ -225,7 +229,12 @@ impl Terms {
     pub fn reduce(&mut self, op: ReduceOp, dtype: DType, mut pieces: Vec<Piece>) -> Term {
         let identity = self.number(dtype, op.identity(dtype));
         pieces.retain(|piece| piece.body != identity);
-        let Some(first) = pieces.first().cloned() else { return identity };
+        // The data comes first, unless there is masked padding on its left.
+        let level = |piece: &Piece| self.bounds(&piece.body, Masks::Any).level;
+        let is_outweighed =
+            |piece: &Piece| pieces.iter().any(|other| level(piece) <= level(other) - MIN_MASK_PENALTY);
+        let is_data = |piece: &&Piece| op != ReduceOp::Max || !is_outweighed(piece);
+        let Some(first) = pieces.iter().find(is_data).or(pieces.first()).cloned() else { return identity };
         pieces.retain(|piece| *piece == first || !self.never_wins(op, &piece.body, &first.body));
         if pieces.len() == 1 && first.var.extent == 1 {
             return first.body;
@@ -301,6 +310,17 @@ impl Terms {
 
     fn bounds(&self, term: &Term, masks: Masks) -> Bounds {
         self.entries[term.id].bounds[masks as usize]
+    }
+
+    pub fn leak(&self, term: &Term) -> Leak {
+        self.entries[term.id].leak
+    }
+
+    /// Names `node` as the place where `term` takes in masked tokens, if it does and has no such place yet.
+    pub fn blame(&mut self, term: &Term, node: Value) {
+        if let Leak::Mixed(place @ None) = &mut self.entries[term.id].leak {
+            *place = Some(node);
+        }
     }
 
     /// The lowest and the highest value of an integer.
@@ -402,7 +422,15 @@ impl Terms {
         if let Some(value) = any.value().filter(|_| !is_table && !ones.may_be_nan) {
             return self.number(formula.dtype, value).id;
         }
-        self.entries.push(Entry { formula, bounds: [any, ones], is_unpadded: !self.is_padded });
+        let leak = match formula.kind {
+            Kind::Masked(_) => Leak::of_input(formula.dtype),
+            _ => {
+                let operands = formula.operands.iter().map(|operand| self.leak(operand));
+                let pieces = formula.pieces.iter().map(|piece| self.leak(&piece.body)).collect_vec();
+                Leak::of_formula(formula.dtype, operands, &pieces)
+            }
+        };
+        self.entries.push(Entry { formula, bounds: [any, ones], is_unpadded: !self.is_padded, leak });
         self.entries.len() - 1
     }
 }

@@ -38,9 +38,11 @@ type Traced<T = Term> = Result<T, Stop>;
 /// What the two graphs of a proof share.
 pub struct Shared {
     pub terms: Terms,
-    /// The shape of each input before it is padded.
-    pub input_shapes: Vec<Vec<usize>>,
+    /// For each axis of each input, the positions that are not padding.
+    pub data: Vec<Vec<Range<usize>>>,
     pub filler: Filler,
+    /// Whether the padding's elements are told from the data's, so that a term shows if it holds any.
+    pub marks_padding: bool,
     /// The distinct large constants.
     pub stored: Vec<Constant>,
 }
@@ -83,7 +85,12 @@ impl<'a> Tracer<'a> {
         self.read(value, &Index::axes(shape)).ok()
     }
 
-    fn terms(&mut self) -> &mut Terms {
+    /// The term for the elements of `value` at `at`, unless the padding's edge runs through those.
+    pub fn at(&mut self, value: Value, at: &[Index]) -> Option<Term> {
+        self.read(value, at).ok()
+    }
+
+    pub fn terms(&mut self) -> &mut Terms {
         &mut self.shared.terms
     }
 
@@ -95,6 +102,7 @@ impl<'a> Tracer<'a> {
             None if self.known.len() > MAX_READS_PER_NODE * self.graph.nodes.len() => Err(Stop::GivenUp),
             None => {
                 let traced = self.trace(&self.graph[value], &key.1);
+                traced.iter().for_each(|term| self.shared.terms.blame(term, value));
                 self.known.insert(key, traced.clone());
                 traced
             }
@@ -173,16 +181,21 @@ impl<'a> Tracer<'a> {
 
     fn input(&mut self, position: usize, dtype: DType, at: &[Index]) -> Traced {
         let is_mask = is_mask(&self.graph.inputs[position].0);
-        let mut axes =
-            izip!(at, &self.shared.input_shapes[position]).map(|(index, &size)| (index, size as i64));
-        if axes.clone().any(|(index, size)| index.range().0 >= size) {
-            if is_mask || self.shared.filler == Filler::Zeros {
+        let axes = izip!(at, &self.shared.data[position])
+            .map(|(index, data)| (index, data.start as i64, data.end as i64));
+        let is_padding =
+            axes.clone().any(|(index, start, end)| index.range().0 >= end || index.range().1 < start);
+        let mut edges = axes.flat_map(|(index, start, end)| [(index, start), (index, end)]);
+        let crossed = edges.find(|(index, edge)| index.range().0 < *edge && index.range().1 >= *edge);
+        let kind = match crossed {
+            _ if is_padding && (is_mask || self.shared.filler == Filler::Zeros) => {
                 return Ok(self.terms().number(dtype, 0));
             }
-        } else if let Some((index, size)) = axes.find(|(index, size)| index.range().1 >= *size) {
-            return Err(split(index, size));
-        }
-        Ok(self.terms().element(Kind::Input(position), dtype, at, is_mask))
+            _ if is_padding && self.shared.marks_padding => Kind::Masked(position),
+            Some((index, edge)) if !is_padding => return Err(split(index, edge)),
+            _ => Kind::Input(position),
+        };
+        Ok(self.terms().element(kind, dtype, at, is_mask))
     }
 
     fn dequantize(&mut self, node: &Node, blocks: Blocks, outer: &[Index], last: Index) -> Traced {

@@ -103,6 +103,8 @@ fn recognize(pass: &Pass, pv: Value) -> Result<Match, String> {
         [Some(Precision::Tf32), Some(Precision::Tf32)] if has_tf32 => MAX_HEAD_DIM / 2,
         // A few queries need no tensor cores.
         [Some(Precision::Fp32), Some(Precision::Fp32)] if is_step => MAX_HEAD_DIM / 2,
+        // Two matmuls would be faster, but not on every sequence's padding.
+        [Some(Precision::Fp32), Some(Precision::Fp32)] if pass.options.packing.is_some() => MAX_HEAD_DIM / 2,
         _ => {
             let [first, second] =
                 precisions.map(|precision| precision.map_or("another type", Precision::name));

@@ -1,11 +1,13 @@
 //! Graph-to-graph rewrites. Each keeps the meaning, up to the order of floating-point operations.
 
 mod attention;
+mod dense;
 mod elementwise;
 mod gated;
 mod masks;
 mod norms;
 mod packed;
+mod packing;
 mod projections;
 mod recurrent;
 mod requantize;
@@ -61,6 +63,12 @@ pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Resul
     graph = run(&graph, &mut elementwise::map_before_concat)?;
     graph = run(&graph, &mut elementwise::widen_after_gather)?;
     graph = run(&graph, &mut attention::fuse)?;
+    if let Some(packing) = &options.packing {
+        graph = packing::pack(Pass::new(&graph, options, &mut near_misses), packing)?;
+    } else if options.has_dense_ports {
+        graph = dense::lay_out_ports(Pass::new(&graph, options, &mut near_misses))?;
+    }
+    let mut run = |graph: &Graph, rule: &mut Rule| apply(graph, options, &mut near_misses, rule);
     for respell in [upsampled::convolve_phases, unfold::gemm, unfold::tiny_matmuls] {
         let mut counted = HashMap::new();
         graph = run(&graph, &mut |pass, value| {
@@ -104,34 +112,9 @@ fn apply(
     near_misses: &mut Vec<NearMiss>,
     rule: &mut Rule,
 ) -> Result<Graph> {
-    let mut pass = Pass {
-        old: graph,
-        options,
-        precisions: OnceCell::new(),
-        users: graph.users(),
-        is_output: vec![false; graph.nodes.len()],
-        builder: Builder::default(),
-        copies: vec![None; graph.nodes.len()],
-        near_misses,
-    };
-    graph.outputs.iter().for_each(|(_, value)| pass.is_output[value.0] = true);
-    for (name, value) in &graph.inputs {
-        pass.copies[value.0] = Some(pass.builder.input(name, graph[*value].dtype, &graph[*value].shape));
-    }
-    for value in graph.values() {
-        if pass.copies[value.0].is_none() {
-            pass.stand_for(&[value]);
-            pass.copies[value.0] = rule(&mut pass, value)?;
-            pass.copy(value)?;
-        }
-    }
-    let outputs: Vec<_> = graph
-        .outputs
-        .iter()
-        .map(|(name, value)| anyhow::Ok((name.clone(), pass.copy(*value)?)))
-        .try_collect()?;
-    pass.builder.inherit_live(graph, |value| pass.copies[value.0]);
-    Ok(pass.builder.finish(outputs))
+    let mut pass = Pass::new(graph, options, near_misses);
+    pass.walk(rule)?;
+    pass.finish(|pass, _, output| pass.copy(output))
 }
 
 /// Whether `value` multiplies activations by one constant matrix.
@@ -177,6 +160,48 @@ fn uncast(graph: &Graph, value: Value) -> Value {
 }
 
 impl<'a> Pass<'a> {
+    /// A pass that has copied only the inputs.
+    fn new(old: &'a Graph, options: &'a Options, near_misses: &'a mut Vec<NearMiss>) -> Self {
+        let mut pass = Self {
+            old,
+            options,
+            precisions: OnceCell::new(),
+            users: old.users(),
+            is_output: vec![false; old.nodes.len()],
+            builder: Builder::default(),
+            copies: vec![None; old.nodes.len()],
+            near_misses,
+        };
+        old.outputs.iter().for_each(|(_, value)| pass.is_output[value.0] = true);
+        for (name, value) in &old.inputs {
+            pass.copies[value.0] = Some(pass.builder.input(name, old[*value].dtype, &old[*value].shape));
+        }
+        pass
+    }
+
+    /// Asks `rule` at each node that has no copy yet.
+    fn walk(&mut self, rule: &mut Rule) -> Result<()> {
+        for value in self.old.values() {
+            if self.copies[value.0].is_none() {
+                self.stand_for(&[value]);
+                self.copies[value.0] = rule(self, value)?;
+                self.copy(value)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The new graph, with what `result` makes of each old output and its position.
+    fn finish(mut self, mut result: impl FnMut(&mut Self, usize, Value) -> Result<Value>) -> Result<Graph> {
+        let outputs = self.old.outputs.iter().enumerate();
+        let outputs = outputs.map(|(position, (name, value))| {
+            anyhow::Ok((name.clone(), result(&mut self, position, *value)?))
+        });
+        let outputs: Vec<_> = outputs.try_collect()?;
+        self.builder.inherit_live(self.old, |value| self.copies[value.0]);
+        Ok(self.builder.finish(outputs))
+    }
+
     /// The precisions of the old graph.
     fn precisions(&self) -> &Precisions<'a> {
         self.precisions.get_or_init(|| Precisions::new(self.old, self.options))
