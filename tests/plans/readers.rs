@@ -48,7 +48,10 @@ fn see_the_same_bits() -> Result<()> {
     for (number, case) in narrow.enumerate() {
         let (graph, mut inputs) = case.graph()?;
         let probed = with_probes(&graph, &mut inputs, number % PROBE_SPACING)?;
-        let compiled = Compiled::new(&probed, &device, &case.options())?;
+        // What a case has proved of its padding does not hold for the probes.
+        let mut options = case.options();
+        options.packing = None;
+        let compiled = Compiled::new(&probed, &device, &options)?;
         for (pair, (near, far)) in compiled.run(&inputs)?.iter().tuples().enumerate() {
             let is_same = |at: usize| {
                 let [near, far] = [near, far].map(|tensor| tensor.get(at).to_f64());

@@ -22,6 +22,8 @@ pub enum Tactic {
     Gemv(gemv::Config),
     /// A depthwise convolution that keeps its halo in registers.
     Depthwise(depthwise::Config),
+    /// The plain attention, on CUDA cores, with a thread for each query.
+    AttentionSimt,
     /// FlashAttention on `mma.sync`.
     AttentionMma(attention::mma::Config),
     /// FlashAttention on TMA and `wgmma`.
@@ -72,6 +74,7 @@ impl fmt::Display for Tactic {
             Self::Gemv(config) => config.fmt(formatter),
             Self::AttentionDecode(config) => config.fmt(formatter),
             Self::Depthwise(config) => config.fmt(formatter),
+            Self::AttentionSimt => formatter.write_str("flash simt"),
             Self::AttentionMma(config) => config.fmt(formatter),
             Self::AttentionWgmma(config) => config.fmt(formatter),
             Self::Recurrent(config) => config.fmt(formatter),

@@ -13,8 +13,11 @@ use truexec_tensor::DType;
 
 pub fn tactics(machine: Machine, attention: &Attention) -> Vec<Tactic> {
     let decode = decode::config(machine, attention).map(Tactic::AttentionDecode);
-    if attention.precision == Precision::Fp32 || decode.is_some() && attention.is_step {
+    if decode.is_some() && (attention.is_step || attention.precision == Precision::Fp32) {
         return decode.into_iter().collect();
+    }
+    if attention.precision == Precision::Fp32 {
+        return vec![Tactic::AttentionSimt, Tactic::Plain];
     }
     flash_tactics(machine, attention).into_iter().chain(decode).collect()
 }
@@ -57,18 +60,21 @@ pub fn launch(generator: &Generator, attention: &Attention, tactic: Tactic) -> L
         Tactic::AttentionWgmma(config) => wgmma::launch(source, attention, config),
         Tactic::AttentionMma(config) => mma::launch(source, attention, config),
         Tactic::AttentionDecode(config) => decode::launch(source, attention, config),
-        _ => plain(source, attention),
+        Tactic::AttentionSimt => simt(source, attention, attention.v_dim.div_ceil(epilogue::VEC).min(8)),
+        _ => simt(source, attention, 1),
     }
 }
 
-fn plain(mut source: Source, attention: &Attention) -> Launch {
+/// Each thread computes this many `vectors` of a query's results.
+fn simt(mut source: Source, attention: &Attention, vectors: usize) -> Launch {
     const THREADS: usize = 128;
     epilogue::define_score(&mut source, "score", &attention.score, attention.score_domain(), 1);
     describe_operands(&mut source, attention);
-    source.constants([("THREADS", THREADS)]);
+    source.constants([("THREADS", THREADS), ("VECTORS", vectors)]);
     source.append(include_str!("../cuda/attention_plain.cu"));
-    let vectors = scored_batches(attention) * attention.q_len * attention.v_dim.div_ceil(epilogue::VEC);
-    source.finish(Grid::new(vectors.div_ceil(THREADS), THREADS))
+    let threads =
+        scored_batches(attention) * attention.q_len * attention.v_dim.div_ceil(vectors * epilogue::VEC);
+    source.finish(Grid::new(threads.div_ceil(THREADS), THREADS))
 }
 
 /// The batches that a grid covers: each head of each sample, for each part of the keys.
