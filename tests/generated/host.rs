@@ -47,7 +47,7 @@ pub fn trials() -> Vec<Trial> {
 
 /// These kernels use no tensor cores, so a host can check each of them: plain, and with the best tactic or with all.
 fn is_of_rows(case: &Case) -> bool {
-    ["scan/", "sort/", "scatter/"].iter().any(|family| case.name.starts_with(family))
+    ["scan/", "sort/", "scatter/", "selection/"].iter().any(|family| case.name.starts_with(family))
 }
 
 /// Every other case gets plain kernels, and the rest one of the other tactics that a host can run.

@@ -32,6 +32,9 @@ inline unsigned __float_as_uint(float x) { return with_bits_of<unsigned>(x); }
 inline double __longlong_as_double(long long bits) { return with_bits_of<double>(bits); }
 template <class T> T __ldg(const T* from) { return *from; }
 inline int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline float __fmul_rn(float x, float y) { return x * y; }
+inline float __fdiv_rn(float x, float y) { return x / y; }
 inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 
 // Fibers are never interrupted.

@@ -130,6 +130,8 @@ impl<'a> Generator<'a> {
             Work::Scan(scan) => rows::scan::tactics(self.machine, scan),
             Work::Sort(sort) => rows::sort::tactics(generator, sort),
             Work::Scatter(scatter) => rows::scatter::tactics(generator, scatter),
+            Work::NonZero(work) => rows::selection::non_zero_tactics(self.machine, work),
+            Work::Nms(work) => rows::selection::nms_tactics(self.machine, work),
         };
         if tactics.is_empty() { vec![Tactic::Plain] } else { tactics }
     }
@@ -148,6 +150,8 @@ impl<'a> Generator<'a> {
             Work::Scan(scan) => rows::scan::launch(generator, scan, tactic),
             Work::Sort(sort) => rows::sort::launch(generator, sort, tactic),
             Work::Scatter(scatter) => rows::scatter::launch(generator, scatter, tactic),
+            Work::NonZero(work) => rows::selection::non_zero_launch(generator, work, tactic),
+            Work::Nms(work) => rows::selection::nms_launch(generator, work, tactic),
         }
     }
 }

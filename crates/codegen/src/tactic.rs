@@ -38,6 +38,10 @@ pub enum Tactic {
     Sort(rows::sort::Config),
     /// A scatter that copies tiles, and then mends their updated rows.
     Scatter(rows::scatter::Config),
+    /// A stream compaction whose CTAs count again what lies before them.
+    NonZero(rows::selection::NonZeroConfig),
+    /// Non-maximum suppression in sorted tiles.
+    Nms(rows::selection::NmsConfig),
 }
 
 impl Tactic {
@@ -81,6 +85,8 @@ impl fmt::Display for Tactic {
             Self::Scan(config) => config.fmt(formatter),
             Self::Sort(config) => config.fmt(formatter),
             Self::Scatter(config) => config.fmt(formatter),
+            Self::NonZero(config) => config.fmt(formatter),
+            Self::Nms(config) => config.fmt(formatter),
         }
     }
 }

@@ -3,7 +3,7 @@
 use crate::interpreter::{Routine, Sweep};
 use crate::memory::Memory;
 use crate::panels::{Packing, Panels};
-use crate::{attention, attention_step, depthwise, gemm, gemv, recurrent, rows, stem};
+use crate::{attention, attention_step, depthwise, gemm, gemv, recurrent, rows, selection, stem};
 use anyhow::{Context, Result};
 use std::sync::Arc;
 use truexec_plan::{BufferId, Domain, Kernel, Live, Plan, Work};
@@ -91,6 +91,8 @@ fn function(plan: &Plan, kernel: &Kernel, panels: Option<Arc<Panels>>) -> Box<Fu
             let types = rows::Types::of(plan, &work.rows);
             Box::new(move |_, memory| rows::sort(&work, types, memory))
         }
+        Work::NonZero(work) => Box::new(move |memory| selection::non_zero(&work, memory)),
+        Work::Nms(work) => Box::new(move |memory| selection::nms(&work, memory)),
         Work::Scatter(work) => {
             let types = rows::Types::of(plan, &work.rows);
             let given = rows::UpdateTypes {

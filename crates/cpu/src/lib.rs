@@ -30,6 +30,7 @@ mod panels;
 mod pool;
 mod recurrent;
 mod rows;
+mod selection;
 mod stem;
 mod weights;
 mod winograd;

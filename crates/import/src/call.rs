@@ -4,6 +4,7 @@
 use crate::expr::Expr;
 use crate::known::Deferred;
 use crate::limits::{MAX_FOLDED_ELEMENTS, MAX_SIZE};
+use crate::live::Size;
 use crate::session::{Item, Scope, Session};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
@@ -50,11 +51,10 @@ impl<'a> Call<'a> {
     }
 
     pub fn tensor_of(self, item: &Item) -> Result<Expr<'a>> {
-        match item {
-            Item::Tensor(value) | Item::Narrow(value, _) => Ok(Expr::new(self.session, *value)),
-            Item::Later { .. } => Err(Deferred.into()),
-            other => bail!("a tensor of numbers is needed, but it is {}", other.kind()),
-        }
+        ensure!(!matches!(item, Item::Later { .. }), Deferred);
+        self.session
+            .expr(item)
+            .with_context(|| format!("a tensor of numbers is needed, but it is {}", item.kind()))
     }
 
     pub fn input(self, position: usize) -> Result<Expr<'a>> {
@@ -217,6 +217,12 @@ impl<'a> Call<'a> {
     pub fn ints_or_input(self, name: &'static str, position: usize) -> Result<Option<Vec<i64>>> {
         Ok(self.optional(position)?.map(Expr::ints).transpose()?.or(self.ints(name)))
     }
+
+    /// Like [`Call::ints_or_input`], for a list whose elements may be live.
+    pub fn sizes_or_input(self, name: &'static str, position: usize) -> Result<Option<Vec<Size<'a>>>> {
+        let stated = self.ints(name).map(|ints| ints.into_iter().map(Size::Fixed).collect());
+        Ok(self.optional(position)?.map(Expr::to_sizes).transpose()?.or(stated))
+    }
 }
 
 /// Constants.
@@ -229,7 +235,12 @@ impl<'a> Call<'a> {
         self.constant(Tensor::scalar(dtype, value))
     }
 
-    pub fn full(self, dtype: DType, shape: &[usize], value: impl Into<Scalar>) -> Result<Expr<'a>> {
+    pub fn full(
+        self,
+        dtype: DType,
+        shape: &[impl Into<Size<'a>> + Copy],
+        value: impl Into<Scalar>,
+    ) -> Result<Expr<'a>> {
         self.scalar(dtype, value).broadcast(shape)
     }
 
@@ -245,21 +256,20 @@ impl<'a> Call<'a> {
     }
 
     /// An `I64` tensor of `shape` whose elements are their own coordinates on `axis`.
-    pub fn positions(self, shape: &[usize], axis: usize) -> Result<Expr<'a>> {
+    pub fn positions(self, shape: &[impl Into<Size<'a>> + Copy], axis: usize) -> Result<Expr<'a>> {
         self.iota(shape[axis])?.view(shape, |at| vec![at[axis].clone()])
     }
 
     /// `0..count` as `I64`.
-    pub fn iota(self, count: usize) -> Result<Expr<'a>> {
-        let value = self.session.builder.borrow_mut().iota(count)?;
-        Ok(Expr::new(self.session, value))
+    pub fn iota(self, count: impl Into<Size<'a>>) -> Result<Expr<'a>> {
+        Expr::iota(self.session, count)
     }
 }
 
 impl Item {
     pub fn kind(&self) -> String {
         match self {
-            Self::Tensor(_) | Self::Narrow(..) | Self::Later { .. } => "a tensor".into(),
+            Self::Tensor(_) | Self::Live(..) | Self::Narrow(..) | Self::Later { .. } => "a tensor".into(),
             Self::Sequence(_) => "a sequence".into(),
             Self::Absent => "absent".into(),
             Self::Foreign(code) => format!("of type {}", type_code_name(*code)),

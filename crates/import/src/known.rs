@@ -2,13 +2,14 @@
 //!
 //! Nothing is computed twice that is small or costly, and every input that was read is recorded.
 
+use crate::Liveness;
 use crate::limits::{MAX_BOUND_ELEMENTS, MAX_FOLDED_ELEMENTS, MAX_TAIL_ELEMENTS};
 use crate::session::Session;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use std::collections::{BTreeSet, HashMap};
 use std::fmt;
-use truexec_ir::{Builder, Constant, Graph, Op, Value, evaluate_node};
+use truexec_ir::{Builder, Constant, Graph, Node, Op, Value, evaluate_node};
 use truexec_tensor::{Dims, Tensor};
 
 /// Up to this many element operations, the naive evaluator is done before a compiler has started.
@@ -62,6 +63,13 @@ impl Session<'_> {
             return Err(Deferred.into());
         }
         let missing = ancestors(graph, values, |value| knowledge.computed.contains_key(&value));
+        // An input that is bound for the sake of a count would have the model imported for each of its values.
+        let is_made_by_a_run = |&value: &Value| match graph[value].op {
+            Op::NonZero | Op::Nms(_) => !graph[value].is_constant && !knowledge.is_running,
+            _ => input_name(graph, value)
+                .is_some_and(|name| [Liveness::EXTENTS, Liveness::SEED].contains(&name)),
+        };
+        ensure!(!missing.iter().any(is_made_by_a_run), Deferred);
         knowledge.bind_inputs(graph, &missing, values)?;
         let limit = if knowledge.is_running { MAX_TAIL_ELEMENTS } else { MAX_FOLDED_ELEMENTS };
         let mut work = 0u64;
@@ -97,8 +105,12 @@ impl Session<'_> {
                 knowledge.computed.insert(value, tensor);
             }
         } else {
-            let is_costly =
-                |value: &Value| matches!(graph[*value].op, Op::MatMul | Op::Conv { .. } | Op::Sort { .. });
+            let is_costly = |value: &Value| {
+                matches!(
+                    graph[*value].op,
+                    Op::MatMul | Op::Conv { .. } | Op::Sort { .. } | Op::NonZero | Op::Nms(_)
+                )
+            };
             let kept =
                 missing.into_iter().filter(|value| values.contains(value) || is_costly(value)).collect_vec();
             let is_given = |value: Value| {
@@ -110,6 +122,35 @@ impl Session<'_> {
         }
         Ok(values.iter().map(|value| knowledge.computed[value].clone()).collect())
     }
+
+    /// Whether `value` depends on more than sizes and the small inputs that could be bound.
+    pub fn is_decided_by_data(&self, value: Value) -> bool {
+        let builder = self.builder.borrow();
+        let (graph, sources) = (builder.graph(), ancestors(builder.graph(), &[value], |_| false));
+        let is_data = |source: Value| match input_name(graph, source) {
+            None | Some(Liveness::EXTENTS) => false,
+            Some(name) => {
+                name == Liveness::SEED || !is_small(&graph[source]) || graph[source].dtype.is_float()
+            }
+        };
+        sources.into_iter().any(is_data)
+    }
+}
+
+/// Whether `value` depends on any input but the live extents.
+pub fn reads_data(graph: &Graph, value: Value) -> bool {
+    let mut inputs =
+        ancestors(graph, &[value], |_| false).into_iter().filter_map(|source| input_name(graph, source));
+    inputs.any(|name| name != Liveness::EXTENTS)
+}
+
+fn input_name(graph: &Graph, value: Value) -> Option<&str> {
+    if let Op::Input(position) = graph[value].op { Some(&graph.inputs[position].0) } else { None }
+}
+
+/// Whether an input is as small as a shape.
+fn is_small(input: &Node) -> bool {
+    input.shape.len() <= 1 && input.elements() <= MAX_BOUND_ELEMENTS
 }
 
 impl Knowledge {
@@ -122,10 +163,7 @@ impl Knowledge {
         let inputs = missing.iter().filter_map(as_input).collect_vec();
         // A float that only takes part in a decision is data, and would be another with each run.
         let is_setting = |value: Value| {
-            let node = &graph[value];
-            node.shape.len() <= 1
-                && node.elements() <= MAX_BOUND_ELEMENTS
-                && (!node.dtype.is_float() || wanted.contains(&value))
+            is_small(&graph[value]) && (!graph[value].dtype.is_float() || wanted.contains(&value))
         };
         if !self.is_running && !inputs.iter().all(|(_, value)| is_setting(*value)) {
             return Err(Deferred.into());

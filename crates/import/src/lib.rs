@@ -1,8 +1,8 @@
 //! Internal to truexec: turns ONNX into the tensor graph.
 //!
 //! A model is imported for concrete input shapes, so its shape arithmetic folds away, its functions
-//! are inlined, and the branches and loops that shapes decide are resolved. What needs a value that
-//! only a run can give is left to a [`Tail`].
+//! are inlined, and the branches and loops that shapes decide are resolved. A size that only a run can give is a
+//! live axis with a static bound; see [`Liveness`]. What no bound will do for is left to a [`Tail`].
 //!
 //! ```
 //! use truexec_import::{Bindings, import};
@@ -18,9 +18,10 @@
 //! let bindings = Bindings::default().with_shape("x", [3]);
 //! let imported = import(&Model::new(graph, 17), &bindings, &evaluate)?;
 //!
-//! let head = evaluate(&imported.graph, &[Tensor::new([3], vec![4f32, -1.0, 2.0])?])?;
-//! let outputs = imported.tail.expect("NonZero needs values").run(&head, &evaluate)?;
-//! assert_eq!(outputs[0].values::<i64>()?[..], [0, 2]);
+//! let outputs = evaluate(&imported.graph, &[Tensor::new([3], vec![4f32, -1.0, 2.0])?])?;
+//! let resolved = imported.live.resolve(&bindings.shapes)?;
+//! assert_eq!(imported.live.output_shapes(&resolved, &outputs[1])?, [[1, 2]]);
+//! assert_eq!(outputs[0].values::<i64>()?[..2], [0, 2]);
 //! # anyhow::Ok(())
 //! ```
 
@@ -30,6 +31,7 @@ mod expr;
 mod inline;
 mod known;
 pub mod limits;
+mod live;
 mod ops;
 mod pattern;
 mod session;
@@ -39,6 +41,7 @@ mod tail;
 mod walk;
 
 pub use inline::inline_functions;
+pub use live::{BrokenAssumption, InputAxis, Liveness, NoRule, Resolved, Symbol};
 pub use ops::operator_manual;
 pub use pattern::{is_mask, matches_pattern};
 pub use support::{Blocker, labels, nested_nodes, qualified_name, unsupported};
@@ -63,12 +66,31 @@ pub struct Bindings {
     pub values: BTreeMap<String, Tensor>,
     /// The type that the model means, for each initializer that is stored in a narrower one.
     pub weight_types: BTreeMap<String, DType>,
+    /// The sizes of inputs that each run may choose. The shapes of these inputs are their bounds.
+    pub live: Vec<Symbol>,
+    /// The room for each node whose size the data decides and nothing bounds; see [`BrokenAssumption::needed`].
+    pub capacities: BTreeMap<String, usize>,
+    /// Whether all that has a size that the data decides is left to the tail, which assumes nothing.
+    pub waits_for_data: bool,
 }
 
 impl Bindings {
     /// Sets the shape of an input.
     pub fn with_shape(mut self, name: impl Into<String>, shape: impl Into<Vec<usize>>) -> Self {
         self.shapes.insert(name.into(), shape.into());
+        self
+    }
+
+    /// Makes an axis of an input live, from `min` up to its bound. Axes of one `symbol` have one size.
+    pub fn with_live_axis(mut self, input: impl Into<String>, axis: usize, symbol: &str, min: usize) -> Self {
+        let at = InputAxis { input: input.into(), axis };
+        match self.live.iter_mut().find(|known| known.name == symbol) {
+            Some(known) => {
+                known.min = known.min.max(min);
+                known.axes.push(at);
+            }
+            None => self.live.push(Symbol { name: symbol.into(), min, max: usize::MAX, axes: vec![at] }),
+        }
         self
     }
 
@@ -83,7 +105,10 @@ impl Bindings {
 #[derive(Clone, Debug)]
 pub struct Imported {
     /// It has all of the model's inputs, in order. Its outputs are the model's, or else those that `tail` takes.
+    /// Those of `live` follow.
     pub graph: Graph,
+    /// The sizes that only a run knows.
+    pub live: Liveness,
     /// The nodes that need run-time values, and all that follow from them.
     pub tail: Option<Tail>,
     /// The inputs whose values decided a shape or a branch. The result holds only for those values.
@@ -94,8 +119,17 @@ pub struct Imported {
     pub exact_weights: BTreeSet<String>,
     /// The main graph's tensors that an output depends on, but for those that the tail computes.
     pub tensors: BTreeMap<String, Facts>,
+    /// Those that `tensors` lacks because they have live axes. Their shapes are their bounds.
+    pub live_tensors: BTreeMap<String, Facts>,
     /// What was unusual and coped with, a sentence each.
     pub notes: Vec<String>,
+}
+
+impl Imported {
+    /// Whether the data decides any shape.
+    pub fn depends_on_data(&self) -> bool {
+        self.tail.is_some() || self.live.has_counts
+    }
 }
 
 /// What the import found out about one of the model's tensors.

@@ -12,6 +12,8 @@ pub const MAX_NODES: usize = 1_000_000;
 pub const MAX_FOLDED_ELEMENTS: usize = 1 << 26;
 /// The most elements of a tensor that a tail computes.
 pub const MAX_TAIL_ELEMENTS: usize = 1 << 30;
+/// The most elements that a tensor may have room for, if data decides how many it has.
+pub const MAX_COUNTED_ELEMENTS: usize = 1 << 29;
 /// The greatest size, stride or padding that a node may ask for.
 pub const MAX_SIZE: usize = i32::MAX as usize;
 /// The most elements of an input whose values may be bound like a shape.

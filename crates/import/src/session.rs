@@ -1,8 +1,10 @@
 //! The walk over a model's nodes. Each is imported, inlined, or put off until the model runs.
 
 use crate::call::{Call, Usage};
+use crate::expr::Expr;
 use crate::known::{Deferred, Knowledge};
-use crate::limits::{MAX_AXES, MAX_NESTING, MAX_NODES};
+use crate::limits::{MAX_AXES, MAX_COUNTED_ELEMENTS, MAX_NESTING, MAX_NODES};
+use crate::live::Ledger;
 use crate::support::{Functions, labels};
 use crate::{Evaluator, ops};
 use anyhow::{Context, Result, anyhow, ensure};
@@ -10,16 +12,18 @@ use itertools::Itertools;
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use truexec_ir::{Builder, Value};
+use truexec_ir::{Builder, LiveAxis, Value};
 use truexec_onnx::{Attribute, ForeignTensor, Function, Graph, NarrowType, Node};
 
 /// What a name in the model stands for. Sequences and optionals exist only here.
 #[derive(Clone, Debug)]
 pub enum Item {
     Tensor(Value),
+    /// A tensor with live axes.
+    Live(Value, Vec<LiveAxis>),
     /// A constant of a narrow type, which the tensor holds in a wider one.
     Narrow(Value, NarrowType),
-    Sequence(Vec<Value>),
+    Sequence(Vec<Item>),
     /// An omitted input, or an optional that holds nothing.
     Absent,
     /// A tensor whose elements have this `TensorProto.DataType`, which nothing can compute with.
@@ -32,9 +36,18 @@ pub enum Item {
 }
 
 impl Item {
-    /// Its value, if it is a tensor that is there before the model runs.
+    /// Its value, if it is a tensor of a fixed shape.
     pub fn tensor(&self) -> Option<Value> {
         if let Self::Tensor(value) | Self::Narrow(value, _) = self { Some(*value) } else { None }
+    }
+
+    /// Every value that it is made of, live extents too.
+    pub fn values(&self) -> Vec<Value> {
+        match self {
+            Self::Live(value, axes) => axes.iter().map(|live| live.extent).chain([*value]).collect(),
+            Self::Sequence(items) => items.iter().flat_map(Self::values).collect(),
+            _ => self.tensor().into_iter().collect(),
+        }
     }
 }
 
@@ -87,6 +100,9 @@ impl Scope<'_> {
 pub struct Session<'a> {
     pub builder: RefCell<Builder>,
     pub knowledge: RefCell<Knowledge>,
+    pub live: RefCell<Ledger>,
+    /// The node that is being imported.
+    pub label: RefCell<Arc<str>>,
     pub evaluator: Evaluator<'a>,
     pub steps: RefCell<Vec<Step>>,
     pub notes: RefCell<Vec<String>>,
@@ -100,12 +116,22 @@ impl<'a> Session<'a> {
         Self {
             builder: RefCell::default(),
             knowledge: RefCell::default(),
+            live: RefCell::default(),
+            label: RefCell::default(),
             evaluator,
             steps: RefCell::default(),
             notes: RefCell::default(),
             functions,
             failure: RefCell::default(),
             node_count: Cell::new(0),
+        }
+    }
+
+    /// `item`, if it is a tensor that is there before the model runs.
+    pub fn expr(&self, item: &Item) -> Option<Expr<'_>> {
+        match item {
+            Item::Live(value, axes) => Some(Expr::new(self, *value).with_live(axes.iter().copied())),
+            _ => item.tensor().map(|value| Expr::new(self, value)),
         }
     }
 
@@ -117,9 +143,14 @@ impl<'a> Session<'a> {
     /// The outputs of `node`, which are [`Item::Later`] if it needs a value that only a run gives.
     pub fn run_node(&self, node: &Node, label: &Arc<str>, scope: &Scope) -> Result<Vec<Item>> {
         self.count_node()?;
-        let step = self.steps.borrow().len();
+        let (step, assumed) = (self.steps.borrow().len(), self.live.borrow().assumptions.len());
+        // Sizes that do not fit at their bounds may fit in a run, and else the run has the better message.
+        let is_live = |item: Item| matches!(item, Item::Live(..)) || self.is_shape_arithmetic(&item);
         match self.call(node, label, scope) {
-            Err(error) if error.is::<Deferred>() => {
+            Err(error)
+                if error.is::<Deferred>() || node.reads().any(|name| scope.get(name).is_ok_and(is_live)) =>
+            {
+                self.live.borrow_mut().assumptions.truncate(assumed);
                 let read = |name: &str| anyhow::Ok((name.to_owned(), scope.get(name)?));
                 let reads = node.reads().map(read).try_collect()?;
                 let mut steps = self.steps.borrow_mut();
@@ -194,8 +225,14 @@ impl<'a> Session<'a> {
             let outputs = self.run_node(node, &format!("{owner}/{own_label}").into(), scope);
             scope.bind(&node.outputs, outputs.with_context(|| format!("in its node `{own_label}`"))?);
         }
-        self.builder.borrow_mut().set_origins([owner.clone()]);
+        self.stand_for(owner);
         Ok(())
+    }
+
+    /// Names the model's node that what is made from now on belongs to.
+    fn stand_for(&self, label: &Arc<str>) {
+        self.builder.borrow_mut().set_origins([label.clone()]);
+        self.label.replace(label.clone());
     }
 
     fn call(&self, node: &Node, label: &Arc<str>, scope: &Scope) -> Result<Vec<Item>> {
@@ -204,22 +241,37 @@ impl<'a> Session<'a> {
             return self.inline(function, node, inputs, label, scope);
         }
         let operator = ops::find(node).context("the operator is not supported")?;
-        self.builder.borrow_mut().set_origins([label.clone()]);
+        self.stand_for(label);
         inputs.iter().try_for_each(|input| self.check_rank(input, "its input"))?;
         let usage = Usage::default();
         let call = Call { session: self, node, label, scope, inputs: &inputs, usage: &usage, widens: false };
         let outputs = operator.import(call);
-        let outputs = self.failure.take().map_or(outputs, Err)?;
+        let mut outputs = self.failure.take().map_or(outputs, Err)?;
         call.check_all_was_read()?;
         if let Some(extra) = node.outputs.iter().skip(outputs.len()).find(|name| !name.is_empty()) {
             return Err(anyhow!("its output `{extra}` is not supported"));
         }
         outputs.iter().try_for_each(|output| self.check_rank(output, "its result"))?;
+        self.fold_shape_arithmetic(&inputs, &mut outputs)?;
+        outputs.iter().try_for_each(|output| self.note_result(output))?;
         Ok(outputs)
     }
 
+    /// A tensor of a fixed shape is all in use. One that counts make live must be worth its memory at their bounds.
+    pub fn note_result(&self, item: &Item) -> Result<()> {
+        let mut ledger = self.live.borrow_mut();
+        match item {
+            Item::Tensor(value) => ledger.note_use(*value, &[]),
+            Item::Live(value, _) if ledger.symbols.is_empty() => {
+                ensure!(self.builder.borrow().graph()[*value].elements() <= MAX_COUNTED_ELEMENTS, Deferred)
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
     fn check_rank(&self, item: &Item, role: &str) -> Result<()> {
-        let rank = item.tensor().map_or(0, |value| self.builder.borrow().shape(value).len());
+        let rank = self.expr(item).map_or(0, Expr::rank);
         ensure!(rank <= MAX_AXES, "{role} has {rank} axes, and the limit is {MAX_AXES}");
         Ok(())
     }

@@ -1,11 +1,13 @@
 //! Imports a whole model. A node that fails stops only what follows from it, so all faults are found at once.
 
-use crate::session::Item;
+use crate::expr::Expr;
+use crate::live::Concluded;
+use crate::session::{Item, Session, Step};
 use crate::support::{labels, qualified_name};
-use crate::{Bindings, Blocker, Evaluator, Imported, Tail, Walk};
+use crate::{Bindings, Blocker, Evaluator, Imported, Liveness, NoRule, Tail, Walk};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use truexec_error::{ErrorKind, Mention, Opt, Tool};
 use truexec_ir::Value;
 use truexec_onnx::{Graph, Model, ValueInfo};
@@ -46,41 +48,66 @@ pub fn survey(model: &Model, bindings: &Bindings, evaluator: Evaluator) -> Resul
 }
 
 fn finish(walk: &Walk, graph: &Graph) -> Result<Imported> {
-    let Walk { session, scope, .. } = walk;
-    let tensors = scope.items.keys().filter_map(|name| Some((name.clone(), walk.facts(name)?))).collect();
-    let (builder, knowledge) = (session.builder.take(), session.knowledge.take());
     ensure!(!graph.outputs.is_empty(), "the model has no outputs");
-    let named = |output: &ValueInfo| anyhow::Ok((output.name.clone(), scope.get(&output.name)?));
-    let outputs: Vec<_> = graph.outputs.iter().map(named).try_collect()?;
-    let (head_outputs, tail): (Vec<_>, _) =
-        if outputs.iter().any(|(_, item)| matches!(item, Item::Later { .. })) {
-            let (tail, taken) = Tail::new(builder.graph(), session, outputs)?;
-            let named = scope.items.iter().filter_map(|(name, item)| Some((item.tensor()?, name)));
-            let names = named.into_grouping_map().min();
-            let name = |value: Value| names.get(&value).map_or(value.to_string(), |&name| name.clone());
-            (taken.into_iter().map(|value| (name(value), value)).collect(), Some(tail))
-        } else {
-            let value = |(name, item): (String, Item)| item.into_output(&name).map(|value| (name, value));
-            (outputs.into_iter().map(value).try_collect()?, None)
-        };
+    let named = |output: &ValueInfo| anyhow::Ok((output.name.clone(), walk.scope.get(&output.name)?));
+    conclude(&walk.session, &walk.scope.items, graph.outputs.iter().map(named).try_collect()?)
+}
+
+/// What `session` has made of `outputs`. `items` are the tensors that have names.
+pub(crate) fn conclude(
+    session: &Session,
+    items: &HashMap<String, Item>,
+    outputs: Vec<(String, Item)>,
+) -> Result<Imported> {
+    let facts = |value_of: fn(&Item) -> Option<Value>| {
+        items.iter().filter_map(|(name, item)| Some((name.clone(), session.facts(value_of(item)?)))).collect()
+    };
+    let (tensors, live_tensors) = (
+        facts(Item::tensor),
+        facts(|item| if let Item::Live(value, _) = item { Some(*value) } else { None }),
+    );
+    if let Some(Step { label, node, .. }) = session.steps.borrow().first() {
+        ensure!(
+            session.live.borrow().symbols.is_empty(),
+            NoRule { node: label.to_string(), operator: qualified_name(node) }
+        );
+    }
+    let has_tail = outputs.iter().any(|(_, item)| matches!(item, Item::Later { .. }));
+    let results = outputs.iter().filter(|_| !has_tail).map(|(name, item)| session.output(name, item));
+    let Concluded { liveness, outputs: values, counts } =
+        Liveness::conclude(session, &results.collect::<Result<Vec<_>>>()?)?;
+    let (builder, mut knowledge) = (session.builder.take(), session.knowledge.take());
+    let (mut head_outputs, tail): (Vec<_>, _) = if has_tail {
+        let (tail, taken) = Tail::new(builder.graph(), session, outputs)?;
+        let names =
+            items.iter().filter_map(|(name, item)| Some((item.tensor()?, name))).into_grouping_map().min();
+        let name = |value: Value| names.get(&value).map_or(value.to_string(), |&name| name.clone());
+        (taken.into_iter().map(|value| (name(value), value)).collect(), Some(tail))
+    } else {
+        knowledge.unbound_inputs.clear();
+        (outputs.into_iter().map(|(name, _)| name).zip(values).collect(), None)
+    };
+    head_outputs.extend(counts.map(|counts| (Liveness::COUNTS.into(), counts)));
     let mut exact_weights = knowledge.read_weights;
     exact_weights.extend(tail.iter().flat_map(Tail::weight_names));
     Ok(Imported {
         graph: builder.finish(head_outputs),
+        live: liveness,
         tail,
         bound_inputs: knowledge.bound_inputs,
         unbound_inputs: knowledge.unbound_inputs,
         exact_weights,
         tensors,
+        live_tensors,
         notes: session.notes.take().into_iter().unique().collect(),
     })
 }
 
-impl Item {
-    pub(crate) fn into_output(self, name: &str) -> Result<Value> {
-        let kind = self.kind();
-        self.tensor().with_context(|| {
-            format!("the output `{name}` is {kind}, and only tensors of numbers are supported")
+impl Session<'_> {
+    /// `item`, which is the model's output `name`.
+    pub(crate) fn output(&self, name: &str, item: &Item) -> Result<Expr<'_>> {
+        self.expr(item).with_context(|| {
+            format!("the output `{name}` is {}, and only tensors of numbers are supported", item.kind())
         })
     }
 }
@@ -88,7 +115,7 @@ impl Item {
 impl Imported {
     /// The last computed tensors of `graph` that were imported: where to cut off what failed or was put off.
     pub fn frontier(&self, graph: &Graph) -> Vec<String> {
-        let is_done = |name: &str| self.tensors.contains_key(name);
+        let is_done = |name: &str| self.tensors.contains_key(name) || self.live_tensors.contains_key(name);
         let live = || {
             graph.nodes.iter().zip(graph.live_nodes()).filter_map(|(node, is_live)| is_live.then_some(node))
         };
@@ -100,7 +127,9 @@ impl Imported {
             .flat_map(|node| node.reads())
             .chain(graph.outputs.iter().map(|output| &*output.name));
         let is_cut = |name: &&str| {
-            computed.contains(name) && self.tensors.get(*name).is_some_and(|facts| !facts.is_constant)
+            computed.contains(name)
+                && is_done(name)
+                && !self.tensors.get(*name).is_some_and(|facts| facts.is_constant)
         };
         wanted.filter(is_cut).unique().map(String::from).collect()
     }

@@ -1,13 +1,15 @@
 //! The part of a model whose shapes depend on its data. It is imported anew at each run.
 
 use crate::Evaluator;
+use crate::call::size;
+use crate::expr::Expr;
 use crate::known::{Need, copy_nodes, cut};
 use crate::session::{Item, Scope, Session, Step};
 use crate::support::Functions;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use std::collections::HashMap;
-use truexec_ir::{Constant, Graph, Op, Value};
+use truexec_ir::{Constant, Graph, LiveAxis, Op, Value};
 use truexec_tensor::Tensor;
 
 /// Computes a model's outputs on the CPU, from the outputs of the graph that was imported with it.
@@ -31,12 +33,7 @@ impl Tail {
     ) -> Result<(Self, Vec<Value>)> {
         let (steps, functions) = (session.steps.take(), session.functions.clone());
         let read = steps.iter().flat_map(|step| &step.reads).chain(&outputs);
-        let sources = read.flat_map(|(_, item)| match item {
-            Item::Tensor(value) | Item::Narrow(value, _) => std::slice::from_ref(value),
-            Item::Sequence(values) => values,
-            _ => &[],
-        });
-        let sources = sources.copied().unique().collect_vec();
+        let sources = read.flat_map(|(_, item)| item.values()).unique().collect_vec();
         let (bridge, taken) = cut(head, &sources, |value| !head[value].is_constant)?;
         Ok((Self { bridge, sources, steps, outputs, functions }, taken))
     }
@@ -74,22 +71,19 @@ impl Tail {
 
     fn run_in(&self, session: &Session, head_outputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let renamed = self.start(session, head_outputs)?;
-        let resolve = |item: &Item, results: &[Vec<Item>]| match item {
-            Item::Tensor(value) => Item::Tensor(renamed[value]),
-            Item::Narrow(value, narrow) => Item::Narrow(renamed[value], *narrow),
-            Item::Sequence(values) => Item::Sequence(values.iter().map(|value| renamed[value]).collect()),
-            Item::Later { step, output } => results[*step].get(*output).cloned().unwrap_or(Item::Absent),
-            other => other.clone(),
-        };
         let mut results = Vec::new();
         for Step { node, label, opsets, reads } in &self.steps {
             let mut scope = Scope::root(opsets.clone());
-            scope.items.extend(reads.iter().map(|(name, item)| (name.clone(), resolve(item, &results))));
+            for (name, item) in reads {
+                scope.items.insert(name.clone(), resolve(session, item, &renamed, &results)?);
+            }
             let outputs = session.run_node(node, label, &scope);
             results.push(outputs.with_context(|| format!("node `{label}` ({}) failed", node.op_type))?);
         }
-        let outputs = self.outputs.iter().map(|(name, item)| resolve(item, &results).into_output(name));
-        session.all_known(&outputs.collect::<Result<Vec<_>>>()?, Need::Data)
+        let output = |(name, item): &(String, Item)| {
+            Ok(session.output(name, &resolve(session, item, &renamed, &results)?)?.value())
+        };
+        session.all_known(&self.outputs.iter().map(output).collect::<Result<Vec<_>>>()?, Need::Data)
     }
 
     /// Puts the bridge into `session`, and returns what stands there for each value of the head.
@@ -109,4 +103,28 @@ impl Tail {
         copy_nodes(bridge, constants, &mut builder, &mut copies)?;
         Ok(self.sources.iter().copied().zip(bridge.outputs.iter().map(|(_, value)| copies[value])).collect())
     }
+}
+
+/// What stands in a running `session` for `item` of the head, which is cut down to its live size.
+fn resolve(
+    session: &Session,
+    item: &Item,
+    renamed: &HashMap<Value, Value>,
+    results: &[Vec<Item>],
+) -> Result<Item> {
+    Ok(match item {
+        Item::Tensor(value) => Item::Tensor(renamed[value]),
+        Item::Live(value, axes) => {
+            let cut = |x, live: &LiveAxis| {
+                Expr::slice(x, live.axis, 0, size(Expr::new(session, renamed[&live.extent]).int()?)?)
+            };
+            axes.iter().try_fold(Expr::new(session, renamed[value]), cut)?.into()
+        }
+        Item::Narrow(value, narrow) => Item::Narrow(renamed[value], *narrow),
+        Item::Sequence(items) => {
+            Item::Sequence(items.iter().map(|item| resolve(session, item, renamed, results)).try_collect()?)
+        }
+        Item::Later { step, output } => results[*step].get(*output).cloned().unwrap_or(Item::Absent),
+        other => other.clone(),
+    })
 }

@@ -34,6 +34,7 @@ impl<'a> Walk<'a> {
             let value = value.with_context(|| format!("input `{}`", input.name))?;
             walk.scope.items.insert(input.name.clone(), Item::Tensor(value));
         }
+        walk.session.start_live(bindings, &mut walk.scope.items)?;
         model.graph.initializers.iter().try_for_each(|(name, tensor)| walk.weight(name, tensor.clone()))?;
         walk.session.bind_foreign_initializers(&model.graph, &mut walk.scope);
         Ok(walk)
@@ -51,14 +52,9 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
-    /// What is known of a tensor, or `None` if there is none of that name before the model runs.
+    /// What is known of a tensor, or `None` if there is none of that name whose shape is known before the model runs.
     pub fn facts(&self, name: &str) -> Option<Facts> {
-        let value = self.scope.get(name).ok()?.tensor()?;
-        let (builder, knowledge) = (self.session.builder.borrow(), self.session.knowledge.borrow());
-        let node = &builder.graph()[value];
-        let stored = if let Op::Const(constant) = &node.op { Some(&constant.tensor) } else { None };
-        let value = stored.or(knowledge.computed.get(&value)).cloned();
-        Some(Facts { dtype: node.dtype, shape: node.shape.clone(), is_constant: node.is_constant, value })
+        Some(self.session.facts(self.scope.get(name).ok()?.tensor()?))
     }
 
     /// The elements of a tensor, if they can be worked out before the model runs.
@@ -74,6 +70,16 @@ impl<'a> Walk<'a> {
         builder.set_origins([]);
         self.scope.items.insert(name.into(), Item::Tensor(builder.cast(stored, dtype)?));
         Ok(())
+    }
+}
+
+impl Session<'_> {
+    pub(crate) fn facts(&self, value: Value) -> Facts {
+        let (builder, knowledge) = (self.builder.borrow(), self.knowledge.borrow());
+        let node = &builder.graph()[value];
+        let stored = if let Op::Const(constant) = &node.op { Some(&constant.tensor) } else { None };
+        let value = stored.or(knowledge.computed.get(&value)).cloned();
+        Facts { dtype: node.dtype, shape: node.shape.clone(), is_constant: node.is_constant, value }
     }
 }
 

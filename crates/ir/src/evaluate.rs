@@ -4,6 +4,7 @@
 
 use crate::{
     Blocks, Graph, Index, Node, Op, Recurrence, RecurrentSizes, ReduceOp, ScalarOp, Sequences, WindowAxis,
+    selection,
 };
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
@@ -62,6 +63,8 @@ pub fn evaluate_node(node: &Node, operands: &[&Tensor]) -> Result<Tensor> {
         Op::Scatter(op) => scatter(node, operands, *op)?,
         Op::Update(axis) => update(node, operands, *axis)?,
         Op::Dequantize(blocks) => each(&|position| dequantized_element(operands, *blocks, position)),
+        Op::NonZero => selection::non_zero(node, operands[0])?,
+        Op::Nms(nms) => selection::nms(node, *nms, operands)?,
         Op::MatMul => each(&|position| matmul_element(node, operands, position)),
         Op::Conv { groups, window } => {
             let filter = &operands[1].shape()[1..];

@@ -1,6 +1,6 @@
 //! The graph: nodes in topological order, each with one result of a concrete shape.
 
-use crate::{Index, LiveAxis, Recurrence, ReduceOp, ScalarOp};
+use crate::{Index, LiveAxis, Nms, Recurrence, ReduceOp, ScalarOp};
 use itertools::Itertools;
 use std::collections::BTreeMap;
 use std::fmt;
@@ -65,6 +65,14 @@ pub enum Op {
     ///
     /// The inputs are the codes, the scales, and any zero points, which are floats like the scales.
     Dequantize(Blocks),
+    /// The `I32` positions at which a `Bool` vector is true, then zeros up to its length, and last their count.
+    NonZero,
+    /// Greedy non-maximum suppression in each row of `scores[rows, candidates]`, where NaN is no candidate.
+    ///
+    /// The other inputs are `boxes[groups, count, 4]`, each its least and then its greatest corner, and the IoU above
+    /// which one suppresses another. All are `F32`. Rows share groups in equal runs, and so do candidates boxes. A row of
+    /// the `I32` result has the positions that survive, best first and ties in order, then zeros, and last their count.
+    Nms(Nms),
     /// `a[.., M, K]` times the transpose of `b[.., N, K]`. `b` has the batch axes of `a`, or none.
     MatMul,
     /// Convolves `x[N, C, spatial..]` with `w[O, C / groups, taps..]`, padding with zeros.

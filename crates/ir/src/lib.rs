@@ -24,6 +24,7 @@ mod live;
 mod ranges;
 mod recurrence;
 mod scalar_op;
+mod selection;
 
 pub use builder::{Builder, broadcast_shapes};
 pub use evaluate::{evaluate, evaluate_node, resolve_subscript};
@@ -32,3 +33,4 @@ pub use index::{Atom, Index, Var, row_major_strides};
 pub use live::{LiveAxis, Mask};
 pub use recurrence::{Cell, Recurrence, RecurrentInputs, RecurrentSizes};
 pub use scalar_op::{ReduceOp, ScalarOp};
+pub use selection::{Nms, find_non_zero};

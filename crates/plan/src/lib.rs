@@ -46,8 +46,8 @@ mod storage;
 
 pub use compile::compile;
 pub use kernel::{
-    Attention, COLUMN_GROUP, Depthwise, Fused, Gemm, Gemv, Heads, Kernel, KvParts, Matrix, Order, Packed,
-    Problem, Recurrent, Rows, Scan, Scatter, Sort, Stem, Varlen, Window, Work,
+    Attention, COLUMN_GROUP, Depthwise, Fused, Gemm, Gemv, Heads, Kernel, KvParts, Matrix, Nms, NonZero,
+    Order, Packed, Problem, Recurrent, Rows, Scan, Scatter, Sort, Stem, Varlen, Window, Work,
 };
 pub use live::Live;
 pub use options::{IgnoredPadding, Options, Packing};

@@ -100,7 +100,9 @@ impl Positions {
         match node.op {
             _ if node.is_constant => Source::Constants,
             _ if node.dtype == DType::Bool => Source::Integers,
-            Op::Input(_) | Op::Sort { .. } | Op::Map(ScalarOp::Cast) if is_index(graph, node) => {
+            Op::Input(_) | Op::Sort { .. } | Op::NonZero | Op::Nms(_) | Op::Map(ScalarOp::Cast)
+                if is_index(graph, node) =>
+            {
                 Source::Integers
             }
             Op::Input(_) => Source::Data,
@@ -130,7 +132,7 @@ impl Positions {
             _ if node.dtype.size() == 1 => Held::Nothing,
             Op::Iota => Held::Whole,
             Op::Const(constant) if is_grid(&constant.tensor) => Held::Whole,
-            Op::Input(_) | Op::Sort { .. } | Op::Map(Cast) | Op::Gather { .. }
+            Op::Input(_) | Op::Sort { .. } | Op::NonZero | Op::Nms(_) | Op::Map(Cast) | Op::Gather { .. }
                 if !node.is_constant && is_index(graph, node) =>
             {
                 Held::Given

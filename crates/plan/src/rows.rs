@@ -1,8 +1,8 @@
-//! Describes scans, sorts and scatters. They run no program, so they take their rows from where those lie, and
+//! Describes scans, sorts, scatters and selections. They run no program, so they take their rows from where those lie, and
 //! write straight to an output, whenever that is exact.
 
 use crate::layout::{Arrangement, Layout, Location};
-use crate::{BufferId, Order, Place, Rows, Scan, Scatter, Sort, Work, register_type};
+use crate::{BufferId, Nms, NonZero, Order, Place, Rows, Scan, Scatter, Sort, Work, register_type};
 use truexec_ir::{Graph, Index, Op, ScalarOp, Value};
 use truexec_tensor::DType;
 
@@ -28,18 +28,33 @@ pub fn problem(layout: &mut Layout, anchor: Value) -> Option<Work> {
             positions: None,
             updates: operand(layout, node.inputs[2]),
         }),
+        Op::NonZero => Work::NonZero(NonZero { rows: rows(layout, anchor) }),
+        Op::Nms(rule) => {
+            let [scores, boxes, threshold] =
+                [0, 1, 2].map(|input| layout.whole(node.inputs[input], DType::F32));
+            let (scored, boxed) = (&layout.graph[node.inputs[0]].shape, &layout.graph[node.inputs[1]].shape);
+            let rows =
+                Rows { count: scored[0], length: scored[1], input: scores, output: result(layout, anchor) };
+            let (max_kept, groups, group_length) = (node.shape[1] - 1, boxed[0], boxed[1]);
+            Work::Nms(Nms { rule, rows, max_kept, boxes, groups, group_length, threshold })
+        }
         _ => return None,
     })
 }
 
 /// The result counts as given: no program stores it, and any other location is a copy.
-fn rows(layout: &mut Layout, anchor: Value) -> Rows {
-    let (graph, node) = (layout.graph, &layout.graph[anchor]);
+fn result(layout: &mut Layout, anchor: Value) -> BufferId {
+    let node = &layout.graph[anchor];
     let output = take_output(layout, anchor).unwrap_or_else(|| {
         let place = if node.is_constant { Place::Prepared } else { Place::Arena(0) };
         layout.locate(anchor, register_type(node.dtype), Arrangement::row_major(&node.shape), place).buffer
     });
     give(layout, anchor, output);
+    output
+}
+
+fn rows(layout: &mut Layout, anchor: Value) -> Rows {
+    let (graph, node, output) = (layout.graph, &layout.graph[anchor], result(layout, anchor));
     let input = &graph[node.inputs[0]];
     let length = input.shape.last().copied().unwrap_or(1);
     Rows { count: input.elements() / length, length, input: operand(layout, node.inputs[0]), output }

@@ -186,7 +186,7 @@ impl Sites {
                 let [direction, row, unit] = domain.variables();
                 [row.unflatten(&node.shape[..2]), vec![direction, unit]].concat()
             }
-            Op::Reduce(_) | Op::Scan(_) | Op::Sort { .. } | Op::Scatter(_) => {
+            Op::Reduce(_) | Op::Scan(_) | Op::Sort { .. } | Op::Scatter(_) | Op::NonZero | Op::Nms(_) => {
                 let order = axis_order(node.shape.len(), self.innermost[value.0]);
                 coordinates_in_order(&Index::var(ROW, domain.rows), &node.shape, &order)
             }
@@ -226,7 +226,10 @@ impl Sites {
     fn join(&self, graph: &Graph, value: Value, anchor: Value) -> Option<Site> {
         let node = &graph[value];
         let is_reduction = matches!(graph[anchor].op, Op::Reduce(_));
-        if matches!(graph[anchor].op, Op::Scan(_) | Op::Sort { .. } | Op::Scatter(_)) {
+        if matches!(
+            graph[anchor].op,
+            Op::Scan(_) | Op::Sort { .. } | Op::Scatter(_) | Op::NonZero | Op::Nms(_)
+        ) {
             return None;
         }
         let site_of = |input: Value| self.joinable(input, anchor);

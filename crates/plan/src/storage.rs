@@ -117,9 +117,11 @@ fn compared(graph: &Graph) -> Vec<bool> {
         let marks = match node.op {
             // Rounding keeps a sign, so the likes of LeakyReLU stay narrow.
             Op::Map(Less | LessEqual) => !node.inputs.iter().any(is_zero),
-            Op::Map(Equal | Floor | Ceil | Round | Rem) | Op::Sort { .. } | Op::Scan(_) | Op::Scatter(_) => {
-                true
-            }
+            Op::Map(Equal | Floor | Ceil | Round | Rem)
+            | Op::Sort { .. }
+            | Op::Scan(_)
+            | Op::Scatter(_)
+            | Op::Nms(_) => true,
             Op::Map(Cast) if !node.dtype.is_float() => true,
             Op::Map(Cast | Neg | Abs | Min | Max | Select)
             | Op::Reduce(ReduceOp::Min | ReduceOp::Max)

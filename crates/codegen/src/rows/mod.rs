@@ -1,7 +1,8 @@
-//! The kernels whose results depend on an order within whole rows: scans, sorts and scatters.
+//! The kernels whose results depend on an order within whole rows: scans, sorts, scatters and selections.
 
 pub mod scan;
 pub mod scatter;
+pub mod selection;
 pub mod sort;
 
 use crate::Generator;

@@ -168,6 +168,7 @@ fn network<'a>(generator: &'a Generator, pass: &Pass, config: Config) -> (Source
         let ctas = (REGISTERS_PER_SM / registers).min(MAX_THREADS) / threads;
         let (capacity, ctas) = (pass.capacity(), ctas.clamp(1, 16));
         source.constants([("CTAS_PER_SM", ctas), ("CAPACITY", capacity), ("GROUP", capacity / sorted_items)]);
+        source.append(include_str!("../cuda/rows/histogram.cu"));
     } else {
         source.constants([("GROUP", group)]);
     }

@@ -3,9 +3,14 @@
 //! Arithmetic returns no `Result`: a mismatch fails the node being imported, and the expression goes on
 //! with its left operand. A number takes the type of the tensor that it meets.
 
+mod join;
+mod live;
+mod pick;
+mod reshape;
 mod structure;
 
-use crate::known::Need;
+use crate::known::{Deferred, Need};
+use crate::live::Size;
 use crate::session::{Item, Session};
 use anyhow::{Result, ensure};
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Not, Sub};
@@ -15,7 +20,10 @@ use truexec_tensor::{DType, Dims, Scalar, Tensor};
 #[derive(Clone, Copy)]
 pub struct Expr<'a> {
     session: &'a Session<'a>,
-    pub value: Value,
+    /// All that it takes in memory, whatever is live.
+    node: Value,
+    /// Where the session has its live axes, if it has any.
+    live: Option<usize>,
 }
 
 /// A tensor or a number.
@@ -35,21 +43,50 @@ impl<'a> Operand<'a> for f64 {
     }
 }
 
+impl<'a> Operand<'a> for Size<'a> {
+    fn beside(self, other: Expr<'a>) -> Expr<'a> {
+        self.scalar(other.session).cast(other.dtype())
+    }
+}
+
 impl<'a> Expr<'a> {
-    pub fn new(session: &'a Session<'a>, value: Value) -> Self {
-        Self { session, value }
+    pub fn new(session: &'a Session<'a>, node: Value) -> Self {
+        Self { session, node, live: None }
+    }
+
+    pub fn session(self) -> &'a Session<'a> {
+        self.session
+    }
+
+    /// Its node, for a reader that takes all of it to be in use. A live tensor puts the model's node off.
+    pub fn value(self) -> Value {
+        if self.is_live() {
+            self.session.fail(Deferred.into());
+        }
+        self.node
+    }
+
+    /// Whether it is independent of the inputs.
+    pub fn is_constant(self) -> bool {
+        !self.is_live() && self.session.builder.borrow().graph()[self.node].is_constant
+    }
+
+    /// Whether elements that differ only in their coordinate on `axis` may differ.
+    pub fn varies_along(self, axis: usize) -> bool {
+        self.session.builder.borrow().varies_along(self.node, axis)
     }
 
     pub fn dtype(self) -> DType {
-        self.session.builder.borrow().dtype(self.value)
+        self.session.builder.borrow().dtype(self.node)
     }
 
+    /// The shape, which must not be live; see [`Expr::sizes`].
     pub fn shape(self) -> Vec<usize> {
-        self.session.builder.borrow().shape(self.value).to_vec()
+        self.session.builder.borrow().shape(self.value()).to_vec()
     }
 
     pub fn rank(self) -> usize {
-        self.shape().len()
+        self.bounds().len()
     }
 
     pub fn elements(self) -> usize {
@@ -84,8 +121,22 @@ impl<'a> Expr<'a> {
         Ok(Self::new(self.session, make(&mut self.session.builder.borrow_mut())?))
     }
 
-    fn or_fail(self, make: impl FnOnce(&mut Builder) -> Result<Value>) -> Self {
-        self.build(make).unwrap_or_else(|error| {
+    /// The elementwise function that `make` builds of `operands`, once their live axes agree.
+    fn map<const N: usize>(
+        self,
+        operands: [Self; N],
+        make: impl FnOnce(&mut Builder, &[Value]) -> Result<Value>,
+    ) -> Self {
+        let mapped = || {
+            if !operands.iter().any(|operand| operand.is_live()) {
+                return self.build(|builder| make(builder, &operands.map(Self::value)));
+            }
+            let sizes = Self::common_sizes(&operands.map(Self::sizes))?;
+            let fitted = operands.iter().map(|operand| Ok(operand.fitted_to(&sizes)?.node));
+            let fitted = fitted.collect::<Result<Vec<_>>>()?;
+            self.build(|builder| make(builder, &fitted))?.with_sizes(&sizes)
+        };
+        mapped().unwrap_or_else(|error| {
             self.session.fail(error);
             self
         })
@@ -96,26 +147,30 @@ impl<'a> Expr<'a> {
 impl Expr<'_> {
     /// The elements of a shape, an axis or the like.
     pub fn setting(self) -> Result<Tensor> {
-        self.session.known(self.value, Need::Setting)
+        ensure!(!self.is_live(), Deferred);
+        self.session.known(self.node, Need::Setting)
     }
 
     /// The elements of a tensor that decides the size of a result.
     pub fn data(self) -> Result<Tensor> {
-        self.session.known(self.value, Need::Data)
+        ensure!(!self.is_live(), Deferred);
+        self.session.known(self.node, Need::Data)
     }
 
     /// The elements, if they are stored and few enough to look through.
     pub fn stored(self) -> Option<Tensor> {
         const FEW: usize = 1 << 16;
-        match &self.session.builder.borrow().graph()[self.value].op {
-            Op::Const(constant) if constant.tensor.len() <= FEW => Some(constant.tensor.clone()),
+        match &self.session.builder.borrow().graph()[self.node].op {
+            Op::Const(constant) if constant.tensor.len() <= FEW && !self.is_live() => {
+                Some(constant.tensor.clone())
+            }
             _ => None,
         }
     }
 
     /// Whether every element is seen to be zero.
     pub fn is_zero(self) -> bool {
-        let uniform = self.session.builder.borrow().graph().uniform_value(self.value);
+        let uniform = self.session.builder.borrow().graph().uniform_value(self.node);
         uniform.is_some_and(|value| !value.to_bool())
             || self.stored().is_some_and(|tensor| !tensor.scalars().any(Scalar::to_bool))
     }
@@ -142,7 +197,7 @@ impl Expr<'_> {
     /// The one element, as a tensor of rank zero.
     pub fn only(self) -> Result<Self> {
         ensure!(self.elements() == 1, "one number is needed, but the shape is {}", Dims(&self.shape()));
-        self.reshape(&[])
+        self.reshape(&[0; 0])
     }
 }
 
@@ -167,12 +222,11 @@ functions! {
 
 impl<'a> Expr<'a> {
     pub fn apply(self, op: ScalarOp) -> Self {
-        self.or_fail(|builder| builder.map(op, &[self.value]))
+        self.map([self], |builder, operands| builder.map(op, operands))
     }
 
     pub fn combine(self, op: ScalarOp, other: impl Operand<'a>) -> Self {
-        let other = other.beside(self);
-        self.or_fail(|builder| builder.map(op, &[self.value, other.value]))
+        self.map([self, other.beside(self)], |builder, operands| builder.map(op, operands))
     }
 
     pub fn gt(self, other: impl Operand<'a>) -> Self {
@@ -189,8 +243,9 @@ impl<'a> Expr<'a> {
 
     /// This where `condition` holds, and `otherwise` elsewhere.
     pub fn when(self, condition: Self, otherwise: impl Operand<'a>) -> Self {
-        let otherwise = otherwise.beside(self);
-        self.or_fail(|builder| builder.map(ScalarOp::Select, &[condition.value, self.value, otherwise.value]))
+        self.map([condition, self, otherwise.beside(self)], |builder, operands| {
+            builder.map(ScalarOp::Select, operands)
+        })
     }
 
     /// This, but `replacement` where `condition` holds.
@@ -204,11 +259,11 @@ impl<'a> Expr<'a> {
     }
 
     pub fn cast(self, dtype: DType) -> Self {
-        self.or_fail(|builder| builder.cast(self.value, dtype))
+        self.map([self], |builder, operands| builder.cast(operands[0], dtype))
     }
 
     pub fn quantize(self, dtype: DType) -> Self {
-        self.or_fail(|builder| builder.quantize(self.value, dtype))
+        self.map([self], |builder, operands| builder.quantize(operands[0], dtype))
     }
 
     /// As `F32` if it is a narrower float, in which a formula's constants would be rounded.
@@ -262,6 +317,6 @@ impl Not for Expr<'_> {
 
 impl From<Expr<'_>> for Item {
     fn from(expr: Expr) -> Self {
-        Self::Tensor(expr.value)
+        if expr.is_live() { Self::Live(expr.node, expr.live_axes()) } else { Self::Tensor(expr.node) }
     }
 }

@@ -48,7 +48,7 @@ fn dropout(op: Call) -> Result<Vec<Expr>> {
         let drops = ratio.map(Expr::float).transpose()? != Some(0.0);
         ensure!(!drops, "it is in training mode; export the model after calling `eval()`");
     }
-    Ok(vec![x, op.full(if op.opset() < 10 { x.dtype() } else { DType::Bool }, &x.shape(), 1)?])
+    Ok(vec![x, op.full(if op.opset() < 10 { x.dtype() } else { DType::Bool }, &x.sizes(), 1)?])
 }
 
 pub fn elu(x: Expr, alpha: f64) -> Expr {
@@ -83,7 +83,7 @@ pub fn leaky_relu(x: Expr, alpha: Option<f64>) -> Expr {
 
 fn parametric_relu(op: Call) -> Result<Expr> {
     let [x, slope] = op.inputs()?;
-    Ok((x * slope.broadcast(&x.shape())?).when(x.lt(0.0), x))
+    Ok((x * slope.broadcast(&x.sizes())?).when(x.lt(0.0), x))
 }
 
 fn selu(op: Call) -> Result<Expr> {

@@ -19,19 +19,19 @@ pub const OPERATORS: &[Operator] = &[
 
 /// `[batch, length, heads * width]` as `[batch, heads, length, width]`.
 pub fn split_heads(x: Expr, heads: usize) -> Result<Expr> {
-    let [batch, length, channels] = x.dims()?;
+    let ([batch, length, _], channels) = (x.sizes_of()?, x.length(2)?);
     ensure!(channels % heads == 0, "{channels} channels do not make {heads} heads");
-    x.reshape(&[batch, length, heads, channels / heads])?.move_axis(2, 1)
+    x.reshape(&[batch, length, heads.into(), (channels / heads).into()])?.move_axis(2, 1)
 }
 
 pub fn merge_heads(x: Expr) -> Result<Expr> {
-    let [batch, heads, length, width] = x.dims()?;
+    let [batch, heads, length, width] = x.sizes_of()?;
     x.move_axis(1, 2)?.reshape(&[batch, length, heads * width])
 }
 
 /// Repeats each head on axis 1, so that there are `heads`.
 fn share_heads(x: Expr, heads: usize) -> Result<Expr> {
-    let own = x.shape_of_at_least(2)?[1];
+    let own = x.length(1)?;
     ensure!(own > 0 && heads.is_multiple_of(own), "{heads} heads cannot share {own}");
     x.remap(1, heads, 0, |head| head.floor_div(heads / own))
 }
@@ -50,8 +50,10 @@ pub struct Scores<'a> {
 
 impl<'a> Scores<'a> {
     pub fn new(op: Call<'a>, queries: Expr<'a>, keys: Expr<'a>, scale: Option<f64>) -> Result<Self> {
-        let ([batch, heads, _, width], [key_batch, ..]) = (queries.dims()?, keys.dims::<4>()?);
-        ensure!(batch == key_batch, "its queries have a batch of {batch}, and its keys of {key_batch}");
+        let ([batch, ..], heads, width) = (queries.sizes_of::<4>()?, queries.length(1)?, queries.length(3)?);
+        let keys = keys.fitted(0, batch)?;
+        let [key_batch, ..] = keys.sizes_of::<4>()?;
+        ensure!(batch == key_batch, "its queries have a batch of {batch:?}, and its keys of {key_batch:?}");
         let products = queries.matmul_transposed(share_heads(keys, heads)?)?;
         Ok(Self { op, values: products.widened() * scale.unwrap_or((width as f64).sqrt().recip()) })
     }
@@ -63,24 +65,24 @@ impl<'a> Scores<'a> {
     }
 
     pub fn biased(self, bias: Option<Expr<'a>>) -> Result<Self> {
-        let bias = bias.map(|bias| bias.cast(self.values.dtype()).broadcast(&self.values.shape()));
+        let bias = bias.map(|bias| bias.cast(self.values.dtype()).broadcast(&self.values.sizes()));
         Ok(Self { values: self.values.plus(bias.transpose()?), ..self })
     }
 
     pub fn only(self, is_allowed: Expr<'a>) -> Result<Self> {
         Ok(Self {
-            values: self.values.when(is_allowed.broadcast(&self.values.shape())?, f64::NEG_INFINITY),
+            values: self.values.when(is_allowed.broadcast(&self.values.sizes())?, f64::NEG_INFINITY),
             ..self
         })
     }
 
     pub fn key_positions(self) -> Result<Expr<'a>> {
-        self.op.positions(&self.values.shape(), 3)
+        self.op.positions(&self.values.sizes(), 3)
     }
 
     /// Allows keys that lie at most `behind` and `ahead` of a query, where the first query is at `offset`.
     pub fn windowed(mut self, offset: Expr<'a>, behind: Option<i64>, ahead: Option<i64>) -> Result<Self> {
-        let (keys, queries) = (self.key_positions()?, self.op.positions(&self.values.shape(), 2)? + offset);
+        let (keys, queries) = (self.key_positions()?, self.op.positions(&self.values.sizes(), 2)? + offset);
         if let Some(behind) = behind {
             self = self.only((queries - keys).le(behind as f64))?;
         }
@@ -95,11 +97,11 @@ impl<'a> Scores<'a> {
 }
 
 pub fn weighted<'a>(weights: Expr<'a>, values: Expr<'a>) -> Result<Expr<'a>> {
-    values.dims::<4>()?;
-    weights.cast(values.dtype()).matmul(share_heads(values, weights.shape()[1])?)
+    values.sizes_of::<4>()?;
+    weights.cast(values.dtype()).matmul(share_heads(values, weights.length(1)?)?)
 }
 
-fn attention(op: Call) -> Result<Vec<Expr>> {
+fn attention<'a>(op: Call<'a>) -> Result<Vec<Expr<'a>>> {
     // The softmax is always computed in FP32 at least.
     op.ignore(&["softmax_precision", "q_num_heads", "kv_num_heads"]);
     let is_packed = op.input(0)?.rank() == 3;
@@ -110,28 +112,27 @@ fn attention(op: Call) -> Result<Vec<Expr>> {
     let keys = appended(op.optional(4)?, heads(1, "kv_num_heads")?)?;
     let values = appended(op.optional(5)?, heads(2, "kv_num_heads")?)?;
     let plain = Scores::new(op, queries, keys, op.float("scale"))?;
-    let [_, _, query_count, key_count] = plain.values.dims()?;
+    let [_, _, query_count, key_count] = plain.values.sizes_of()?;
 
     let (mut scores, mask) = (plain.capped(), op.optional(3)?);
     if let Some(mask) = mask {
         // A short mask hides the keys that it does not reach.
-        let last = mask.shape_of_at_least(1)?.len() - 1;
+        let last = mask.sizes_of_at_least(1)?.len() - 1;
+        let extended = |mask: Expr<'a>, hidden: f64| match mask.size(last)? == key_count {
+            true => Ok(mask),
+            false => mask.masked(&[last], hidden)?.remap(last, key_count, hidden, |key| key),
+        };
         scores = match mask.dtype() {
-            DType::Bool => scores.only(mask.remap(last, key_count, false, |key| key)?)?,
-            _ => scores.biased(Some(mask.cast(plain.values.dtype()).remap(
-                last,
-                key_count,
-                f64::NEG_INFINITY,
-                |key| key,
-            )?))?,
+            DType::Bool => scores.only(extended(mask, 0.0)?)?,
+            _ => scores.biased(Some(extended(mask.cast(plain.values.dtype()), f64::NEG_INFINITY)?))?,
         };
     }
     let lengths = op.optional(6)?.map(|lengths| lengths.along(0, 4)).transpose()?;
-    let past = op.scalar(DType::I64, (key_count - heads(1, "kv_num_heads")?.dims::<4>()?[2]) as i64);
+    let past = (key_count - heads(1, "kv_num_heads")?.size(2)?).scalar(op.session);
     let [behind, ahead] =
         ["left_window_size", "right_window_size"].map(|name| op.int(name).filter(|&size| size >= 0));
     let ahead = if op.flag("is_causal", false) { Some(0) } else { ahead };
-    scores = scores.windowed(lengths.map_or(past, |lengths| lengths - query_count as f64), behind, ahead)?;
+    scores = scores.windowed(lengths.map_or(past, |lengths| lengths - query_count), behind, ahead)?;
     if let Some(lengths) = lengths {
         scores = scores.only(scores.key_positions()?.lt(lengths))?;
     }
@@ -153,7 +154,8 @@ pub fn rotate<'a>(
     sines: Expr<'a>,
     interleaved: bool,
 ) -> Result<Expr<'a>> {
-    let (width, pairs) = (x.dims::<4>()?[3], cosines.dims::<3>()?[2]);
+    let (width, pairs) =
+        (x.sizes_of::<4>().and(x.length(3))?, cosines.sizes_of::<3>().and(cosines.length(2))?);
     ensure!(2 * pairs <= width, "it has {pairs} angles for a head of {width} channels");
     let (turned, kept) = (x.slice(3, 0, 2 * pairs)?, x.slice(3, 2 * pairs, width - 2 * pairs)?);
     // Partners lie `distance` apart, and `side` tells the second from the first.
@@ -178,8 +180,7 @@ fn rotary_embedding(op: Call) -> Result<Expr> {
     op.ignore(&["num_heads"]);
     let (input, positions) = (op.input(0)?, op.optional(3)?);
     let x = if input.rank() == 3 { split_heads(input, op.count("num_heads", None)?)? } else { input };
-    let turned =
-        op.int("rotary_embedding_dim").filter(|&count| count != 0).map_or(Ok(x.dims::<4>()?[3]), size)?;
+    let turned = op.int("rotary_embedding_dim").filter(|&count| count != 0).map_or(x.length(3), size)?;
     let angles = |position| {
         let table = op.input(position)?;
         positions.map_or(Ok(table), |positions| table.take(0, positions))?.slice(2, 0, turned / 2)

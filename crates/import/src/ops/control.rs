@@ -1,18 +1,21 @@
-//! Branches and loops. A branch is chosen and a loop is written out, so neither reaches the graph.
+//! Branches and loops. A branch is chosen or selected and a loop is written out, so neither reaches the graph.
 
 use super::{Operator, items};
 use crate::call::{Call, axis};
 use crate::expr::Expr;
+use crate::known::Deferred;
 use crate::limits::MAX_STEPS;
+use crate::live::Size;
 use crate::session::Item;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use itertools::{Itertools, izip};
 use truexec_onnx::ValueInfo;
 use truexec_tensor::DType;
 
 pub const OPERATORS: &[Operator] = &[
-    items("If", branch)
-        .note("folded where shapes or bound inputs decide it, and otherwise run in the CPU segment"),
+    items("If", branch).note(
+        "folded where shapes or bound inputs decide it; otherwise both branches run, and a select chooses",
+    ),
     items("Loop", repeat)
         .note("unrolled where shapes or bound inputs decide it, and otherwise run in the CPU segment"),
     items("Scan", scan).note("unrolled; in opset 8, without sequence lengths"),
@@ -23,9 +26,20 @@ pub fn check_steps(steps: usize) -> Result<()> {
     Ok(())
 }
 
-fn branch(op: Call) -> Result<Vec<Item>> {
+fn branch<'a>(op: Call<'a>) -> Result<Vec<Item>> {
     let branches = [op.graph("else_branch")?, op.graph("then_branch")?];
-    op.run(branches[usize::from(op.input(0)?.int()? != 0)], Vec::new())
+    let holds = Size::Fixed(1) - op.input(0)?.to_size()?.equals(0);
+    if let Some(taken) = holds.fixed() {
+        return op.run(branches[taken as usize], Vec::new());
+    }
+    let run = |branch, is_taken: Size<'a>| {
+        let outputs = op.predicated(is_taken.scalar(op.session), || op.run(branch, Vec::new()))?;
+        outputs.iter().map(|output| op.tensor_of(output)).collect::<Result<Vec<_>>>()
+    };
+    // A branch that cannot be imported may never be taken.
+    let both = [run(branches[1], holds), run(branches[0], holds.equals(0))];
+    let [Ok(then), Ok(otherwise)] = both else { bail!(Deferred) };
+    izip!(then, otherwise).map(|(then, otherwise)| Ok(then.or_else(holds, otherwise)?.into())).collect()
 }
 
 /// Joins what each step gave for `output`. After no step at all, only its declaration tells the type.

@@ -1,16 +1,19 @@
 //! Convolutions of any rank. The transposed ones become plain ones, and so run on the same kernels.
 
+use super::pooling::spatial_axes;
 use super::window::{self, Placements, span};
 use super::{Operator, one};
 use crate::call::{Call, size, sizes};
 use crate::expr::Expr;
+use crate::known::Deferred;
+use crate::live::{Size, bounds};
 use anyhow::{Result, ensure};
 use itertools::{Itertools, izip};
 use truexec_ir::{Index, ReduceOp, WindowAxis};
 use truexec_tensor::Dims;
 
 pub const OPERATORS: &[Operator] =
-    &[one("Col2Im", columns_to_image), one("Conv", conv), one("ConvTranspose", conv_transpose)];
+    &[one("Col2Im", columns_to_image).batched(&[0]), one("Conv", conv), one("ConvTranspose", conv_transpose)];
 
 /// The spatial sizes of `weights`, with which `kernel_shape` must agree.
 pub fn kernel_shape(op: Call, weights: Expr) -> Result<Vec<usize>> {
@@ -22,13 +25,17 @@ pub fn kernel_shape(op: Call, weights: Expr) -> Result<Vec<usize>> {
 
 /// Convolves `x` with `weights`, as the node's attributes say.
 pub fn convolve<'a>(op: Call<'a>, x: Expr<'a>, weights: Expr<'a>) -> Result<Expr<'a>> {
-    let window = window::window(op, &x.shape_of_at_least(3)?[2..], &kernel_shape(op, weights)?)?;
+    let image = x.sizes_of_at_least(3)?.split_off(2);
+    let window = window::window(op, &bounds(&image), &kernel_shape(op, weights)?)?;
+    // With a stride, these pads depend on the size.
+    let is_sized = izip!(&image, &window).any(|(size, axis)| size.is_live() && axis.stride > 1);
+    ensure!(!is_sized || !window::auto_pad(op)?.starts_with("SAME"), Deferred);
     x.conv(weights, op.count("group", Some(1))?, &window)
 }
 
 /// Adds a number to each channel of `x[N, C, ..]`.
 pub fn with_bias<'a>(x: Expr<'a>, bias: Option<Expr<'a>>) -> Result<Expr<'a>> {
-    Ok(x.plus(bias.map(|bias| bias.along(1, x.rank())?.broadcast(&x.shape())).transpose()?))
+    Ok(x.plus(bias.map(|bias| bias.along(1, x.rank())?.broadcast(&x.sizes())).transpose()?))
 }
 
 pub fn conv(op: Call) -> Result<Expr> {
@@ -70,7 +77,7 @@ fn crops(op: Call, image: &[usize], taps: &[usize], window: &[WindowAxis]) -> Re
 /// phases are the channels of one, and a view interleaves them. No multiplication is spent on zeros between pixels.
 fn conv_transpose(op: Call) -> Result<Expr> {
     let ([x, weights], groups) = (op.inputs()?, op.count("group", Some(1))?);
-    let (image, filter, taps) = (x.shape(), weights.shape(), kernel_shape(op, weights)?);
+    let (image, filter, taps) = (x.bounds(), weights.shape(), kernel_shape(op, weights)?);
     let fits = image.len() == filter.len() && image[1] == filter[0] && filter[0] % groups == 0;
     ensure!(
         fits,
@@ -103,10 +110,14 @@ fn conv_transpose(op: Call) -> Result<Expr> {
     let filter = by_phase.reshape(&[&[channels.iter().product(), inputs], &reach[..]].concat())?;
     let full =
         reach.iter().map(|reach| WindowAxis { padding: [reach - 1; 2], ..WindowAxis::DENSE }).collect_vec();
-    let phases = x.conv(filter, groups, &full)?;
+    let phases = x.masked(&spatial_axes(x), 0)?.conv(filter, groups, &full)?;
 
-    let shape =
-        [image[0], groups * outputs].into_iter().chain(crops.iter().map(|crop| crop.size)).collect_vec();
+    // Each position that an axis lacks of its bound shortens the result by a stride.
+    let sizes = x.sizes();
+    ensure!(op.ints("output_shape").is_none() || !sizes[2..].iter().any(|size| size.is_live()), Deferred);
+    let length =
+        |k: usize| (Size::from(crops[k].size) + (sizes[2 + k] - image[2 + k]) * strides[k]).as_extent();
+    let shape = [vec![sizes[0], (groups * outputs).into()], (0..rank).map(length).try_collect()?].concat();
     let interleaved = phases.padded(&shape, 0, |at| {
         let places = izip!(&at[2..], &crops).map(|(index, crop)| index.clone() + crop.start).collect_vec();
         let phase = izip!(&places, &strides).map(|(place, &stride)| place.modulo(stride));

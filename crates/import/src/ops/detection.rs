@@ -1,98 +1,87 @@
-//! Non-maximum suppression, which is computed here once boxes and scores are known.
+//! Non-maximum suppression. Each class of each image has room for all that it may keep, and a count.
 
-use super::selection::index_vector;
+use super::selection::true_positions;
 use super::{Operator, one};
 use crate::call::Call;
 use crate::expr::Expr;
+use crate::live::Size;
 use anyhow::{Result, ensure};
-use itertools::Itertools;
+use truexec_ir::Nms;
 use truexec_tensor::{DType, Dims};
 
 pub const OPERATORS: &[Operator] = &[one("NonMaxSuppression", non_max_suppression)];
 
-/// A box, by its corners.
-#[derive(Clone, Copy)]
-pub struct Rectangle {
-    pub min: [f32; 2],
-    pub max: [f32; 2],
+/// `boxes[.., 4]` as their least and then their greatest corner, from two opposite ones or from a centre and a size.
+pub fn corners(boxes: Expr, is_centered: bool) -> Result<Expr> {
+    let last = boxes.rank() - 1;
+    let [first, second] = boxes.cast(DType::F32).chunks(last)?;
+    let ends = if is_centered {
+        [first - second * 0.5, first + second * 0.5]
+    } else {
+        [first.min(second), first.max(second)]
+    };
+    Expr::concat(&ends, last)
 }
 
-/// When one box suppresses another.
-#[derive(Clone, Copy, Default)]
-pub struct Overlap {
-    /// The IoU that must be exceeded.
-    pub threshold: f32,
-    /// What is added to each side of a box: one, where coordinates count pixels and include both ends.
-    pub box_margin: f32,
-    /// The same for the intersection.
-    pub intersection_margin: f32,
+/// The boxes that each row of scores keeps, best first.
+pub struct Survivors<'a> {
+    /// `[rows, room]`, with zeros beyond the counts.
+    pub positions: Expr<'a>,
+    /// `[rows, 1]`.
+    pub counts: Expr<'a>,
 }
 
-impl Rectangle {
-    /// From two opposite corners, or from a centre and a size.
-    pub fn new(numbers: &[f32], is_centered: bool) -> Self {
-        let corner = |side: f32, pick: fn(f32, f32) -> f32| {
-            [0, 1].map(|axis| match (numbers[axis], numbers[axis + 2]) {
-                (centre, size) if is_centered => centre + side * size / 2.0,
-                (a, b) => pick(a, b),
-            })
-        };
-        Self { min: corner(-1.0, f32::min), max: corner(1.0, f32::max) }
+impl<'a> Survivors<'a> {
+    /// Of `scores[rows, candidates]`, of which NaNs take no part, and `boxes[groups, count, 4]`; see [`truexec_ir::Op::Nms`].
+    pub fn find(
+        scores: Expr<'a>,
+        boxes: Expr<'a>,
+        threshold: Expr<'a>,
+        nms: Nms,
+        max_kept: Size<'a>,
+    ) -> Result<Self> {
+        let scores = scores.filled(f64::NAN)?;
+        let room = max_kept.bound().min(scores.length(1)?);
+        let found = scores.nms(boxes.at_bound(), threshold.cast(DType::F32), nms, room)?;
+        let counts = found.slice(1, room, 1)?;
+        let counts = if max_kept.is_live() { counts.min(max_kept.min(room).max(0)) } else { counts };
+        Ok(Self { positions: found.slice(1, 0, room)?.cast(DType::I64), counts: counts.cast(DType::I64) })
     }
 
-    fn shared_area(self, other: Self, margin: f32) -> f32 {
-        let side = |axis: usize| self.max[axis].min(other.max[axis]) - self.min[axis].max(other.min[axis]);
-        [side(0), side(1)].iter().map(|&side| if side >= 0.0 { side + margin } else { 0.0 }).product()
+    /// Which of `positions` are within the counts.
+    pub fn are_kept(&self) -> Result<Expr<'a>> {
+        Ok(self.positions.positions(1)?.lt(self.counts))
     }
-
-    pub fn overlaps(self, other: Self, overlap: Overlap) -> bool {
-        let shared = self.shared_area(other, overlap.intersection_margin);
-        let area = |own: Self| own.shared_area(own, overlap.box_margin);
-        shared > 0.0 && shared / (area(self) + area(other) - shared) > overlap.threshold
-    }
-}
-
-pub fn floats(x: Expr) -> Result<Vec<f32>> {
-    Ok(x.cast(DType::F32).data()?.values()?.into_owned())
-}
-
-/// The first `max` of `candidates`, which come best first, that no better survivor suppresses.
-pub fn survivors<T: Copy>(
-    candidates: impl IntoIterator<Item = T>,
-    max: usize,
-    suppresses: impl Fn(T, T) -> bool,
-) -> Vec<T> {
-    let mut kept = Vec::new();
-    for candidate in candidates {
-        if kept.len() < max && !kept.iter().any(|&better| suppresses(better, candidate)) {
-            kept.push(candidate);
-        }
-    }
-    kept
 }
 
 fn non_max_suppression(op: Call) -> Result<Expr> {
     let ([boxes, scores], is_centered) = (op.inputs()?, op.flag("center_point_box", false));
-    let [batch, classes, count] = scores.dims()?;
+    let [batch, classes, count] = scores.sizes_of()?;
+    let boxes = boxes.fitted(0, batch)?.fitted(1, count)?;
     ensure!(
-        boxes.shape() == [batch, count, 4],
+        boxes.sizes() == [batch, count, 4.into()],
         "the boxes {} do not fit the scores {}",
-        Dims(&boxes.shape()),
-        Dims(&scores.shape())
+        Dims(&boxes.bounds()),
+        Dims(&scores.bounds())
     );
-    let (boxes, scores) = (floats(boxes)?, floats(scores)?);
     let setting =
-        |position| op.optional(position)?.filter(|given| given.elements() > 0).map(Expr::float).transpose();
-    let (max_boxes, min_score) = (setting(2)?.unwrap_or(0.0) as usize, setting(4)?);
-    let overlap = Overlap { threshold: setting(3)?.unwrap_or(0.0) as f32, ..Overlap::default() };
-    let rectangles = boxes.chunks(4).map(|numbers| Rectangle::new(numbers, is_centered)).collect_vec();
-    let mut selected = Vec::new();
-    for (row, scores) in scores.chunks(count.max(1)).enumerate() {
-        let own = &rectangles[row / classes * count..];
-        let eligible = scores.iter().positions(|&score| min_score.is_none_or(|min| f64::from(score) > min));
-        let candidates = eligible.sorted_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-        let kept = survivors(candidates, max_boxes, |a, b| own[a].overlaps(own[b], overlap));
-        selected.extend(kept.into_iter().flat_map(|position| [row / classes, row % classes, position]));
-    }
-    index_vector(op, &selected)?.reshape(&[selected.len() / 3, 3])
+        |position| op.optional(position)?.filter(|given| given.elements() > 0).map(Expr::only).transpose();
+    let max_kept = setting(2)?.map_or(Ok(Size::Fixed(0)), |given| {
+        given.traced().map_or_else(|_| given.to_size(), |sizes| Ok(sizes[0]))
+    })?;
+    let (threshold, scores) = (setting(3)?.unwrap_or(op.scalar(DType::F32, 0)), scores.cast(DType::F32));
+    let scores = setting(4)?.map_or(scores, |min| scores.when(scores.gt(min.cast(DType::F32)), f64::NAN));
+    let (rows, classes) = (batch.bound() * classes.bound(), Size::from(classes.bound()));
+    let scores = scores.filled(f64::NAN)?.reshape(&[rows, count.bound()])?;
+    let kept = Survivors::find(scores, corners(boxes, is_centered)?, threshold, Nms::default(), max_kept)?;
+
+    let room = kept.positions.length(1)?;
+    let (row, position) = if rows == 1 {
+        let position = kept.positions.at(0, 0)?.with_size(0, op.counted(kept.counts, room)?)?;
+        (position.number(0).broadcast(&position.sizes())?, position)
+    } else {
+        let places = true_positions(op, kept.are_kept()?)?;
+        (places / Size::from(room), kept.positions.flattened()?.take(0, places)?)
+    };
+    Expr::stack(&[row / classes, row.remainder(classes), position], 1)
 }

@@ -1,12 +1,13 @@
 //! Operators that read or write elements by index. An index out of range is an error on every device.
 
 use super::arithmetic::floored_remainder;
+use super::selection::true_positions;
 use super::{Operator, many, one};
 use crate::call::{Call, axis, missing, size};
 use crate::expr::Expr;
-use crate::session::{Item, Step};
+use crate::live::{Size, bounds, to_sizes};
 use anyhow::{Context, Result, ensure};
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 use truexec_ir::{ReduceOp, row_major_strides};
 use truexec_tensor::{DType, Dims};
 
@@ -20,13 +21,13 @@ pub const OPERATORS: &[Operator] = &[
     one("ScatterElements", scatter_elements),
     one("ScatterND", scatter_nd),
     one("TensorScatter", tensor_scatter),
-    many("TopK", top_k).note("any K; one that depends on data runs in the CPU segment"),
+    many("TopK", top_k).note("any K, also one that depends on data"),
 ];
 
 fn gather(op: Call) -> Result<Expr> {
     let [data, indices] = op.inputs()?;
     let axis = op.axis(0, data.rank())?;
-    let size = data.shape()[axis] as i128;
+    let size = i128::from(data.size(axis)?.range().min);
     // Evenly spaced indices, such as those of position embeddings, are a slice.
     let stored = indices.stored().filter(|stored| stored.len() > 1 && stored.dtype().is_integer());
     let positions =
@@ -34,7 +35,7 @@ fn gather(op: Call) -> Result<Expr> {
     if let Ok(step) = positions.iter().tuple_windows().map(|(a, b)| b - a).all_equal_value()
         && positions.iter().all(|position| (0..size).contains(position))
     {
-        let shape = [&data.shape()[..axis], &indices.shape(), &data.shape()[axis + 1..]].concat();
+        let shape = [&data.sizes()[..axis], &indices.sizes(), &data.sizes()[axis + 1..]].concat();
         return data.strided(axis, positions[0] as usize, positions.len(), step as i64)?.reshape(&shape);
     }
     data.take(axis, indices)
@@ -42,8 +43,8 @@ fn gather(op: Call) -> Result<Expr> {
 
 /// The coordinates that the last axis of `indices` lists, as tensors without that axis.
 fn coordinates(indices: Expr, max_count: usize) -> Result<Vec<Expr>> {
-    let last = indices.shape_of_at_least(1)?.len() - 1;
-    let count = indices.shape()[last];
+    let last = indices.sizes_of_at_least(1)?.len() - 1;
+    let count = indices.length(last)?;
     ensure!(
         count <= max_count,
         "its indices have {count} coordinates, but the data has {max_count} axes to index"
@@ -54,14 +55,15 @@ fn coordinates(indices: Expr, max_count: usize) -> Result<Vec<Expr>> {
 fn gather_nd(op: Call) -> Result<Expr> {
     let ([data, indices], batch_rank) = (op.inputs()?, size(op.int("batch_dims").unwrap_or(0))?);
     let (from, mut picked) =
-        (data.shape_of_at_least(batch_rank)?, indices.shape_of_at_least(batch_rank + 1)?);
+        (data.sizes_of_at_least(batch_rank)?, indices.sizes_of_at_least(batch_rank + 1)?);
     let coordinates = coordinates(indices, from.len() - batch_rank)?;
     picked.pop();
     let slice = &from[batch_rank + coordinates.len()..];
-    let spread = [&picked[..], &vec![1; slice.len()]].concat();
+    let spread = [&picked[..], &vec![1.into(); slice.len()]].concat();
     let subscripts =
         coordinates.iter().enumerate().map(|(k, index)| Ok((batch_rank + k, index.reshape(&spread)?)));
     let subscripts = subscripts.collect::<Result<Vec<_>>>()?;
+    let data = (0..batch_rank).try_fold(data, |data, axis| data.fitted(axis, picked[axis]))?;
     data.gather(&[&picked, slice].concat(), &subscripts, |at| {
         [&at[..batch_rank], &at[picked.len()..]].concat()
     })
@@ -82,8 +84,7 @@ fn reverse_sequence(op: Call) -> Result<Expr> {
     let [x, lengths] = op.inputs()?;
     let time = axis(op.int("time_axis").unwrap_or(0), x.rank())?;
     let batch = axis(op.int("batch_axis").unwrap_or(1), x.rank())?;
-    let (steps, lengths) =
-        (op.positions(&x.shape(), time)?, lengths.along(batch, x.rank())?.cast(DType::I64));
+    let (steps, lengths) = (x.positions(time)?, lengths.along(batch, x.rank())?.cast(DType::I64));
     x.take_along(time, (lengths - steps - 1.0).when(steps.lt(lengths), steps))
 }
 
@@ -101,7 +102,7 @@ fn with_reduction<'a>(
         "min" => Some(ReduceOp::Min),
         _ => {
             let wide = |x: Expr<'a>| if x.dtype().is_float() { x.widened() } else { x.cast(DType::I64) };
-            let ones = |x: Expr<'a>| wide(x).number(1).broadcast(&x.shape());
+            let ones = |x: Expr<'a>| wide(x).number(1).broadcast(&x.sizes());
             let total = write(wide(data), wide(updates), Some(ReduceOp::Sum))?;
             let count = write(ones(data)?, ones(updates)?, Some(ReduceOp::Sum))?;
             let whole = if data.dtype().is_float() { total } else { total - floored_remainder(total, count) };
@@ -119,29 +120,35 @@ pub fn scatter<'a>(
     updates: Expr<'a>,
     combine: Option<ReduceOp>,
 ) -> Result<Expr<'a>> {
-    let shape = data.shape_of_at_least(coordinates.len())?;
-    let (indexed, slice) = shape.split_at(coordinates.len());
-    let picked = coordinates.first().context("its indices have no coordinates")?.shape();
+    let sizes = data.sizes_of_at_least(coordinates.len())?;
+    let (indexed, slice) = sizes.split_at(coordinates.len());
+    let picked = coordinates.first().context("its indices have no coordinates")?.sizes();
     let wanted = [&picked, slice].concat();
+    let updates =
+        izip!(0..updates.rank(), &wanted).try_fold(updates, |x, (axis, &size)| x.fitted(axis, size))?;
     ensure!(
-        updates.shape() == wanted,
+        updates.sizes() == wanted,
         "the updates must be {}, but they are {}",
-        Dims(&wanted),
-        Dims(&updates.shape())
+        Dims(&bounds(&wanted)),
+        Dims(&updates.bounds())
     );
+    let (height, width) =
+        (bounds(indexed).iter().product::<usize>(), bounds(slice).iter().product::<usize>());
     let mut rows = op.scalar(DType::I64, 0);
-    for ((coordinate, &size), stride) in coordinates.iter().zip(indexed).zip(row_major_strides(indexed)) {
-        // Looking a coordinate up checks it against its own axis, and resolves a negative one.
-        let checked = if coordinates.len() == 1 {
+    for (coordinate, &size, stride) in izip!(coordinates, indexed, row_major_strides(&bounds(indexed))) {
+        // The scatter itself checks a subscript only against all of the rows.
+        let checked = if size == height && coordinates.len() == 1 {
             coordinate.cast(DType::I64)
         } else {
-            op.iota(size)?.take(0, *coordinate)?
+            coordinate.resolved(size)?
         };
         rows = rows + checked * stride as f64;
     }
-    let (count, width) = (picked.iter().product(), slice.iter().product());
-    let matrix = data.reshape(&[indexed.iter().product(), width])?;
-    matrix.scatter(combine, rows.flattened()?, updates.reshape(&[count, width])?)?.reshape(&shape)
+    let whole_rows = updates
+        .with_sizes(&[picked, to_sizes(&bounds(slice))].concat())?
+        .reshape(&[rows.count(), width.into()])?;
+    let matrix = data.at_bound().reshape(&[height, width])?;
+    matrix.scatter(combine, rows.flattened()?, whole_rows)?.reshape(&data.bounds())?.with_sizes(&sizes)
 }
 
 fn scatter_elements(op: Call) -> Result<Expr> {
@@ -157,10 +164,17 @@ fn scatter_along<'a>(
     updates: Expr<'a>,
     combine: Option<ReduceOp>,
 ) -> Result<Expr<'a>> {
-    let shape = indices.shape();
-    ensure!(shape.len() == data.rank(), "the indices and the data differ in rank");
-    let coordinate = |k| if k == axis { Ok(indices) } else { op.positions(&shape, k) };
-    scatter(op, data, &(0..shape.len()).map(coordinate).collect::<Result<Vec<_>>>()?, updates, combine)
+    let sizes = indices.sizes();
+    ensure!(sizes.len() == data.rank(), "the indices and the data differ in rank");
+    // Indices that are only repeated over the last axes, as PyTorch expands them, move whole rows.
+    let is_whole =
+        |k: usize| k > axis && !indices.varies_along(k) && sizes[k] == data.sizes()[k] && sizes[k] != 0;
+    let indexed = (0..sizes.len()).rfind(|&k| !is_whole(k)).map_or(0, |last| last + 1);
+    let indices = (indexed..sizes.len()).try_fold(indices, |indices, _| {
+        indices.window(indexed, 0.into(), 1.into(), 1)?.without_axes(&[indexed])
+    })?;
+    let coordinate = |k| if k == axis { Ok(indices) } else { indices.positions(k) };
+    scatter(op, data, &(0..indexed).map(coordinate).collect::<Result<Vec<_>>>()?, updates, combine)
 }
 
 fn scatter_nd(op: Call) -> Result<Expr> {
@@ -171,23 +185,19 @@ fn scatter_nd(op: Call) -> Result<Expr> {
     with_reduction(op, |data, updates, combine| scatter(op, data, &coordinates, updates, combine))
 }
 
-/// PyTorch spells `x[mask] = number` with `NonZero`, which would put all that follows in the CPU segment.
+/// PyTorch spells `x[mask] = number` as a scatter at the places that `NonZero` finds, where a select will do.
 fn masked_fill(op: Call) -> Option<Expr> {
-    let steps = op.session.steps.borrow();
-    let maker = |item: &Item, operators: &[&str]| {
-        let Item::Later { step, .. } = item else { return None };
-        let Step { node, reads, .. } = steps.get(*step)?;
-        let is_plain = node.ints("perm").is_none_or(|order| order == [1, 0]);
-        (is_plain && operators.iter().any(|name| node.is(name))).then_some(reads.first()?.1.clone())
-    };
-    let mask = op.tensor_of(&maker(&maker(&op.item(1), &["Transpose"])?, &["NonZero"])?).ok()?;
-    let sources =
-        std::iter::successors(Some(op.item(2)), |item| maker(item, &["Expand", "Reshape", "Slice"]));
-    let (data, number) = (op.input(0).ok()?, op.tensor_of(&sources.last()?).ok()?.only().ok()?);
+    let [data, places, updates] = op.inputs().ok()?;
+    let mask = op.session.live.borrow().masks.get(&places.at_bound().value()).cloned();
+    let mask = op.tensor_of(&mask?).ok()?;
+    let is_uniform =
+        (0..updates.rank()).all(|axis| !updates.varies_along(axis)) && !updates.bounds().contains(&0);
     let replaces = op.text("reduction").is_none_or(|reduction| reduction == "none");
-    (replaces && data.shape().starts_with(&mask.shape())).then_some(())?;
-    let spread = [mask.shape(), vec![1; data.rank() - mask.rank()]].concat();
-    Some(data.unless(mask.cast(DType::Bool).reshape(&spread).ok()?, number))
+    let is_all = places.sizes_of().ok()? == [true_positions(op, mask).ok()?.count(), mask.rank().into()];
+    (is_uniform && replaces && is_all && data.sizes().starts_with(&mask.sizes())).then_some(())?;
+    let number = updates.at_bound().flattened().ok()?.at(0, 0).ok()?;
+    let spread = [mask.sizes(), vec![1.into(); data.rank() - mask.rank()]].concat();
+    Some(data.unless(mask.reshape(&spread).ok()?, number))
 }
 
 fn tensor_scatter(op: Call) -> Result<Expr> {
@@ -206,9 +216,10 @@ fn top_k(op: Call) -> Result<Vec<Expr>> {
     // A sorted result is right either way.
     op.ignore(&["sorted"]);
     let x = op.input(0)?;
-    let count =
-        size(op.optional(1)?.map(Expr::int).transpose()?.or(op.int("k")).with_context(|| missing("K"))?)?;
-    let axis = op.axis(-1, x.rank())?;
+    let count = op.optional(1)?.map(Expr::to_size).transpose()?.or(op.int("k").map(Size::Fixed));
+    let (count, axis) = (count.with_context(|| missing("K"))?, op.axis(-1, x.rank())?);
+    ensure!(count.range().max >= 0, "K is negative");
+    Size::Fixed(0).assume_at_most(count)?;
     let order = x.sort_order(axis, count, op.flag("largest", true))?;
     Ok(vec![x.take_along(axis, order)?, order])
 }

@@ -3,6 +3,7 @@
 use super::{Operator, one, wide};
 use crate::call::{Call, missing};
 use crate::expr::Expr;
+use crate::live::Size;
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use std::collections::BTreeMap;
@@ -34,7 +35,7 @@ pub fn gemm(op: Call) -> Result<Expr> {
     let product = operand(op, 0, "transA")?.matmul(operand(op, 1, "transB")?)?;
     let (alpha, beta) = (op.float("alpha").unwrap_or(1.0), op.float("beta").unwrap_or(1.0));
     let bias =
-        op.optional(2)?.filter(|_| beta != 0.0).map(|bias| scaled(bias, beta).broadcast(&product.shape()));
+        op.optional(2)?.filter(|_| beta != 0.0).map(|bias| scaled(bias, beta).broadcast(&product.sizes()));
     Ok(scaled(product, alpha).plus(bias.transpose()?))
 }
 
@@ -120,20 +121,24 @@ fn einsum(op: Call) -> Result<Expr> {
         inputs.len()
     );
     let (mut operands, mut sizes) = (Vec::new(), BTreeMap::new());
-    for (term, &input) in terms.split(',').zip(&inputs) {
+    for (term, mut input) in terms.split(',').zip(inputs.iter().copied()) {
         let labels = parse_term(term, input.rank().saturating_sub(term.replace("...", "").chars().count()))?;
         ensure!(
             labels.len() == input.rank(),
             "the term `{term}` does not fit the shape {}",
-            Dims(&input.shape())
+            Dims(&input.bounds())
         );
-        for (&label, size) in labels.iter().zip(input.shape()) {
+        for (axis, (&label, size)) in labels.iter().zip(input.sizes()).enumerate() {
             let known = sizes.entry(label).or_insert(size);
-            ensure!(
-                *known == size || *known == 1 || size == 1,
-                "in {equation}, one axis has sizes {known} and {size}"
-            );
-            *known = if size == 1 { *known } else { size };
+            if *known == 1 {
+                *known = size;
+            } else if size != 1 {
+                input = input.fitted(axis, *known)?;
+                ensure!(
+                    input.size(axis)? == *known,
+                    "in {equation}, one axis has sizes {known:?} and {size:?}"
+                );
+            }
         }
         operands.push(Labelled { tensor: input, labels });
     }
@@ -158,18 +163,18 @@ fn einsum(op: Call) -> Result<Expr> {
 
 impl<'a> Labelled<'a> {
     /// The tensor with the axes `wanted`. A repeated label takes a diagonal, and others are summed.
-    fn arranged(&self, wanted: &[Label], sizes: &BTreeMap<Label, usize>) -> Result<Expr<'a>> {
+    fn arranged(&self, wanted: &[Label], sizes: &BTreeMap<Label, Size<'a>>) -> Result<Expr<'a>> {
         let all = wanted.iter().chain(&self.labels).unique().collect_vec();
         let spread = self.tensor.view(&all.iter().map(|label| sizes[label]).collect_vec(), |at| {
             let by_label: BTreeMap<_, _> = all.iter().copied().zip(at).collect();
             let coordinate =
                 |(label, size)| if size == 1 { Index::default() } else { by_label[label].clone() };
-            self.labels.iter().zip(self.tensor.shape()).map(coordinate).collect()
+            self.labels.iter().zip(self.tensor.sizes()).map(coordinate).collect()
         })?;
         spread.reduce_away(ReduceOp::Sum, &(wanted.len()..all.len()).collect_vec())
     }
 
-    fn contract(&self, other: &Self, kept: &[Label], sizes: &BTreeMap<Label, usize>) -> Result<Self> {
+    fn contract(&self, other: &Self, kept: &[Label], sizes: &BTreeMap<Label, Size<'a>>) -> Result<Self> {
         let (shared, rows): (Vec<Label>, Vec<_>) =
             self.labels.iter().unique().partition(|label| other.labels.contains(label));
         let (batch, summed): (Vec<_>, Vec<_>) = shared.into_iter().partition(|label| kept.contains(label));
@@ -185,8 +190,11 @@ impl<'a> Labelled<'a> {
         let matrices = |operand: &Self, own: &[Label]| {
             let arranged = operand.arranged(&[&batch, own, &summed].concat(), sizes)?;
             arranged.reshape(
-                &[shape_of(&batch), vec![shape_of(own).iter().product(), shape_of(&summed).iter().product()]]
-                    .concat(),
+                &[
+                    shape_of(&batch),
+                    vec![shape_of(own).into_iter().product(), shape_of(&summed).into_iter().product()],
+                ]
+                .concat(),
             )
         };
         let (left, right) = (matrices(self, &rows)?, matrices(other, &columns)?);

@@ -103,7 +103,7 @@ fn activated<'a>(op: Call<'a>, x: Expr<'a>) -> Result<Expr<'a>> {
 
 fn channels_last_conv(op: Call) -> Result<Expr> {
     let x = op.input(0)?;
-    let last = x.shape_of_at_least(3)?.len() - 1;
+    let last = x.sizes_of_at_least(3)?.len() - 1;
     let sums = with_bias(convolve(op, x.move_axis(last, 1)?, op.input(1)?)?, op.optional(2)?)?;
     activated(op, sums.move_axis(1, last)?.plus(op.optional(3)?))
 }
@@ -129,7 +129,7 @@ fn epsilon(op: Call) -> f64 {
 }
 
 fn last_axis(x: Expr) -> Result<[usize; 1]> {
-    Ok([x.shape_of_at_least(1)?.len() - 1])
+    Ok([x.sizes_of_at_least(1)?.len() - 1])
 }
 
 fn skip_layer_norm(op: Call) -> Result<Vec<Expr>> {
@@ -158,7 +158,7 @@ pub fn embed_layer_norm<'a>(
     // It says only whether the second output is used.
     op.ignore(&["mask_index_type"]);
     let ids = op.input(0)?;
-    let [batch, length] = ids.dims()?;
+    let [batch, length] = ids.sizes_of()?;
     let positions =
         positions.map_or_else(|| weight(3)?.slice(0, 0, length), |given| weight(3)?.take(0, given))?;
     let segments = op.optional(1)?.map(|ids| weight(4)?.take(0, ids)).transpose()?;
@@ -166,6 +166,6 @@ pub fn embed_layer_norm<'a>(
     let result = affine(standardize(sum, &[2], epsilon(op))?.values, weight(5)?, Some(weight(6)?))?;
     let mask = op
         .optional(7)?
-        .map_or(op.full(DType::I32, &[batch, 1], 0)?, |mask| mask.equals(1.0).cast(DType::I32));
+        .map_or(op.full(DType::I32, &[batch, 1.into()], 0)?, |mask| mask.equals(1.0).cast(DType::I32));
     Ok(vec![result.cast(sum.dtype()), mask.reduce_away(ReduceOp::Sum, &[1])?, sum])
 }

@@ -44,7 +44,7 @@ fn restored<'a>(op: Call<'a>, x: Expr<'a>) -> Result<Expr<'a>> {
 
 fn group_norm<'a>(op: Call<'a>, x: Expr<'a>) -> Result<Expr<'a>> {
     let grouped = standardize_groups(x, op.count("groups", None)?, op.float("epsilon").unwrap_or(1e-5))?;
-    let y = channel_affine(grouped.reshape(&x.shape())?, op.input(1)?, op.input(2)?)?;
+    let y = channel_affine(grouped.reshape(&x.sizes())?, op.input(1)?, op.input(2)?)?;
     Ok(if op.flag("activation", false) { y * y.sigmoid() } else { y }.cast(x.dtype()))
 }
 

@@ -26,7 +26,7 @@ pub const OPERATORS: &[Operator] = &[
     }),
     one("mmdeploy.MMCVRoiAlign", roi_align).note("with `mode` avg"),
     one("mmdeploy.ScatterND", |op| op.delegate("ScatterND").apply(op.inputs::<3>()?)),
-    many("mmdeploy.TRTBatchedNMS", mmdeploy_nms).note("in the CPU segment"),
+    many("mmdeploy.TRTBatchedNMS", mmdeploy_nms),
     one("mmdeploy.TRTInstanceNormalization", |op| {
         op.delegate("InstanceNormalization").passing("epsilon", "epsilon").apply(op.inputs::<3>()?)
     }),
@@ -53,7 +53,7 @@ fn grid_sampler(op: Call) -> Result<Expr> {
 /// The indices have the leading axes of the data, and choose on the last of those.
 fn gather_top_k(op: Call) -> Result<Expr> {
     let [data, indices] = op.inputs()?;
-    let batch_rank = indices.shape_of_at_least(1)?.len() - 1;
+    let batch_rank = indices.sizes_of_at_least(1)?.len() - 1;
     op.delegate("GatherND")
         .with("batch_dims", batch_rank as i64)
         .apply([data, indices.unsqueeze(batch_rank + 1)?])

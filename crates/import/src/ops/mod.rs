@@ -37,11 +37,13 @@ mod withdrawn;
 
 use crate::call::Call;
 use crate::expr::Expr;
+use crate::known::Deferred;
 use crate::session::Item;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use itertools::Itertools;
 use std::collections::HashMap;
 use std::sync::LazyLock;
+use truexec_ir::{Graph, Op};
 use truexec_onnx::Node;
 
 /// The newest version of the standard operator set whose meanings are known.
@@ -66,9 +68,9 @@ const FAMILIES: &[(&str, &[Operator])] = &[
     ("Recurrent layers", recurrent::OPERATORS),
     ("Control flow", control::OPERATORS),
     ("Sequences and optionals", sequence::OPERATORS),
-    ("Selection, in the CPU segment", selection::OPERATORS),
-    ("Detection, in the CPU segment", detection::OPERATORS),
-    ("Random numbers, in the CPU segment", random::OPERATORS),
+    ("Selection", selection::OPERATORS),
+    ("Detection", detection::OPERATORS),
+    ("Random numbers", random::OPERATORS),
     ("Withdrawn from ONNX", withdrawn::OPERATORS),
     ("Classical machine learning", classical::OPERATORS),
     ("ONNX Runtime's fused operators", microsoft::OPERATORS),
@@ -80,7 +82,7 @@ const FAMILIES: &[(&str, &[Operator])] = &[
         microsoft_low_bit::OPERATORS,
     ),
     ("TensorRT's Q/DQ, in any domain", tensorrt_quantized::OPERATORS),
-    ("TensorRT's NMS plugins, in any domain and in the CPU segment", tensorrt_nms::OPERATORS),
+    ("TensorRT's NMS plugins, in any domain", tensorrt_nms::OPERATORS),
     ("MMDeploy's plugins", mmdeploy::OPERATORS),
 ];
 
@@ -91,6 +93,8 @@ pub struct Operator {
     function: Function,
     /// What a user should know of it.
     note: &'static str,
+    /// The inputs whose first axis, like that of each output, counts samples that have nothing to do with each other.
+    batched: &'static [usize],
 }
 
 enum Function {
@@ -102,22 +106,22 @@ enum Function {
 
 /// An operator with one output.
 const fn one(name: &'static str, function: fn(Call) -> Result<Expr>) -> Operator {
-    Operator { name, function: Function::One(function), note: "" }
+    Operator { name, function: Function::One(function), note: "", batched: &[] }
 }
 
 /// A formula that is computed in `F32` at least, and whose result has the type of the first input.
 const fn wide(name: &'static str, function: fn(Call) -> Result<Expr>) -> Operator {
-    Operator { name, function: Function::Wide(function), note: "" }
+    Operator { name, function: Function::Wide(function), note: "", batched: &[] }
 }
 
 /// An operator with several outputs.
 const fn many(name: &'static str, function: fn(Call) -> Result<Vec<Expr>>) -> Operator {
-    Operator { name, function: Function::Many(function), note: "" }
+    Operator { name, function: Function::Many(function), note: "", batched: &[] }
 }
 
 /// An operator whose outputs need not be tensors.
 const fn items(name: &'static str, function: fn(Call) -> Result<Vec<Item>>) -> Operator {
-    Operator { name, function: Function::Items(function), note: "" }
+    Operator { name, function: Function::Items(function), note: "", batched: &[] }
 }
 
 impl Operator {
@@ -125,7 +129,30 @@ impl Operator {
         Self { note, ..self }
     }
 
+    /// Lets the batch be live, though the function knows only fixed shapes.
+    const fn batched(self, batched: &'static [usize]) -> Self {
+        Self { batched, ..self }
+    }
+
     pub fn import(&self, call: Call) -> Result<Vec<Item>> {
+        let given = |&position: &usize| Some((position, call.session.expr(call.inputs.get(position)?)?));
+        let samples = self.batched.iter().filter_map(given).collect_vec();
+        let Some(batch) = samples.iter().filter_map(|(_, x)| x.size(0).ok()).find(|size| size.is_live())
+        else {
+            return self.apply(call);
+        };
+        let (mut inputs, first) = (call.inputs.to_vec(), call.session.builder.borrow().graph().nodes.len());
+        for (position, x) in samples {
+            let x = x.fitted(0, batch)?;
+            inputs[position] = x.with_live(x.live_axes().into_iter().filter(|live| live.axis > 0)).into();
+        }
+        let outputs = self.apply(Call { inputs: &inputs, ..call })?;
+        // The samples beyond the batch are unspecified, so a subscript that is made from them could be out of range.
+        ensure!(!subscripts_vary(call.session.builder.borrow().graph(), first), Deferred);
+        outputs.iter().map(|output| Ok(call.tensor_of(output)?.with_size(0, batch)?.into())).collect()
+    }
+
+    fn apply(&self, call: Call) -> Result<Vec<Item>> {
         Ok(match self.function {
             Function::One(function) => vec![function(call)?.into()],
             Function::Wide(function) => {
@@ -136,6 +163,13 @@ impl Operator {
             Function::Items(function) => function(call)?,
         })
     }
+}
+
+/// Whether any node from `first` on has subscripts that are not constant.
+fn subscripts_vary(graph: &Graph, first: usize) -> bool {
+    let picking =
+        graph.nodes[first..].iter().filter(|node| matches!(node.op, Op::Gather { .. } | Op::Scatter(_)));
+    picking.flat_map(|node| &node.inputs[1..]).any(|&subscripts| !graph[subscripts].is_constant)
 }
 
 pub fn find(node: &Node) -> Option<&'static Operator> {

@@ -13,7 +13,7 @@ pub const OPERATORS: &[Operator] = &[
     many("BatchNormalization", batch_norm),
     wide("GroupNormalization", group_norm),
     wide("InstanceNormalization", instance_norm),
-    wide("LRN", local_response_norm),
+    wide("LRN", local_response_norm).batched(&[0]),
     many("LayerNormalization", layer_norm),
     wide("LpNormalization", lp_norm),
     wide("MeanVarianceNormalization", mean_variance_norm),
@@ -41,7 +41,7 @@ pub fn inverse_root_mean_square<'a>(x: Expr<'a>, axes: &[usize], epsilon: f64) -
 
 /// `x * scale + bias` in the type and shape of `x`.
 pub fn affine<'a>(x: Expr<'a>, scale: Expr<'a>, bias: Option<Expr<'a>>) -> Result<Expr<'a>> {
-    let fitted = |factor: Expr<'a>| factor.cast(x.dtype()).broadcast(&x.shape());
+    let fitted = |factor: Expr<'a>| factor.cast(x.dtype()).broadcast(&x.sizes());
     Ok((x * fitted(scale)?).plus(bias.map(fitted).transpose()?))
 }
 
@@ -82,9 +82,10 @@ fn batch_norm(op: Call) -> Result<Vec<Expr>> {
 
 /// Standardizes each of `groups` runs of the channels of `x[N, C, ..]`, as `[N, groups, C / groups, ..]`.
 pub fn standardize_groups(x: Expr, groups: usize, epsilon: f64) -> Result<Expr> {
-    let shape = x.shape_of_at_least(2)?;
-    ensure!(shape[1] % groups == 0, "{} channels do not make {groups} groups", shape[1]);
-    let grouped = x.reshape(&[&[shape[0], groups, shape[1] / groups], &shape[2..]].concat())?;
+    let (sizes, channels) = (x.sizes(), x.length(1)?);
+    ensure!(channels % groups == 0, "{channels} channels do not make {groups} groups");
+    let grouped =
+        x.reshape(&[&[sizes[0], groups.into(), (channels / groups).into()], &sizes[2..]].concat())?;
     Ok(standardize(grouped, &spatial_axes(grouped), epsilon)?.values)
 }
 
@@ -93,8 +94,8 @@ fn group_norm(op: Call) -> Result<Expr> {
     let grouped = standardize_groups(x, groups, epsilon(op))?;
     // Before opset 21, a whole group has one scale.
     match scale.elements() == groups {
-        true => channel_affine(grouped, scale, bias)?.reshape(&x.shape()),
-        false => channel_affine(grouped.reshape(&x.shape())?, scale, bias),
+        true => channel_affine(grouped, scale, bias)?.reshape(&x.sizes()),
+        false => channel_affine(grouped.reshape(&x.sizes())?, scale, bias),
     }
 }
 

@@ -10,12 +10,12 @@ use itertools::{Itertools, izip};
 use truexec_ir::ReduceOp::{Max, Min, Sum};
 
 pub const OPERATORS: &[Operator] = &[
-    wide("AveragePool", |op| average(op, op.input(0)?)),
+    wide("AveragePool", |op| average(op, op.input(0)?)).batched(&[0]),
     wide("GlobalAveragePool", |op| op.input(0)?.mean(&spatial_axes(op.input(0)?))),
     wide("GlobalLpPool", |op| norm(op, op.input(0)?, |powers| powers.sum(&spatial_axes(powers)))),
     one("GlobalMaxPool", |op| op.input(0)?.reduce(Max, &spatial_axes(op.input(0)?))),
-    wide("LpPool", lp_pool),
-    many("MaxPool", max_pool),
+    wide("LpPool", lp_pool).batched(&[0]),
+    many("MaxPool", max_pool).batched(&[0]),
     one("MaxUnpool", max_unpool),
 ];
 

@@ -21,7 +21,7 @@ pub const OPERATORS: &[Operator] = &[
         Ok(vec![data, scale, zero])
     }),
     one("MatMulInteger", |op| integer_matmul(signed(op, 0, 2)?, signed(op, 1, 3)?)),
-    one("QLinearConv", quantized_conv),
+    one("QLinearConv", quantized_conv).batched(&[0]),
     one("QLinearMatMul", quantized_matmul),
     one("QuantizeLinear", quantize_linear)
         .note("to integers of 2 to 16 bits, to FP4, and with `saturate` to E4M3 and E5M2"),
@@ -79,21 +79,21 @@ pub fn block_along(axis: usize, size: usize, rank: usize) -> Vec<usize> {
 
 /// A scale or zero point for the whole of `x`, each position of an axis, or each block.
 fn spread<'a>(op: Call<'a>, parameter: Expr<'a>, x: Expr<'a>) -> Result<Expr<'a>> {
-    let (shape, block) = (x.shape(), size(op.int("block_size").unwrap_or(0))?);
+    let (shape, block) = (x.bounds(), size(op.int("block_size").unwrap_or(0))?);
     if parameter.elements() == 1 {
         op.ignore(&["axis"]);
         return parameter.only();
     }
     let axis = op.axis(1, shape.len())?;
     if block > 0 {
-        return spread_blocks(parameter, &shape, &block_along(axis, block, shape.len()));
+        return spread_blocks(parameter, &x.shape(), &block_along(axis, block, shape.len()));
     }
     if parameter.rank() < shape.len().max(2) {
-        return parameter.along(axis, shape.len())?.broadcast(&shape);
+        return parameter.along(axis, shape.len())?.broadcast(&x.sizes());
     }
     // TensorRT needs no `block_size`, and takes the blocks from the shape of the scales.
     let block = izip!(&shape, parameter.shape()).map(|(size, count)| (size / count.max(1)).max(1));
-    spread_blocks(parameter, &shape, &block.collect_vec())
+    spread_blocks(parameter, &x.shape(), &block.collect_vec())
 }
 
 /// The zero point at `position`, unless it is absent or zero.
@@ -233,11 +233,11 @@ fn for_rows(parameter: Expr) -> Result<Expr> {
 
 /// `(a - za)(b - zb)`, multiplied out so that the one large GEMM is of 8-bit data.
 pub fn integer_matmul<'a>(a: Signed<'a>, b: Signed<'a>) -> Result<Expr<'a>> {
-    let result_shape = a.data.matmul(b.data)?.shape();
+    let result_shape = a.data.matmul(b.data)?.sizes();
     let left = if a.data.rank() == 1 { a.data.unsqueeze(0)? } else { a.data };
     let right = if b.data.rank() == 1 { b.data.unsqueeze(1)? } else { b.data };
     let mut product = left.matmul(right)?;
-    let (left_zero, k) = (a.zero.map(for_rows).transpose()?, left.shape()[left.rank() - 1] as f64);
+    let (left_zero, k) = (a.zero.map(for_rows).transpose()?, left.length(left.rank() - 1)? as f64);
     if let Some(zero) = left_zero {
         product = product - zero * right.cast(DType::I32).sum(&[right.rank() - 2])?;
     }

@@ -130,6 +130,10 @@ fn recur<'a>(op: Call<'a>, [x, input_weights, weights]: [Expr<'a>; 3], cell: Cel
     let is_batch_first = op.flag("layout", false);
     let batch_second = |x: Expr<'a>| if is_batch_first { x.move_axis(0, 1) } else { Ok(x) };
     let (x, order) = (batch_second(x)?, op.choice("direction", &["forward", "reverse", "bidirectional"])?);
+    let [steps, samples, _] = x.sizes_of()?;
+    // The layer runs at the bounds, with lengths that end where the live steps and samples do.
+    let within = |x: Expr<'a>, axis| x.fitted(axis, samples)?.masked(&[axis], 0);
+    let x = x.at_bound();
     let ([length, batch, inputs], directions) = (x.dims()?, if order == "bidirectional" { 2 } else { 1 });
     let hidden = op.count("hidden_size", Some(weights.dims::<3>()?[2]))?;
     let width = cell.gates() * hidden;
@@ -144,8 +148,13 @@ fn recur<'a>(op: Call<'a>, [x, input_weights, weights]: [Expr<'a>; 3], cell: Cel
     let projected = x.matmul_transposed(input_weights.reshape(&[directions * width, inputs])?)?
         + input_bias.flattened()?;
     let initial = |state: usize| match op.optional(5 + state)? {
-        Some(given) => batch_second(given)?.reshape(&[directions, batch, hidden]),
+        Some(given) => within(batch_second(given)?, 1)?.reshape(&[directions, batch, hidden]),
         None => op.full(x.dtype(), &[directions, batch, hidden], 0),
+    };
+    let given = op.optional(4)?.map(|lengths| lengths.cast(DType::I64).reshape(&[samples])).transpose()?;
+    let lengths = match steps.is_live() {
+        true => Some(given.map_or(steps.scalar(op.session), |given| given.min(steps)).broadcast(&[samples])?),
+        false => given,
     };
     let layer = Layer {
         op,
@@ -154,13 +163,14 @@ fn recur<'a>(op: Call<'a>, [x, input_weights, weights]: [Expr<'a>; 3], cell: Cel
         weights,
         bias,
         initial: (0..cell.states()).map(initial).try_collect()?,
-        lengths: op.optional(4)?.map(|lengths| lengths.cast(DType::I64).reshape(&[batch])).transpose()?,
+        lengths: lengths.map(|lengths| within(lengths, 0)).transpose()?,
     };
     let outputs = if layer.is_usual()? { layer.as_one_node()? } else { layer.unrolled()? };
     // The directions lie just before the batch, unless the batch comes first.
     let arranged = |output: Expr<'a>| {
         let batch = output.rank() - 2;
-        output.move_axis(batch, if is_batch_first { 0 } else { batch })
+        let output = if output.rank() == 4 { output.with_size(0, steps)? } else { output };
+        output.with_size(batch, samples)?.move_axis(batch, if is_batch_first { 0 } else { batch })
     };
     outputs.into_iter().map(arranged).collect()
 }

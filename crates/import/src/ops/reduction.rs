@@ -1,7 +1,6 @@
 //! Reductions, running totals and losses.
 
 use super::activation::log_softmax;
-use super::shape::without_axes;
 use super::{Operator, many, one, wide};
 use crate::call::{Call, axes, axis};
 use crate::expr::Expr;
@@ -36,7 +35,7 @@ fn reduce<'a>(op: Call<'a>, formula: fn(Expr<'a>, &[usize]) -> Result<Expr<'a>>)
     let axes =
         if given.is_empty() && !none_means_none { (0..x.rank()).collect() } else { axes(&given, x.rank())? };
     let reduced = formula(x, &axes)?;
-    if op.flag("keepdims", true) { Ok(reduced) } else { without_axes(reduced, &axes) }
+    if op.flag("keepdims", true) { Ok(reduced) } else { reduced.without_axes(&axes) }
 }
 
 /// `x` where it is finite, else zero: what may be subtracted before `exp` without making a NaN.
@@ -53,9 +52,10 @@ fn log_sum_exp<'a>(x: Expr<'a>, axes: &[usize]) -> Result<Expr<'a>> {
 fn arg_extreme(op: Call, extreme: ReduceOp) -> Result<Expr> {
     let x = op.input(0)?;
     let axis = op.axis(0, x.rank())?;
-    ensure!(x.shape()[axis] > 0, "axis {axis} is empty");
+    ensure!(x.bounds()[axis] > 0, "axis {axis} is empty");
+    x.size(axis)?.equals(0).assume_false()?;
     let position = extreme_position(op, x, axis, extreme, op.flag("select_last_index", false))?;
-    if op.flag("keepdims", true) { Ok(position) } else { without_axes(position, &[axis]) }
+    if op.flag("keepdims", true) { Ok(position) } else { position.without_axes(&[axis]) }
 }
 
 /// Where on `axis` the greatest or least element first or last occurs. A NaN beats every number.
@@ -68,8 +68,8 @@ pub fn extreme_position<'a>(
 ) -> Result<Expr<'a>> {
     let is_extreme = x.equals(x.reduce(extreme, &[axis])?);
     let is_extreme = if x.dtype().is_float() { is_extreme | x.is_nan() } else { is_extreme };
-    let (pick, otherwise) = if last { (Max, 0) } else { (Min, x.shape()[axis].saturating_sub(1)) };
-    op.positions(&x.shape(), axis)?.when(is_extreme, otherwise as f64).reduce(pick, &[axis])
+    let (pick, otherwise) = if last { (Max, 0) } else { (Min, x.bounds()[axis].saturating_sub(1)) };
+    op.positions(&x.sizes(), axis)?.when(is_extreme, otherwise as f64).reduce(pick, &[axis])
 }
 
 fn cumulative(op: Call, combine: ReduceOp) -> Result<Expr> {
@@ -79,7 +79,10 @@ fn cumulative(op: Call, combine: ReduceOp) -> Result<Expr> {
         x = x.reversed(axis)?;
     }
     if op.flag("exclusive", false) {
-        x = x.remap(axis, x.shape()[axis], combine.identity(x.dtype()), |position| position + -1)?;
+        let shifted =
+            x.at_bound()
+                .remap(axis, x.bounds()[axis], combine.identity(x.dtype()), |position| position + -1)?;
+        x = shifted.with_sizes(&x.sizes())?;
     }
     let totals = x.scan(combine, axis)?;
     if backwards { totals.reversed(axis) } else { Ok(totals) }

@@ -2,8 +2,10 @@
 
 use super::shape::axes_or_first;
 use super::{Operator, one};
-use crate::call::{Call, check_foldable, size, sizes};
+use crate::call::{Call, check_foldable, size};
 use crate::expr::Expr;
+use crate::known::Deferred;
+use crate::live::Size;
 use anyhow::{Context, Result, bail, ensure};
 use itertools::{Itertools, izip};
 use truexec_ir::ReduceOp;
@@ -56,7 +58,7 @@ fn resize(op: Call) -> Result<Expr> {
     let (input, outside) = (op.input(0)?, op.float("extrapolation_value").unwrap_or(0.0));
     let mut x = if filter.mode == "nearest" { input } else { input.as_float() };
     let mut is_inside = op.scalar(DType::Bool, true);
-    for stretch in stretches(op, &input.shape(), is_early, rule == "tf_crop_and_resize")? {
+    for stretch in stretches(op, input, is_early, rule == "tf_crop_and_resize")? {
         ensure!(
             stretch.from > 0 || stretch.to == 0,
             "axis {} is empty, and cannot be stretched",
@@ -83,10 +85,14 @@ fn resize(op: Call) -> Result<Expr> {
     })
 }
 
-fn stretches(op: Call, shape: &[usize], is_early: bool, crops: bool) -> Result<Vec<Stretch>> {
+fn stretches<'a>(op: Call<'a>, input: Expr<'a>, is_early: bool, crops: bool) -> Result<Vec<Stretch>> {
     let given = |position| anyhow::Ok(op.optional(position)?.filter(|list| list.elements() > 0));
     let scales = given(if is_early { 1 } else { 2 })?.map(Expr::floats).transpose()?.or(op.floats("scales"));
-    let wanted = given(3)?.map(|wanted| sizes(&wanted.ints()?)).transpose()?;
+    let stated = given(3)?.map(Expr::to_sizes).transpose()?;
+    let bound = |size: &Size| size.as_extent().map(Size::bound);
+    let wanted: Option<Vec<_>> =
+        stated.as_ref().map(|sizes| sizes.iter().map(bound).try_collect()).transpose()?;
+    let (sizes, shape) = (input.sizes(), input.bounds());
     let count = scales.as_ref().map(Vec::len).xor(wanted.as_ref().map(Vec::len));
     let count = count.context("it needs either scales or sizes")?;
     let listed = op.ints("axes");
@@ -119,6 +125,11 @@ fn stretches(op: Call, shape: &[usize], is_early: bool, crops: bool) -> Result<V
         };
         let to =
             wanted.as_ref().filter(|_| common.is_none()).map_or(size(to as i64), |wanted| Ok(wanted[k]))?;
+        // A live axis can only stay as it is.
+        let (own, asked) = (sizes[axes[k]], stated.as_ref().map_or(sizes[axes[k]], |stated| stated[k]));
+        if own.is_live() || asked.is_live() {
+            ensure!(own == asked && scale == 1.0 && common.is_none() && !crops, Deferred);
+        }
         Ok(Stretch { axis: axes[k], from: shape[axes[k]], to, scale, region: [region[k], region[count + k]] })
     };
     (0..count).map(stretch).collect()

@@ -6,6 +6,8 @@ use super::window::{self, Placements};
 use super::{Operator, wide};
 use crate::call::{Call, size, sizes};
 use crate::expr::Expr;
+use crate::limits::MAX_SIZE;
+use crate::live::Size;
 use anyhow::{Result, bail, ensure};
 use itertools::{Itertools, izip};
 use truexec_ir::{Index, ReduceOp};
@@ -16,12 +18,15 @@ pub const OPERATORS: &[Operator] = &[
     wide("DeformConv", deformable_conv),
     wide("GridSample", grid_sample),
     wide("MaxRoiPool", max_roi_pool),
-    wide("RoiAlign", roi_align).note("with `sampling_ratio` 0, in the CPU segment"),
+    wide("RoiAlign", roi_align),
     wide("com.microsoft.GridSample", grid_sample),
 ];
 
 /// Sampling reads this many neighbours to the power of the spatial axes.
 const MAX_SPATIAL_AXES: usize = 3;
+
+/// The samples along each side of a bin that RoiAlign has room for at first, if the regions decide their number.
+const USUAL_STEPS: usize = 4;
 
 /// A whole position on one axis, as a float, and how much it counts.
 #[derive(Clone, Copy)]
@@ -56,11 +61,11 @@ fn cubic_taps(place: Expr) -> Vec<Tap> {
 /// `images` chooses on axis 0 if it is given, and otherwise the sample's own coordinate does.
 fn neighbours<'a>(
     image: Expr<'a>,
-    shape: &[usize],
+    shape: &[impl Into<Size<'a>> + Copy],
     images: Option<Expr<'a>>,
     taps: &[Vec<Tap<'a>>],
 ) -> Result<Vec<Expr<'a>>> {
-    let sizes = image.shape().split_off(2);
+    let sizes = spatial_sizes(image)?;
     let neighbour = |corner: Vec<&Tap<'a>>| {
         let within = |(k, tap): (usize, &&Tap<'a>)| {
             (2 + k, tap.place.cast(DType::I64).clamp(0.0, sizes[k] as f64 - 1.0))
@@ -80,7 +85,8 @@ fn total(terms: Vec<Expr>) -> Expr {
 
 /// The spatial sizes of `image`.
 fn spatial_sizes(image: Expr) -> Result<Vec<usize>> {
-    let sizes = image.shape_of_at_least(3)?.split_off(2);
+    let sizes: Vec<_> =
+        (2..image.sizes_of_at_least(3)?.len()).map(|axis| image.length(axis)).try_collect()?;
     ensure!(
         sizes.len() <= MAX_SPATIAL_AXES,
         "it has {} spatial axes, and the limit is {MAX_SPATIAL_AXES}",
@@ -114,10 +120,11 @@ fn affine_grid(op: Call) -> Result<Expr> {
 fn grid_sample<'a>(op: Call<'a>) -> Result<Expr<'a>> {
     let (image, grid) = (op.input(0)?.as_float(), op.input(1)?);
     let (sizes, aligns) = (spatial_sizes(image)?, op.flag("align_corners", false));
-    let (rank, mut shape) = (sizes.len(), grid.shape());
-    let fits = shape.len() == rank + 2 && shape.pop() == Some(rank) && shape[0] == image.shape()[0];
-    ensure!(fits, "the grid {} does not fit the input {}", Dims(&grid.shape()), Dims(&image.shape()));
-    shape.insert(1, image.shape()[1]);
+    let grid = grid.fitted(0, image.size(0)?)?;
+    let (rank, mut shape) = (sizes.len(), grid.sizes());
+    let fits = shape.len() == rank + 2 && shape.pop() == Some(rank.into()) && shape[0] == image.size(0)?;
+    ensure!(fits, "the grid {} does not fit the input {}", Dims(&grid.bounds()), Dims(&image.bounds()));
+    shape.insert(1, image.size(1)?);
     let mode = op.choice("mode", &["linear", "bilinear", "nearest", "cubic", "bicubic"])?;
     let padding = op.choice("padding_mode", &["zeros", "border", "reflection"])?;
 
@@ -221,7 +228,7 @@ fn max_roi_pool(op: Call) -> Result<Expr> {
 /// Takes samples as `[region, channel, row, column, row within bin, column within bin]`.
 fn roi_align<'a>(op: Call<'a>) -> Result<Expr<'a>> {
     let [image, regions, images] = op.inputs()?;
-    let ([_, channels, height, width], [count, _]) = (image.dims()?, regions.dims()?);
+    let ([_, channels, ..], [count, _]) = (image.sizes_of::<4>()?, regions.sizes_of()?);
     let rules = if op.opset() < 16 {
         ["output_half_pixel", "half_pixel"]
     } else {
@@ -234,15 +241,15 @@ fn roi_align<'a>(op: Call<'a>) -> Result<Expr<'a>> {
         size(op.int("sampling_ratio").unwrap_or(0))?,
     );
 
-    let mut shape = vec![count, channels, bins[0], bins[1]];
+    let mut shape = vec![count, channels, bins[0].into(), bins[1].into()];
     let (mut taps, mut samples, mut is_taken) = (Vec::new(), image.number(1), op.scalar(DType::Bool, true));
-    for (k, extent) in izip!(0.., [height, width]) {
+    for (k, extent) in izip!(0.., spatial_sizes(image)?) {
         let corner = |column| corners.at(1, column)?.along(0, 6);
         let (start, length) = (corner(1 - k)?, corner(3 - k)? - corner(1 - k)?);
         let bin = if is_aligned { length } else { length.max(1.0) } / bins[k] as f64;
         let steps = if ratio > 0 { bin.number(ratio as i64) } else { bin.ceil().max(0.0) };
-        let max_steps =
-            size(steps.data()?.scalars().map(|steps| steps.to_f64() as i64).max().unwrap_or(0).max(1))?;
+        let longest = steps.cast(DType::I64).flattened()?.reduce(ReduceOp::Max, &[0])?.max(1.0);
+        let max_steps = op.counted(longest, MAX_SIZE)?.capped(USUAL_STEPS).as_extent()?.bound();
         let counter = |count, axis| anyhow::Ok(op.iota(count)?.cast(image.dtype()).along(axis, 6)?);
         let step = counter(max_steps, 4 + k)?;
         let place = start + (counter(bins[k], 2 + k)? + (step + 0.5) / steps.max(1.0)) * bin;
@@ -250,7 +257,7 @@ fn roi_align<'a>(op: Call<'a>) -> Result<Expr<'a>> {
         let faded = |tap: Tap<'a>| Tap { weight: tap.weight.when(is_near, 0.0), ..tap };
         taps.push(linear_taps(place.clamp(0.0, extent as f64 - 1.0)).into_iter().map(faded).collect());
         (samples, is_taken) = (samples * steps, is_taken & step.lt(steps));
-        shape.push(max_steps);
+        shape.push(max_steps.into());
     }
     let terms = neighbours(image, &shape, Some(images.along(0, 6)?), &taps)?;
     let pooled = match op.choice("mode", &["avg", "max"])? {

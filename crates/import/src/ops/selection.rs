@@ -1,34 +1,35 @@
-//! Operators whose results' sizes depend on data. They are computed here, once that data is known.
+//! Operators whose results' sizes depend on data. Those that only filter stay in the graph, with a live axis.
 
 use super::{Operator, many, one};
 use crate::call::{Call, axis, check_foldable, size, sizes};
 use crate::expr::Expr;
+use crate::live::Size;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use std::cmp::Ordering;
 use std::collections::HashMap;
-use truexec_ir::row_major_strides;
 use truexec_tensor::{DType, Scalar, Tensor};
 
 pub const OPERATORS: &[Operator] = &[
     one("Compress", compress),
     one("NonZero", non_zero),
-    one("TfIdfVectorizer", count_phrases).note("of integers"),
-    many("Unique", unique),
+    one("TfIdfVectorizer", count_phrases).note("of integers, in the CPU segment"),
+    many("Unique", unique).note("in the CPU segment"),
 ];
 
-pub fn index_vector<'a>(op: Call<'a>, positions: &[usize]) -> Result<Expr<'a>> {
+fn index_vector<'a>(op: Call<'a>, positions: &[usize]) -> Result<Expr<'a>> {
     Ok(op.constant(Tensor::new(
         [positions.len()],
         positions.iter().map(|&position| position as i64).collect(),
     )?))
 }
 
-fn true_positions(tensor: &Tensor) -> Vec<usize> {
-    match tensor.dtype() {
-        DType::Bool => tensor.bytes().iter().positions(|&byte| byte != 0).collect(),
-        _ => tensor.scalars().positions(Scalar::to_bool).collect(),
-    }
+/// The row-major positions at which `mask` is not zero.
+pub fn true_positions<'a>(op: Call<'a>, mask: Expr<'a>) -> Result<Expr<'a>> {
+    let flags = mask.cast(DType::Bool).flattened()?.filled(false)?;
+    let (found, length) = (flags.non_zero()?, flags.elements());
+    let count = op.counted(found.at(0, length)?, length)?;
+    Ok(found.with_size(0, count)?.cast(DType::I64))
 }
 
 /// The first input and the node's axis, or without one the input as a vector.
@@ -39,18 +40,24 @@ fn input_and_axis(op: Call) -> Result<(Expr, usize)> {
 
 fn compress(op: Call) -> Result<Expr> {
     let (x, axis) = input_and_axis(op)?;
-    let mut kept = true_positions(&op.input(1)?.data()?);
-    kept.retain(|&position| position < x.shape()[axis]);
-    x.take(axis, index_vector(op, &kept)?)
+    let flags = op.input(1)?.flattened()?;
+    x.take(axis, true_positions(op, flags.window(0, 0.into(), flags.count().min(x.size(axis)?), 1)?)?)
 }
 
 fn non_zero(op: Call) -> Result<Expr> {
-    let x = op.input(0)?;
-    let (shape, found) = (x.shape(), true_positions(&x.data()?));
-    let axes = shape.iter().zip(row_major_strides(&shape));
-    let coordinates =
-        axes.flat_map(|(size, stride)| found.iter().map(move |position| position / stride % size));
-    index_vector(op, &coordinates.collect_vec())?.reshape(&[shape.len(), found.len()])
+    let mask = op.input(0)?.cast(DType::Bool);
+    let (sizes, found) = (mask.sizes(), true_positions(op, mask)?);
+    let coordinate = |axis: usize| {
+        let outer = found / sizes[axis + 1..].iter().copied().product::<Size>();
+        if sizes[..axis].iter().all(|size| *size == 1) { outer } else { outer.remainder(sizes[axis]) }
+    };
+    if sizes.is_empty() {
+        return op.full(DType::I64, &[0.into(), found.count()], 0);
+    }
+    let coordinates = Expr::stack(&(0..sizes.len()).map(coordinate).collect_vec(), 0)?;
+    let listed = coordinates.transpose(&[1, 0])?.at_bound().value();
+    op.session.live.borrow_mut().masks.insert(listed, mask.into());
+    Ok(coordinates)
 }
 
 /// An order in which NaN is greatest, and equal to itself.

@@ -2,9 +2,10 @@
 
 use super::control::check_steps;
 use super::{Operator, items, one};
-use crate::call::{Call, axis, missing, size, sizes};
+use crate::call::{Call, axis, missing, size};
 use crate::expr::Expr;
 use crate::known::Deferred;
+use crate::live::Size;
 use crate::session::Item;
 use anyhow::{Context, Result, bail, ensure};
 use itertools::{Itertools, izip};
@@ -39,15 +40,13 @@ fn content(op: Call) -> Result<Option<Item>> {
 /// The tensors of the first input.
 fn sequence(op: Call) -> Result<Vec<Expr>> {
     match content(op)? {
-        Some(Item::Sequence(values)) => {
-            Ok(values.iter().map(|&value| Expr::new(op.session, value)).collect())
-        }
+        Some(Item::Sequence(items)) => items.iter().map(|item| op.tensor_of(item)).collect(),
         _ => bail!("a sequence is needed, but input 0 is {}", op.item(0).kind()),
     }
 }
 
 fn pack<'a>(tensors: impl IntoIterator<Item = Expr<'a>>) -> Item {
-    Item::Sequence(tensors.into_iter().map(|tensor| tensor.value).collect())
+    Item::Sequence(tensors.into_iter().map(Item::from).collect())
 }
 
 /// Resolves a position among `length` tensors, which may count from the end and must be below `end`.
@@ -87,7 +86,7 @@ fn map(op: Call) -> Result<Vec<Item>> {
     let mut results = vec![Vec::new(); body.outputs.len()];
     for step in 0..length {
         let arguments = inputs.iter().map(|input| match input {
-            Item::Sequence(values) if values.len() == length => Ok(Item::Tensor(values[step])),
+            Item::Sequence(items) if items.len() == length => Ok(items[step].clone()),
             Item::Sequence(_) => bail!("its sequences differ in length"),
             tensor => op.tensor_of(tensor).map(Item::from),
         });
@@ -102,12 +101,14 @@ fn split(op: Call) -> Result<Vec<Item>> {
     let (x, given) = (op.input(0)?, op.optional(1)?);
     let (axis, keeps_axis) = (op.axis(0, x.rank())?, op.flag("keepdims", true) || given.is_some());
     let lengths = match given {
-        Some(lengths) if lengths.rank() > 0 => sizes(&lengths.ints()?)?,
+        Some(lengths) if lengths.rank() > 0 => {
+            lengths.to_sizes()?.into_iter().map(Size::as_extent).try_collect()?
+        }
         _ => {
-            let (whole, longest) = (x.shape()[axis], size(given.map_or(Ok(1), Expr::int)?)?);
+            let (whole, longest) = (x.length(axis)?, size(given.map_or(Ok(1), Expr::int)?)?);
             ensure!(longest > 0, "it cannot split into parts of length zero");
             check_steps(whole / longest)?;
-            (0..whole).step_by(longest).map(|start| longest.min(whole - start)).collect()
+            (0..whole).step_by(longest).map(|start| Size::from(longest.min(whole - start))).collect_vec()
         }
     };
     let parts =

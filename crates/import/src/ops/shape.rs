@@ -1,13 +1,16 @@
 //! Operators that make constants or only rearrange elements. Nearly all become views.
 
+use super::arithmetic::floored_remainder;
 use super::{Operator, items, many, one};
 use crate::call::{Call, axes, axis, missing, size, sizes};
 use crate::expr::Expr;
+use crate::known::Deferred;
 use crate::limits::{MAX_AXES, MAX_SIZE};
+use crate::live::{Size, bounds};
 use crate::session::Item;
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
-use truexec_ir::{Index, broadcast_shapes};
+use truexec_ir::Index;
 use truexec_onnx::Attribute;
 use truexec_tensor::{DType, Dims, Scalar};
 
@@ -16,7 +19,7 @@ pub const OPERATORS: &[Operator] = &[
     one("Concat", concat),
     items("Constant", constant),
     one("ConstantOfShape", constant_of_shape),
-    one("DepthToSpace", depth_to_space),
+    one("DepthToSpace", depth_to_space).batched(&[0]),
     one("Expand", expand),
     one("EyeLike", eye_like),
     one("Flatten", flatten),
@@ -25,9 +28,9 @@ pub const OPERATORS: &[Operator] = &[
     one("Range", range),
     one("Reshape", reshape),
     one("Shape", shape),
-    one("Size", |op| Ok(op.scalar(DType::I64, op.input(0)?.elements() as i64))),
+    one("Size", |op| Expr::of_sizes(op.session, &[op.input(0)?.count()])?.only()),
     one("Slice", slice),
-    one("SpaceToDepth", space_to_depth),
+    one("SpaceToDepth", space_to_depth).batched(&[0]),
     many("Split", split),
     one("Squeeze", squeeze),
     one("Tile", tile),
@@ -37,9 +40,14 @@ pub const OPERATORS: &[Operator] = &[
 ];
 
 /// The elements of a tensor that has one for each axis of another.
-fn per_axis(list: Expr) -> Result<Vec<i64>> {
+fn per_axis(list: Expr) -> Result<Vec<Size>> {
     ensure!(list.elements() <= MAX_AXES, "it asks for {} axes, and the limit is {MAX_AXES}", list.elements());
-    list.ints()
+    list.to_sizes()
+}
+
+/// A tensor that lists the sizes of another.
+fn listed_shape(list: Expr) -> Result<Vec<Size>> {
+    per_axis(list)?.into_iter().map(Size::as_extent).collect()
 }
 
 /// The given axes, or else the first `count`. There must be `count`.
@@ -62,7 +70,7 @@ fn concat(op: Call) -> Result<Expr> {
     let mut parts = op.all_inputs()?;
     // PyTorch lets an empty vector stand beside tensors of any shape.
     if parts.iter().any(|part| part.rank() > 1) {
-        parts.retain(|part| part.shape() != [0]);
+        parts.retain(|part| part.bounds() != [0]);
     }
     Expr::concat(&parts, axis(op.int("axis").with_context(|| missing("axis"))?, parts[0].rank())?)
 }
@@ -83,7 +91,7 @@ fn constant_of_shape(op: Call) -> Result<Expr> {
         Some(Attribute::Tensor(value)) => op.constant(value.clone()).only()?,
         Some(_) => bail!("its value is not a tensor of a supported type"),
     };
-    value.broadcast(&sizes(&per_axis(op.input(0)?)?)?)
+    value.broadcast(&listed_shape(op.input(0)?)?)
 }
 
 fn depth_to_space(op: Call) -> Result<Expr> {
@@ -109,22 +117,22 @@ fn space_to_depth(op: Call) -> Result<Expr> {
 
 fn expand(op: Call) -> Result<Expr> {
     let x = op.input(0)?;
-    x.broadcast(&broadcast_shapes([&x.shape()[..], &sizes(&per_axis(op.input(1)?)?)?])?)
+    x.broadcast(&Expr::common_sizes(&[x.sizes(), listed_shape(op.input(1)?)?])?)
 }
 
 /// For each element of a matrix, how far it lies above the main diagonal.
-fn diagonals(op: Call, shape: [usize; 2]) -> Result<Expr> {
+fn diagonals<'a>(op: Call<'a>, shape: [Size<'a>; 2]) -> Result<Expr<'a>> {
     Ok(op.positions(&shape, 1)? - op.positions(&shape, 0)?)
 }
 
 fn eye_like(op: Call) -> Result<Expr> {
     let (x, diagonal) = (op.input(0)?, op.scalar(DType::I64, op.int("k").unwrap_or(0)));
-    Ok(diagonals(op, x.dims()?)?.equals(diagonal).cast(op.dtype("dtype")?.unwrap_or(x.dtype())))
+    Ok(diagonals(op, x.sizes_of()?)?.equals(diagonal).cast(op.dtype("dtype")?.unwrap_or(x.dtype())))
 }
 
 fn triangle(op: Call) -> Result<Expr> {
     let x = op.input(0)?;
-    let shape = x.shape_of_at_least(2)?;
+    let shape = x.sizes_of_at_least(2)?;
     let heights = diagonals(op, [shape[shape.len() - 2], shape[shape.len() - 1]])?;
     let edge = op.optional(1)?.unwrap_or(heights.number(0)).only()?;
     Ok(x.when(if op.flag("upper", true) { heights.ge(edge) } else { heights.le(edge) }, 0.0))
@@ -132,37 +140,40 @@ fn triangle(op: Call) -> Result<Expr> {
 
 fn flatten(op: Call) -> Result<Expr> {
     let x = op.input(0)?;
-    let (shape, cut) = (x.shape(), op.int("axis").unwrap_or(1));
+    let (shape, cut) = (x.sizes(), op.int("axis").unwrap_or(1));
     let (rows, columns) =
         shape.split_at(if cut == shape.len() as i64 { shape.len() } else { axis(cut, shape.len())? });
-    x.reshape(&[rows.iter().product(), columns.iter().product()])
+    x.reshape(&[rows, columns].map(|sizes| sizes.iter().copied().product::<Size>()))
 }
 
 fn pad(op: Call) -> Result<Expr> {
     let (mut x, mode) = (op.input(0)?, op.choice("mode", &["constant", "reflect", "edge", "wrap"])?);
-    let pads = op.ints_or_input("pads", 1)?.with_context(|| missing("pads"))?;
-    ensure!(
-        pads.len() % 2 == 0 && pads.iter().all(|pad| pad.unsigned_abs() <= MAX_SIZE as u64),
-        "the pads {pads:?} are not valid"
-    );
+    let pads = op.sizes_or_input("pads", 1)?.with_context(|| missing("pads"))?;
+    let is_valid = |pad: &Size| pad.fixed().is_none_or(|pad| pad.unsigned_abs() <= MAX_SIZE as u64);
+    ensure!(pads.len() % 2 == 0 && pads.iter().all(is_valid), "the pads {pads:?} are not valid");
     let given = op.optional(2)?.filter(|value| value.elements() > 0).map(Expr::only).transpose()?;
     let value = given.unwrap_or(x.number(op.float("value").unwrap_or(0.0)));
     let padded_axes = axes_or_first(op.optional(3)?.map(Expr::ints).transpose()?, pads.len() / 2, x.rank())?;
 
     // Negative pads crop first, and what is left is then repeated or mirrored.
     let mut before = vec![0; x.rank()];
-    let mut shape = x.shape();
+    let mut shape = x.sizes();
     for (k, &axis) in padded_axes.iter().enumerate() {
-        let (first, last) = (pads[k], pads[k + padded_axes.len()]);
+        let [first, last] = [pads[k], pads[k + padded_axes.len()]];
+        let (Size::Fixed(first), Size::Fixed(last), Size::Fixed(own)) = (first, last, shape[axis]) else {
+            x = pad_live_axis(op, x, axis, [first, last], mode, value)?;
+            shape[axis] = x.size(axis)?;
+            continue;
+        };
         before[axis] = first;
-        shape[axis] = size(shape[axis] as i64 + first + last)?;
+        shape[axis] = size(own + first + last)?.into();
         if mode != "constant" {
-            let kept = size(x.shape()[axis] as i64 + first.min(0) + last.min(0))?;
+            let kept = size(own + first.min(0) + last.min(0))?;
             ensure!(kept > 0 || shape[axis] == 0, "there is nothing on axis {axis} to pad with");
             (x, before[axis]) = (x.slice(axis, -first.min(0) as usize, kept)?, first.max(0));
         }
     }
-    let from = x.shape();
+    let from = x.bounds();
     let shifted =
         |at: Vec<Index>| at.into_iter().zip(&before).map(|(index, &before)| index + -before).collect_vec();
     let brought_in = |(index, &size): (Index, &usize)| match mode {
@@ -178,70 +189,118 @@ fn pad(op: Call) -> Result<Expr> {
     match (mode, value.stored()) {
         ("constant", Some(fill)) => x.padded(&shape, fill.get(0), shifted),
         ("constant", None) => {
-            let is_inside = op.full(DType::Bool, &from, true)?.padded(&shape, false, shifted)?;
+            let is_inside = op.full(DType::Bool, &x.sizes(), true)?.padded(&shape, false, shifted)?;
             Ok(x.padded(&shape, 0, shifted)?.when(is_inside, value))
         }
         _ => x.view(&shape, |at| shifted(at).into_iter().zip(&from).map(brought_in).collect()),
     }
 }
 
+/// Pads one axis, whose size or pads are live.
+fn pad_live_axis<'a>(
+    op: Call<'a>,
+    x: Expr<'a>,
+    axis: usize,
+    [before, after]: [Size<'a>; 2],
+    mode: &str,
+    value: Expr<'a>,
+) -> Result<Expr<'a>> {
+    if before == 0 && after == 0 {
+        return Ok(x);
+    }
+    let own = x.size(axis)?;
+    let padded = (own + before + after).as_extent()?;
+    let places = op.iota(padded)? - before;
+    if mode == "constant" {
+        let is_inside = (places.ge(0.0) & places.lt(own)).along(axis, x.rank())?;
+        return Ok(x.window(axis, Size::Fixed(0) - before, padded, 1)?.when(is_inside, value));
+    }
+    Size::Fixed(0).assume_at_most(before.min(after))?;
+    let places = match mode {
+        "edge" => places.clamp(0.0, own - 1),
+        "wrap" => floored_remainder(places, own.scalar(op.session)),
+        _ => {
+            let phase = places.abs().remainder((own - 1) * 2);
+            phase.min(-phase + (own - 1) * 2)
+        }
+    };
+    x.take(axis, places)
+}
+
 fn range(op: Call) -> Result<Expr> {
     op.ignore(&["stash_type"]);
-    let inputs: [_; 3] = op.inputs()?;
-    let dtype = inputs[0].dtype();
+    let inputs @ [start, limit, step] = op.inputs()?;
+    let dtype = start.dtype();
     let known = |input: Expr| input.only().and(input.setting()).map(|tensor| tensor.get(0));
-    let (start, limit, step) = (known(inputs[0])?, known(inputs[1])?, known(inputs[2])?);
-    ensure!(step.to_bool(), "its step is zero");
-    let count = match (start, limit, step) {
-        (Scalar::Int(start), Scalar::Int(limit), Scalar::Int(step)) => {
-            (limit - start + step - step.signum()) / step
+    let stride = known(step)?;
+    ensure!(stride.to_bool(), "its step is zero");
+    let (count, start) = match inputs.into_iter().map(known).collect::<Result<Vec<_>>>() {
+        Err(error) if error.is::<Deferred>() => {
+            let (stride, distance) =
+                (step.traced()?[0].range().min, limit.only()?.traced()?[0] - start.only()?.traced()?[0]);
+            let ahead = (distance * Size::Fixed(stride.signum())).max(0);
+            (ahead.div_ceil(size(stride.saturating_abs())?), start.only()?)
         }
-        _ => ((limit.to_f64() - start.to_f64()) / step.to_f64()).ceil() as i128,
+        numbers => {
+            let numbers = numbers?;
+            let count = match numbers[..] {
+                [Scalar::Int(start), Scalar::Int(limit), Scalar::Int(step)] => {
+                    (limit - start + step - step.signum()) / step
+                }
+                _ => ((numbers[1].to_f64() - numbers[0].to_f64()) / stride.to_f64()).ceil() as i128,
+            };
+            (Size::Fixed(count.clamp(0, i64::MAX.into()) as i64), op.scalar(dtype, numbers[0]))
+        }
     };
-    let [start, step] = [start, step].map(|number| op.scalar(dtype, number).widened());
-    Ok((op.iota(size(count.clamp(0, i64::MAX.into()) as i64)?)?.cast(step.dtype()) * step + start)
-        .cast(dtype))
+    let step = op.scalar(dtype, stride).widened();
+    Ok((op.iota(count.as_extent()?)?.cast(step.dtype()) * step + start.widened()).cast(dtype))
 }
 
 fn reshape(op: Call) -> Result<Expr> {
     let (x, target, allows_zero) = (op.input(0)?, per_axis(op.input(1)?)?, op.flag("allowzero", false));
-    let from = x.shape();
-    let mismatch = || format!("cannot reshape {} to {target:?}", Dims(&from));
+    let from = x.sizes();
+    let mismatch = || format!("cannot reshape {} to {target:?}", Dims(&x.bounds()));
     let resolved = target.iter().enumerate().map(|(axis, &wanted)| match wanted {
-        0 if !allows_zero => from.get(axis).copied().with_context(mismatch),
-        -1 => Ok(1),
-        _ => usize::try_from(wanted).ok().with_context(mismatch),
+        Size::Fixed(0) if !allows_zero => from.get(axis).copied().with_context(mismatch),
+        Size::Fixed(-1) => Ok(Size::Fixed(1)),
+        Size::Fixed(..0) => bail!(mismatch()),
+        Size::Fixed(_) => Ok(wanted),
+        Size::Live(..) => wanted.as_extent(),
     });
     let mut shape: Vec<_> = resolved.try_collect()?;
-    let product = |shape: &[usize]| shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size));
     if let Some(free) =
-        target.iter().positions(|&size| size == -1).at_most_one().ok().with_context(mismatch)?
+        target.iter().positions(|&size| size == Size::Fixed(-1)).at_most_one().ok().with_context(mismatch)?
     {
         // An empty tensor still says how large its other axes are.
-        let filled = |shape: &[usize]| product(&shape.iter().map(|&size| size.max(1)).collect_vec());
-        let whole = if shape.contains(&0) { filled(&from) } else { product(&from) };
-        shape[free] = whole.zip(filled(&shape)).map(|(whole, rest)| whole / rest).with_context(mismatch)?;
+        let is_empty = bounds(&shape).contains(&0);
+        let [whole, rest] = [&from, &shape]
+            .map(|sizes| sizes.iter().copied().filter(|&size| !is_empty || size != 0).product::<Size>());
+        shape[free] = whole / rest;
     }
-    ensure!(product(&shape) == Some(x.elements()), mismatch());
+    let total: Size = shape.iter().copied().product();
+    ensure!(total == x.count() || total.is_live() || x.is_live(), mismatch());
     x.reshape(&shape)
 }
 
 /// A bound of a slice of `size` things, which may count from the end or lie outside.
-fn bound(given: i64, size: usize, min: i64, max: i64) -> i64 {
-    (if given < 0 { given.saturating_add(size as i64) } else { given }).max(min).min(max)
+fn bound<'a>(given: Size<'a>, size: Size<'a>, min: i64, max: Size<'a>) -> Size<'a> {
+    (given + size).when(given.lt(0), given).max(Size::Fixed(min)).min(max)
 }
 
 fn shape(op: Call) -> Result<Expr> {
-    let shape = op.input(0)?.shape();
+    let sizes = op.input(0)?.sizes();
     let [start, end] = [op.int("start").unwrap_or(0), op.int("end").unwrap_or(i64::MAX)]
-        .map(|given| bound(given, shape.len(), 0, shape.len() as i64) as usize);
-    op.table(DType::I64, &[end.saturating_sub(start)], |k| shape[start + k] as i64)
+        .map(|given| bound(Size::Fixed(given), sizes.len().into(), 0, sizes.len().into()).bound());
+    match &sizes[start..end.max(start)] {
+        listed if listed.iter().any(|size| size.is_live()) => Expr::of_sizes(op.session, listed),
+        listed => op.table(DType::I64, &[listed.len()], |k| listed[k].range().max),
+    }
 }
 
 pub fn slice(op: Call) -> Result<Expr> {
     let mut x = op.input(0)?;
-    let starts = op.ints_or_input("starts", 1)?.with_context(|| missing("starts"))?;
-    let ends = op.ints_or_input("ends", 2)?.with_context(|| missing("ends"))?;
+    let starts = op.sizes_or_input("starts", 1)?.with_context(|| missing("starts"))?;
+    let ends = op.sizes_or_input("ends", 2)?.with_context(|| missing("ends"))?;
     let sliced = axes_or_first(op.ints_or_input("axes", 3)?, starts.len(), x.rank())?;
     let steps = op.optional(4)?.map(Expr::ints).transpose()?.unwrap_or(vec![1; starts.len()]);
     ensure!(
@@ -250,11 +309,12 @@ pub fn slice(op: Call) -> Result<Expr> {
     );
     for (axis, start, end, step) in itertools::izip!(sliced, starts, ends, steps) {
         ensure!(step != 0, "its step is zero");
-        let size = x.shape()[axis];
-        let last = size as i64 - i64::from(step < 0);
+        let size = x.size(axis)?;
+        let (last, stride) =
+            (size - usize::from(step < 0), (step.unsigned_abs() as usize).min(size.bound().max(1)));
         let (start, end) = (bound(start, size, 0, last), bound(end, size, -i64::from(step < 0), last));
-        let count = (((end - start) * step.signum()).max(0) as u64).div_ceil(step.unsigned_abs()) as usize;
-        x = x.strided(axis, start.max(0) as usize, count, if count > 1 { step } else { 1 })?;
+        let count = if step > 0 { end - start } else { start - end }.max(0).div_ceil(stride);
+        x = x.window(axis, start, count, step.signum() * stride as i64)?;
     }
     Ok(x)
 }
@@ -263,12 +323,12 @@ fn split(op: Call) -> Result<Vec<Expr>> {
     let x = op.input(0)?;
     let (axis, count) = (op.axis(0, x.rank())?, op.count("num_outputs", Some(op.node.outputs.len()))?);
     ensure!(count == op.node.outputs.len(), "it has {} outputs for {count} parts", op.node.outputs.len());
-    let lengths = match op.ints_or_input("split", 1)?.filter(|lengths| !lengths.is_empty()) {
-        Some(lengths) => sizes(&lengths)?,
+    let size = x.size(axis)?;
+    let lengths: Vec<_> = match op.sizes_or_input("split", 1)?.filter(|lengths| !lengths.is_empty()) {
+        Some(lengths) => lengths.into_iter().map(Size::as_extent).try_collect()?,
         None => {
-            let size = x.shape()[axis];
             let longest = size.div_ceil(count.max(1));
-            (0..count).map(|part| size.saturating_sub(part * longest).min(longest)).collect()
+            (0..count).map(|part| (size - longest * part).max(0).min(longest)).collect()
         }
     };
     x.split(axis, &lengths)
@@ -276,29 +336,35 @@ fn split(op: Call) -> Result<Vec<Expr>> {
 
 fn squeeze(op: Call) -> Result<Expr> {
     let x = op.input(0)?;
-    let shape = x.shape();
+    let sizes = x.sizes();
     let removed = match op.ints_or_input("axes", 1)?.filter(|given| !given.is_empty()) {
-        Some(given) => axes(&given, shape.len())?,
-        None => shape.iter().positions(|&size| size == 1).collect(),
+        Some(given) => axes(&given, sizes.len())?,
+        None => {
+            sizes.iter().filter(|size| size.is_live()).try_for_each(|size| size.equals(1).assume_false())?;
+            sizes.iter().positions(|&size| size == 1).collect()
+        }
     };
-    if let Some(axis) = removed.iter().find(|&&axis| shape[axis] != 1) {
-        bail!("axis {axis} of {} cannot be squeezed, since its size is not 1", Dims(&shape));
+    if let Some(axis) = removed.iter().find(|&&axis| sizes[axis] != 1 && !sizes[axis].is_live()) {
+        bail!("axis {axis} of {} cannot be squeezed, since its size is not 1", Dims(&x.bounds()));
     }
-    without_axes(x, &removed)
-}
-
-/// Drops `axes`, which have size one.
-pub fn without_axes<'a>(x: Expr<'a>, axes: &[usize]) -> Result<Expr<'a>> {
-    let kept = x.shape().into_iter().enumerate().filter(|(axis, _)| !axes.contains(axis));
-    x.reshape(&kept.map(|(_, size)| size).collect_vec())
+    removed.iter().try_fold(x, |x, &axis| x.fitted(axis, 1.into()))?.without_axes(&removed)
 }
 
 fn tile(op: Call) -> Result<Expr> {
-    let (x, repeats) = (op.input(0)?, sizes(&per_axis(op.input(1)?)?)?);
-    let from = x.shape();
-    ensure!(repeats.len() == from.len(), "it has {} repeats for the shape {}", repeats.len(), Dims(&from));
-    let shape = from.iter().zip(repeats).map(|(size, repeats)| size.saturating_mul(repeats)).collect_vec();
-    x.view(&shape, |at| at.iter().zip(&from).map(|(index, &size)| index.modulo(size)).collect())
+    let (mut x, repeats) = (op.input(0)?, listed_shape(op.input(1)?)?);
+    ensure!(
+        repeats.len() == x.rank(),
+        "it has {} repeats for the shape {}",
+        repeats.len(),
+        Dims(&x.bounds())
+    );
+    for (axis, repeats) in repeats.into_iter().enumerate().filter(|(_, repeats)| *repeats != 1) {
+        let (mut apart, mut joined) = (x.sizes(), x.sizes());
+        apart.insert(axis, repeats);
+        joined[axis] = repeats * joined[axis];
+        x = x.unsqueeze(axis)?.broadcast(&apart)?.reshape(&joined)?;
+    }
+    Ok(x)
 }
 
 fn transpose(op: Call) -> Result<Expr> {
@@ -309,7 +375,10 @@ fn transpose(op: Call) -> Result<Expr> {
 fn unsqueeze(op: Call) -> Result<Expr> {
     let (x, given) = (op.input(0)?, op.ints_or_input("axes", 1)?.with_context(|| missing("axes"))?);
     ensure!(given.len() <= MAX_AXES, "it adds {} axes, and the limit is {MAX_AXES}", given.len());
-    let mut shape = x.shape();
-    axes(&given, shape.len() + given.len())?.into_iter().sorted().for_each(|axis| shape.insert(axis, 1));
+    let mut shape = x.sizes();
+    axes(&given, shape.len() + given.len())?
+        .into_iter()
+        .sorted()
+        .for_each(|axis| shape.insert(axis, 1.into()));
     x.reshape(&shape)
 }

@@ -1,11 +1,12 @@
 //! The NMS plugins of TensorRT, and MMDeploy's variant. Each gives a fixed number of detections for an image.
 
-use super::detection::{Overlap, Rectangle, floats, survivors};
+use super::detection::{Survivors, corners};
 use super::{Operator, many};
 use crate::call::{Call, check_foldable, missing};
 use crate::expr::Expr;
+use crate::live::Size;
 use anyhow::{Context, Result, ensure};
-use itertools::{Itertools, iproduct};
+use truexec_ir::{Nms, ReduceOp};
 use truexec_tensor::{DType, Dims};
 
 pub const OPERATORS: &[Operator] = &[
@@ -18,105 +19,145 @@ pub const OPERATORS: &[Operator] = &[
     many("EfficientNMS_TRT", efficient_nms).note("without anchors"),
 ];
 
-/// One box as one class.
+/// The inputs of a plugin.
 #[derive(Clone, Copy)]
-struct Detection {
-    corners: [f32; 4],
-    score: f32,
-    class: usize,
-    /// The box's position among those of its image.
-    index: usize,
+struct Candidates<'a> {
+    /// `[batch, count, 1 or classes, 4]`.
+    boxes: Expr<'a>,
+    /// `[batch, count, classes]`, with NaN for what takes no part.
+    scores: Expr<'a>,
 }
 
-/// The inputs of a plugin: `boxes[batch, count, 1 or classes, 4]` and `scores[batch, count, classes]`.
-struct Candidates {
-    boxes: Vec<f32>,
-    scores: Vec<f32>,
-    batch: usize,
-    count: usize,
-    classes: usize,
-    /// One, or one for each class.
-    boxes_each: usize,
-    background: i64,
-}
-
-impl Candidates {
-    fn read(boxes: Expr, scores: Expr, background: Option<i64>) -> Result<Self> {
-        let boxes = if boxes.rank() == 3 { boxes.unsqueeze(2)? } else { boxes };
-        let scores = if scores.rank() == 4 { scores.reshape(&scores.shape()[..3])? } else { scores };
-        let ([batch, count, classes], boxes_each) = (scores.dims()?, boxes.dims::<4>()?[2]);
-        ensure!(
-            boxes.shape() == [batch, count, boxes_each, 4] && [1, classes].contains(&boxes_each),
-            "the boxes {} do not fit the scores {}",
-            Dims(&boxes.shape()),
-            Dims(&scores.shape())
-        );
-        let (boxes, scores, background) = (floats(boxes)?, floats(scores)?, background.unwrap_or(-1));
-        Ok(Self { boxes, scores, batch, count, classes, boxes_each, background })
-    }
-
-    /// Those of an image whose score `is_eligible`, best first.
-    fn of_image(&self, image: usize, is_eligible: impl Fn(f32) -> bool) -> Vec<Detection> {
-        let detection = |(index, class): (usize, usize)| {
-            let row = image * self.count + index;
-            let (score, start) = (
-                self.scores[row * self.classes + class],
-                (row * self.boxes_each + class % self.boxes_each) * 4,
-            );
-            (is_eligible(score) && class as i64 != self.background).then(|| Detection {
-                corners: std::array::from_fn(|k| self.boxes[start + k]),
-                score,
-                class,
-                index,
-            })
-        };
-        let eligible = iproduct!(0..self.count, 0..self.classes).filter_map(detection);
-        eligible.sorted_by(|a, b| b.score.total_cmp(&a.score)).collect()
-    }
-}
-
-/// What is kept of each image, in a fixed number of slots.
+/// What is kept of each image, best first, in a fixed number of slots. Each is `[batch, slots]`.
 struct Detections<'a> {
-    op: Call<'a>,
-    images: Vec<Vec<Detection>>,
-    slots: usize,
+    candidates: Candidates<'a>,
+    is_filled: Expr<'a>,
+    /// The position of a box among those of its image.
+    indices: Expr<'a>,
+    classes: Expr<'a>,
+}
+
+impl<'a> Candidates<'a> {
+    fn read(
+        boxes: Expr<'a>,
+        scores: Expr<'a>,
+        background: Option<i64>,
+        is_eligible: impl Fn(Expr<'a>) -> Expr<'a>,
+    ) -> Result<Self> {
+        let boxes = if boxes.rank() == 3 { boxes.unsqueeze(2)? } else { boxes };
+        let scores = if scores.rank() == 4 { scores.reshape(&scores.sizes()[..3])? } else { scores };
+        let [batch, count, classes] = scores.sizes_of()?;
+        let boxes = boxes.fitted(0, batch)?.fitted(1, count)?;
+        let fits = |each: Size<'a>| boxes.sizes() == [batch, count, each, 4.into()];
+        ensure!(
+            fits(1.into()) || fits(classes),
+            "the boxes {} do not fit the scores {}",
+            Dims(&boxes.bounds()),
+            Dims(&scores.bounds())
+        );
+        let (scores, is_background) =
+            (scores.cast(DType::F32), scores.positions(2)?.equals(background.unwrap_or(-1) as f64));
+        Ok(Self { boxes, scores: scores.when(is_eligible(scores) & !is_background, f64::NAN) })
+    }
+
+    /// Suppresses within each class, and then takes the best of all classes.
+    fn detect_by_class(
+        self,
+        is_centered: bool,
+        threshold: f32,
+        nms: Nms,
+        slots: usize,
+    ) -> Result<Detections<'a>> {
+        let by_class = self.scores.filled(f64::NAN)?.transpose(&[0, 2, 1])?;
+        let ([batch, classes, count], each) = (by_class.dims()?, self.boxes.length(2)?);
+        let boxes = corners(self.boxes, is_centered)?.at_bound().move_axis(2, 1)?.reshape(&[
+            batch * each,
+            count,
+            4,
+        ])?;
+        let scores = by_class.reshape(&[batch * classes, count])?;
+        let kept = Survivors::find(scores, boxes, scores.number(f64::from(threshold)), nms, slots.into())?;
+        let room = kept.positions.length(1)?;
+        let by_image = |x: Expr<'a>| x.reshape(&[batch, classes * room]);
+        // NaN is greatest, so it marks the empty places of an ascending sort.
+        let keys = by_image((-scores.take_along(1, kept.positions)?).when(kept.are_kept()?, f64::NAN))?;
+        let order = keys.sort_order(1, slots.min(classes * room), false)?;
+        let (is_filled, indices) =
+            (!keys.take_along(1, order)?.is_nan(), by_image(kept.positions)?.take_along(1, order)?);
+        self.in_slots(is_filled, indices, order / Size::from(room), slots)
+    }
+
+    /// Lets a box suppress those of any class.
+    fn detect_across_classes(
+        self,
+        is_centered: bool,
+        threshold: f32,
+        slots: usize,
+    ) -> Result<Detections<'a>> {
+        let (scores, each) = (self.scores.filled(f64::NAN)?, self.boxes.length(2)?);
+        let [batch, count, classes] = scores.dims()?;
+        let boxes = corners(self.boxes, is_centered)?.at_bound().reshape(&[batch, count * each, 4])?;
+        let (scores, classes) = (scores.reshape(&[batch, count * classes])?, Size::from(classes));
+        let kept = Survivors::find(
+            scores,
+            boxes,
+            scores.number(f64::from(threshold)),
+            Nms::default(),
+            slots.into(),
+        )?;
+        self.in_slots(kept.are_kept()?, kept.positions / classes, kept.positions.remainder(classes), slots)
+    }
+
+    fn in_slots(
+        self,
+        is_filled: Expr<'a>,
+        indices: Expr<'a>,
+        classes: Expr<'a>,
+        slots: usize,
+    ) -> Result<Detections<'a>> {
+        let batch = self.scores.size(0)?;
+        check_foldable(&[batch.bound(), slots, 4])?;
+        let widened = |x: Expr<'a>| x.remap(1, slots, 0, |slot| slot)?.with_size(0, batch);
+        Ok(Detections {
+            candidates: self,
+            is_filled: widened(is_filled)?,
+            indices: widened(indices)?,
+            classes: widened(classes)?,
+        })
+    }
 }
 
 impl<'a> Detections<'a> {
-    fn new(
-        op: Call<'a>,
-        batch: usize,
-        slots: usize,
-        detect: impl Fn(usize) -> Vec<Detection>,
-    ) -> Result<Self> {
-        check_foldable(&[batch, slots, 4])?;
-        Ok(Self { op, images: (0..batch).map(detect).collect(), slots })
-    }
-
-    fn slot(&self, position: usize) -> Option<&Detection> {
-        self.images[position / self.slots].get(position % self.slots)
-    }
-
-    /// A number for each slot, which is `empty` where nothing was detected.
-    fn column(&self, dtype: DType, empty: f64, number: fn(&Detection) -> f64) -> Result<Expr<'a>> {
-        self.op.table(dtype, &[self.images.len(), self.slots], |k| self.slot(k).map_or(empty, number))
-    }
-
     fn counts(&self) -> Result<Expr<'a>> {
-        self.op.table(DType::I32, &[self.images.len(), 1], |image| self.images[image].len() as i64)
+        self.is_filled.cast(DType::I32).reduce(ReduceOp::Sum, &[1])
+    }
+
+    /// What `table[batch, count, 1 or classes, width]` has for each slot, or zeros if that is empty.
+    fn look_up(&self, table: Expr<'a>) -> Result<Expr<'a>> {
+        let [batch, count, each, width] = table.sizes_of()?;
+        let rows =
+            table.with_size(1, count.bound().into())?.reshape(&[batch, each * count.bound(), width])?;
+        let places = (self.indices * each + self.classes.remainder(each)).unsqueeze(2)?;
+        let sizes = [batch, self.indices.size(1)?, width];
+        let found = if count == 0 {
+            rows.with_sizes(&sizes)?
+        } else {
+            rows.take_along(1, places.broadcast(&sizes)?)?
+        };
+        Ok(found.when(self.is_filled.unsqueeze(2)?, 0.0))
     }
 
     fn boxes(&self) -> Result<Expr<'a>> {
-        let corner = |k: usize| self.slot(k / 4).map_or(0.0, |found| f64::from(found.corners[k % 4]));
-        self.op.table(self.op.input(0)?.dtype(), &[self.images.len(), self.slots, 4], corner)
+        self.look_up(self.candidates.boxes)
     }
 
-    fn scores(&self) -> Result<Expr<'a>> {
-        self.column(self.op.input(1)?.dtype(), 0.0, |found| found.score.into())
+    /// As `[batch, slots, 1]`.
+    fn scores(&self, dtype: DType) -> Result<Expr<'a>> {
+        Ok(self.look_up(self.candidates.scores.unsqueeze(3)?)?.cast(dtype))
     }
 
-    fn classes(&self, dtype: DType, empty: f64) -> Result<Expr<'a>> {
-        self.column(dtype, empty, |found| found.class as f64)
+    fn column(&self, numbers: Expr<'a>, dtype: DType, empty: f64) -> Expr<'a> {
+        numbers.when(self.is_filled, empty).cast(dtype)
     }
 }
 
@@ -124,65 +165,49 @@ fn efficient_nms(op: Call) -> Result<Vec<Expr>> {
     op.ignore(&["plugin_version", "plugin_namespace"]);
     let [boxes, logits] = op.inputs()?;
     let scores = if op.flag("score_activation", false) { logits.sigmoid() } else { logits };
-    let candidates = Candidates::read(boxes, scores, op.int("background_class"))?;
     let (slots, min_score) =
         (op.count("max_output_boxes", Some(100))?, op.float("score_threshold").unwrap_or(0.5));
-    let overlap =
-        Overlap { threshold: op.float("iou_threshold").unwrap_or(0.5) as f32, ..Overlap::default() };
-    let (is_centered, ignores_class) = (op.flag("box_coding", false), op.flag("class_agnostic", false));
-    let rectangle = |found: Detection| Rectangle::new(&found.corners, is_centered);
-    let suppresses = |a: Detection, b: Detection| {
-        (ignores_class || a.class == b.class) && rectangle(a).overlaps(rectangle(b), overlap)
+    let candidates =
+        Candidates::read(boxes, scores, op.int("background_class"), |scores| scores.ge(min_score))?;
+    let (threshold, is_centered) =
+        (op.float("iou_threshold").unwrap_or(0.5) as f32, op.flag("box_coding", false));
+    let found = match op.flag("class_agnostic", false) {
+        true => candidates.detect_across_classes(is_centered, threshold, slots)?,
+        false => candidates.detect_by_class(is_centered, threshold, Nms::default(), slots)?,
     };
-    let decoded = |found: Detection| {
-        let Rectangle { min, max } = rectangle(found);
-        Detection { corners: [min[0], min[1], max[0], max[1]], ..found }
-    };
-    let found = Detections::new(op, candidates.batch, slots, |image| {
-        let eligible = candidates.of_image(image, |score| score >= min_score as f32);
-        survivors(eligible, slots, suppresses).into_iter().map(decoded).collect()
-    })?;
-    Ok(vec![found.counts()?, found.boxes()?, found.scores()?, found.classes(DType::I32, 0.0)?])
+    Ok(vec![
+        found.counts()?,
+        corners(found.boxes()?, is_centered)?.cast(boxes.dtype()),
+        found.scores(logits.dtype())?.at(2, 0)?,
+        found.column(found.classes, DType::I32, 0.0),
+    ])
 }
 
 /// The attributes of a batched NMS, whatever its plugin calls them.
 struct BatchedNms {
     classes: usize,
     background: Option<i64>,
-    /// How many boxes of each class take part.
-    top_k: usize,
     /// How many of an image's survivors are kept.
     keep_top_k: usize,
     score_threshold: f32,
-    overlap: Overlap,
-    clips_boxes: bool,
+    iou_threshold: f32,
+    nms: Nms,
 }
 
 impl BatchedNms {
     fn detect(self, op: Call) -> Result<Detections> {
-        let candidates = Candidates::read(op.input(0)?, op.input(1)?, self.background)?;
-        let (stated, scored) = (self.classes, candidates.classes);
+        let min_score = f64::from(self.score_threshold);
+        let candidates =
+            Candidates::read(op.input(0)?, op.input(1)?, self.background, |scores| scores.gt(min_score))?;
+        let (stated, scored) = (self.classes, candidates.scores.length(2)?);
         ensure!(stated == scored, "it is set up for {stated} classes, but has scores for {scored}");
-        let rectangle = |found: Detection| Rectangle::new(&found.corners, false);
-        let suppresses = |a: Detection, b: Detection| {
-            a.class == b.class && rectangle(a).overlaps(rectangle(b), self.overlap)
-        };
-        let clipped = |found: Detection| match self.clips_boxes {
-            true => Detection { corners: found.corners.map(|corner| corner.clamp(0.0, 1.0)), ..found },
-            false => found,
-        };
-        Detections::new(op, candidates.batch, self.keep_top_k, |image| {
-            let mut eligible = candidates.of_image(image, |score| score > self.score_threshold);
-            // The plugin breaks ties by class first.
-            eligible.sort_by(|a, b| b.score.total_cmp(&a.score).then(a.class.cmp(&b.class)));
-            let mut taken = vec![0; self.classes];
-            eligible.retain(|found| {
-                taken[found.class] += 1;
-                taken[found.class] <= self.top_k
-            });
-            survivors(eligible, self.keep_top_k, suppresses).into_iter().map(clipped).collect()
-        })
+        candidates.detect_by_class(false, self.iou_threshold, self.nms, self.keep_top_k)
     }
+}
+
+/// `boxes`, within the unit square if the attribute `name` says so.
+fn clipped<'a>(op: Call<'a>, name: &'static str, boxes: Expr<'a>) -> Expr<'a> {
+    if op.flag(name, true) { boxes.clamp(0.0, 1.0) } else { boxes }
 }
 
 fn threshold(op: Call, name: &'static str) -> Result<f32> {
@@ -193,22 +218,26 @@ fn batched_nms(op: Call) -> Result<Vec<Expr>> {
     // `scoreBits` lets the plugin sort FP16 scores inexactly.
     op.ignore(&["plugin_version", "plugin_namespace", "scoreBits"]);
     let (boxes, classes) = (op.input(0)?, op.count("numClasses", None)?);
-    let boxes_each = if boxes.rank() == 4 { boxes.shape()[2] } else { 1 };
+    let boxes_each = if boxes.rank() == 4 { boxes.length(2)? } else { 1 };
     let wanted = if op.flag("shareLocation", boxes_each == 1) { 1 } else { classes };
-    ensure!(boxes_each == wanted, "its shareLocation does not fit the boxes {}", Dims(&boxes.shape()));
-    let box_margin = if op.flag("isNormalized", true) { 0.0 } else { 1.0 };
-    let intersection_margin = if op.flag("caffeSemantics", true) { box_margin } else { 0.0 };
+    ensure!(boxes_each == wanted, "its shareLocation does not fit the boxes {}", Dims(&boxes.bounds()));
+    let counts_box_ends = !op.flag("isNormalized", true);
+    let counts_shared_ends = op.flag("caffeSemantics", true) && counts_box_ends;
     let nms = BatchedNms {
         classes,
         background: op.int("backgroundLabelId"),
-        top_k: op.count("topK", None)?,
         keep_top_k: op.count("keepTopK", None)?,
         score_threshold: threshold(op, "scoreThreshold")?,
-        overlap: Overlap { threshold: threshold(op, "iouThreshold")?, box_margin, intersection_margin },
-        clips_boxes: op.flag("clipBoxes", true),
+        iou_threshold: threshold(op, "iouThreshold")?,
+        nms: Nms { max_candidates: Some(op.count("topK", None)?), counts_box_ends, counts_shared_ends },
     };
     let found = nms.detect(op)?;
-    Ok(vec![found.counts()?, found.boxes()?, found.scores()?, found.classes(boxes.dtype(), -1.0)?])
+    Ok(vec![
+        found.counts()?,
+        clipped(op, "clipBoxes", found.boxes()?),
+        found.scores(op.input(1)?.dtype())?.at(2, 0)?,
+        found.column(found.classes, boxes.dtype(), -1.0),
+    ])
 }
 
 /// Gives boxes and scores side by side, then the labels, then the boxes' positions.
@@ -218,16 +247,18 @@ pub fn mmdeploy_nms(op: Call) -> Result<Vec<Expr>> {
     let nms = BatchedNms {
         classes: op.count("num_classes", None)?,
         background: op.int("background_label_id"),
-        top_k: if op.int("topk") == Some(-1) { usize::MAX } else { op.count("topk", None)? },
         keep_top_k: op.count("keep_topk", None)?,
         score_threshold: threshold(op, "score_threshold")?,
-        overlap: Overlap { threshold: threshold(op, "iou_threshold")?, ..Overlap::default() },
-        clips_boxes: op.flag("clip_boxes", true),
+        iou_threshold: threshold(op, "iou_threshold")?,
+        nms: Nms {
+            max_candidates: (op.int("topk") != Some(-1)).then(|| op.count("topk", None)).transpose()?,
+            ..Nms::default()
+        },
     };
     let found = nms.detect(op)?;
     Ok(vec![
-        Expr::concat(&[found.boxes()?, found.scores()?.unsqueeze(2)?], 2)?,
-        found.classes(DType::I32, -1.0)?,
-        found.column(DType::I32, -1.0, |found| found.index as f64)?,
+        Expr::concat(&[clipped(op, "clip_boxes", found.boxes()?), found.scores(op.input(1)?.dtype())?], 2)?,
+        found.column(found.classes, DType::I32, -1.0),
+        found.column(found.indices, DType::I32, -1.0),
     ])
 }

@@ -1,8 +1,8 @@
 //! Nodes that join, pick, combine or order elements.
 
 use super::Builder;
-use crate::{Index, Op, ReduceOp, ScalarOp, Value};
-use anyhow::{Result, ensure};
+use crate::{Index, Nms, Op, ReduceOp, ScalarOp, Value};
+use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use truexec_tensor::{DType, Dims};
 
@@ -164,6 +164,42 @@ impl Builder {
             length if length == shape[axis] => Ok(updates),
             _ => self.push(Op::Update(axis), &[data, starts, updates], dtype, &shape),
         }
+    }
+
+    /// The positions at which the vector `flags` is true; see [`Op::NonZero`].
+    pub fn non_zero(&mut self, flags: Value) -> Result<Value> {
+        let (dtype, shape) = (self.dtype(flags), self.shape(flags));
+        let is_suited = dtype == DType::Bool && shape.len() == 1 && shape[0] < i32::MAX as usize;
+        ensure!(is_suited, "cannot list the true elements of {dtype} {}", Dims(shape));
+        match shape[0] {
+            0 => self.full(DType::I32, &[1], 0),
+            length => self.push(Op::NonZero, &[flags], DType::I32, &[length + 1]),
+        }
+    }
+
+    /// Up to `max_kept` survivors of each row of `scores`; see [`Op::Nms`].
+    pub fn nms(
+        &mut self,
+        nms: Nms,
+        scores: Value,
+        boxes: Value,
+        threshold: Value,
+        max_kept: usize,
+    ) -> Result<Value> {
+        let inputs = [scores, boxes, threshold];
+        let (dtype, [scored, boxed, single]) =
+            (self.common_dtype(&inputs)?, inputs.map(|input| self.shape(input)));
+        let (&[rows, candidates], &[groups, count, 4], [], DType::F32) = (scored, boxed, single, dtype)
+        else {
+            bail!("cannot suppress {dtype} boxes of {} with scores of {}", Dims(boxed), Dims(scored))
+        };
+        if rows * candidates == 0 || max_kept == 0 {
+            return self.full(DType::I32, &[rows, max_kept + 1], 0);
+        }
+        let fits =
+            rows.is_multiple_of(groups) && candidates.is_multiple_of(count) && candidates < i32::MAX as usize;
+        ensure!(fits, "scores of {} cannot share boxes of {}", Dims(scored), Dims(boxed));
+        self.push(Op::Nms(nms), &inputs, DType::I32, &[rows, max_kept + 1])
     }
 
     fn subscript(&mut self, value: Value) -> Result<Value> {

@@ -175,7 +175,7 @@ impl<'a> Tracer<'a> {
                 })
             }
             Op::Conv { groups, window } => self.conv(node, *groups, window, at),
-            Op::Attention { .. } | Op::Recurrent(_) => Err(Stop::GivenUp),
+            Op::Attention { .. } | Op::Recurrent(_) | Op::NonZero | Op::Nms(_) => Err(Stop::GivenUp),
         }
     }
 

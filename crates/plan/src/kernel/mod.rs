@@ -10,6 +10,7 @@ mod gemm;
 mod gemv;
 mod recurrent;
 mod rows;
+mod selection;
 mod stem;
 
 pub use attention::{Attention, Heads, KvParts, Varlen};
@@ -19,6 +20,7 @@ pub use gemm::{COLUMN_GROUP, Gemm, Matrix, Window};
 pub use gemv::{Gemv, Packed};
 pub use recurrent::Recurrent;
 pub use rows::{Order, Rows, Scan, Scatter, Sort};
+pub use selection::{Nms, NonZero};
 pub use stem::Stem;
 
 use crate::{Action, Buffer, BufferId, Domain, Live, Precision, Program};
@@ -131,7 +133,7 @@ macro_rules! kinds {
     };
 }
 
-kinds!(Fused, Gemm, Gemv, Stem, Depthwise, Attention, Recurrent, Scan, Sort, Scatter);
+kinds!(Fused, Gemm, Gemv, Stem, Depthwise, Attention, Recurrent, Scan, Sort, Scatter, NonZero, Nms);
 
 impl Work {
     /// The buffers that are read other than by a program.

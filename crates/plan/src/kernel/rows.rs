@@ -119,16 +119,16 @@ impl Order {
 
 /// Each kind reads `rows.input` and writes `rows.output`, beside the buffers that are named here.
 macro_rules! row_kind {
-    ($kind:ty, $word:literal, reads [$($read:ident),*], may_read [$optional:ident], may_write [$($written:ident)?]) => {
+    ($kind:ty, $word:literal, reads [$($read:ident),*], may_read [$($optional:ident)?], may_write [$($written:ident)?]) => {
         impl $kind {
             pub(super) fn parts(&self) -> Parts<BufferId, &Program> {
-                let operands = [self.rows.input $(, self.$read)*].into_iter().chain(self.$optional).collect();
+                let operands = [self.rows.input $(, self.$read)*].into_iter()$(.chain(self.$optional))?.collect();
                 let results = [self.rows.output].into_iter()$(.chain(self.$written))?.collect();
                 Parts { operands, results, programs: Vec::new() }
             }
 
             pub(super) fn parts_mut(&mut self) -> Parts<&mut BufferId, &mut Program> {
-                let operands = [&mut self.rows.input $(, &mut self.$read)*].into_iter().chain(&mut self.$optional);
+                let operands = [&mut self.rows.input $(, &mut self.$read)*].into_iter()$(.chain(&mut self.$optional))?;
                 let results = [&mut self.rows.output].into_iter()$(.chain(&mut self.$written))?.collect();
                 Parts { operands: operands.collect(), results, programs: Vec::new() }
             }
@@ -145,6 +145,7 @@ macro_rules! row_kind {
         }
     };
 }
+pub(super) use row_kind;
 
 row_kind!(Scan, "scan", reads [], may_read [totals], may_write []);
 row_kind!(Sort, "sort", reads [], may_read [positions], may_write [ranks]);

@@ -1,0 +1,255 @@
+//! Sizes that only a run knows: those of inputs that were declared live, and counts such as NonZero's.
+//!
+//! Each has a static bound, which the graph's shapes are made of, and a live extent, which is a scalar of the graph.
+//! [`Liveness`] says how those scalars enter and leave it.
+
+mod ledger;
+mod polynomial;
+mod size;
+mod trace;
+
+pub(crate) use ledger::Ledger;
+pub(crate) use size::{Size, bounds, to_sizes};
+
+use crate::expr::Expr;
+use crate::known::{cut, reads_data};
+use crate::session::Session;
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use truexec_ir::{Graph, Value, evaluate};
+use truexec_tensor::{DType, Tensor};
+
+/// A size that axes of the inputs share, and that each request may choose.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Symbol {
+    /// What tells it from others.
+    pub name: String,
+    /// The least value that it takes.
+    pub min: usize,
+    /// The greatest: the least bound of its axes.
+    pub max: usize,
+    /// The axes that have this size.
+    pub axes: Vec<InputAxis>,
+}
+
+/// An axis of an input.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct InputAxis {
+    /// The input's name.
+    pub input: String,
+    /// Which of its axes.
+    pub axis: usize,
+}
+
+/// The error of an import whose live input axes reach a node that cannot take them.
+#[derive(Clone, Debug)]
+pub struct NoRule {
+    /// The node's label.
+    pub node: String,
+    /// Its operator.
+    pub operator: String,
+}
+
+/// The error of a run whose sizes are not as a node of the graph assumed. The graph's results then mean nothing.
+#[derive(Clone, Debug)]
+pub struct BrokenAssumption {
+    /// The node's label.
+    pub node: String,
+    /// If the node was only short of room: the least capacity that would do. See [`crate::Bindings::capacities`].
+    pub needed: Option<usize>,
+}
+
+impl fmt::Display for NoRule {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            formatter,
+            "node `{}` ({}) needs sizes that are known before the model runs",
+            self.node, self.operator
+        )
+    }
+}
+
+impl fmt::Display for BrokenAssumption {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "the sizes at node `{}` are not of the kind that it was built for", self.node)
+    }
+}
+
+impl std::error::Error for NoRule {}
+impl std::error::Error for BrokenAssumption {}
+
+/// How live extents enter and leave a graph. For a model of static shapes it is empty.
+///
+/// Tensors are laid out at their bounds, but an output whose shape depends on data is dense: the start of its buffer.
+#[derive(Clone, Debug, Default)]
+pub struct Liveness {
+    /// The elements of the input [`Liveness::EXTENTS`].
+    pub symbols: Vec<Symbol>,
+    /// Whether the graph's last input is [`Liveness::SEED`].
+    pub has_seed: bool,
+    /// Whether the graph's last output is [`Liveness::COUNTS`].
+    pub has_counts: bool,
+    /// From the extents to the numbers that depend on nothing else.
+    computed: Graph,
+    /// The shape of each of the model's outputs, unless a tail computes them.
+    outputs: Vec<Vec<Number>>,
+    checks: Vec<Check>,
+}
+
+/// Where the host finds a size.
+#[derive(Clone, Copy, Debug)]
+enum Number {
+    Fixed(usize),
+    /// Among the outputs of [`Liveness::computed`].
+    Computed(usize),
+    /// Among the counts, with its bound.
+    Counted {
+        position: usize,
+        bound: usize,
+    },
+}
+
+#[derive(Clone, Debug)]
+struct Check {
+    node: Arc<str>,
+    number: Number,
+    limit: usize,
+    is_capacity: bool,
+}
+
+/// What follows from the shapes of a request.
+#[derive(Clone, Debug)]
+pub struct Resolved {
+    /// The input [`Liveness::EXTENTS`].
+    pub extents: Tensor,
+    /// The shape of each of the model's outputs, or `None` if it depends on data.
+    pub outputs: Vec<Option<Vec<usize>>>,
+    computed: Vec<i64>,
+}
+
+impl Liveness {
+    /// The input after the model's own, if there are symbols: an `I64` for each.
+    pub const EXTENTS: &str = "live extents";
+    /// The last input, if the model draws random numbers: a `U64` of rank zero, which should differ from run to run.
+    pub const SEED: &str = "random seed";
+    /// The last output, if sizes depend on data: `I64`s for [`Liveness::output_shapes`].
+    pub const COUNTS: &str = "live counts";
+
+    /// Works out all that the input `shapes` decide. Fails with [`BrokenAssumption`] if the graph cannot take them.
+    pub fn resolve(&self, shapes: &BTreeMap<String, Vec<usize>>) -> Result<Resolved> {
+        let extent = |symbol: &Symbol| {
+            let sizes = symbol.axes.iter().map(|at| shapes.get(&at.input)?.get(at.axis).copied());
+            let size = sizes.dedup().exactly_one().ok().flatten();
+            let size = size.filter(|size| (symbol.min..=symbol.max).contains(size));
+            size.map(|size| size as i64)
+                .ok_or_else(|| BrokenAssumption { node: symbol.axes[0].input.clone(), needed: None })
+        };
+        let extents = Tensor::new([self.symbols.len()], self.symbols.iter().map(extent).try_collect()?)?;
+        let computed = evaluate(&self.computed, &vec![extents.clone(); self.computed.inputs.len()])?;
+        let computed = computed.iter().map(|scalar| scalar.get(0).to_int() as i64).collect_vec();
+        let outputs = self.checked_shapes(&computed, &[])?;
+        Ok(Resolved { extents, outputs, computed })
+    }
+
+    /// The shapes of the model's outputs in a run that gave these `counts`. Fails with [`BrokenAssumption`] if that
+    /// run is void.
+    pub fn output_shapes(&self, resolved: &Resolved, counts: &Tensor) -> Result<Vec<Vec<usize>>> {
+        let shapes = self.checked_shapes(&resolved.computed, &counts.values()?)?;
+        shapes.into_iter().collect::<Option<_>>().context("a count is missing")
+    }
+
+    /// The greatest shapes that the model's outputs can have in a run.
+    pub fn output_bounds(&self, resolved: &Resolved) -> Vec<Vec<usize>> {
+        let bound = |number: &Number| match *number {
+            Number::Fixed(bound) | Number::Counted { bound, .. } => bound,
+            Number::Computed(position) => resolved.computed[position] as usize,
+        };
+        self.outputs.iter().map(|numbers| numbers.iter().map(bound).collect()).collect()
+    }
+
+    /// Whether a run may turn out to be void, which only its counts show.
+    pub fn checks_counts(&self) -> bool {
+        self.checks.iter().any(|check| matches!(check.number, Number::Counted { .. }))
+    }
+
+    /// The nodes whose sizes nothing bounds, with the room that each has.
+    pub fn capacities(&self) -> impl Iterator<Item = (&str, usize)> {
+        self.checks.iter().filter(|check| check.is_capacity).map(|check| (&*check.node, check.limit))
+    }
+
+    fn checked_shapes(&self, computed: &[i64], counts: &[i64]) -> Result<Vec<Option<Vec<usize>>>> {
+        let read = |number: &Number| match *number {
+            Number::Fixed(size) => Some(size),
+            Number::Computed(position) => Some(computed[position].max(0) as usize),
+            Number::Counted { position, .. } => counts.get(position).map(|&count| count.max(0) as usize),
+        };
+        for Check { node, number, limit, is_capacity } in &self.checks {
+            let excess = read(number).filter(|value| value > limit);
+            ensure!(
+                excess.is_none(),
+                BrokenAssumption { node: node.to_string(), needed: excess.filter(|_| *is_capacity) }
+            );
+        }
+        Ok(self.outputs.iter().map(|numbers| numbers.iter().map(read).collect()).collect())
+    }
+
+    /// Describes the import of `session`. Its `outputs` become dense where data decides their shape, and gain the counts.
+    pub(crate) fn conclude<'a>(session: &'a Session<'a>, outputs: &[Expr<'a>]) -> Result<Concluded> {
+        let (mut computed, mut counted) = (Vec::new(), Vec::new());
+        let mut number =
+            |value: Value, bound: usize| match reads_data(session.builder.borrow().graph(), value) {
+                true => Number::Counted { position: position_in(&mut counted, value), bound },
+                false => Number::Computed(position_in(&mut computed, value)),
+            };
+        let (mut values, mut shapes) = (Vec::new(), Vec::new());
+        for &output in outputs {
+            let numbers = output.sizes().into_iter().map(|size| match size {
+                Size::Fixed(_) => Number::Fixed(size.bound()),
+                Size::Live(_, value) => number(value, size.bound()),
+            });
+            let numbers = numbers.collect_vec();
+            let is_counted = numbers.iter().any(|number| matches!(number, Number::Counted { .. }));
+            let is_strided = output.live_axes().iter().any(|live| live.axis > 0);
+            values
+                .push(if is_counted && is_strided { output.flattened()? } else { output }.at_bound().value());
+            shapes.push(numbers);
+        }
+        let assumptions = std::mem::take(&mut session.live.borrow_mut().assumptions);
+        let checks = assumptions.into_iter().map(|assumed| Check {
+            number: number(assumed.value, assumed.limit),
+            node: assumed.node,
+            limit: assumed.limit,
+            is_capacity: assumed.capped.is_some(),
+        });
+        let checks = checks.collect();
+        let scalars = counted.iter().map(|&value| Expr::new(session, value).cast(DType::I64)).collect_vec();
+        let counts = (!scalars.is_empty()).then(|| Expr::stack(&scalars, 0).map(Expr::value)).transpose()?;
+
+        let (mut builder, ledger) = (session.builder.borrow_mut(), session.live.take());
+        ledger.agreed.into_iter().for_each(|(value, axes)| builder.declare_live(value, axes));
+        let graph = builder.graph();
+        let (computed, _) =
+            cut(graph, &computed, |value| matches!(graph[value].op, truexec_ir::Op::Input(_)))?;
+        let (has_seed, has_counts) = (ledger.seed.is_some(), counts.is_some());
+        let liveness =
+            Self { symbols: ledger.symbols, has_seed, has_counts, computed, outputs: shapes, checks };
+        Ok(Concluded { liveness, outputs: values, counts })
+    }
+}
+
+pub(crate) struct Concluded {
+    pub liveness: Liveness,
+    pub outputs: Vec<Value>,
+    pub counts: Option<Value>,
+}
+
+/// Where `value` is in `list`, which gains it if need be.
+fn position_in(list: &mut Vec<Value>, value: Value) -> usize {
+    list.iter().position(|&known| known == value).unwrap_or_else(|| {
+        list.push(value);
+        list.len() - 1
+    })
+}
