@@ -56,7 +56,9 @@ fn try_mutant(model: &Model, bindings: &Bindings, device: &Device) -> Result<boo
         let _ = truexec_plan::compile(&imported.graph, &truexec_plan::Options::default());
         return Ok(false);
     }
-    let inputs = imported.graph.inputs.iter().map(|(name, _)| bindings.values[name].clone()).collect_vec();
+    let Ok(resolved) = imported.live.resolve(&bindings.shapes) else { return Ok(false) };
+    let given = model.graph.inputs.iter().map(|input| bindings.values[&input.name].clone());
+    let inputs = given.chain(imported.live.extra_inputs(&resolved)).collect_vec();
     let found =
         Compiled::new(&imported.graph, device, &BuildOptions::default()).and_then(|plan| plan.run(&inputs));
     let Ok(wanted) = evaluate(&imported.graph, &inputs) else { return Ok(false) };

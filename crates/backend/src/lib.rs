@@ -112,9 +112,17 @@ pub trait Session: Send {
 
     /// Queues an inference on the caller's CUDA stream and device memory, given in the plan's order.
     ///
+    /// The plan's last inputs are `small`, and come from the host. Its last outputs may be left out, for `read_buffer`.
+    ///
     /// # Safety
     /// The stream and the memory must be this GPU's, of the plan's sizes, and valid until the inference is done.
-    unsafe fn enqueue(&mut self, _stream: usize, _inputs: &[u64], _outputs: &[u64]) -> Result<()> {
+    unsafe fn enqueue(
+        &mut self,
+        _stream: usize,
+        _inputs: &[u64],
+        _small: &[Tensor],
+        _outputs: &[u64],
+    ) -> Result<()> {
         bail!(
             ErrorKind::BadInput.error(
                 "device memory needs an engine on a GPU, and this one runs on the CPU; pass host tensors"

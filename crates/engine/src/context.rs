@@ -2,19 +2,18 @@
 //!
 //! Names, types, shapes and byte counts are checked here, so a back end is never given wrong ones.
 
-use crate::backend::Session;
 use crate::device_tensor::addresses;
 use crate::engine::CACHED_SHAPES;
 use crate::padding::resized;
-use crate::specialization::{Specialization, Values};
+use crate::slot::Slot;
+use crate::specialization::Values;
 use crate::{DeviceTensor, Engine, KernelCheck, Magnitude, OutputLayout, Request, Shapes, Timing, shapes};
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use itertools::Itertools;
 use std::collections::VecDeque;
 use std::fmt;
-use std::sync::Arc;
-use std::time::Instant;
 use truexec_error::{ErrorKind, OrKind};
+use truexec_import::BrokenAssumption;
 use truexec_plan::Port;
 use truexec_summary::{DeviceKind, PlanSummary};
 use truexec_tensor::{DType, Tensor};
@@ -27,25 +26,14 @@ pub struct Context {
     engine: Engine,
     /// The first is for the present inputs.
     slots: VecDeque<Slot>,
-    inputs: Option<Vec<Tensor>>,
-    /// A request with a CPU segment is finished when it is submitted, and has its timing here.
+    has_inputs: bool,
+    /// A request that needs the host is finished when it is submitted, and has its timing here.
     in_flight: VecDeque<Option<Timing>>,
     has_outputs: bool,
-    tail_outputs: Vec<Tensor>,
+    /// Whether the last inference of the first slot was on the caller's memory.
+    has_enqueued: bool,
     /// What the outputs are cut back to, if the inputs were padded.
     output_shapes: Option<Vec<Vec<usize>>>,
-}
-
-/// The memory for one set of shapes.
-struct Slot {
-    specialization: Arc<Specialization>,
-    session: Box<dyn Session>,
-}
-
-impl Slot {
-    fn new(specialization: Arc<Specialization>) -> Result<Self> {
-        Ok(Self { session: specialization.compiled.executable.clone().session()?, specialization })
-    }
 }
 
 impl Context {
@@ -54,10 +42,10 @@ impl Context {
         Ok(Self {
             engine,
             slots,
-            inputs: None,
+            has_inputs: false,
             in_flight: VecDeque::new(),
             has_outputs: false,
-            tail_outputs: Vec::new(),
+            has_enqueued: false,
             output_shapes: None,
         })
     }
@@ -80,31 +68,23 @@ impl Context {
         let padding = self.engine.padding(&shapes, &values).or_kind(ErrorKind::BadInput)?;
         self.switch(padding.as_ref().map_or(&shapes, |padding| &padding.larger.shapes), &values)?;
         self.output_shapes = padding.map(|padding| padding.outputs);
-        let ports = self.slots[0].specialization.compiled.plan.inputs.iter();
+        let ports = self.slots[0].specialization.compiled.plan.inputs.iter().take(self.engine.inputs().len());
         let ordered: Vec<_> = ports.map(|port| resized(&values[&port.name], &port.shape)).try_collect()?;
-        self.slots[0].session.set_inputs(&ordered)?;
-        self.inputs = Some(ordered);
+        self.slots[0].set_inputs(ordered)?;
+        self.has_inputs = true;
         Ok(())
     }
 
     /// Starts an inference on the present inputs. Two may be in flight.
     pub fn submit(&mut self, request: Request) -> Result<()> {
-        self.present_inputs()?;
+        self.ensure_inputs()?;
         self.check_weights()?;
         ensure!(
             self.in_flight.len() < MAX_IN_FLIGHT,
             ErrorKind::BadCall.error("two requests are in flight already; collect one first")
         );
         self.has_outputs = false;
-        let Slot { specialization, session } = &mut self.slots[0];
-        session.submit(request)?;
-        let finished = if specialization.tail.is_some() {
-            let mut timing = session.collect()?;
-            timing.compute_ms += self.run_tail()?;
-            Some(timing)
-        } else {
-            None
-        };
+        let finished = self.slots[0].submit(&self.engine.0, request)?;
         self.in_flight.push_back(finished);
         Ok(())
     }
@@ -130,9 +110,7 @@ impl Context {
         );
         // A file that was rewritten during the inference may have given it other weights.
         self.check_weights()?;
-        let Slot { specialization, session } = &mut self.slots[0];
-        let mut tensors =
-            if specialization.tail.is_some() { self.tail_outputs.clone() } else { session.outputs()? };
+        let mut tensors = self.slots[0].outputs()?;
         for (tensor, shape) in tensors.iter_mut().zip(self.output_shapes.iter().flatten()) {
             *tensor = resized(tensor, shape)?;
         }
@@ -142,48 +120,39 @@ impl Context {
     /// Runs one inference, and returns the milliseconds of each kernel of [`Context::summary`].
     pub fn profile(&mut self) -> Result<Vec<f64>> {
         self.ensure_idle()?;
-        self.present_inputs()?;
+        self.ensure_inputs()?;
         self.check_weights()?;
-        let mut times = self.slots[0].session.profile()?;
-        if self.slots[0].specialization.tail.is_some() {
-            times.push(self.run_tail()?);
-        }
-        Ok(times)
+        self.slots[0].profile(&self.engine.0)
     }
 
     /// Runs each kernel on the device, and on the CPU from the device's own inputs, and compares
     /// each buffer that they write.
     pub fn check_kernels(&self) -> Result<Vec<KernelCheck>> {
         self.engine.0.source.check_files()?;
-        self.slots[0].specialization.compiled.check_kernels(self.present_inputs()?)
+        self.slots[0].specialization.compiled.check_kernels(&self.present_inputs()?)
     }
 
     /// Runs the kernels one by one, and returns the largest value of each 16-bit buffer that they write.
     #[doc(hidden)]
     pub fn magnitudes(&self) -> Result<Vec<Magnitude>> {
         self.check_weights()?;
-        crate::magnitudes::magnitudes(&self.slots[0].specialization.compiled, self.present_inputs()?)
+        crate::magnitudes::magnitudes(&self.slots[0].specialization.compiled, &self.present_inputs()?)
     }
 
     /// What is executed for the present shapes.
     pub fn summary(&self) -> &PlanSummary {
-        &self.slots[0].specialization.summary
+        self.slots[0].summary()
     }
 
     /// [`Context::summary`], with the FLOPs that a CPU segment did in the last request. They depend on the data.
     #[doc(hidden)]
     pub fn executed(&mut self) -> Result<PlanSummary> {
-        let (mut summary, Slot { specialization, session }) = (self.summary().clone(), &mut self.slots[0]);
-        let segment = summary.kernels.last_mut().filter(|_| self.has_outputs);
-        if let Some((tail, kernel)) = specialization.tail.as_ref().zip(segment) {
-            kernel.flops = tail.flops(&session.outputs()?, &truexec_cpu::evaluate)?;
-            kernel.wider_because = (kernel.flops > 0)
-                .then(|| "its shapes depend on the data, so it runs in the CPU segment".into());
-        }
-        Ok(summary)
+        if self.has_outputs { self.slots[0].executed() } else { Ok(self.summary().clone()) }
     }
 
     /// Makes these the present input shapes, and returns the outputs that [`Context::enqueue`] then writes.
+    ///
+    /// Where the data decides a size, this is its bound, and [`Context::output_layouts`] tells the size afterwards.
     pub fn prepare(&mut self, inputs: &[DeviceTensor]) -> Result<Vec<OutputLayout>> {
         self.ensure_idle()?;
         let bound = self.engine.0.prepared[0].bound.clone();
@@ -198,8 +167,8 @@ impl Context {
                 "this model's shapes depend on values that the host must see, so it needs host tensors"
             )
         );
-        let ports = specialization.compiled.plan.outputs.iter();
-        Ok(ports.cloned().map(|Port { name, dtype, shape }| OutputLayout { name, dtype, shape }).collect())
+        let ports = specialization.outputs.iter().cloned();
+        Ok(ports.map(|Port { name, dtype, shape }| OutputLayout { name, dtype, shape }).collect())
     }
 
     /// Queues one inference on the caller's CUDA `stream` and device memory, and returns at once.
@@ -216,27 +185,65 @@ impl Context {
         inputs: &[DeviceTensor],
         outputs: &[DeviceTensor],
     ) -> Result<()> {
-        let present = &self.slots[0].specialization;
+        let (present, count) = (&self.slots[0].specialization, self.engine.inputs().len());
         let is_ready = present.tail.is_none() && present.bound.is_empty() && self.in_flight.is_empty();
-        let sources = match addresses(&present.compiled.plan.inputs, inputs, "input") {
+        let sources = match addresses(&present.compiled.plan.inputs[..count], inputs, "input") {
             Ok(sources) if is_ready => sources,
             _ => {
                 self.prepare(inputs)?;
-                addresses(&self.slots[0].specialization.compiled.plan.inputs, inputs, "input")
+                addresses(&self.slots[0].specialization.compiled.plan.inputs[..count], inputs, "input")
                     .or_kind(ErrorKind::BadInput)?
             }
         };
-        let Slot { specialization, session } = &mut self.slots[0];
-        let targets = addresses(&specialization.compiled.plan.outputs, outputs, "output")
-            .or_kind(ErrorKind::BadInput)?;
-        (self.inputs, self.has_outputs) = (None, false);
+        let Slot { specialization, session, resolved, .. } = &mut self.slots[0];
+        let targets = addresses(&specialization.outputs, outputs, "output").or_kind(ErrorKind::BadInput)?;
+        (self.has_inputs, self.has_outputs, self.has_enqueued) = (false, false, true);
         // SAFETY: the caller vouches for the stream and the memory, whose sizes are the plan's.
-        unsafe { session.enqueue(stream, &sources, &targets) }
+        unsafe { session.enqueue(stream, &sources, &specialization.live.extra_inputs(resolved), &targets) }
     }
 
-    /// Waits for all that [`Context::enqueue`] queued, and fails if an index was out of range.
+    /// Waits for all that [`Context::enqueue`] queued. Fails if an index was out of range, or as
+    /// [`Context::output_layouts`] does.
     pub fn synchronize(&mut self) -> Result<()> {
-        self.slots.iter_mut().try_for_each(|slot| slot.session.synchronize())
+        let waited = self.slots.iter_mut().try_for_each(|slot| slot.session.synchronize());
+        if self.has_enqueued && self.slots[0].specialization.live.checks_counts() {
+            self.enqueued_shapes()?;
+        }
+        waited
+    }
+
+    /// Waits for the last [`Context::enqueue`], and returns its outputs at the sizes that the data gave them. Each lies
+    /// dense at the start of its memory, which [`Context::prepare`] sized for the most that it can hold.
+    ///
+    /// A size that nothing bounds may outgrow that memory. This then fails with [`ErrorKind::OutOfMemory`], and
+    /// `prepare` has larger layouts for another try.
+    pub fn output_layouts(&mut self) -> Result<Vec<OutputLayout>> {
+        ensure!(
+            self.has_enqueued,
+            ErrorKind::BadCall.error("nothing was enqueued at these shapes; enqueue first")
+        );
+        self.synchronize()?;
+        let shapes = self.enqueued_shapes()?;
+        let layout =
+            |(port, shape): (&Port, _)| OutputLayout { name: port.name.clone(), dtype: port.dtype, shape };
+        Ok(self.slots[0].specialization.outputs.iter().zip(shapes).map(layout).collect())
+    }
+
+    fn enqueued_shapes(&mut self) -> Result<Vec<Vec<usize>>> {
+        let shapes = self.slots[0].enqueued_shapes();
+        let Some(broken) = shapes.as_ref().err().and_then(|error| error.downcast_ref::<BrokenAssumption>())
+        else {
+            return shapes;
+        };
+        self.has_enqueued = false;
+        let Some(needed) = broken.needed else {
+            bail!(ErrorKind::BadInput.error(format!("{broken}; run this request on host tensors")))
+        };
+        self.slots[0].grow(&self.engine.0, broken)?;
+        bail!(ErrorKind::OutOfMemory.error(format!(
+            "node `{}` needed room for {needed}, which it now has; prepare and enqueue the request again",
+            broken.node
+        )))
     }
 
     fn ensure_idle(&self) -> Result<()> {
@@ -254,20 +261,15 @@ impl Context {
         if reads_files { self.engine.0.source.check_files() } else { Ok(()) }
     }
 
-    fn present_inputs(&self) -> Result<&[Tensor]> {
-        self.inputs
-            .as_deref()
-            .with_context(|| ErrorKind::BadCall.error("the context has no inputs; set them first"))
+    fn ensure_inputs(&self) -> Result<()> {
+        ensure!(self.has_inputs, ErrorKind::BadCall.error("the context has no inputs; set them first"));
+        Ok(())
     }
 
-    /// Returns its milliseconds.
-    fn run_tail(&mut self) -> Result<f64> {
-        let (started, Slot { specialization, session }) = (Instant::now(), &mut self.slots[0]);
-        if let Some(tail) = &specialization.tail {
-            self.tail_outputs =
-                tail.run(&session.outputs()?, &truexec_cpu::evaluate).or_kind(ErrorKind::BadInput)?;
-        }
-        Ok(started.elapsed().as_secs_f64() * 1e3)
+    /// As the plan takes them.
+    fn present_inputs(&self) -> Result<Vec<Tensor>> {
+        self.ensure_inputs()?;
+        self.slots[0].plan_inputs()
     }
 
     /// The shapes of all inputs. Those that have `defaults` need not be given.
@@ -312,7 +314,7 @@ impl Context {
             }
         };
         entry.into_iter().for_each(|entry| self.slots.push_front(entry));
-        (self.inputs, self.has_outputs) = (None, false);
+        (self.has_inputs, self.has_outputs, self.has_enqueued) = (false, false, false);
         Ok(())
     }
 }

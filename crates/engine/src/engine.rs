@@ -5,7 +5,7 @@ use crate::generate::generate;
 use crate::padding::Proofs;
 use crate::range::Range;
 use crate::source::Source;
-use crate::specialization::{Specialization, Values};
+use crate::specialization::{Recipe, Specialization, Values};
 use crate::{BuildOptions, Context, Device, EngineFile, GeneratedInput, Shapes, shapes};
 use anyhow::{Context as _, Result, ensure};
 use itertools::Itertools;
@@ -239,7 +239,7 @@ impl Engine {
 
     fn generated(&self, shapes: &Shapes, seed: u64) -> Vec<GeneratedInput> {
         let Specialization { compiled, bound, integer_uses, .. } = &*self.0.prepared[0];
-        let ports = compiled.plan.inputs.iter().zip(integer_uses);
+        let ports = compiled.plan.inputs.iter().zip(integer_uses).take(self.inputs().len());
         let input = |(port, &integer_use): (&truexec_plan::Port, _)| match bound.get(&port.name) {
             Some(tensor) => GeneratedInput {
                 name: port.name.clone(),
@@ -263,7 +263,7 @@ impl Engine {
 
     /// The specialization for these inputs, which is compiled if it is neither prepared nor cached.
     pub(crate) fn specialization(&self, shapes: &Shapes, values: &Values) -> Result<Arc<Specialization>> {
-        let Shared { source, device, prepared, recent, .. } = &*self.0;
+        let Shared { source, prepared, recent, .. } = &*self.0;
         if let Some(found) = prepared.iter().find(|known| known.serves(shapes, values)) {
             return Ok(found.clone());
         }
@@ -271,10 +271,8 @@ impl Engine {
         let recent = || recent.lock().unwrap_or_else(PoisonError::into_inner);
         let cached = recent().iter().find(|known| known.serves(shapes, values)).cloned();
         // The lock is not held meanwhile, so that other threads go on with the shapes that are ready.
-        let history = History { saved: None, shares_weights: true, is_urgent: true };
         let build = || {
-            self.0.compilations.fetch_add(1, Ordering::Relaxed);
-            Specialization::build(source, device, shapes.clone(), values.clone(), history).map(Arc::new)
+            self.0.build_for_a_request(Recipe { bindings: source.bindings(shapes, values), resumes: None })
         };
         let found = cached.map_or_else(build, Ok)?;
         let mut recent = recent();
@@ -282,6 +280,15 @@ impl Engine {
         recent.truncate(CACHED_SHAPES - 1);
         recent.push_front(found.clone());
         Ok(found)
+    }
+}
+
+impl Shared {
+    /// Compiles while a request waits.
+    pub fn build_for_a_request(&self, recipe: Recipe) -> Result<Arc<Specialization>> {
+        let history = History { saved: None, shares_weights: true, is_urgent: true };
+        self.compilations.fetch_add(1, Ordering::Relaxed);
+        Specialization::from_recipe(&self.source, &self.device, recipe, history).map(Arc::new)
     }
 }
 

@@ -38,9 +38,11 @@ mod padding;
 mod range;
 mod serving;
 mod shapes;
+mod slot;
 mod source;
 mod specialization;
 mod summary;
+mod variants;
 
 pub use check::KernelCheck;
 #[doc(hidden)]

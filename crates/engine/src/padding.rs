@@ -72,7 +72,7 @@ impl Engine {
         }
         let (exact, is_for_any_values) = (source.import(shapes, values)?, larger.bound.is_empty());
         let padded = source.import(&larger.shapes, &larger.bound)?.graph;
-        let is_proved = exact.tail.is_none() && changed_output(&exact.graph, &padded)?.is_none();
+        let is_proved = !exact.depends_on_data() && changed_output(&exact.graph, &padded)?.is_none();
         let outputs =
             exact.graph.outputs.iter().map(|(_, value)| exact.graph[*value].shape.clone()).collect();
         let padding = is_proved.then_some(Padding { larger, outputs });
@@ -90,7 +90,7 @@ impl Engine {
             ErrorKind::BadOption.error("it has no range of shapes").remedy("give {}", [Opt::MaxShapes])
         );
         ensure!(
-            prepared.iter().all(|one| one.tail.is_none()),
+            prepared.iter().all(|one| !one.depends_on_data()),
             "the shapes of its outputs depend on the data"
         );
         let compared = compared_sizes(&source.model);
@@ -99,7 +99,10 @@ impl Engine {
             for shapes in self.trial_shapes(&larger.shapes, &compared) {
                 // A shape that the model does not take is refused when it comes.
                 let Ok(exact) = source.import(&shapes, &larger.bound) else { continue };
-                ensure!(exact.tail.is_none(), "at {shapes}, the shapes of its outputs depend on the data");
+                ensure!(
+                    !exact.depends_on_data(),
+                    "at {shapes}, the shapes of its outputs depend on the data"
+                );
                 let Some(output) = changed_output(&exact.graph, &padded)? else { continue };
                 let [exact, padded] =
                     [&shapes, &larger.shapes].map(|shapes| source.bindings(shapes, &larger.bound));

@@ -28,9 +28,9 @@ impl Engine {
         self.0.source.options.pad_to_prepared
     }
 
-    /// Whether it has a CPU segment or a bound input, and so takes only host tensors.
+    /// Whether values decide its shapes, so that a server cannot lay out its outputs on the device beforehand.
     pub fn needs_host_tensors(&self) -> bool {
-        self.0.prepared.iter().any(|prepared| prepared.tail.is_some() || !prepared.bound.is_empty())
+        self.0.prepared.iter().any(|prepared| prepared.depends_on_data() || !prepared.bound.is_empty())
     }
 
     /// Prepares more shapes of its range.

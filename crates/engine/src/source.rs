@@ -2,7 +2,7 @@
 
 use crate::compiled::{Footprint, plan};
 use crate::range::Range;
-use crate::specialization::Values;
+use crate::specialization::{Recipe, Values};
 use crate::{BuildOptions, Origin, Shapes};
 use anyhow::{Context, Result};
 use std::collections::BTreeMap;
@@ -26,14 +26,22 @@ pub struct Source {
 }
 
 impl Source {
-    /// The only way from the model to a graph, since an import reads weights, and their files must be whole.
     pub fn import(&self, shapes: &Shapes, values: &Values) -> Result<Imported> {
+        self.import_recipe(&Recipe { bindings: self.bindings(shapes, values), resumes: None })
+    }
+
+    /// The only way from the model to a graph, since an import reads weights, and their files must be whole.
+    pub fn import_recipe(&self, Recipe { bindings, resumes }: &Recipe) -> Result<Imported> {
         self.check_files()?;
-        import(&self.model, &self.bindings(shapes, values), &truexec_cpu::evaluate)
+        match resumes {
+            Some((tail, types)) => tail.resume(types, bindings, &truexec_cpu::evaluate),
+            None => import(&self.model, bindings, &truexec_cpu::evaluate),
+        }
     }
 
     pub fn bindings(&self, shapes: &Shapes, values: &Values) -> Bindings {
-        Bindings { shapes: shapes.0.clone(), values: values.clone(), weight_types: self.weight_types.clone() }
+        let weight_types = self.weight_types.clone();
+        Bindings { shapes: shapes.0.clone(), values: values.clone(), weight_types, ..Bindings::default() }
     }
 
     /// Fails unless the weights can still be read as they were.

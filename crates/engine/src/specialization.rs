@@ -4,14 +4,17 @@ use crate::compiled::{Compiled, Footprint, History};
 use crate::generate::{IntegerUse, integer_uses};
 use crate::options::enclosing_labels;
 use crate::source::Source;
+use crate::variants::Variants;
 use crate::{Device, Shapes, shapes, summary};
 use anyhow::{Context, Result};
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::sync::Arc;
 use truexec_error::{ErrorKind, Message, Opt, OrKind};
-use truexec_import::{Imported, Tail, labels};
+use truexec_import::{Bindings, Imported, Liveness, Tail, labels};
+use truexec_plan::Port;
 use truexec_summary::{KernelKind, KernelSummary, PlanSummary, Precision};
-use truexec_tensor::Tensor;
+use truexec_tensor::{DType, Tensor};
 
 /// Tensors by name.
 pub type Values = BTreeMap<String, Tensor>;
@@ -21,7 +24,13 @@ pub struct Specialization {
     /// The inputs whose values decided a shape or a branch.
     pub bound: Values,
     pub compiled: Compiled,
-    pub tail: Option<Tail>,
+    /// The model's outputs at their bounds, unless a tail computes them.
+    pub outputs: Vec<Port>,
+    /// The sizes that only a run knows.
+    pub live: Liveness,
+    pub tail: Option<Arc<Tail>>,
+    pub recipe: Recipe,
+    pub variants: Variants,
     /// The weights that must not be stored narrower, whatever the plan says.
     pub exact_weights: BTreeSet<String>,
     /// One for each input.
@@ -31,16 +40,39 @@ pub struct Specialization {
     pub summary: PlanSummary,
 }
 
+/// What a specialization is imported from.
+#[derive(Clone)]
+pub struct Recipe {
+    pub bindings: Bindings,
+    /// If it is not the whole model: the tail that it resumes, and the types of its inputs.
+    pub resumes: Option<(Arc<Tail>, Vec<DType>)>,
+}
+
 impl Specialization {
     pub fn build(
         source: &Source,
         device: &Device,
         shapes: Shapes,
-        mut values: Values,
+        values: Values,
+        history: History,
+    ) -> Result<Self> {
+        Self::from_recipe(
+            source,
+            device,
+            Recipe { bindings: source.bindings(&shapes, &values), resumes: None },
+            history,
+        )
+    }
+
+    pub fn from_recipe(
+        source: &Source,
+        device: &Device,
+        mut recipe: Recipe,
         history: History,
     ) -> Result<Self> {
         device.announce("Importing");
-        let imported = source.import(&shapes, &values).with_context(|| match shapes.0.is_empty() {
+        let shapes = Shapes(recipe.bindings.shapes.clone());
+        let imported = source.import_recipe(&recipe).with_context(|| match shapes.0.is_empty() {
             true => "cannot build the model".into(),
             false => format!("cannot build the model for {shapes}"),
         });
@@ -54,22 +86,34 @@ impl Specialization {
         let notes = notes(source, &imported, &compiled);
         let mut summary = summarize(source, device, &imported, &compiled);
         summary.notes = notes.iter().map(Message::to_string).collect();
+        let values = &mut recipe.bindings.values;
         values.retain(|name, _| imported.bound_inputs.contains(name));
         // They are compared at each inference, whatever has become of a file that they were mapped from.
         for tensor in values.values_mut() {
             *tensor = Tensor::from_bytes(tensor.dtype(), tensor.shape(), tensor.bytes().to_vec())?;
         }
-        let Imported { graph, tail, exact_weights, .. } = imported;
+        let Imported { graph, live, tail, exact_weights, .. } = imported;
         Ok(Self {
             shapes,
-            bound: values,
+            bound: values.clone(),
+            outputs: izip!(&compiled.plan.outputs, live.output_bounds())
+                .map(|(port, shape)| Port { shape, ..port.clone() })
+                .collect(),
             compiled,
-            tail,
+            live,
+            tail: tail.map(Arc::new),
+            recipe,
+            variants: Variants::default(),
             exact_weights,
             integer_uses: integer_uses(&graph),
             notes,
             summary,
         })
+    }
+
+    /// Whether the data decides any shape.
+    pub fn depends_on_data(&self) -> bool {
+        self.tail.is_some() || self.live.has_counts
     }
 
     pub fn serves(&self, shapes: &Shapes, values: &Values) -> bool {
@@ -82,7 +126,10 @@ fn summarize(source: &Source, device: &Device, imported: &Imported, compiled: &C
     (summary.device, summary.requested) = (device.summary(), source.options.precision);
     summary.synthetic_scales = source.model.metadata.contains_key(truexec_onnx::Model::SYNTHETIC_SCALES);
     summary.inputs = summary::tensors(&plan.inputs);
+    summary.inputs.retain(|input| ![Liveness::EXTENTS, Liveness::SEED].contains(&&*input.name));
     summary.outputs = summary::tensors(&plan.outputs);
+    izip!(&mut summary.outputs, imported.live.output_bounds())
+        .for_each(|(output, bounds)| output.shape = bounds);
     let declared: HashSet<_> = source.model.graph.outputs.iter().map(|output| &output.name).collect();
     summary.outputs.retain(|output| declared.contains(&output.name));
     let shapes = plan.inputs.iter().map(|input| (&input.name, input.shape.clone())).collect();
@@ -114,10 +161,21 @@ fn notes(source: &Source, imported: &Imported, compiled: &Compiled) -> Vec<Messa
     }
     if let Some(tail) = &imported.tail {
         let ((first, operator), count) = (tail.nodes().next().unwrap_or_default(), tail.nodes().count());
+        let then = match tail.has_gemms() {
+            true => format!(
+                "a CPU segment decides them, and the {count} nodes from there on are compiled at the first run"
+            ),
+            false => format!("{count} of the nodes run in a CPU segment"),
+        };
         notes.push(Message::new(format!(
-            "shapes depend on the data from node `{first}` ({operator}) on, so {count} of the nodes run in a CPU segment"
+            "shapes depend on the data from node `{first}` ({operator}) on, so {then}"
         )));
     }
+    notes.extend(imported.live.capacities().unique().map(|(node, capacity)| {
+        Message::new(format!(
+            "the data decides a size at node `{node}`, which has room for {capacity}; the first run that needs more compiles again"
+        ))
+    }));
     if !imported.unbound_inputs.is_empty() {
         let names = imported.unbound_inputs.iter().map(|name| format!("`{name}`")).join(", ");
         let unbound = Message::new(format!("the values of {names} decide a shape or a branch"));

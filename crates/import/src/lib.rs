@@ -20,7 +20,7 @@
 //!
 //! let outputs = evaluate(&imported.graph, &[Tensor::new([3], vec![4f32, -1.0, 2.0])?])?;
 //! let resolved = imported.live.resolve(&bindings.shapes)?;
-//! assert_eq!(imported.live.output_shapes(&resolved, &outputs[1])?, [[1, 2]]);
+//! assert_eq!(imported.live.output_shapes(&resolved, outputs.last())?, [[1, 2]]);
 //! assert_eq!(outputs[0].values::<i64>()?[..2], [0, 2]);
 //! # anyhow::Ok(())
 //! ```

@@ -7,8 +7,8 @@ use crate::support::Functions;
 use crate::{Bindings, Evaluator, Facts, ops};
 use anyhow::{Context, Result, ensure};
 use truexec_ir::{Op, Value};
-use truexec_onnx::{Model, Node, ValueInfo};
-use truexec_tensor::{Dims, Tensor};
+use truexec_onnx::{Model, Node};
+use truexec_tensor::{DType, Dims, Tensor};
 
 /// The tensors of a model's main graph, as far as its nodes have been given.
 pub struct Walk<'a> {
@@ -30,7 +30,11 @@ impl<'a> Walk<'a> {
             ));
         }
         for input in &model.graph.inputs {
-            let value = bind_input(&walk.session, input, bindings);
+            let dtype = input.dtype.with_context(|| {
+                format!("its type is {}, and only tensors of numbers are supported", input.type_name())
+            });
+            let value = dtype
+                .and_then(|dtype| walk.session.bind_input(&input.name, dtype, input.fixed_shape(), bindings));
             let value = value.with_context(|| format!("input `{}`", input.name))?;
             walk.scope.items.insert(input.name.clone(), Item::Tensor(value));
         }
@@ -74,6 +78,31 @@ impl<'a> Walk<'a> {
 }
 
 impl Session<'_> {
+    /// Adds the graph's next input, whose shape is the `declared` one unless `bindings` have another.
+    pub(crate) fn bind_input(
+        &self,
+        name: &str,
+        dtype: DType,
+        declared: Option<Vec<usize>>,
+        bindings: &Bindings,
+    ) -> Result<Value> {
+        let given = bindings.values.get(name);
+        let shape = bindings.shapes.get(name).cloned().or(given.map(|tensor| tensor.shape().to_vec()));
+        let shape = shape.or(declared).context("its shape is not fixed, and none was given")?;
+        ensure!(shape.len() <= MAX_AXES, "it has {} axes, and the limit is {MAX_AXES}", shape.len());
+        let mut builder = self.builder.borrow_mut();
+        // A broadcast takes no memory, and is refused if the shape is too large to address.
+        builder.full(dtype, &shape, 0)?;
+        let value = builder.input(name, dtype, &shape);
+        if let Some(tensor) = given.filter(|tensor| tensor.shape() == shape) {
+            ensure!(tensor.dtype() == dtype, "it must be {dtype} {}, but it is {tensor:?}", Dims(&shape));
+            self.knowledge.borrow_mut().inputs.insert(value, tensor.clone());
+        } else if shape.contains(&0) {
+            self.knowledge.borrow_mut().computed.insert(value, Tensor::from_bytes(dtype, shape, Vec::new())?);
+        }
+        Ok(value)
+    }
+
     pub(crate) fn facts(&self, value: Value) -> Facts {
         let (builder, knowledge) = (self.builder.borrow(), self.knowledge.borrow());
         let node = &builder.graph()[value];
@@ -81,26 +110,4 @@ impl Session<'_> {
         let value = stored.or(knowledge.computed.get(&value)).cloned();
         Facts { dtype: node.dtype, shape: node.shape.clone(), is_constant: node.is_constant, value }
     }
-}
-
-fn bind_input(session: &Session, input: &ValueInfo, bindings: &Bindings) -> Result<Value> {
-    let kind = input.type_name();
-    let dtype = input
-        .dtype
-        .with_context(|| format!("its type is {kind}, and only tensors of numbers are supported"))?;
-    let given = bindings.values.get(&input.name);
-    let shape = bindings.shapes.get(&input.name).cloned().or(given.map(|tensor| tensor.shape().to_vec()));
-    let shape = shape.or(input.fixed_shape()).context("its shape is not fixed, and none was given")?;
-    ensure!(shape.len() <= MAX_AXES, "it has {} axes, and the limit is {MAX_AXES}", shape.len());
-    let mut builder = session.builder.borrow_mut();
-    // A broadcast takes no memory, and is refused if the shape is too large to address.
-    builder.full(dtype, &shape, 0)?;
-    let value = builder.input(&input.name, dtype, &shape);
-    if let Some(tensor) = given.filter(|tensor| tensor.shape() == shape) {
-        ensure!(tensor.dtype() == dtype, "it must be {dtype} {}, but it is {tensor:?}", Dims(&shape));
-        session.knowledge.borrow_mut().inputs.insert(value, tensor.clone());
-    } else if shape.contains(&0) {
-        session.knowledge.borrow_mut().computed.insert(value, Tensor::from_bytes(dtype, shape, Vec::new())?);
-    }
-    Ok(value)
 }

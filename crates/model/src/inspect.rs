@@ -226,9 +226,10 @@ fn false_batch(model: &Model, bindings: Bindings) -> Option<String> {
 
 fn port(info: &ValueInfo, imported: Option<&Imported>) -> Port {
     let facts = imported.and_then(|imported| imported.tensors.get(&info.name));
+    let live = imported.and_then(|imported| imported.live_tensors.get(&info.name));
     Port {
         name: info.name.clone(),
-        dtype: facts.map_or(info.type_name(), |facts| facts.dtype.name()).into(),
+        dtype: facts.or(live).map_or(info.type_name(), |facts| facts.dtype.name()).into(),
         declared: info.shape.as_ref().map(|dims| dims.iter().map(Dim::to_string).collect()),
         shape: facts.map(|facts| facts.shape.clone()),
     }

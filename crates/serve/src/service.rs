@@ -106,7 +106,8 @@ impl Service {
 
     /// Shapes that the model does not take have no proof, and get their error when they are run as they are.
     fn prove(&self, sample: &Shapes) -> Proof {
-        let import = |shapes| self.engine.import_at(shapes).ok().filter(|imported| imported.tail.is_none());
+        let import =
+            |shapes| self.engine.import_at(shapes).ok().filter(|imported| !imported.depends_on_data());
         let max = self.sample(self.engine.shape_range().1);
         let padded = self.at_max.get_or_init(|| Some(import(&max)?.graph)).as_ref()?;
         if *sample == max {

@@ -4,6 +4,7 @@ use super::Context;
 use anyhow::Result;
 use std::ops::Range;
 use truexec_cuda::{Address, Stream};
+use truexec_tensor::Tensor;
 
 /// How many sets of a caller's addresses keep a graph of their own.
 const REMEMBERED_CALLS: usize = 16;
@@ -13,11 +14,17 @@ const VECTOR_BYTES: Address = 16;
 impl Context {
     /// Queues an inference on the caller's stream and device memory: the inputs, and then the outputs.
     ///
-    /// Addresses that come back get a graph that works on them in place. Others are copied.
+    /// Addresses that come back get a graph that works on them in place. Others are copied. The last inputs are
+    /// written from `small`.
     ///
     /// # Safety
     /// The stream and the memory must be this GPU's, of the plan's sizes, and valid until the inference is done.
-    pub(super) unsafe fn enqueue_for_caller(&mut self, stream: usize, addresses: &[Address]) -> Result<()> {
+    pub(super) unsafe fn enqueue_for_caller(
+        &mut self,
+        stream: usize,
+        addresses: &[Address],
+        small: &[Tensor],
+    ) -> Result<()> {
         let known = self.calls.iter().position(|(known, _)| known == addresses);
         let graph = match known.and_then(|position| self.calls.remove(position)) {
             Some((_, None)) if addresses.iter().all(|address| address % VECTOR_BYTES == 0) => {
@@ -35,15 +42,20 @@ impl Context {
             let stream = Stream::from_raw(&self.executable.device.gpu, stream as *mut _);
             // The call before may have been on another stream, and shares the arena.
             stream.wait(&self.call_done)?;
+            // The driver stages pageable memory before the call returns.
+            for (tensor, &to) in small.iter().rev().zip(sources.iter().rev()) {
+                stream.copy(to, tensor.bytes().as_ptr() as Address, tensor.bytes().len())?;
+            }
+            let copy = |to: Address, from: Address, bytes| {
+                if to == from { Ok(()) } else { stream.copy(to, from, bytes) }
+            };
             if let Some(graph) = &self.calls[0].1 {
                 stream.replay(graph)?;
             } else {
                 let (inputs, outputs) = (self.ports.inputs.iter(), self.ports.outputs.iter());
-                inputs
-                    .zip(sources)
-                    .try_for_each(|(range, &from)| stream.copy(own(range), from, range.len()))?;
+                inputs.zip(sources).try_for_each(|(range, &from)| copy(own(range), from, range.len()))?;
                 stream.replay(&slot.graph)?;
-                outputs.zip(targets).try_for_each(|(range, &to)| stream.copy(to, own(range), range.len()))?;
+                outputs.zip(targets).try_for_each(|(range, &to)| copy(to, own(range), range.len()))?;
             }
             stream.record(&self.call_done)
         }

@@ -282,9 +282,19 @@ impl Session for Context {
         self.workspace.intermediate(offset).write(&self.streams.compute, 0, &vec![0; buffer.bytes()])
     }
 
-    unsafe fn enqueue(&mut self, stream: usize, inputs: &[Address], outputs: &[Address]) -> Result<()> {
+    unsafe fn enqueue(
+        &mut self,
+        stream: usize,
+        inputs: &[Address],
+        small: &[Tensor],
+        outputs: &[Address],
+    ) -> Result<()> {
+        let mut addresses = self.ports.addresses(&self.slots[0].block);
+        addresses[..inputs.len()].copy_from_slice(inputs);
+        addresses[self.ports.inputs.len()..][..outputs.len()].copy_from_slice(outputs);
+        self.latest_slot = 0;
         // SAFETY: the caller gives the same promise.
-        unsafe { self.enqueue_for_caller(stream, &[inputs, outputs].concat()) }
+        unsafe { self.enqueue_for_caller(stream, &addresses, small) }
     }
 
     fn synchronize(&mut self) -> Result<()> {

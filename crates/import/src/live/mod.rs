@@ -9,6 +9,7 @@ mod size;
 mod trace;
 
 pub(crate) use ledger::Ledger;
+pub(crate) use polynomial::Interval;
 pub(crate) use size::{Size, bounds, to_sizes};
 
 use crate::expr::Expr;
@@ -20,7 +21,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 use truexec_ir::{Graph, Value, evaluate};
-use truexec_tensor::{DType, Tensor};
+use truexec_tensor::{DType, Scalar, Tensor};
 
 /// A size that axes of the inputs share, and that each request may choose.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -99,32 +100,43 @@ pub struct Liveness {
     checks: Vec<Check>,
 }
 
-/// Where the host finds a size.
+/// A size that the host needs.
 #[derive(Clone, Copy, Debug)]
-enum Number {
-    Fixed(usize),
-    /// Among the outputs of [`Liveness::computed`].
+struct Number {
+    bound: usize,
+    source: Source,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Source {
+    /// It is the bound.
+    Fixed,
+    /// This output of [`Liveness::computed`].
     Computed(usize),
-    /// Among the counts, with its bound.
-    Counted {
-        position: usize,
-        bound: usize,
-    },
+    /// This one of the counts.
+    Counted(usize),
+}
+
+impl Number {
+    fn is_counted(&self) -> bool {
+        matches!(self.source, Source::Counted(_))
+    }
 }
 
 #[derive(Clone, Debug)]
 struct Check {
     node: Arc<str>,
+    /// It must be within its bound.
     number: Number,
-    limit: usize,
     is_capacity: bool,
 }
 
 /// What follows from the shapes of a request.
-#[derive(Clone, Debug)]
+/// Without symbols, the default will do.
+#[derive(Clone, Debug, Default)]
 pub struct Resolved {
-    /// The input [`Liveness::EXTENTS`].
-    pub extents: Tensor,
+    /// The elements of the input [`Liveness::EXTENTS`].
+    pub extents: Vec<i64>,
     /// The shape of each of the model's outputs, or `None` if it depends on data.
     pub outputs: Vec<Option<Vec<usize>>>,
     computed: Vec<i64>,
@@ -147,47 +159,57 @@ impl Liveness {
             size.map(|size| size as i64)
                 .ok_or_else(|| BrokenAssumption { node: symbol.axes[0].input.clone(), needed: None })
         };
-        let extents = Tensor::new([self.symbols.len()], self.symbols.iter().map(extent).try_collect()?)?;
-        let computed = evaluate(&self.computed, &vec![extents.clone(); self.computed.inputs.len()])?;
+        let extents: Vec<_> = self.symbols.iter().map(extent).try_collect()?;
+        let computed = evaluate(&self.computed, &vec![vector(&extents); self.computed.inputs.len()])?;
         let computed = computed.iter().map(|scalar| scalar.get(0).to_int() as i64).collect_vec();
         let outputs = self.checked_shapes(&computed, &[])?;
         Ok(Resolved { extents, outputs, computed })
     }
 
+    /// The graph's inputs after the model's own: any extents, and any seed, which is new at each call.
+    pub fn extra_inputs(&self, resolved: &Resolved) -> Vec<Tensor> {
+        let seed = self.has_seed.then(|| Tensor::scalar(DType::U64, Scalar::Int(fastrand::u64(..).into())));
+        (!self.symbols.is_empty()).then(|| vector(&resolved.extents)).into_iter().chain(seed).collect()
+    }
+
     /// The shapes of the model's outputs in a run that gave these `counts`. Fails with [`BrokenAssumption`] if that
     /// run is void.
-    pub fn output_shapes(&self, resolved: &Resolved, counts: &Tensor) -> Result<Vec<Vec<usize>>> {
-        let shapes = self.checked_shapes(&resolved.computed, &counts.values()?)?;
+    pub fn output_shapes(&self, resolved: &Resolved, counts: Option<&Tensor>) -> Result<Vec<Vec<usize>>> {
+        let shapes = self.checked_shapes(
+            &resolved.computed,
+            &counts.map(Tensor::values).transpose()?.unwrap_or_default(),
+        )?;
         shapes.into_iter().collect::<Option<_>>().context("a count is missing")
     }
 
-    /// The greatest shapes that the model's outputs can have in a run.
-    pub fn output_bounds(&self, resolved: &Resolved) -> Vec<Vec<usize>> {
-        let bound = |number: &Number| match *number {
-            Number::Fixed(bound) | Number::Counted { bound, .. } => bound,
-            Number::Computed(position) => resolved.computed[position] as usize,
-        };
-        self.outputs.iter().map(|numbers| numbers.iter().map(bound).collect()).collect()
+    /// The greatest shapes that the model's outputs can have, unless a tail computes them.
+    pub fn output_bounds(&self) -> Vec<Vec<usize>> {
+        self.outputs.iter().map(|numbers| numbers.iter().map(|number| number.bound).collect()).collect()
+    }
+
+    /// Whether the data decides the shape of the model's output at `position`.
+    pub fn is_counted(&self, position: usize) -> bool {
+        self.outputs[position].iter().any(Number::is_counted)
     }
 
     /// Whether a run may turn out to be void, which only its counts show.
     pub fn checks_counts(&self) -> bool {
-        self.checks.iter().any(|check| matches!(check.number, Number::Counted { .. }))
+        self.checks.iter().any(|check| check.number.is_counted())
     }
 
     /// The nodes whose sizes nothing bounds, with the room that each has.
     pub fn capacities(&self) -> impl Iterator<Item = (&str, usize)> {
-        self.checks.iter().filter(|check| check.is_capacity).map(|check| (&*check.node, check.limit))
+        self.checks.iter().filter(|check| check.is_capacity).map(|check| (&*check.node, check.number.bound))
     }
 
     fn checked_shapes(&self, computed: &[i64], counts: &[i64]) -> Result<Vec<Option<Vec<usize>>>> {
-        let read = |number: &Number| match *number {
-            Number::Fixed(size) => Some(size),
-            Number::Computed(position) => Some(computed[position].max(0) as usize),
-            Number::Counted { position, .. } => counts.get(position).map(|&count| count.max(0) as usize),
+        let read = |number: &Number| match number.source {
+            Source::Fixed => Some(number.bound),
+            Source::Computed(position) => Some(computed[position].max(0) as usize),
+            Source::Counted(position) => counts.get(position).map(|&count| count.max(0) as usize),
         };
-        for Check { node, number, limit, is_capacity } in &self.checks {
-            let excess = read(number).filter(|value| value > limit);
+        for Check { node, number, is_capacity } in &self.checks {
+            let excess = read(number).filter(|&value| value > number.bound);
             ensure!(
                 excess.is_none(),
                 BrokenAssumption { node: node.to_string(), needed: excess.filter(|_| *is_capacity) }
@@ -199,19 +221,20 @@ impl Liveness {
     /// Describes the import of `session`. Its `outputs` become dense where data decides their shape, and gain the counts.
     pub(crate) fn conclude<'a>(session: &'a Session<'a>, outputs: &[Expr<'a>]) -> Result<Concluded> {
         let (mut computed, mut counted) = (Vec::new(), Vec::new());
+        let is_computed = |graph: &Graph, value| !graph[value].is_constant && !reads_data(graph, value);
         let mut number =
-            |value: Value, bound: usize| match reads_data(session.builder.borrow().graph(), value) {
-                true => Number::Counted { position: position_in(&mut counted, value), bound },
-                false => Number::Computed(position_in(&mut computed, value)),
+            |value: Value, bound: usize| match is_computed(session.builder.borrow().graph(), value) {
+                false => Number { bound, source: Source::Counted(position_in(&mut counted, value)) },
+                true => Number { bound, source: Source::Computed(position_in(&mut computed, value)) },
             };
         let (mut values, mut shapes) = (Vec::new(), Vec::new());
         for &output in outputs {
             let numbers = output.sizes().into_iter().map(|size| match size {
-                Size::Fixed(_) => Number::Fixed(size.bound()),
+                Size::Fixed(_) => Number { bound: size.bound(), source: Source::Fixed },
                 Size::Live(_, value) => number(value, size.bound()),
             });
             let numbers = numbers.collect_vec();
-            let is_counted = numbers.iter().any(|number| matches!(number, Number::Counted { .. }));
+            let is_counted = numbers.iter().any(Number::is_counted);
             let is_strided = output.live_axes().iter().any(|live| live.axis > 0);
             values
                 .push(if is_counted && is_strided { output.flattened()? } else { output }.at_bound().value());
@@ -221,7 +244,6 @@ impl Liveness {
         let checks = assumptions.into_iter().map(|assumed| Check {
             number: number(assumed.value, assumed.limit),
             node: assumed.node,
-            limit: assumed.limit,
             is_capacity: assumed.capped.is_some(),
         });
         let checks = checks.collect();
@@ -244,6 +266,10 @@ pub(crate) struct Concluded {
     pub liveness: Liveness,
     pub outputs: Vec<Value>,
     pub counts: Option<Value>,
+}
+
+fn vector(numbers: &[i64]) -> Tensor {
+    Tensor::from_fn(DType::I64, [numbers.len()], |position| numbers[position].into())
 }
 
 /// Where `value` is in `list`, which gains it if need be.

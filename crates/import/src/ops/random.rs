@@ -6,8 +6,9 @@ use super::{Operator, one};
 use crate::Liveness;
 use crate::call::{Call, missing, sizes};
 use crate::expr::Expr;
+use crate::known::Deferred;
 use crate::live::{Size, bounds, to_sizes};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use std::f64::consts::TAU;
 use truexec_ir::{ReduceOp, ScalarOp};
 use truexec_tensor::{DType, Scalar};
@@ -49,21 +50,22 @@ fn split_mix<'a>(op: Call<'a>, seed: Expr<'a>, position: Expr<'a>) -> Expr<'a> {
 }
 
 /// What starts the node's stream.
-fn seed(op: Call) -> Expr {
+fn seed(op: Call) -> Result<Expr> {
     if let Some(seed) = op.float("seed") {
-        return split_mix(op, word(op, seed.to_bits()), word(op, 0));
+        return Ok(split_mix(op, word(op, seed.to_bits()), word(op, 0)));
     }
     if op.session.knowledge.borrow().is_running {
-        return word(op, fastrand::u64(..));
+        return Ok(word(op, fastrand::u64(..)));
     }
     let mut ledger = op.session.live.borrow_mut();
+    ensure!(!ledger.waits_for_data, Deferred);
     let shared = *ledger
         .seed
         .get_or_insert_with(|| op.session.builder.borrow_mut().input(Liveness::SEED, DType::U64, &[]));
     ledger.draws += 1;
     let number = ledger.draws;
     drop(ledger);
-    split_mix(op, Expr::new(op.session, shared), word(op, number))
+    Ok(split_mix(op, Expr::new(op.session, shared), word(op, number)))
 }
 
 /// `N` independent tensors of numbers in `[0, 1)`: `F64` for a form of that type, and else `F32`.
@@ -73,7 +75,7 @@ fn draw<'a, const N: usize>(op: Call<'a>, form: &Form<'a>) -> Result<[Expr<'a>; 
     } else {
         (DType::F32, f32::MANTISSA_DIGITS)
     };
-    let (seed, shape) = (seed(op), bounds(&form.sizes));
+    let (seed, shape) = (seed(op)?, bounds(&form.sizes));
     let positions = op
         .iota(op.full(dtype, &shape, 0)?.elements())?
         .cast(DType::U64)

@@ -39,8 +39,11 @@ impl Follower<'_> {
     /// The model for `target`, whose shapes are checked at a batch of `size`.
     pub fn rewrite(original: &Original, target: Batch, size: usize) -> Result<Rewritten> {
         let model = original.model;
-        let [before, after] = [original.batch, size]
-            .map(|batch| Bindings { shapes: original.shapes_at(batch), ..Bindings::default() });
+        let [before, after] = [original.batch, size].map(|batch| Bindings {
+            shapes: original.shapes_at(batch),
+            waits_for_data: true,
+            ..Bindings::default()
+        });
         truexec_import::import(model, &before, &truexec_cpu::evaluate)
             .with_context(|| format!("the model fails at its own batch of {}", original.batch))?;
         let place =

@@ -169,7 +169,7 @@ impl Trial<'_> {
 fn import(model: &Model, shapes: &InputShapes) -> Result<Imported> {
     truexec_import::import(
         model,
-        &Bindings { shapes: shapes.clone(), ..Bindings::default() },
+        &Bindings { shapes: shapes.clone(), waits_for_data: true, ..Bindings::default() },
         &truexec_cpu::evaluate,
     )
 }

@@ -228,7 +228,7 @@ impl Page {
         let deferred = plan
             .kernels
             .iter()
-            .filter(|kernel| kernel.segment > 0)
+            .filter(|kernel| kernel.is_host_segment())
             .flat_map(|kernel| kernel.nodes.clone())
             .collect_vec();
         self.section(
