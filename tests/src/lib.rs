@@ -12,6 +12,7 @@ mod random;
 mod recurrent;
 mod rows;
 mod scalars;
+mod selection;
 mod sketch;
 mod structure;
 
@@ -88,6 +89,7 @@ pub fn cases() -> Vec<Case> {
         layouts::cases,
         structure::cases,
         rows::cases,
+        selection::cases,
         recurrent::cases,
         scalars::cases,
         random::cases,

@@ -91,8 +91,8 @@ fn function(plan: &Plan, kernel: &Kernel, panels: Option<Arc<Panels>>) -> Box<Fu
             let types = rows::Types::of(plan, &work.rows);
             Box::new(move |_, memory| rows::sort(&work, types, memory))
         }
-        Work::NonZero(work) => Box::new(move |memory| selection::non_zero(&work, memory)),
-        Work::Nms(work) => Box::new(move |memory| selection::nms(&work, memory)),
+        Work::NonZero(work) => Box::new(move |_, memory| selection::non_zero(&work, memory)),
+        Work::Nms(work) => Box::new(move |_, memory| selection::nms(&work, memory)),
         Work::Scatter(work) => {
             let types = rows::Types::of(plan, &work.rows);
             let given = rows::UpdateTypes {

@@ -55,8 +55,8 @@ fn non_zero(op: Call) -> Result<Expr> {
         return op.full(DType::I64, &[0.into(), found.count()], 0);
     }
     let coordinates = Expr::stack(&(0..sizes.len()).map(coordinate).collect_vec(), 0)?;
-    let listed = coordinates.transpose(&[1, 0])?.at_bound().value();
-    op.session.live.borrow_mut().masks.insert(listed, mask.into());
+    let (listed, mask) = (coordinates.transpose(&[1, 0])?.at_bound().value(), mask.into());
+    op.session.live.borrow_mut().masks.insert(listed, mask);
     Ok(coordinates)
 }
 

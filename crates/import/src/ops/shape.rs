@@ -273,9 +273,13 @@ fn reshape(op: Call) -> Result<Expr> {
     {
         // An empty tensor still says how large its other axes are.
         let is_empty = bounds(&shape).contains(&0);
-        let [whole, rest] = [&from, &shape]
-            .map(|sizes| sizes.iter().copied().filter(|&size| !is_empty || size != 0).product::<Size>());
-        shape[free] = whole / rest;
+        let [mut whole, mut rest] = [from, shape.clone()];
+        [&mut whole, &mut rest].into_iter().for_each(|sizes| sizes.retain(|&size| !is_empty || size != 0));
+        // A live size that is a sum divides exactly only as a whole.
+        rest.retain(|size| {
+            whole.iter().position(|own| own == size).map(|found| whole.remove(found)).is_none()
+        });
+        shape[free] = whole.into_iter().product::<Size>() / rest.into_iter().product::<Size>();
     }
     let total: Size = shape.iter().copied().product();
     ensure!(total == x.count() || total.is_live() || x.is_live(), mismatch());

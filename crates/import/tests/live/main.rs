@@ -1,0 +1,205 @@
+//! One import with live axes against an import at each size, with NaNs and wild indices beyond the live extents.
+
+mod text;
+
+use anyhow::{Context, Result, ensure};
+use fastrand::Rng;
+use itertools::{Itertools, izip};
+use std::collections::BTreeMap;
+use truexec_import::{Bindings, BrokenAssumption, Imported, NoRule, import};
+use truexec_ir::{Index, Op, evaluate};
+use truexec_onnx::{Model, ValueInfo};
+use truexec_tensor::{DType, Scalar, Tensor};
+
+/// Each letter is a live size, with its min and its bound.
+const SIZES: [(char, usize, usize); 4] = [('b', 1, 3), ('s', 3, 18), ('p', 0, 5), ('t', 3, 20)];
+const INPUTS: [(&str, DType, &str); 6] = [
+    ("x", DType::F32, "bs4"),
+    ("past", DType::F32, "bp4"),
+    ("total", DType::F32, "bt1"),
+    ("ids", DType::I64, "bs"),
+    ("rows", DType::F32, "s4"),
+    ("image", DType::F32, "b466"),
+];
+
+const MODELS: &[&str] = &[
+    "y = ReduceMean(x, [0,1])",
+    "y = ReduceMax(past, [1]) keepdims=0",
+    "y = ArgMin(x) axis=1",
+    "y = LogSoftmax(x) axis=1",
+    "y = CumSum(x, 1) reverse=1 exclusive=1",
+    "y = LayerNormalization(x, w4, w4)",
+    "k = Transpose(x) perm=[0,2,1]; s = MatMul(x, k); p = Softmax(s); y = MatMul(p, x)",
+    "y = Gemm(rows, rows, w4) transA=1",
+    "y = Einsum(x, past) equation=bsd,bpe->de",
+    "y, keys = Attention(x, x, x) q_num_heads=2 kv_num_heads=2 is_causal=1",
+    "r = Reshape(x, [-1,4]); h = MatMul(r, w4x4); s = Shape(x); y = Reshape(h, s)",
+    "y = Reshape(x, [0,-1,2])",
+    "t = Transpose(x); y = Flatten(t) axis=1",
+    "y = Concat(past, x, x) axis=1",
+    "y = Concat(w2x4, rows, w1x4) axis=0",
+    "j = Concat(past, x) axis=1; y = Mul(j, total)",
+    "y = Slice(x, [-1,1], [9999,-1], [1,2])",
+    "y = Slice(x, [-2], [-9999], [1], [-2])",
+    "y = Slice(x, [1], [7], [1], [3])",
+    "n = Shape(x) start=1 end=2; table = Slice(w18x4, [0], n); y = Add(x, table)",
+    "n = Shape(past) start=1 end=2; short = Slice(x, [0], n, [1]); a = Exp(short); b = Exp(x); y = Concat(a, b) axis=1",
+    "a, b = Split(x) axis=1 num_outputs=2",
+    "s = Shape(x); n = Gather(s, 1); r = Range(1, n, 2); y = Gather(x, r) axis=1",
+    "s = Shape(x); n = Gather(s, 1); f = Cast(n) to=1; h = Div(f, 4.0); c = Ceil(h); y = Range(0.0, c, 1.0)",
+    "s = Shape(ids); one = ConstantOfShape(s); e = Expand(one, [2,1,1]); y = Tile(e, [1,2,3])",
+    "n = Size(x); f = Cast(n) to=1; y = Mul(rows, f)",
+    "y = Pad(x, [0,2,1,1,3,0], 0.5)",
+    "y = Pad(x, [0,2,0,0,1,0]) mode=reflect",
+    "n = Shape(rows); pads = Concat(n, [1,0]) axis=0; y = Pad(rows, pads) mode=edge",
+    "y = Trilu(x, 1)",
+    "y = Gather(w3x4, ids)",
+    "y = Gather(x, -1) axis=1",
+    "i = Unsqueeze(ids, [2]); y = GatherElements(x, i) axis=1",
+    "i = Unsqueeze(ids, [2]); y = GatherND(x, i) batch_dims=1",
+    "i = Unsqueeze(ids, [2]); y = ScatterND(rows, i, x)",
+    "i = Unsqueeze(ids, [2]); y = ScatterND(w3x4, i, x) reduction=add",
+    "u = Unsqueeze(ids, [2]); i = Expand(u, [4]); y = ScatterElements(x, i, x) axis=1 reduction=max",
+    "values, places = TopK(x, [3]) axis=1 largest=0",
+    "n = Shape(x) end=1; values, places = TopK(x, n) axis=1",
+    "y = NonZero(ids)",
+    "g = Greater(x, 0.0); f = Reshape(g, [-1]); y = Compress(x, f)",
+    "g = Greater(x, 0.0); n = NonZero(g); i = Transpose(n); s = Shape(i) end=1; u = Expand(9.0, s); y = ScatterND(x, i, u)",
+    "s = Transpose(x) perm=[0,2,1]; y = NonMaxSuppression(x, s, [5], 0.1, -0.2)",
+    "t = Transpose(x) perm=[0,2,1]; y = Conv(t, w2x4x3, w2) pads=[1,2] strides=[2]",
+    "t = Transpose(x) perm=[0,2,1]; y = ConvTranspose(t, w4x2x4, w2) pads=[1,1] strides=[2]",
+    "t = Transpose(x) perm=[0,2,1]; y = GroupNormalization(t, w4, w4) num_groups=2",
+    "y, hidden = LSTM(x, w2x8x4, w2x8x2) direction=bidirectional layout=1 hidden_size=2",
+    "c = Conv(image, w4x4x3x3); p = MaxPool(c) kernel_shape=[2,2]; g = GlobalAveragePool(p); y = Flatten(g)",
+    "n = Shape(image) end=2; s = Concat(n, [9,4]) axis=0; y = Resize(image, , , s) mode=linear",
+    "g = Reshape(x, [0,0,2,2]); y = GridSample(image, g)",
+    "s = Shape(rows) end=1; i = Expand(0, s); y = RoiAlign(image, rows, i) sampling_ratio=2",
+];
+
+type Shapes = BTreeMap<String, Vec<usize>>;
+
+fn shapes(size_of: impl Fn(char) -> usize) -> Shapes {
+    let size = |letter: char| letter.to_digit(10).map_or_else(|| size_of(letter), |digit| digit as usize);
+    INPUTS.iter().map(|(name, _, axes)| (name.to_string(), axes.chars().map(size).collect())).collect()
+}
+
+fn model(text: &str) -> Model {
+    text::model(INPUTS.map(|(name, dtype, axes)| ValueInfo::new(name, dtype, vec!["any"; axes.len()])), text)
+}
+
+fn import_live(model: &Model) -> Result<Imported> {
+    let size = |letter| SIZES.iter().find(|(own, ..)| *own == letter);
+    let mut bindings = Bindings { shapes: shapes(|letter| size(letter).unwrap().2), ..Bindings::default() };
+    for (name, _, axes) in INPUTS {
+        for (axis, (letter, min, _)) in
+            axes.chars().enumerate().filter_map(|(axis, letter)| Some((axis, size(letter)?)))
+        {
+            bindings = bindings.with_live_axis(name, axis, &letter.to_string(), *min);
+        }
+    }
+    import(model, &bindings, &evaluate)
+}
+
+/// The corner of `tensor` that `shape` covers, and rubbish where `shape` reaches beyond it.
+fn resized(tensor: &Tensor, shape: &[usize]) -> Tensor {
+    Tensor::from_fn(tensor.dtype(), shape, |position| {
+        let at = Index::from(position as i64).unflatten(shape);
+        match izip!(&at, tensor.shape()).all(|(index, &size)| index.is_within(size)) {
+            true => tensor.get(Index::flatten(&at, tensor.shape()).offset() as usize),
+            false if tensor.dtype().is_float() => f64::NAN.into(),
+            false => Scalar::Int(1 << 30),
+        }
+    })
+}
+
+/// Evaluates node by node, and spoils all that the graph's live axes allow a back end to skip.
+fn run(imported: &Imported, shapes: &Shapes, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    let Imported { graph, live, .. } = imported;
+    let (resolved, axes) = (live.resolve(shapes)?, graph.live_axes());
+    let given = izip!(inputs, &graph.inputs).map(|(input, (_, value))| resized(input, &graph[*value].shape));
+    let (given, mut results) =
+        (given.chain(live.extra_inputs(&resolved)).collect_vec(), Vec::<Tensor>::new());
+    for (node, axes) in izip!(&graph.nodes, &axes) {
+        if let Op::Input(position) = node.op {
+            results.push(given[position].clone());
+            continue;
+        }
+        let whole = truexec_ir::evaluate_node(
+            node,
+            &node.inputs.iter().map(|input| &results[input.0]).collect_vec(),
+        )?;
+        let mut shape = node.shape.clone();
+        axes.iter().for_each(|live| shape[live.axis] = results[live.extent.0].get(0).to_int() as usize);
+        results.push(resized(&resized(&whole, &shape), &node.shape));
+    }
+    let mut outputs = graph.outputs.iter().map(|(_, value)| &results[value.0]).collect_vec();
+    let shapes = live.output_shapes(&resolved, outputs.pop_if(|_| live.has_counts))?;
+    let cut = |(position, output, shape): (usize, &Tensor, Vec<usize>)| match live.is_counted(position) {
+        true => Tensor::from_fn(output.dtype(), shape, |element| output.get(element)),
+        false => resized(output, &shape),
+    };
+    Ok(izip!(0.., outputs, shapes).map(cut).collect())
+}
+
+fn check(text: &str) -> Result<()> {
+    let (model, mut rng) = (model(text), Rng::with_seed(7));
+    let live = import_live(&model)?;
+    for trial in 0..6 {
+        let pick = |&(letter, min, max)| {
+            (letter, [min, max].get(trial).copied().unwrap_or_else(|| rng.usize(min..=max)))
+        };
+        let mut sizes: BTreeMap<_, _> = SIZES.iter().map(pick).collect();
+        sizes.insert('p', sizes[&'p'].min(20 - sizes[&'s']));
+        sizes.insert('t', sizes[&'p'] + sizes[&'s']);
+        let shapes = shapes(|letter| sizes[&letter]);
+        let inputs = INPUTS.map(|(name, dtype, _)| {
+            Tensor::from_fn(dtype, &shapes[name][..], |_| {
+                if dtype.is_float() { (rng.f64() - 0.5).into() } else { rng.i64(-3..3).into() }
+            })
+        });
+        let exact = import(
+            &model,
+            &Bindings { shapes: shapes.clone(), waits_for_data: true, ..Bindings::default() },
+            &evaluate,
+        )?;
+        let head = evaluate(&exact.graph, &inputs)?;
+        let wanted = exact.tail.map_or(Ok(head.clone()), |tail| tail.run(&head, &evaluate))?;
+        for (found, wanted) in run(&live, &shapes, &inputs)?.iter().zip_eq(&wanted) {
+            let is_close = |(a, b): (Scalar, Scalar)| a == b || (a.to_f64() - b.to_f64()).abs() < 1e-5;
+            let agrees =
+                found.shape() == wanted.shape() && izip!(found.scalars(), wanted.scalars()).all(is_close);
+            ensure!(agrees, "at {sizes:?} it gives {found:?}, and not {wanted:?}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn live_axes_change_no_result() {
+    let failures = MODELS.iter().filter_map(|text| check(text).context(*text).err());
+    assert_eq!(failures.map(|error| format!("{error:#}\n")).join(""), "");
+}
+
+#[test]
+fn an_operator_without_a_rule_is_named() {
+    for (text, operator) in [
+        ("t = Transpose(x) perm=[0,2,1]; y = MaxPool(t) kernel_shape=[2]", "MaxPool"),
+        ("r = Relu(x); y = Hardmax(r) axis=1", "Hardmax"),
+        ("y = Add(x, w18x4)", "Add"),
+    ] {
+        let error = import_live(&model(text)).unwrap_err();
+        assert_eq!(
+            error.downcast_ref::<NoRule>().map(|refusal| &*refusal.operator),
+            Some(operator),
+            "{error:#}"
+        );
+    }
+}
+
+#[test]
+fn sizes_that_break_an_assumption_are_refused() -> Result<()> {
+    let live = import_live(&model("j = Concat(past, x) axis=1; y = Mul(j, total)"))?.live;
+    let error = live.resolve(&shapes(|letter| if letter == 'b' { 1 } else { 4 })).unwrap_err();
+    assert!(error.is::<BrokenAssumption>(), "{error:#}");
+    Ok(())
+}
