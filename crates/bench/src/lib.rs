@@ -25,6 +25,7 @@ mod bench;
 mod best;
 mod culprit;
 mod facts;
+mod generation;
 mod inputs;
 mod interleave;
 
@@ -44,6 +45,7 @@ pub use bench::Bench;
 pub use bench::non_finite_values;
 pub use best::{Budget, Choice, choose_precision};
 pub use culprit::Culprit;
+pub use generation::{Generated, generate};
 pub use inputs::Inputs;
 pub use interleave::interleave;
 pub use options::{Interrupt, Length, Options};

@@ -5,9 +5,9 @@ use crate::error::{Error, report};
 use crate::pointers::{borrow, create, nth, write_struct};
 use crate::tensor::{Checked, Tensor};
 use anyhow::{Context as _, Result, bail};
-use std::ffi::{CString, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::sync::{Mutex, MutexGuard, TryLockError};
-use truexec_engine::{DType, ErrorKind};
+use truexec_engine::{DType, ErrorKind, StateOptions, StatefulContext};
 use truexec_onnx::dtype_to_code;
 use truexec_serve::{c_string, release, shape_to_c};
 
@@ -15,9 +15,23 @@ use truexec_serve::{c_string, release, shape_to_c};
 pub struct Context(Mutex<State>);
 
 struct State {
-    context: truexec_engine::Context,
+    context: Kind,
     /// Those of the latest run or preparation, if it succeeded.
     outputs: Option<Vec<Output>>,
+}
+
+enum Kind {
+    Plain(Box<truexec_engine::Context>),
+    Stateful(Box<StatefulContext>),
+}
+
+impl Kind {
+    fn plain(&mut self) -> Result<&mut truexec_engine::Context> {
+        match self {
+            Self::Plain(context) => Ok(context),
+            Self::Stateful(_) => bail!(ErrorKind::BadCall.error("a stateful context takes only host tensors")),
+        }
+    }
 }
 
 /// What the [`Tensor`] of an output points into.
@@ -74,9 +88,44 @@ pub unsafe extern "C" fn truexec_context_create(
     // SAFETY: the header asks for valid pointers.
     report(|| unsafe {
         create(context, "context", || {
-            let context = borrow(engine, "engine")?.opened.engine.context()?;
+            let context = Kind::Plain(borrow(engine, "engine")?.opened.engine.context()?.into());
             Ok(Context(Mutex::new(State { context, outputs: None })))
         })
+    })
+}
+
+/// Makes a context that feeds outputs back to inputs on the device. `truexec_context_run` neither takes nor gives those.
+///
+/// `pairs` is `INPUT=OUTPUT,...`, or NULL to find them by the graph's structure and names. A cache has room for
+/// `capacity` positions, or for 2048 if that is 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn truexec_context_create_stateful(
+    engine: *const Engine,
+    pairs: *const c_char,
+    capacity: usize,
+    context: *mut *mut Context,
+) -> *mut Error {
+    // SAFETY: the header asks for valid pointers.
+    report(|| unsafe {
+        create(context, "context", || {
+            let mut options = StateOptions::default();
+            options.capacity = (capacity > 0).then_some(capacity);
+            if !pairs.is_null() {
+                options.set_pairs(&CStr::from_ptr(pairs).to_string_lossy())?;
+            }
+            let context = Kind::Stateful(borrow(engine, "engine")?.opened.engine.stateful_context(&options)?.into());
+            Ok(Context(Mutex::new(State { context, outputs: None })))
+        })
+    })
+}
+
+/// Empties a stateful context's caches and zeroes its other states, as before its first run.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn truexec_context_reset(context: *mut Context) -> *mut Error {
+    // SAFETY: the header asks for valid pointers.
+    report(|| match &mut unsafe { lock(context) }?.context {
+        Kind::Stateful(context) => context.reset(),
+        Kind::Plain(_) => bail!(ErrorKind::BadCall.error("the context has no state; make it with truexec_context_create_stateful")),
     })
 }
 
@@ -93,7 +142,11 @@ pub unsafe extern "C" fn truexec_context_run(
         // They may be this call's inputs.
         let _earlier = state.outputs.take();
         let inputs = Checked::all(inputs, input_count, "inputs")?.into_iter().map(|input| input.on_host());
-        let outputs = state.context.run(&inputs.collect::<Result<Vec<_>>>()?)?;
+        let inputs = inputs.collect::<Result<Vec<_>>>()?;
+        let outputs = match &mut state.context {
+            Kind::Plain(context) => context.run(&inputs)?,
+            Kind::Stateful(context) => context.run(&inputs)?,
+        };
         let outputs = outputs
             .iter()
             .map(|(name, tensor)| Output::new(name, tensor.dtype(), tensor.shape(), Some(tensor.bytes())));
@@ -116,7 +169,7 @@ pub unsafe extern "C" fn truexec_context_prepare(
         let mut state = lock(context)?;
         let _earlier = state.outputs.take();
         let inputs = Checked::all(inputs, input_count, "inputs")?;
-        let layouts = state.context.prepare(&inputs.iter().map(Checked::on_device).collect::<Vec<_>>())?;
+        let layouts = state.context.plain()?.prepare(&inputs.iter().map(Checked::on_device).collect::<Vec<_>>())?;
         let outputs =
             layouts.iter().map(|layout| Output::new(&layout.name, layout.dtype, &layout.shape, None));
         state.outputs = Some(outputs.collect());
@@ -165,7 +218,7 @@ pub unsafe extern "C" fn truexec_context_enqueue(
             [Checked::all(inputs, input_count, "inputs")?, Checked::all(outputs, output_count, "outputs")?];
         let [inputs, outputs] =
             sides.each_ref().map(|side| side.iter().map(Checked::on_device).collect::<Vec<_>>());
-        lock(context)?.context.enqueue(stream.addr(), &inputs, &outputs)
+        lock(context)?.context.plain()?.enqueue(stream.addr(), &inputs, &outputs)
     })
 }
 
@@ -173,7 +226,7 @@ pub unsafe extern "C" fn truexec_context_enqueue(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn truexec_context_synchronize(context: *mut Context) -> *mut Error {
     // SAFETY: the header asks for valid pointers.
-    report(|| unsafe { lock(context) }?.context.synchronize())
+    report(|| unsafe { lock(context) }?.context.plain()?.synchronize())
 }
 
 /// Waits for what it has queued, and frees `context`, which may be NULL.

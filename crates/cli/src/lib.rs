@@ -36,6 +36,8 @@ enum Command {
     Build(commands::build::Arguments),
     /// Run one inference, and save its outputs
     Run(commands::run::Arguments),
+    /// Continue prompts with a decoder, and measure its tokens a second
+    Generate(commands::generate::Arguments),
     /// Compare the outputs with FP32 on the CPU or with your own, and find where they go wrong
     Verify(commands::verify::Arguments),
     /// Check and measure a model or an engine, and explain the result
@@ -75,6 +77,7 @@ fn run(command: Command) -> Result<Status> {
         Command::Build(arguments) => commands::build::run(&arguments),
         Command::Doctor(arguments) => commands::doctor::run(&arguments),
         Command::Run(arguments) => commands::run::run(&arguments),
+        Command::Generate(arguments) => commands::generate::run(&arguments),
         Command::Verify(arguments) => commands::verify::run(&arguments),
         Command::Bench(arguments) => commands::bench::run(&arguments),
         Command::Sweep(arguments) => commands::sweep::run(&arguments),

@@ -95,13 +95,13 @@ pub struct Opened {
     pub load_ms: Option<f64>,
 }
 
-fn each_once<T: Copy + PartialEq + Display>(
+pub fn each_once<T: Clone + PartialEq + Display>(
     flag: &str,
     given: &[(String, T)],
 ) -> Result<BTreeMap<String, T>> {
     let mut by_name = BTreeMap::new();
     for (name, value) in given {
-        let earlier = by_name.insert(name.clone(), *value).unwrap_or(*value);
+        let earlier = by_name.insert(name.clone(), value.clone()).unwrap_or_else(|| value.clone());
         ensure!(
             earlier == *value,
             WrongUsage(format!("{flag} gives `{name}` as {earlier} and as {value}; keep one"))
@@ -275,7 +275,7 @@ fn check_all_are_given(inputs: &[ValueInfo], given: &[(String, Tensor)], reason:
 }
 
 /// An engine's precision was settled when it was built, so asking for another must not pass unnoticed.
-fn check_agreement(asked: &BuildOptions, built_with: &BuildOptions) -> Result<()> {
+pub fn check_agreement(asked: &BuildOptions, built_with: &BuildOptions) -> Result<()> {
     let flag = match asked {
         _ if asked.precision.is_some_and(|asked| Some(asked) != built_with.precision) => "--precision",
         _ if !asked.pins.is_empty() && asked.pins != built_with.pins => "--pin",

@@ -44,6 +44,11 @@ impl ResultArgs {
         check_targets(targets.flatten().map(PathBuf::as_path), sources)
     }
 
+    /// Whether one of these files is standard output.
+    pub fn takes_standard_output(&self) -> bool {
+        [&self.json, &self.html, &self.csv].into_iter().flatten().any(|path| is_standard_output(path))
+    }
+
     /// Writes the wanted files, and the summary unless one of them took standard output.
     pub fn deliver(&self, result: &impl Render, more: &[Document]) -> Result<()> {
         let own: [Document; 3] = [

@@ -76,15 +76,8 @@ impl Engine {
             }
         }
         let values: Values = options.inputs.iter().cloned().collect();
-        let source = Source {
-            notes: model.notes.iter().map(Message::new).chain(settled.notes().cloned()).collect(),
-            files: model.files().to_vec(),
-            model,
-            weight_types: BTreeMap::new(),
-            options: BuildOptions { inputs: Vec::new(), ..options.clone() },
-            range,
-            origin: None,
-        };
+        let mut source = Source { range, ..Source::of(model, options) };
+        source.notes.extend(settled.notes().cloned());
         source.check_ends_of_range(&values)?;
         let wanted = wanted.into_iter().map(|shapes| Wanted { shapes, values: values.clone(), saved: None });
         let conflict = settled.conflicts.into_iter().next();

@@ -26,6 +26,7 @@ mod backend;
 mod check;
 mod compiled;
 mod context;
+mod decoder;
 mod device;
 mod device_tensor;
 mod engine;
@@ -41,6 +42,7 @@ mod shapes;
 mod slot;
 mod source;
 mod specialization;
+mod state;
 mod summary;
 mod variants;
 
@@ -48,6 +50,7 @@ pub use check::KernelCheck;
 #[doc(hidden)]
 pub use compiled::Compiled;
 pub use context::Context;
+pub use decoder::{CacheSize, Decoder, GenerateOptions, Generation};
 pub use device::{Device, DeviceChoice, cache_folder};
 pub use device_tensor::{DeviceTensor, OutputLayout};
 pub use engine::Engine;
@@ -59,6 +62,7 @@ pub use options::BuildOptions;
 #[doc(hidden)]
 pub use shapes::Settled;
 pub use shapes::Shapes;
+pub use state::{StateOptions, StatefulContext};
 pub use truexec_backend::{Progress, Request, Timing};
 pub use truexec_error::ErrorKind;
 pub use truexec_onnx::{Dim, Model, ValueInfo};

@@ -3,14 +3,14 @@
 use crate::Shapes;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::PathBuf;
 use truexec_error::{ErrorKind, Opt};
 use truexec_import::matches_pattern;
 use truexec_ir::Graph;
 use truexec_onnx::Model;
 use truexec_summary::Precision;
-use truexec_tensor::Tensor;
+use truexec_tensor::{DType, Tensor};
 
 /// The choices of a build. The default keeps the model's own types and shapes.
 #[derive(Clone, Debug, Default)]
@@ -52,6 +52,8 @@ pub struct BuildOptions {
     /// Which of a graph's tokens are packed.
     #[doc(hidden)]
     pub packing: Option<truexec_plan::Packing>,
+    /// The graph's inputs that are states, with the types that they are stored in.
+    pub(crate) states: HashMap<String, DType>,
     /// The model's file, which the engine's file records.
     pub source: Option<PathBuf>,
 }
@@ -76,12 +78,17 @@ impl BuildOptions {
         truexec_plan::Options {
             precision: self.precision,
             architecture: self.architecture,
-            states: Default::default(),
+            states: self.states.clone(),
             is_decoder: self.is_decoder,
             has_dense_ports: self.has_dense_ports,
             packing: self.packing.clone(),
             pins: origins.filter_map(|origin| pin(origin)).collect(),
         }
+    }
+
+    /// The same for `model`. If that has a cache, its plans are a decoder's, so that they all share their weights.
+    pub(crate) fn suited_to(self, model: &Model) -> Self {
+        Self { is_decoder: self.is_decoder || crate::state::pairs::has_cache(&model.graph), ..self }
     }
 
     pub(crate) fn check_scales(&self, model: &Model) -> Result<()> {

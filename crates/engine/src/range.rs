@@ -8,7 +8,7 @@ use truexec_onnx::ValueInfo;
 use truexec_tensor::Dims;
 
 /// The min and the max size on each axis of each input.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Range {
     pub min: Shapes,
     pub max: Shapes,

@@ -76,6 +76,15 @@ impl BuildOptions {
     fn settle(&self, model: &Model) -> Result<Settled> {
         let inputs = &model.graph.inputs;
         let only_range = self.shapes.0.is_empty() && self.dims.is_empty() && self.inputs.is_empty();
+        if only_range
+            && self.max_shapes.0.is_empty()
+            && self.min_shapes.0.is_empty()
+            && let Some(shapes) = crate::state::one_step(&model.graph)
+        {
+            let note = Message::new("no sizes were given, so the decoder takes one token after one that is cached");
+            let assumption = Some(note.remedy("give others with {}; generating needs none", [Opt::Shapes]));
+            return Ok(Settled { shapes, conflicts: Vec::new(), assumption });
+        }
         let range_end = if self.max_shapes.0.is_empty() { &self.min_shapes } else { &self.max_shapes };
         let mut given = named(inputs, if only_range { range_end } else { &self.shapes })?;
         for (name, tensor) in &self.inputs {

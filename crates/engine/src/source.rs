@@ -12,6 +12,7 @@ use truexec_onnx::Model;
 use truexec_tensor::{DType, SourceFile};
 
 /// All that a specialization is made from, but for its shapes.
+#[derive(Clone)]
 pub struct Source {
     pub model: Model,
     /// The model's own type of each weight that was loaded in a narrower one.
@@ -26,6 +27,19 @@ pub struct Source {
 }
 
 impl Source {
+    /// A model as it was loaded, for any shapes.
+    pub fn of(model: Model, options: &BuildOptions) -> Self {
+        Self {
+            notes: model.notes.iter().map(Message::new).collect(),
+            files: model.files().to_vec(),
+            options: BuildOptions { inputs: Vec::new(), ..options.clone() }.suited_to(&model),
+            model,
+            weight_types: BTreeMap::new(),
+            range: Range::default(),
+            origin: None,
+        }
+    }
+
     pub fn import(&self, shapes: &Shapes, values: &Values) -> Result<Imported> {
         self.import_recipe(&Recipe { bindings: self.bindings(shapes, values), resumes: None })
     }

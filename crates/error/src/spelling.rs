@@ -25,6 +25,10 @@ pub enum Opt {
     Smoothing,
     Include,
     Exclude,
+    /// The outputs that feed back to inputs.
+    State,
+    /// The positions that a decoder's cache has room for.
+    Capacity,
 }
 
 impl Opt {
@@ -51,6 +55,8 @@ impl Opt {
             Self::Smoothing => "smoothing",
             Self::Include => "include",
             Self::Exclude => "exclude",
+            Self::State => "state",
+            Self::Capacity => "capacity",
         }
     }
 }

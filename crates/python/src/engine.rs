@@ -4,6 +4,7 @@ use crate::context::{Array, Context, arrays};
 use crate::dlpack::Borrowed;
 use crate::errors::{Keywords, OrRaise};
 use crate::options::{BuildRequest, GivenShapes, on_host};
+use crate::state::{Decoder, Pairs, StatefulContext};
 use crate::without_lock;
 use anyhow::{Context as _, Result, ensure};
 use pyo3::prelude::*;
@@ -70,6 +71,14 @@ impl Engine {
 
     fn context(&self, py: Python) -> PyResult<Context> {
         without_lock(py, || Context::new(&self.opened.engine))
+    }
+
+    fn stateful_context(&self, py: Python, pairs: Pairs, capacity: Option<usize>) -> PyResult<StatefulContext> {
+        without_lock(py, || StatefulContext::new(&self.opened.engine, pairs, capacity))
+    }
+
+    fn decoder(&self, py: Python, pairs: Pairs, capacity: Option<usize>) -> PyResult<Decoder> {
+        without_lock(py, || Decoder::new(&self.opened.engine, pairs, capacity))
     }
 
     /// As JSON.

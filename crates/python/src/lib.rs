@@ -8,6 +8,7 @@ mod engine;
 mod errors;
 mod options;
 mod quantize;
+mod state;
 
 use errors::{Error, OrRaise};
 use pyo3::prelude::*;
@@ -41,6 +42,9 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     errors::add_to(module)?;
     module.add_class::<engine::Engine>()?;
     module.add_class::<context::Context>()?;
+    module.add_class::<state::StatefulContext>()?;
+    module.add_class::<state::Decoder>()?;
+    module.add_class::<state::Tokenizer>()?;
     module.add_class::<dlpack::Borrowed>()?;
     module.add_function(wrap_pyfunction!(engine::build, module)?)?;
     module.add_function(wrap_pyfunction!(engine::load, module)?)?;

@@ -12,13 +12,13 @@ If the device "auto" has to take the CPU, a `RuntimeWarning` says why.
 import json
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from numbers import Integral
 from os import PathLike, fspath
 from typing import Any
 
-from truexec import _native, _tensors
+from truexec import _native, _state, _tensors
 from truexec._native import (
     DeviceLostError,
     DeviceUnavailableError,
@@ -31,6 +31,7 @@ from truexec._native import (
     UnsupportedModelError,
     __version__,
 )
+from truexec._state import StatefulContext
 
 __all__ = [
     "Binding",
@@ -44,6 +45,7 @@ __all__ = [
     "ModelFileError",
     "OptionError",
     "OutOfMemoryError",
+    "StatefulContext",
     "UnsupportedModelError",
     "__version__",
     "build",
@@ -201,6 +203,52 @@ class Engine:
             self._local.context = self.context()
         context: Context = self._local.context
         return context.run(inputs)
+
+    def stateful_context(self, state: Mapping[str, str] | None = None, *, capacity: int | None = None) -> StatefulContext:
+        """A new context that feeds outputs back to inputs on the device.
+
+        `state` has the output for each such input. Without it they are found by the graph's structure and names.
+        A cache has room for `capacity` positions, by default 2048.
+        """
+        room = None if capacity is None else _count("capacity", capacity)
+        return StatefulContext(self._native.stateful_context(dict(state or {}), room))
+
+    def generate(
+        self,
+        prompts: _state.Prompts,
+        tokens: int,
+        *,
+        tokenizer: Path | None = None,
+        inputs: Tensors | None = None,
+        stop: int | Sequence[int] = (),
+        on_token: Callable[[list[int]], object] | None = None,
+        state: Mapping[str, str] | None = None,
+        capacity: int | None = None,
+    ) -> Any:
+        """Continues `prompts` greedily by `tokens`, or until each has given an id of `stop`.
+
+        Ids, as one list or an array or lists of any lengths, give the new ids as an array of batch x tokens.
+        So do tensors by name. Text, which needs a `tokenizer.json`, gives the new text. `inputs` are what else the
+        decoder takes, such as an encoder's result. `on_token` is called with each sequence's next id as it comes.
+        """
+        words = None if tokenizer is None else _native.Tokenizer(tokenizer)
+        ends = [int(stop)] if isinstance(stop, Integral | int) else list(stop)
+        named = prompts if isinstance(prompts, Mapping) else None
+        request = {
+            "prompts": _state.to_ids(prompts, words) if named is None else None,
+            "inputs": _tensors.borrow({**(named or {}), **(inputs or {})}),
+            "tokens": _count("tokens", tokens),
+            "stop": ends,
+            "on_token": on_token,
+        }
+        wanted = (dict(state or {}), None if capacity is None else _count("capacity", capacity))
+        if getattr(self._local, "decoder_is_for", None) != wanted:
+            self._local.decoder, self._local.decoder_is_for = self._native.decoder(*wanted), wanted
+        new = _tensors.to_numpy(self._local.decoder.generate(request))["tokens"]
+        if words is None or not _state.is_text(prompts):
+            return new
+        texts = [words.decode([token for token in row if token not in ends]) for row in new.tolist()]
+        return texts[0] if isinstance(prompts, str) else texts
 
     def generate_inputs(self, shapes: Shapes | None = None, *, seed: int = 0) -> dict[str, Any]:
         """Valid inputs: ids within their table, large positions, masks of ones, and random numbers."""

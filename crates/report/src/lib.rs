@@ -19,6 +19,7 @@
 mod compare;
 mod explain;
 mod findings;
+mod generation;
 mod json;
 mod load;
 mod mix;
@@ -37,6 +38,7 @@ mod words;
 pub use compare::{Comparison, OutputComparison, Side};
 pub use explain::Explanation;
 pub use findings::{Code, Finding};
+pub use generation::Generation;
 pub use json::to_json;
 pub use load::{Arrivals, Load};
 pub use mix::{Compilations, MixedShape, Padding};

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::findings::{self, Finding};
 use crate::json::Schema;
+use crate::generation::Generation;
 use crate::load::Load;
 use crate::mix::{self, Compilations, MixedShape, Padding};
 use crate::profile::{KernelTime, Profile};
@@ -82,6 +83,9 @@ pub struct Report {
     /// How much of the work is on padding, if any is.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub padding: Option<Padding>,
+    /// If a decoder generated tokens. An inference is then a step, and its time the wall time between two tokens.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub generation: Option<Generation>,
     /// Why the run ended.
     pub stop: Option<Stop>,
     /// The costs paid once, which no other figure includes.
@@ -220,6 +224,9 @@ impl Report {
         mix::analyze(&mut self.mix, &self.samples);
         self.sum_up_plan();
         self.sum_up_throughput();
+        if let Some(generation) = &mut self.generation {
+            generation.analyze(&self.samples, self.batch.unwrap_or(1));
+        }
         self.findings = findings::of_run(self);
     }
 

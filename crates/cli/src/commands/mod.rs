@@ -6,6 +6,7 @@ pub mod compare;
 pub mod doctor;
 pub mod explain;
 pub mod extract;
+pub mod generate;
 pub mod inspect;
 pub mod quantize;
 pub mod rebatch;

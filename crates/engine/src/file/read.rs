@@ -190,9 +190,9 @@ impl EngineFile {
         }
         let (weight_types, origin) = (self.narrowed_weights()?, Some(self.origin()));
         Ok(Source {
+            options: options.suited_to(&model),
             model,
             weight_types,
-            options,
             range,
             origin,
             notes: Vec::new(),

@@ -27,6 +27,14 @@ impl Context {
         while self.turns.len() < 2 {
             self.turns.push(self.turn()?);
         }
+        let outcome = self.take_turns(count, each);
+        self.streams.compute.synchronize()?;
+        // Nobody asked for an inference that was queued ahead.
+        _ = self.workspace.take_fault(&self.executable.plan);
+        outcome
+    }
+
+    fn take_turns(&mut self, count: usize, each: &mut dyn FnMut(Vec<Tensor>) -> ControlFlow<()>) -> Result<()> {
         let mut queued = 0;
         for step in 0..count {
             while queued < count.min(step + 2) {
@@ -36,12 +44,13 @@ impl Context {
                 self.streams.compute.record(&turn.done)?;
                 queued += 1;
             }
-            if each(self.outputs_of(&self.turns[step % 2])?).is_break() {
+            let outputs = self.outputs_of(&self.turns[step % 2])?;
+            self.workspace.take_fault(&self.executable.plan)?;
+            if each(outputs).is_break() {
                 break;
             }
         }
-        self.streams.compute.synchronize()?;
-        self.workspace.take_fault(&self.executable.plan)
+        Ok(())
     }
 
     fn turn(&self) -> Result<Turn> {

@@ -126,10 +126,11 @@ pub(crate) fn of_run(report: &Report) -> Vec<Finding> {
         device::shared,
         jitter::too_few_samples,
     ];
-    // The times of mixed shapes differ by design.
+    // The times of mixed shapes differ by design. A decoder slows as its cache grows, and has a sample a token.
     let is_by_design = |code| {
         !report.mix.is_empty()
             && matches!(code, Code::Bimodal | Code::Outliers | Code::Drift | Code::ImpossibleThroughput)
+            || report.generation.is_some() && matches!(code, Code::Drift | Code::TooFewSamples)
     };
     rules.iter().filter_map(|rule| rule(report)).filter(|finding| !is_by_design(finding.code)).collect()
 }

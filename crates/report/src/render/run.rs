@@ -8,6 +8,7 @@ use super::csv::{self, Sheet};
 use super::document::Column::{Number, Text};
 use super::document::{Block, Document, Layout, Table, cell, line};
 use super::{kernels, run_charts};
+use crate::generation::Generation;
 use crate::mix::MixedShape;
 use crate::report::{Report, Stop};
 use crate::samples::Summary;
@@ -50,6 +51,9 @@ pub(super) fn title(report: &Report) -> String {
 fn answer(report: &Report) -> Block {
     let failed = report.checks.iter().filter(|check| !check.passed);
     let mut figures = failed.map(|check| ("Check failed:".to_owned(), check.detail.clone())).collect_vec();
+    if let Some(generation) = &report.generation {
+        return Block::Answer(tokens(generation));
+    }
     if let Some(compute) = &report.compute_ms {
         let interval = cell(compute.median_interval, |[low, high]| {
             format!("; 95% interval {} to {}", digits(low, 4), digits(high, 4))
@@ -79,13 +83,30 @@ fn answer(report: &Report) -> Block {
     Block::Answer(figures)
 }
 
+fn tokens(generation: &Generation) -> Vec<(String, String)> {
+    let first = format!("to the first token, from a prompt of {}", generation.prompt_tokens);
+    let mut figures = vec![(format!("{} ms", figure(generation.first_token_ms)), first)];
+    if let Some((times, rate)) = generation.token_ms.as_ref().zip(generation.tokens_per_second) {
+        figures.push((format!("{} ms", digits(times.median, 4)), "from token to token (median)".into()));
+        figures.push((format!("{} tokens/s", figure(rate)), format!("(over {} steps)", generation.tokens - 1)));
+    }
+    let share = cell(generation.bandwidth_share, |share| format!(", {:.0}% of a copy's rate", 100.0 * share));
+    let words = format!("of weights and cache{share}");
+    figures.extend(generation.bytes_per_second().map(|rate| (scaled(rate, "B/s"), words)));
+    figures
+}
+
+fn cache(generation: &Generation) -> String {
+    format!("{} for {}", scaled(generation.cache_bytes as f64, "B"), count(generation.capacity, "position"))
+}
+
 fn times(report: &Report) -> Block {
     let stages = [
         ("latency", &report.latency_ms),
         ("queue", &report.queue_ms),
         ("enqueue", &report.enqueue_ms),
         ("copy in", &report.copy_in_ms),
-        ("compute", &report.compute_ms),
+        (if report.generation.is_some() { "token" } else { "compute" }, &report.compute_ms),
         ("copy out", &report.copy_out_ms),
     ];
     let row = |(name, summary): (&str, &Option<Summary>)| {
@@ -138,7 +159,8 @@ fn facts(report: &Report) -> Block {
     let checks = report.checks.iter().map(|check| check.passed.then(|| check.detail.clone()));
     let notes = report.plan.iter().flat_map(|plan| &plan.notes).chain(&report.notes);
     let facts = [
-        ("Load", load(report)),
+        ("Load", load(report).filter(|_| report.generation.is_none())),
+        ("Cache", report.generation.as_ref().map(cache)),
         ("Work", work(report)),
         ("Inputs", inputs(report)),
         ("Checks", line(checks, "; ")),

@@ -1,0 +1,318 @@
+//! Imports a model so that its pairs of outputs and inputs become states.
+//!
+//! A cache's state has all the room that it will ever need. The model sees the start of it, as an axis whose live extent
+//! is the cache's length, and its Concat becomes an update in place. So one plan serves every length.
+
+use super::pairs::{self, Kind, Pair};
+use super::roles::{self, Input, Role};
+use crate::compiled::{Compiled, History};
+use crate::source::Source;
+use crate::specialization::Values;
+use crate::{BuildOptions, Device, Shapes};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use itertools::Itertools;
+use std::collections::{BTreeMap, HashMap};
+use truexec_error::{ErrorKind, Opt, OrKind};
+use truexec_import::{Imported, Liveness, import};
+use truexec_ir::{Builder, Graph, Index, Op, ScalarOp, Value};
+use truexec_onnx::Dim;
+use truexec_plan::Port;
+use truexec_tensor::{DType, Dims, Tensor};
+
+/// The input that a wired graph gains: how many positions its caches hold before the run, as an `I64` of rank zero.
+pub const LENGTH: &str = "cache length";
+/// The live sizes: that length, and what it is after the run.
+const SYMBOLS: [&str; 2] = ["past", "total"];
+
+/// A model, with what is known of its inputs.
+pub struct Stateful {
+    pub source: Source,
+    pub device: Device,
+    pub pairs: Vec<Pair>,
+    pub inputs: Vec<Input>,
+}
+
+/// What a plan is made for.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Run {
+    /// Those of the inputs that are no states. After the first run, a mask that grows is as wide as the capacity.
+    pub shapes: Shapes,
+    /// The positions that it adds to each cache.
+    pub growth: usize,
+    /// The positions that each cache has room for.
+    pub capacity: usize,
+    /// Whether the caches are empty.
+    pub is_first: bool,
+}
+
+/// A graph whose states are inputs and outputs of one name.
+pub struct Wired {
+    pub graph: Graph,
+    /// In the order of the pairs, with the model's types.
+    pub states: Vec<Port>,
+    pub live: Liveness,
+    pub notes: Vec<String>,
+}
+
+impl Stateful {
+    pub fn new(source: Source, device: Device, given: &BTreeMap<String, String>) -> Result<Self> {
+        let pairs = pairs::find(&source.model.graph, given)?;
+        ensure!(
+            !pairs.is_empty(),
+            ErrorKind::UnsupportedModel
+                .error("no output of the model is known to feed back to an input, as `present` does to `past_key_values`")
+                .remedy("export it with its cache, or name the pairs with {}", [Opt::State])
+        );
+        Ok(Self { inputs: roles::find(&source.model.graph, &pairs), source, device, pairs })
+    }
+
+    pub fn input(&self, role: Role) -> Option<&Input> {
+        self.inputs.iter().find(|input| input.role == role)
+    }
+
+    pub fn has_cache(&self) -> bool {
+        self.pairs.iter().any(|pair| matches!(pair.kind, Kind::Cache(_)))
+    }
+
+    /// The room of its caches, if the model fixes that.
+    pub fn fixed_capacity(&self) -> Option<usize> {
+        let of_pair = |pair: &Pair| match pair.kind {
+            Kind::Buffer(axis) => pair.input.shape.as_ref()?[axis].size(),
+            _ => None,
+        };
+        self.pairs.iter().find_map(of_pair)
+    }
+
+    /// The graph of `run`. Any run but the first needs the `states` that the first one's graph has.
+    pub fn wire(&self, run: &Run, states: &[Port]) -> Result<Wired> {
+        let imported = self.import(run, states).or_kind(ErrorKind::UnsupportedModel)?;
+        let states = match run.is_first {
+            true => self.pairs.iter().map(|pair| self.state(pair, run, &imported.graph)).try_collect()?,
+            false => states.to_vec(),
+        };
+        let graph = Splice::new(self, run, &imported, &states).finish().or_kind(ErrorKind::UnsupportedModel)?;
+        Ok(Wired { graph, states, live: imported.live, notes: imported.notes })
+    }
+
+    /// The shapes of the model's outputs in a later `run` on caches of `length`, where they are live.
+    pub fn output_shapes(&self, wired: &Wired, run: &Run, length: usize) -> Result<HashMap<String, Vec<usize>>> {
+        if wired.live.symbols.is_empty() {
+            return Ok(HashMap::new());
+        }
+        let mut shapes = self.shapes(run, &wired.states)?;
+        for symbol in &wired.live.symbols {
+            let size = if symbol.name == SYMBOLS[0] { length } else { length + run.growth };
+            symbol.axes.iter().filter_map(|at| shapes.get_mut(&at.input).map(|shape| shape[at.axis] = size)).count();
+        }
+        let too_long = || format!("the model cannot take {} positions", length + run.growth);
+        let resolved = wired.live.resolve(&shapes).with_context(too_long).or_kind(ErrorKind::BadInput)?;
+        let named = self.source.model.graph.outputs.iter().zip(resolved.outputs);
+        let shapes: HashMap<_, _> = named.filter_map(|(output, shape)| Some((output.name.clone(), shape?))).collect();
+        for Pair { input, output, kind } in &self.pairs {
+            let Kind::Cache(axis) = *kind else { continue };
+            ensure!(
+                shapes.get(output).is_some_and(|shape| shape[axis] == length + run.growth),
+                ErrorKind::UnsupportedModel.error(format!(
+                    "`{output}` is not `{}` with {} more positions, as a cache's would be",
+                    input.name, run.growth
+                ))
+            );
+        }
+        Ok(shapes)
+    }
+
+    /// Plans and builds `graph`, whose states are those of the pairs and the `further` ones.
+    pub fn compile(&self, graph: &Graph, further: &[&str], history: History) -> Result<Compiled> {
+        let options = &self.source.options;
+        let stored = |(name, value): &(String, Value)| {
+            let (pair, own) = (self.pairs.iter().find(|pair| pair.input.name == *name), graph[*value].dtype);
+            // Attention reads a cache where it lies only if that has the type of its operands.
+            let narrowed = options.precision.map(|precision| match precision.is_quantized() {
+                true => DType::F16,
+                false => precision.operand_type(),
+            });
+            let is_operand = pair.is_some_and(|pair| pair.kind != Kind::Recurrent) && own.is_float() && own.size() > 1;
+            let dtype = narrowed.filter(|_| is_operand).unwrap_or(own);
+            (pair.is_some() || further.contains(&&**name)).then(|| (name.clone(), dtype))
+        };
+        let is_decoder = self.pairs.iter().any(|pair| pair.kind != Kind::Recurrent) || !further.is_empty();
+        let options =
+            BuildOptions { states: graph.inputs.iter().filter_map(stored).collect(), is_decoder, ..options.clone() };
+        let history = History { is_urgent: history.is_urgent || options.skips_tuning, ..history };
+        Compiled::with_history(graph, &self.device, &options, history)
+    }
+
+    fn import(&self, run: &Run, states: &[Port]) -> Result<Imported> {
+        self.device.announce("Importing");
+        let flag = |input: &Input| {
+            let shape = run.shapes.0[&input.info.name].clone();
+            (input.info.name.clone(), Tensor::from_fn(DType::Bool, shape, |_| (!run.is_first).into()))
+        };
+        let values: Values = self.input(Role::UsesCache).map(flag).into_iter().collect();
+        let mut bindings = self.source.bindings(&Shapes(self.shapes(run, states)?), &values);
+        if !run.is_first && self.has_cache() {
+            for pair in &self.pairs {
+                let Kind::Cache(axis) = pair.kind else { continue };
+                bindings = bindings.with_live_axis(&pair.input.name, axis, SYMBOLS[0], 1);
+            }
+            for mask in self.inputs.iter().filter(|input| input.grows()) {
+                bindings = bindings.with_live_axis(&mask.info.name, 1, SYMBOLS[1], run.growth + 1);
+            }
+        }
+        self.source.check_files()?;
+        let imported = import(&self.source.model, &bindings, &truexec_cpu::evaluate)?;
+        if let Some((node, operator)) = imported.tail.iter().flat_map(|tail| tail.nodes()).next() {
+            bail!("node `{node}` ({operator}) needs values on the host, so the model's state cannot stay on the device");
+        }
+        ensure!(!imported.live.has_seed, "a model that draws random numbers cannot keep its state on the device");
+        Ok(imported)
+    }
+
+    /// The shapes, or the bounds, of all inputs.
+    fn shapes(&self, run: &Run, states: &[Port]) -> Result<BTreeMap<String, Vec<usize>>> {
+        let mut shapes = run.shapes.0.clone();
+        for (position, pair) in self.pairs.iter().enumerate() {
+            let mut shape = match run.is_first {
+                true => self.declared_shape(pair, run)?,
+                false => states[position].shape.clone(),
+            };
+            match pair.kind {
+                Kind::Cache(axis) | Kind::Encoder(axis) if run.is_first => shape[axis] = 0,
+                Kind::Cache(axis) => shape[axis] -= run.growth,
+                _ => {}
+            }
+            shapes.insert(pair.input.name.clone(), shape);
+        }
+        Ok(shapes)
+    }
+
+    /// The shape of a state, whose open sizes are the capacity, those of other inputs, or else the batch.
+    fn declared_shape(&self, pair: &Pair, run: &Run) -> Result<Vec<usize>> {
+        let infos = self.inputs.iter().map(|input| input.info.clone()).collect_vec();
+        let sized = infos.iter().flat_map(|info| info.shape.iter().flatten().zip(&run.shapes.0[&info.name]));
+        let sized: HashMap<_, _> = sized.filter(|(dim, _)| matches!(dim, Dim::Named(_))).collect();
+        let size = |(axis, dim): (usize, &Dim)| match (pair.kind, dim) {
+            (_, &Dim::Fixed(size)) => Ok(size),
+            (Kind::Cache(own) | Kind::Buffer(own) | Kind::Encoder(own), _) if own == axis => Ok(run.capacity),
+            _ if sized.contains_key(dim) => Ok(*sized[dim]),
+            (_, Dim::Named(name)) if self.source.options.dims.contains_key(name) => Ok(self.source.options.dims[name]),
+            _ if axis <= 1 => Ok(crate::shapes::batch(&infos, &run.shapes)),
+            _ => Err(anyhow!(
+                ErrorKind::BadOption
+                    .error(format!("the size of axis {axis} of the state `{}` is open", pair.input.name))
+                    .remedy("give it with {}", [Opt::Dims])
+            )),
+        };
+        pair.input.shape.iter().flatten().enumerate().map(size).collect()
+    }
+
+    fn state(&self, pair: &Pair, run: &Run, first: &Graph) -> Result<Port> {
+        let (name, present) = (pair.input.name.clone(), &first[named(&first.outputs, &pair.output)?]);
+        let is_computed = matches!(pair.kind, Kind::Encoder(_));
+        let shape = if is_computed { present.shape.clone() } else { self.declared_shape(pair, run)? };
+        Ok(Port { dtype: first[named(&first.inputs, &name)?].dtype, name, shape })
+    }
+}
+
+/// The input or output of this name.
+pub fn named(ports: &[(String, Value)], name: &str) -> Result<Value> {
+    let found = ports.iter().find(|(own, _)| own == name);
+    found.map(|&(_, value)| value).with_context(|| format!("the model has no `{name}`"))
+}
+
+/// Copies `graph` into `builder`, and returns the copy of each value. `replace` must answer for every input.
+pub fn copy_graph(
+    builder: &mut Builder,
+    graph: &Graph,
+    mut replace: impl FnMut(&mut Builder, Value) -> Result<Option<Value>>,
+) -> Result<Vec<Value>> {
+    let mut copies = Vec::<Value>::with_capacity(graph.nodes.len());
+    for (value, node) in graph.values().zip(&graph.nodes) {
+        builder.set_origins(node.origins.iter().cloned());
+        let inputs = node.inputs.iter().map(|input| copies[input.0]).collect_vec();
+        copies.push(replace(builder, value)?.map_or_else(|| builder.copy(node, &inputs), Ok)?);
+    }
+    builder.set_origins([]);
+    Ok(copies)
+}
+
+/// The imported graph on its way into one that has states.
+struct Splice<'a> {
+    model: &'a Stateful,
+    run: &'a Run,
+    old: &'a Graph,
+    live: &'a Liveness,
+    builder: Builder,
+    /// The new graph's inputs.
+    inputs: HashMap<&'a str, Value>,
+}
+
+impl<'a> Splice<'a> {
+    fn new(model: &'a Stateful, run: &'a Run, imported: &'a Imported, states: &'a [Port]) -> Self {
+        let (old, mut builder, mut inputs) = (&imported.graph, Builder::default(), HashMap::new());
+        let is_fed = |name: &str| model.inputs.iter().any(|input| input.info.name == name);
+        for (name, value) in old.inputs.iter().filter(|(name, _)| is_fed(name)) {
+            inputs.insert(&**name, builder.input(name, old[*value].dtype, &old[*value].shape));
+        }
+        inputs.insert(LENGTH, builder.input(LENGTH, DType::I64, &[]));
+        inputs.extend(states.iter().map(|port| (&*port.name, builder.input(&port.name, port.dtype, &port.shape))));
+        Self { model, run, old, live: &imported.live, builder, inputs }
+    }
+
+    fn finish(mut self) -> Result<Graph> {
+        let mut builder = std::mem::take(&mut self.builder);
+        let copies = copy_graph(&mut builder, self.old, |builder, value| self.replace(builder, value))?;
+        let is_fed_back = |name: &str| self.model.pairs.iter().any(|pair| pair.output == name);
+        let shown = self.old.outputs.iter().filter(|(name, _)| !is_fed_back(name) && name != Liveness::COUNTS);
+        let mut outputs = shown.map(|(name, value)| (name.clone(), copies[value.0])).collect_vec();
+        for Pair { input, output, kind } in &self.model.pairs {
+            let (state, mut next) = (self.inputs[&*input.name], copies[named(&self.old.outputs, output)?.0]);
+            let cannot = || format!("`{output}` cannot feed back to `{}`", input.name);
+            match *kind {
+                Kind::Encoder(_) if !self.run.is_first => continue,
+                Kind::Cache(axis) if self.run.is_first => {
+                    let start = builder.scalar(DType::I64, 0);
+                    next = builder.update(state, axis, start, next).with_context(cannot)?;
+                }
+                _ => {}
+            }
+            let described = |value: Value| format!("{} {}", builder.dtype(value), Dims(builder.shape(value)));
+            let (given, taken) = (described(next), described(state));
+            ensure!(given == taken, "{}: it is {given}, and not {taken}", cannot());
+            outputs.push((input.name.clone(), next));
+        }
+        Ok(builder.finish(outputs))
+    }
+
+    fn replace(&self, builder: &mut Builder, value: Value) -> Result<Option<Value>> {
+        let node = &self.old[value];
+        let input_name = |value: Value| match self.old[value].op {
+            Op::Input(position) => Some(&*self.old.inputs[position].0),
+            _ => None,
+        };
+        match (&node.op, input_name(value), node.inputs.first().and_then(|&source| input_name(source))) {
+            (_, Some(Liveness::EXTENTS), _) => {
+                let extents: Vec<_> = (0..self.live.symbols.len()).map(|at| self.extent(builder, at, &[1])).try_collect()?;
+                builder.concat(&extents, 0).map(Some)
+            }
+            // A cache is the start of its state.
+            (_, Some(name), _) => builder.view(self.inputs[name], &node.shape, Index::axes(&node.shape)).map(Some),
+            (Op::View { coordinates, fill: None }, _, Some(Liveness::EXTENTS)) => {
+                coordinates[0].as_constant().map(|at| self.extent(builder, at as usize, &node.shape)).transpose()
+            }
+            // Given room for its new positions, it is all of that: what lies beyond its length is unspecified.
+            (Op::View { coordinates, fill: Some(_) }, _, Some(name)) if *coordinates == Index::axes(&node.shape) => {
+                let is_cache = self.model.pairs.iter().any(|pair| pair.input.name == name) && !self.run.is_first;
+                Ok(self.inputs.get(name).copied().filter(|&state| is_cache && builder.shape(state) == node.shape))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// The live size at `position` among the symbols.
+    fn extent(&self, builder: &mut Builder, position: usize, shape: &[usize]) -> Result<Value> {
+        let added = if self.live.symbols[position].name == SYMBOLS[0] { 0 } else { self.run.growth };
+        let extent = builder.map_scalar(ScalarOp::Add, self.inputs[LENGTH], added as i64)?;
+        builder.broadcast(extent, shape)
+    }
+}
