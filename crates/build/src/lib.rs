@@ -35,6 +35,7 @@ mod gates;
 mod io_types;
 mod options;
 mod overflow;
+mod packing;
 mod scales;
 mod sources;
 mod text_options;
@@ -50,6 +51,8 @@ pub use gates::Gates;
 pub use io_types::IoTypes;
 pub use options::{Options, PrecisionChoice};
 pub use overflow::{Overflow, find_overflows};
+#[doc(hidden)]
+pub use packing::{PackedModel, pack_weights};
 pub use sources::Sources;
 pub use untuned::Untuned;
 #[doc(hidden)]

@@ -21,7 +21,7 @@ use truexec_cuda::Architecture;
 use truexec_engine::{BuildOptions, Device, DeviceChoice, Engine, EngineFile, Precision, Settled, Shapes};
 use truexec_error::spell;
 use truexec_onnx::{Graph, Model, ValueInfo};
-use truexec_tensor::Tensor;
+use truexec_tensor::{Tensor, quoted_names};
 
 #[derive(Args, Clone, Debug, Default)]
 pub struct DeviceArgs {
@@ -266,7 +266,7 @@ fn check_all_are_given(inputs: &[ValueInfo], given: &[(String, Tensor)], reason:
     let given: HashSet<_> = given.iter().map(|(name, _)| name.as_str()).collect();
     let missing: Vec<_> =
         inputs.iter().map(|input| &input.name[..]).filter(|&name| !given.contains(name)).collect();
-    let names = format!("the input{} `{}`", if missing.len() > 1 { "s" } else { "" }, missing.join("`, `"));
+    let names = format!("the input{} {}", if missing.len() > 1 { "s" } else { "" }, quoted_names(&missing));
     match (missing.len(), given.len()) {
         (0, _) => Ok(()),
         (_, 0) => bail!(WrongUsage(format!("give {names} with --inputs; {reason}"))),

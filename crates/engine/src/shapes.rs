@@ -38,7 +38,12 @@ impl<Name: Into<String>, Shape: Into<Vec<usize>>> FromIterator<(Name, Shape)> fo
 }
 
 impl fmt::Display for Shapes {
+    /// As it is parsed. The alternate form is for messages, and folds the shapes of a decoder's caches into one.
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if formatter.alternate() {
+            let families = truexec_tensor::fold_names(&self.0).into_iter();
+            return formatter.pad(&families.map(|family| format!("{}:{}", family.name, Dims(family.detail))).join(","));
+        }
         formatter.pad(&self.0.iter().map(|(name, shape)| format!("{name}:{}", Dims(shape))).join(","))
     }
 }
@@ -102,7 +107,7 @@ pub fn complete(inputs: &[ValueInfo], given: &Shapes, opt: &Shapes) -> Result<Sh
 }
 
 pub fn find<'a>(inputs: &'a [ValueInfo], name: &str) -> Result<&'a ValueInfo> {
-    let names = || inputs.iter().map(|input| format!("`{}`", input.name)).join(", ");
+    let names = || truexec_tensor::quoted_names(inputs.iter().map(|input| &input.name));
     match inputs {
         [only] if name.is_empty() => Ok(only),
         [] => bail!("the model has no inputs"),

@@ -1,6 +1,7 @@
 //! Describes a model without reading its weights. A model that cannot be built is still described.
 
 use crate::hazards::{Hazard, fp16_hazards};
+use crate::packed::{PackedWeights, packed_weights};
 use crate::shapes::{InputShapes, settled_shapes, with_doubled};
 use anyhow::Result;
 use itertools::Itertools;
@@ -103,6 +104,8 @@ pub struct Quantization {
     pub flops_share: Option<f64>,
     /// In a model that is quantized at all, the matmuls and convolutions that are not.
     pub float_nodes: Vec<String>,
+    /// The weights that are packed in blocks, and meet activations in float.
+    pub packed: Vec<PackedWeights>,
 }
 
 /// A node that keeps a model from being built.
@@ -197,7 +200,7 @@ pub fn inspect_narrowed(
         parameters,
         weight_bytes,
         flops: whole.map(|_| total(&gemms)),
-        quantization: quantization(&graph.nodes, &gemms),
+        quantization: quantization(graph, &gemms),
         fp16_hazards: whole.map_or_else(Vec::new, |imported| fp16_hazards(&imported.graph)),
         cpu_segment: tail.iter().flat_map(|tail| tail.nodes()).map(|(label, _)| label.into()).collect(),
         cut_at: imported
@@ -262,6 +265,10 @@ fn weights(model: &Model) -> Weights {
             weights.add(type_code_name(tensor.type_code), &tensor.shape, tensor.bytes.len());
         }
     }
+    // Codes count as the weights that they stand for, and their scales as none.
+    for packed in packed_weights(&model.graph) {
+        weights.parameters = weights.parameters.saturating_sub(packed.elements).saturating_add(packed.weights);
+    }
     weights
 }
 
@@ -270,6 +277,7 @@ struct Gemm {
     origin: String,
     flops: u64,
     is_quantized: bool,
+    has_float_weights: bool,
 }
 
 fn gemms(graph: &Graph) -> Vec<Gemm> {
@@ -286,6 +294,9 @@ fn gemms(graph: &Graph) -> Vec<Gemm> {
         origin: graph[value].origins.first().map_or_else(String::new, |origin| origin.to_string()),
         flops: graph.flops(value),
         is_quantized: graph[value].inputs.iter().all(is_eight_bit),
+        has_float_weights: graph[value].inputs.iter().any(|input| {
+            graph[*input].is_constant && !is_eight_bit(input) && !matches!(graph[*input].op, Op::Dequantize(_))
+        }),
     };
     graph.values().filter(|&value| !graph[value].is_constant && graph.flops(value) > 0).map(gemm).collect()
 }
@@ -351,7 +362,8 @@ fn operators(nodes: &[Node], gemms: &[Gemm]) -> Vec<OperatorUse> {
     uses.sorted_by(|a, b| (b.flops, b.count, &a.name).cmp(&(a.flops, a.count, &b.name))).collect()
 }
 
-fn quantization(nodes: &[Node], gemms: &[Gemm]) -> Quantization {
+fn quantization(graph: &truexec_onnx::Graph, gemms: &[Gemm]) -> Quantization {
+    let (nodes, packed) = (&graph.nodes, packed_weights(graph));
     let count = |endings: [&str; 2]| {
         nested_nodes(nodes)
             .iter()
@@ -362,10 +374,13 @@ fn quantization(nodes: &[Node], gemms: &[Gemm]) -> Quantization {
     let (quantize_nodes, dequantize_nodes) =
         (count(["QuantizeLinear", "Quantize"]), count(["DequantizeLinear", "Dequantize"]));
     let has_any = quantize_nodes + dequantize_nodes + quantized.len() > 0;
+    // Where only weights are quantized, attention's matmuls have none to be left in float.
+    let is_listed = |gemm: &&&Gemm| if packed.is_empty() { has_any } else { gemm.has_float_weights };
     Quantization {
         quantize_nodes,
         dequantize_nodes,
         flops_share: (!gemms.is_empty()).then(|| total(quantized) as f64 / total(gemms) as f64),
-        float_nodes: floats.iter().filter(|_| has_any).map(|gemm| gemm.origin.clone()).unique().collect(),
+        float_nodes: floats.iter().filter(is_listed).map(|gemm| gemm.origin.clone()).unique().collect(),
+        packed,
     }
 }

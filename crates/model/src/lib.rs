@@ -29,6 +29,7 @@ mod extract;
 mod hazards;
 mod inspect;
 mod opset;
+mod packed;
 #[doc(hidden)]
 pub mod padding;
 mod rebatch;
@@ -40,5 +41,6 @@ pub use inspect::{
     Blocker, Inspection, NodeSummary, OperatorUse, Port, Quantization, inspect, inspect_narrowed,
 };
 pub use opset::raise_opset;
+pub use packed::PackedWeights;
 pub use rebatch::{Batch, Edit, Proof, RebatchOptions, Rebatched, rebatch};
 pub use shapes::InputShapes;

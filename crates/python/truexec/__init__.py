@@ -354,9 +354,10 @@ def load(path: Path, *, device: str = "auto") -> Engine:
 def quantize(
     model: Path,
     output: Path,
-    calibration: Samples,
+    calibration: Samples | None = None,
     *,
     precision: str = "int8",
+    block_size: int = 32,
     device: str = "auto",
     calibrator: str | None = None,
     include: Sequence[str] = (),
@@ -366,17 +367,19 @@ def quantize(
     """Writes a standard Q/DQ model, and returns the layers that are `quantized` or `in_float`, and `notes`.
 
     `calibration` names files of samples as `--calib` does, or holds all samples of each input as an
-    .npz does, or yields each inference's host inputs.
+    .npz does, or yields each inference's host inputs. The precision "int4" packs only weights, in blocks of
+    `block_size`, and can do with `None`.
     """
+    int4_block_size = _count("block_size", block_size) if precision == "int4" else None
     settings = _settings(
         calibration,
-        precision=precision,
+        precision=precision if int4_block_size is None else None,
         calibrator=calibrator,
         include=_names(include),
         exclude=_names(exclude),
         functions=_paths(functions),
     )
-    layers, notes = _native.quantize(model, output, device, settings)
+    layers, notes = _native.quantize(model, output, device, settings, int4_block_size)
     quantized = [name for name, reason in layers if reason is None]
     return {
         "quantized": quantized,

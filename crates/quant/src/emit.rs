@@ -178,11 +178,16 @@ impl<'a> Emitter<'a> {
     }
 
     pub fn fresh(&mut self, wanted: &str) -> String {
-        let (mut name, mut number) = (wanted.to_owned(), 1);
-        while !self.taken.insert(name.clone()) {
-            number += 1;
-            name = format!("{wanted}_{number}");
-        }
-        name
+        fresh(&mut self.taken, wanted)
     }
+}
+
+/// `wanted`, or that with a number if it is `taken`, as it then is.
+pub fn fresh(taken: &mut HashSet<String>, wanted: &str) -> String {
+    let (mut name, mut number) = (wanted.to_owned(), 1);
+    while !taken.insert(name.clone()) {
+        number += 1;
+        name = format!("{wanted}_{number}");
+    }
+    name
 }

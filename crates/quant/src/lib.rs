@@ -23,6 +23,8 @@
 // In order: `network` finds the GEMMs, and `measurements` runs the `samples` and keeps `statistics` and an `excerpt`.
 // Then `placement` groups the activations that share a scale, `scales` chooses each group's with a `calibrator` and
 // checks it in a `trial`, `weights` rounds the weights, and `emit` writes the nodes. `calibration` drives them all.
+// `blocks` stands apart: it packs weights in 4 bits, and leaves the activations as they are.
+mod blocks;
 mod branches;
 mod cache;
 mod calibration;
@@ -41,6 +43,7 @@ mod statistics;
 mod trial;
 mod weights;
 
+pub use blocks::{BlockOptions, Importance, Packed, PackedLayer, pack};
 pub use cache::Cache;
 pub use calibration::{Calibration, Layer, Quantized};
 pub use calibrator::Calibrator;

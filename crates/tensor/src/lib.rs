@@ -24,6 +24,8 @@ mod tensor;
 
 pub use bytes::Bytes;
 pub use data::{Data, DataReader, Wanted};
+#[doc(hidden)]
+pub use dims::{Family, fold_names, quoted_names};
 pub use dims::Dims;
 pub use dtype::{DType, Element};
 pub use half::{bf16, f16};

@@ -13,8 +13,9 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use itertools::Itertools;
 use std::path::PathBuf;
+use std::str::FromStr;
 use truexec_build::{
-    Calibrated, Mix, Options, PrecisionChoice, Sources, best_mix, calibrate, coverage, format_of,
+    Calibrated, Mix, Options, PackedModel, PrecisionChoice, Sources, best_mix, calibrate, coverage, format_of, pack_weights,
 };
 use truexec_engine::{Device, Model, Precision};
 use truexec_quant::{Format, Layer};
@@ -24,9 +25,12 @@ use truexec_report::some_of;
 pub struct Arguments {
     #[command(flatten)]
     files: RewriteArgs,
-    /// int8, fp8, or best: as many layers in 8 bits as the gates allow
+    /// int8, fp8, int4: only weights, in blocks, or best: as many layers in 8 bits as the gates allow
     #[arg(long, default_value = "int8")]
-    precision: PrecisionChoice,
+    precision: Target,
+    /// The weights that share a scale in int4 [default: 32]
+    #[arg(long, value_name = "N")]
+    block_size: Option<usize>,
     #[command(flatten)]
     device: DeviceArgs,
     #[command(flatten)]
@@ -42,6 +46,22 @@ pub struct Arguments {
     save_cache: Option<PathBuf>,
 }
 
+/// What is written.
+#[derive(Clone, Copy, PartialEq)]
+enum Target {
+    /// Weights and activations in 8 bits.
+    QDq(PrecisionChoice),
+    Int4,
+}
+
+impl FromStr for Target {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        if text.eq_ignore_ascii_case("int4") { Ok(Self::Int4) } else { text.parse().map(Self::QDq) }
+    }
+}
+
 impl Arguments {
     fn options(&self) -> Result<Options> {
         let mut asked = Options::default();
@@ -49,8 +69,13 @@ impl Arguments {
             (self.sizes.options()?, self.gates.max_error, self.gates.gates()?);
         self.scales.set_in(&mut asked);
         self.data.check_used(&[self.scales.calib.as_deref()])?;
-        if let PrecisionChoice::Fixed(precision) = self.precision {
-            asked.quantization.format = format(precision)?;
+        let is_int4 = self.precision == Target::Int4;
+        ensure!(is_int4 || self.block_size.is_none(), WrongUsage("--block-size is for --precision int4".into()));
+        ensure!(!is_int4 || self.save_cache.is_none(), WrongUsage("int4 has no ranges; leave --save-cache out".into()));
+        if self.precision != Target::QDq(PrecisionChoice::Best) {
+            if let Target::QDq(PrecisionChoice::Fixed(precision)) = self.precision {
+                asked.quantization.format = format(precision)?;
+            }
             let unused =
                 "the gates are for --precision best; `truexec verify` applies them to a finished model";
             ensure!(!self.gates.are_given(), WrongUsage(unused.into()));
@@ -91,6 +116,9 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     if asked.searches_precision {
         return write_best(arguments, &model, &device, &asked);
     }
+    if arguments.precision == Target::Int4 {
+        return write_int4(arguments, &model, &device, &asked);
+    }
     let Calibrated { calibration, origin, notes } = calibrate(&model, &device, &asked)?;
     notes.iter().for_each(note);
     let options = asked.quantization;
@@ -120,6 +148,31 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     }
     lines.extend(left_in_float(&quantized.layers));
     print_lines(lines)?;
+    Ok(Status::Done)
+}
+
+fn write_int4(arguments: &Arguments, model: &Model, device: &Device, asked: &Options) -> Result<Status> {
+    let PackedModel { packed, origin, notes } = pack_weights(model, device, asked, arguments.block_size)?;
+    notes.iter().for_each(note);
+    let (output, layers) = (&arguments.files.output, &packed.layers);
+    packed.model.save(output)?;
+    let narrow = || layers.iter().filter(|layer| layer.float_because.is_none());
+    let [own, all] = [narrow().map(|layer| layer.weights).sum::<usize>(), layers.iter().map(|layer| layer.weights).sum()];
+    let rescaled = layers.iter().filter(|layer| layer.is_rescaled).count();
+    let lines = [
+        format!("Wrote {} in int4, at opset {}", output.display(), packed.model.opset()),
+        match origin {
+            Some(origin) => format!("  scales     activation-aware, from {origin}; layers rescaled: {rescaled}"),
+            None => "  scales     from the weights alone; --calib DATA lowers the error".into(),
+        },
+        format!(
+            "  quantized  {} of {} matmuls, with {:.1}% of their weights",
+            narrow().count(),
+            layers.len(),
+            100.0 * own as f64 / all as f64
+        ),
+    ];
+    print_lines(lines.into_iter().chain(reasons(layers.iter().map(|layer| (&layer.name, layer.float_because)))))?;
     Ok(Status::Done)
 }
 
@@ -161,12 +214,15 @@ fn refinements(layers: &[Layer]) -> String {
     format!("; layers smoothed: {smoothed}; biases corrected: {corrected}")
 }
 
-fn left_in_float(layers: &[Layer]) -> impl Iterator<Item = String> {
-    layers.iter().filter_map(|layer| layer.float_because).unique().map(|reason| {
-        let names = layers
-            .iter()
-            .filter(|layer| layer.float_because == Some(reason))
-            .map(|layer| format!("`{}`", layer.name));
+fn left_in_float(layers: &[Layer]) -> Vec<String> {
+    reasons(layers.iter().map(|layer| (&layer.name, layer.float_because)))
+}
+
+/// A line for each reason why some of the named layers stay in float.
+fn reasons<'a>(layers: impl Iterator<Item = (&'a String, Option<&'static str>)> + Clone) -> Vec<String> {
+    let line = |reason: &str| {
+        let names = layers.clone().filter(|(_, own)| *own == Some(reason)).map(|(name, _)| format!("`{name}`"));
         format!("  in float   {}: {reason}", some_of(names, MAX_NAMED))
-    })
+    };
+    layers.clone().filter_map(|(_, reason)| reason).unique().map(line).collect()
 }

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use truexec_engine::{Engine, ValueInfo};
 use truexec_quant::{Feed, slice_of};
 use truexec_report::printable;
-use truexec_tensor::{Tensor, write_npy, write_npz};
+use truexec_tensor::{Tensor, fold_names, write_npy, write_npz};
 
 const INVENTS_NONE: &str = "`truexec bench` can invent inputs";
 
@@ -47,7 +47,9 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     if let Some(path) = &arguments.outputs {
         save(path, &outputs)?;
     }
-    outputs.iter().try_for_each(|(name, tensor)| print(format!("{}: {tensor:?}", printable(name))))?;
+    for family in fold_names(outputs.iter().map(|(name, tensor)| (name, format!("{tensor:?}")))) {
+        print(format!("{}: {}", printable(&family.to_string()), family.detail))?;
+    }
     let faults = truexec_bench::non_finite_values(&outputs);
     if !faults.is_empty() {
         note(format!("{faults}; `truexec verify` finds where they arise"));

@@ -19,7 +19,7 @@ impl Sizes {
     pub fn of(line: &Line, flag: &str, inputs: &[ValueInfo]) -> Result<Self> {
         let entries = line.text(flag).map(values::shapes).transpose()?.unwrap_or_default();
         for (pattern, _) in &entries {
-            let names = inputs.iter().map(|input| format!("`{}`", input.name)).join(", ");
+            let names = truexec_tensor::quoted_names(inputs.iter().map(|input| &input.name));
             let is_known = inputs.iter().any(|input| matches(pattern, &input.name));
             ensure!(
                 is_known,

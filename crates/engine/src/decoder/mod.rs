@@ -22,7 +22,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use truexec_error::{ErrorKind, Message, Opt, OrKind};
 use truexec_summary::PlanSummary;
-use truexec_tensor::Tensor;
+use truexec_tensor::{DType, Tensor};
 
 /// Caches have room for this many positions or for a greater power of two, so that generations share their plans.
 const MIN_CAPACITY: usize = 256;
@@ -118,8 +118,32 @@ impl Decoder {
     /// The inputs that a generation takes: the ids, the mask of their padding if the model has one, and then
     /// whatever is no cache, mask or position. The mask may be left out.
     pub fn inputs(&self) -> Vec<&ValueInfo> {
-        let with = |role: Role| self.model.inputs.iter().filter(move |input| input.role == role);
-        [Role::Tokens, Role::Mask, Role::Given].into_iter().flat_map(with).map(|input| &input.info).collect()
+        self.inputs_with(&[Role::Tokens, Role::Mask, Role::Given])
+    }
+
+    /// The same without the mask.
+    pub fn required_inputs(&self) -> Vec<&ValueInfo> {
+        self.inputs_with(&[Role::Tokens, Role::Given])
+    }
+
+    fn inputs_with(&self, roles: &[Role]) -> Vec<&ValueInfo> {
+        let with = |&role: &Role| self.model.inputs.iter().filter(move |input| input.role == role);
+        roles.iter().flat_map(with).map(|input| &input.info).collect()
+    }
+
+    /// All of the model's own inputs for a pass over these prompts, with empty caches, as an [`Engine`] takes them.
+    pub fn first_inputs(&self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<Vec<(String, Tensor)>> {
+        let model = &self.model;
+        let prompts = model.checked(inputs).and_then(|values| Prompts::new(model, values)).or_kind(ErrorKind::BadInput)?;
+        let capacity = self.capacity.unwrap_or(prompts.length);
+        let values = prompts.first_inputs(prompts.length, capacity);
+        model.check_complete(&values)?;
+        let shapes = model.shapes(&model.run_of(&values, prompts.length, capacity, true), &[])?;
+        let input = |info: &ValueInfo| {
+            let empty = || Tensor::from_fn(info.dtype.unwrap_or(DType::F32), shapes[&info.name].clone(), |_| 0.into());
+            (info.name.clone(), values.get(&info.name).cloned().unwrap_or_else(empty))
+        };
+        Ok(model.source.model.graph.inputs.iter().map(input).collect())
     }
 
     /// The inputs for `prompts` of any lengths. A model may need [others](Decoder::inputs) besides.
@@ -287,11 +311,8 @@ struct Feeds {
 
 /// Makes the plans that `feeds` need, unless `loaded` has them.
 fn load(model: &Stateful, loaded: &mut Option<Loaded>, feeds: &Feeds, capacity: usize, has_weights: bool) -> Result<()> {
-    let run = |values: &Values, growth: usize, is_first: bool| {
-        let shapes = model.inputs.iter().map(|input| (&input.info.name, values[&input.info.name].shape().to_vec()));
-        Run { shapes: shapes.collect(), growth, capacity, is_first }
-    };
-    let (first, step) = (run(&feeds.prompt, feeds.width, true), run(&feeds.step, 1, false));
+    let first = model.run_of(&feeds.prompt, feeds.width, capacity, true);
+    let step = model.run_of(&feeds.step, 1, capacity, false);
     let has_step = loaded.as_ref().is_some_and(|loaded| loaded.run == step);
     if has_step && loaded.as_ref().is_some_and(|loaded| loaded.prompts.contains_key(&feeds.width)) {
         return Ok(());

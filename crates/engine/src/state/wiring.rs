@@ -83,6 +83,12 @@ impl Stateful {
         self.pairs.iter().find_map(of_pair)
     }
 
+    /// The run that takes `values`.
+    pub fn run_of(&self, values: &Values, growth: usize, capacity: usize, is_first: bool) -> Run {
+        let shapes = self.inputs.iter().map(|input| (&input.info.name, values[&input.info.name].shape().to_vec()));
+        Run { shapes: shapes.collect(), growth, capacity, is_first }
+    }
+
     /// The graph of `run`. Any run but the first needs the `states` that the first one's graph has.
     pub fn wire(&self, run: &Run, states: &[Port]) -> Result<Wired> {
         let imported = self.import(run, states).or_kind(ErrorKind::UnsupportedModel)?;
@@ -169,7 +175,7 @@ impl Stateful {
     }
 
     /// The shapes, or the bounds, of all inputs.
-    fn shapes(&self, run: &Run, states: &[Port]) -> Result<BTreeMap<String, Vec<usize>>> {
+    pub fn shapes(&self, run: &Run, states: &[Port]) -> Result<BTreeMap<String, Vec<usize>>> {
         let mut shapes = run.shapes.0.clone();
         for (position, pair) in self.pairs.iter().enumerate() {
             let mut shape = match run.is_first {

@@ -9,6 +9,7 @@ use std::path::Path;
 use truexec_engine::{EngineFile, PlanSummary};
 use truexec_model::{Inspection, Port};
 use truexec_report::printable;
+use truexec_tensor::fold_names;
 use truexec_tensor::Dims;
 
 /// How many names a line gives before it only counts them, and how much of a metadata value.
@@ -69,7 +70,8 @@ impl Page {
 
     fn ports(&mut self, inspection: &Inspection) {
         for (heading, ports) in [("inputs", &inspection.inputs), ("outputs", &inspection.outputs)] {
-            self.table(heading, ports.iter().map(|port| [port.name.clone(), describe_port(port)]));
+            let families = fold_names(ports.iter().map(|port| (&port.name, describe_port(port))));
+            self.table(heading, families.into_iter().map(|family| [family.to_string(), family.detail]));
         }
         let shortened = |value: &str| match value.char_indices().nth(MAX_CHARACTERS) {
             Some((end, _)) => format!("{}...", &value[..end]),
@@ -117,9 +119,16 @@ impl Page {
             None => counts,
             Some(share) => format!("{:.0}% of the work; {counts}", 100.0 * share),
         };
+        let packed = quantization.packed.iter().map(|packed| {
+            let (share, tensors) = (100.0 * packed.weights as f64 / inspection.parameters as f64, packed.tensors);
+            let (bits, size) = (packed.bits, packed.block_size);
+            format!("{share:.0}% of the parameters in {bits} bits: {tensors} tensors, in blocks of {size}")
+        });
+        let is_weight_only = !quantization.packed.is_empty() && quantization.quantize_nodes == 0;
+        let coverage = (!is_weight_only).then_some(coverage);
         let floats = (!quantization.float_nodes.is_empty())
             .then(|| format!("left in float: {}", some_of(&quantization.float_nodes)));
-        self.section("quantized", [coverage].into_iter().chain(floats));
+        self.section("quantized", coverage.into_iter().chain(packed).chain(floats));
         let hazards = inspection
             .fp16_hazards
             .iter()
