@@ -11,7 +11,7 @@ import onnxruntime
 
 BINARY = Path(os.environ.get("TRUEXEC", Path(__file__).parents[1] / "target/debug/truexec")).resolve()
 DEVICE = os.environ.get("TRUEXEC_TEST_DEVICE", "cpu")
-COMMANDS_WITH_DEVICE = {"bench", "build", "quantize", "run", "sweep", "verify"}
+COMMANDS_WITH_DEVICE = {"bench", "build", "generate", "quantize", "run", "sweep", "verify"}
 
 
 class Truexec:

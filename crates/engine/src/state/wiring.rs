@@ -6,14 +6,14 @@
 use super::pairs::{self, Kind, Pair};
 use super::roles::{self, Input, Role};
 use crate::compiled::{Compiled, History};
-use crate::source::Source;
+use crate::source::{Recipe, Source};
 use crate::specialization::Values;
 use crate::{BuildOptions, Device, Shapes};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
 use std::collections::{BTreeMap, HashMap};
 use truexec_error::{ErrorKind, Opt, OrKind};
-use truexec_import::{Imported, Liveness, import};
+use truexec_import::{Imported, Liveness};
 use truexec_ir::{Builder, Graph, Index, Op, ScalarOp, Value};
 use truexec_onnx::Dim;
 use truexec_plan::Port;
@@ -165,8 +165,7 @@ impl Stateful {
                 bindings = bindings.with_live_axis(&mask.info.name, 1, SYMBOLS[1], run.growth + 1);
             }
         }
-        self.source.check_files()?;
-        let imported = import(&self.source.model, &bindings, &truexec_cpu::evaluate)?;
+        let imported = self.source.import_recipe(&Recipe { bindings, resumes: None })?;
         if let Some((node, operator)) = imported.tail.iter().flat_map(|tail| tail.nodes()).next() {
             bail!("node `{node}` ({operator}) needs values on the host, so the model's state cannot stay on the device");
         }

@@ -5,6 +5,8 @@ use super::normalization::{affine, inverse_root_mean_square};
 use super::{Operator, many, wide};
 use crate::call::{Call, size, sizes};
 use crate::expr::Expr;
+use crate::known::Deferred;
+use crate::live::Size;
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use truexec_tensor::{DType, Dims};
@@ -34,18 +36,21 @@ fn scores<'a>(op: Call<'a>, queries: Expr<'a>, keys: Expr<'a>) -> Result<Scores<
 fn padded_attention<'a>(
     op: Call<'a>,
     [queries, keys, values]: [Expr<'a>; 3],
-    past_length: usize,
+    past_length: Size<'a>,
     mask: Option<Expr<'a>>,
     bias: Option<Expr<'a>>,
 ) -> Result<Expr<'a>> {
     let (mut scores, penalty) =
         (scores(op, queries, keys)?.biased(bias)?, op.float("mask_filter_value").unwrap_or(-10000.0));
-    let [batch, _, query_count, key_count] = scores.values.dims()?;
+    let [batch, _, query_count, key_count] = scores.values.sizes_of()?;
     if let Some(mask) = mask.map(|mask| mask.cast(DType::I64)) {
-        let (places, bounds) = (scores.key_positions()?, |start| mask.slice(0, start, batch)?.along(0, 4));
-        let is_hidden = match mask.shape()[..] {
+        let (places, bounds) = (scores.key_positions()?, |half: usize| {
+            let batch = batch.fixed().ok_or(Deferred)? as usize;
+            mask.slice(0, half * batch, batch)?.along(0, 4)
+        });
+        let is_hidden = match mask.sizes()[..] {
             [count] if count == batch => places.ge(bounds(0)?),
-            [count] if count == 2 * batch => places.ge(bounds(0)?) | places.lt(bounds(batch)?),
+            [count] if count == batch * 2 => places.ge(bounds(0)?) | places.lt(bounds(1)?),
             [_, _] => mask.unsqueeze(1)?.unsqueeze(1)?.le(0.0),
             [_, _, _] => mask.unsqueeze(1)?.le(0.0),
             _ => bail!("a mask of {} is not supported", Dims(&mask.shape())),
@@ -53,11 +58,11 @@ fn padded_attention<'a>(
         scores = scores.biased(Some(scores.values.number(penalty).when(is_hidden, 0.0)))?;
     }
     if op.flag("unidirectional", false) {
-        let queries = op.positions(&scores.values.shape(), 2)?;
-        let mut is_visible = scores.key_positions()?.le(queries + past_length as f64);
+        let queries = op.positions(&scores.values.sizes(), 2)?;
+        let mut is_visible = scores.key_positions()?.le(queries + past_length);
         // Where keys outnumber the queries and their past, ONNX Runtime's last query sees them all.
-        if key_count > past_length + query_count {
-            is_visible = is_visible | queries.equals(query_count as f64 - 1.0);
+        if (past_length + query_count).lt(key_count).fixed().ok_or(Deferred)? == 1 {
+            is_visible = is_visible | queries.equals(query_count - 1);
         }
         scores = scores.only(is_visible)?;
     }
@@ -86,7 +91,7 @@ pub fn packed_attention<'a>(
     let parts: Vec<_> =
         projected.split(2, &widths)?.into_iter().map(|part| split_heads(part, heads)).try_collect()?;
     let cached = |k: usize| appended(past.map(|past| past.at(0, k)).transpose()?, parts[1 + k]);
-    let past_length = cached(0)?.shape()[2] - parts[1].shape()[2];
+    let past_length = cached(0)?.size(2)? - parts[1].size(2)?;
     let result = padded_attention(op, [parts[0], cached(0)?, cached(1)?], past_length, mask, bias)?;
     Ok(if op.wants(1) { vec![result, Expr::stack(&[cached(0)?, cached(1)?], 0)?] } else { vec![result] })
 }
@@ -100,17 +105,17 @@ fn multi_head_attention(op: Call) -> Result<Vec<Expr>> {
         Some((start, all)) if position >= start => merge_heads(all.at(3, position - start)?.move_axis(2, 1)?),
         _ => op.input(position),
     };
-    let width = given(0)?.dims::<3>()?[2];
+    let width = given(0)?.sizes_of::<3>().and(given(0)?.length(2))?;
     let part = |position: usize| match given(position)? {
         x if x.rank() == 4 => Ok(x),
         x => {
             let bias =
-                op.optional(3)?.map(|all| all.slice(0, position * width, x.dims::<3>()?[2])).transpose()?;
+                op.optional(3)?.map(|all| all.slice(0, position * width, x.length(2)?)).transpose()?;
             split_heads(x.plus(bias), heads)
         }
     };
     let (keys, values) = (appended(op.optional(6)?, part(1)?)?, appended(op.optional(7)?, part(2)?)?);
-    let past_length = keys.shape()[2] - part(1)?.shape()[2];
+    let past_length = keys.size(2)? - part(1)?.size(2)?;
     let result =
         padded_attention(op, [part(0)?, keys, values], past_length, op.optional(4)?, op.optional(5)?)?;
     Ok(vec![result, keys, values])
@@ -129,17 +134,24 @@ fn grouped_query_attention<'a>(op: Call<'a>) -> Result<Vec<Expr<'a>>> {
         ],
         None => split_heads(op.input(0)?, heads + 2 * key_heads)?.split(1, &[heads, key_heads, key_heads])?,
     };
-    let ([batch, _, length, _], total) = (parts[0].dims()?, size(op.input(6)?.int()?)?);
-    let ends = op.input(5)?.cast(DType::I64).reshape(&[batch, 1, 1, 1])? + 1.0;
-    let starts = if length == total { ends.number(0) } else { ends - length as f64 };
+    let ([batch, _, length, _], one) = (parts[0].sizes_of()?, Size::from(1));
+    let room = op.optional(3)?.map_or(Ok(0.into()), |past| past.size(2))?;
+    let total = match op.input(6)?.to_size() {
+        // A cache whose length is live grows by just the new keys.
+        Err(error) if error.is::<Deferred>() && room.is_live() => room + length,
+        total => total?,
+    };
+    let is_first = length.equals(total).fixed().ok_or(Deferred)? == 1;
+    let ends = op.input(5)?.cast(DType::I64).reshape(&[batch, one, one, one])? + 1.0;
+    let starts = if is_first { ends.number(0) } else { ends - length };
     let (is_rotary, interleaved) = (op.flag("do_rotary", false), op.flag("rotary_interleaved", false));
     let tables = op.optional(7)?.zip(op.optional(8)?);
     let tables =
         is_rotary.then(|| tables.context("`do_rotary` needs cos_cache and sin_cache")).transpose()?;
-    let counted = (op.iota(length)? + starts).broadcast(&[batch, 1, 1, length])?.reshape(&[batch, length])?;
+    let counted = (op.iota(length)? + starts).broadcast(&[batch, one, one, length])?.reshape(&[batch, length])?;
     let positions = match op.optional(9)? {
         // A first prompt counts on from its first position.
-        Some(given) if length == total => counted + given.flattened()?.at(0, 0)?,
+        Some(given) if is_first => counted + given.flattened()?.at(0, 0)?,
         given => given.unwrap_or(counted),
     };
     let turned = |x: Expr<'a>| {
@@ -147,11 +159,17 @@ fn grouped_query_attention<'a>(op: Call<'a>) -> Result<Vec<Expr<'a>>> {
         rotate(op, x, cosines.take(0, positions)?, sines.take(0, positions)?, interleaved)
     };
     let cached = |past: Option<Expr<'a>>, new: Expr<'a>| {
-        let mut shape = new.shape();
-        shape[2] = past.map_or(Ok(0), |past| past.dims::<4>().map(|dims| dims[2]))?.max(total);
-        if shape[2] == length && length == total {
+        let mut sizes = new.sizes();
+        sizes[2] = room.max(total);
+        if sizes[2] == length && is_first {
             return Ok(new);
         }
+        if let Some(past) = past.filter(|_| !is_first && !length.is_live() && (room.is_live() || room == sizes[2])) {
+            let starts = starts.filled(0)?.at_bound();
+            return past.with_sizes(&sizes)?.at_bound().update(2, starts, new.at_bound())?.with_sizes(&sizes);
+        }
+        let [samples, heads, length, width] = new.dims()?;
+        let shape = [samples, heads, sizes[2].fixed().ok_or(Deferred)? as usize, width];
         let offsets = op.positions(&shape, 2)? - starts;
         let old = past.map_or(Ok(new.number(0)), |past| past.remap(2, shape[2], 0, |place| place))?;
         let fresh =
@@ -165,8 +183,11 @@ fn grouped_query_attention<'a>(op: Call<'a>) -> Result<Vec<Expr<'a>>> {
     // A sink is one more key, whose score is given and whose value is zero. So attention stays one kernel.
     let is_smooth = op.int("smooth_softmax") == Some(1);
     let sinks = op.optional(11)?.or(is_smooth.then(|| op.scalar(DType::F32, 0)));
-    let key_count = keys.shape()[2];
-    let extended = |x: Expr<'a>, axis| x.remap(axis, key_count + usize::from(sinks.is_some()), 0, |key| key);
+    let key_count = keys.size(2)?;
+    let extended = |x: Expr<'a>, axis| match key_count + usize::from(sinks.is_some()) {
+        wanted if x.size(axis)? == wanted => Ok(x),
+        wanted => x.masked(&[axis], 0)?.remap(axis, wanted, 0, |key| key),
+    };
     let bias = op.optional(10)?.map(|bias| extended(bias, 3)).transpose()?;
     let behind = op.int("local_window_size").filter(|&size| size >= 0).map(|size| size - 1);
     ensure!(behind != Some(-1), "its local_window_size is zero");
@@ -175,11 +196,11 @@ fn grouped_query_attention<'a>(op: Call<'a>) -> Result<Vec<Expr<'a>>> {
     ensure!(is_causal || behind.is_none(), "local_window_size needs causal=1");
     scores = scores.windowed(starts, behind, is_causal.then_some(0))?;
     // Only in a first prompt do queries lie beyond a sample's end. A window might leave those no key at all.
-    if !is_causal || length == total && behind.is_none() {
+    if !is_causal || is_first && behind.is_none() {
         scores = scores.only(scores.key_positions()?.lt(ends))?;
     }
     if let Some(sinks) = sinks {
-        let is_sink = scores.key_positions()?.equals(key_count as f64);
+        let is_sink = scores.key_positions()?.equals(key_count);
         scores.values = scores.values.unless(is_sink, sinks.cast(scores.values.dtype()).along(1, 4)?);
     }
     Ok(vec![merge_heads(weighted(scores.weights(false)?, extended(values, 2)?)?)?, keys, values])
