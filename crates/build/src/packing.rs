@@ -25,7 +25,7 @@ pub fn pack_weights(model: &Model, device: &Device, options: &Options, block_siz
     ensure!(
         options.calib.is_some() == options.samples().is_some()
             && calibrator.is_none()
-            && smoothing == Smoothing::default(),
+            && !matches!(smoothing, Smoothing::Strength(_)),
         ErrorKind::BadOption.error("int4 quantizes only weights, so it has no use for the ranges of activations").remedy(
             "give {} samples or nothing, and leave out {}, {} and {}",
             [Opt::Calib, Opt::Calibrator, Opt::Smoothing, Opt::SyntheticScales]

@@ -35,7 +35,7 @@ impl<'a> Prompts<'a> {
         let mut take = |role| model.input(role).and_then(|input| values.remove_entry(&input.info.name));
         let tokens = model.input(Role::Tokens).context("the model has no input `input_ids` to take tokens")?;
         let (name, ids) = take(Role::Tokens).with_context(|| format!("no data was given for `{}`", tokens.info.name))?;
-        let (&[batch @ 1.., width @ 1..], mask) = (ids.shape(), take(Role::Mask)) else {
+        let (&[batch @ (1..), width @ (1..)], mask) = (ids.shape(), take(Role::Mask)) else {
             bail!("`{name}` must be batch x tokens and not empty, but it is {}", Dims(ids.shape()));
         };
         if let Some((own, mask)) = &mask {

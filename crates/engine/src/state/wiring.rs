@@ -6,8 +6,8 @@
 use super::pairs::{self, Kind, Pair};
 use super::roles::{self, Input, Role};
 use crate::compiled::{Compiled, History};
-use crate::source::{Recipe, Source};
-use crate::specialization::Values;
+use crate::source::Source;
+use crate::specialization::{Recipe, Values};
 use crate::{BuildOptions, Device, Shapes};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
