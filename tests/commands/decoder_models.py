@@ -28,7 +28,11 @@ class Layer:
         self.first, self.second = 1 + 0.1 * random.standard_normal((2, WIDTH))
 
 
-EMBEDDINGS, STACK, TOP = random.standard_normal((WORDS, WIDTH)), [Layer() for _ in range(LAYERS)], Linear(WORDS, WIDTH)
+EMBEDDINGS, STACK, TOP = (
+    random.standard_normal((WORDS, WIDTH)),
+    [Layer() for _ in range(LAYERS)],
+    Linear(WORDS, WIDTH),
+)
 ANGLES = np.outer(np.arange(POSITIONS), 1e4 ** -(np.arange(0, HEAD, 2) / HEAD))
 
 
@@ -87,7 +91,9 @@ class Writer:
         inputs = [given if isinstance(given, str) else self.constant(given) for given in inputs]
         names = [self.name() for _ in range(outputs)] if isinstance(outputs, int) else outputs
         domain = "com.microsoft" if op in ("GroupQueryAttention", "MatMulNBits") else ""
-        self.nodes.append(helper.make_node(op, inputs, names, f"{op}_{names[0]}", domain=domain, **attributes))
+        self.nodes.append(
+            helper.make_node(op, inputs, names, f"{op}_{names[0]}", domain=domain, **attributes)
+        )
         return names[0] if len(names) == 1 else names
 
     def linear(self, x, layer):
@@ -124,7 +130,9 @@ class Writer:
         total = self.node("Range", 0, self.size("attention_mask", 1), 1)
         own = total if past is None else self.node("Slice", total, self.size(past, [2]), [2**62])
         causal = self.node("LessOrEqual", total, self.node("Unsqueeze", own, [1]))
-        return self.node("And", causal, self.node("Equal", self.node("Unsqueeze", "attention_mask", [1, 2]), 1))
+        return self.node(
+            "And", causal, self.node("Equal", self.node("Unsqueeze", "attention_mask", [1, 2]), 1)
+        )
 
     def spelled_out(self, q, k, v, visible):
         def repeated(x):
@@ -166,7 +174,9 @@ class Writer:
         x, shared = self.node("Gather", EMBEDDINGS, "input_ids"), self.shared_inputs(past[0])
         for number, layer in enumerate(STACK):
             joined, own = self.linear(self.norm(x, layer.first), layer.qkv), slice(2 * number, 2 * number + 2)
-            x = self.node("Add", x, self.linear(self.attend(joined, past[own], present[own], shared), layer.out))
+            x = self.node(
+                "Add", x, self.linear(self.attend(joined, past[own], present[own], shared), layer.out)
+            )
             normed = self.norm(x, layer.second)
             gate, up = self.linear(normed, layer.gate), self.linear(normed, layer.up)
             gated = self.node("Mul", self.node("Mul", gate, self.node("Sigmoid", gate)), up)
@@ -179,7 +189,9 @@ class Writer:
         names = [self.name() for _ in range(1 + 2 * LAYERS)]
         self.network(past, names[0], names[1:])
         inner, self.nodes = self.nodes, outer
-        return helper.make_graph(inner, "branch", [], [helper.make_tensor_value_info(n, self.type, None) for n in names])
+        return helper.make_graph(
+            inner, "branch", [], [helper.make_tensor_value_info(n, self.type, None) for n in names]
+        )
 
 
 def decoder(form, dtype=np.float16):

@@ -36,7 +36,9 @@ def test_each_form_continues_as_the_reference_does_with_its_cache_in_place(truex
     assert generation["first_token_ms"] > 0 and len(report["samples"]["compute_ms"]) == 39
     kinds = [kernel["name"].split()[1] for kernel in kernels]
     assert (kinds.count("gemv"), kinds.count("attention")) == (5 * LAYERS + 1, LAYERS)
-    others = [kernel for kernel, kind in zip(kernels, kinds, strict=True) if kind not in ("gemv", "attention")]
+    others = [
+        kernel for kernel, kind in zip(kernels, kinds, strict=True) if kind not in ("gemv", "attention")
+    ]
     one_cache = generation["cache_bytes"] // (2 * LAYERS)
     assert max(kernel["bytes"] for kernel in others) < one_cache / 2
 
@@ -55,13 +57,15 @@ def test_prompts_of_different_lengths_go_on_as_each_would_alone(truexec, form, s
 def test_a_sequence_repeats_its_stop_until_all_have_ended(truexec):
     model, inputs = truexec.save(decoder("plain", np.float32)), {"input_ids": PROMPTS[:2, :1]}
     free, _ = generate(truexec, model, inputs, 9)
-    stopped, _ = generate(truexec, model, inputs, 9, "--stop", f"{free[0, 2]},{free[1, 5]}")
-    assert stopped.tolist() == [[*free[0, :3], *[free[0, 2]] * 3], free[1, :6].tolist()]
+    stopped, _ = generate(truexec, model, inputs, 9, "--stop", f"{free[0, 1]},{free[1, 3]}")
+    assert stopped.tolist() == [[*free[0, :2], free[0, 1], free[0, 1]], free[1, :4].tolist()]
 
 
 def test_an_engine_needs_no_sizes_and_its_page_has_the_tokens_a_second(truexec):
     truexec("build", truexec.save(decoder("int4")), "-o", "model.engine")
-    tokens, report = generate(truexec, "model.engine", {"input_ids": PROMPTS[:1]}, 5, "--html", "page.html", "--profile")
+    tokens, report = generate(
+        truexec, "model.engine", {"input_ids": PROMPTS[:1]}, 5, "--html", "page.html", "--profile"
+    )
     assert regret(PROMPTS[0], tokens[0]) <= 0.05
     assert "tokens/s" in (truexec.folder / "page.html").read_text()
     assert report["plan"]["weight_bytes"] < 1.05 * (truexec.folder / "model.onnx").stat().st_size
@@ -70,7 +74,12 @@ def test_an_engine_needs_no_sizes_and_its_page_has_the_tokens_a_second(truexec):
 def test_text_is_continued_as_text(truexec):
     words = {f"w{number}": number for number in range(WORDS)}
     model = {"type": "WordLevel", "vocab": words, "unk_token": "w0"}
-    tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"}, "model": model}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "Whitespace"},
+        "model": model,
+    }
     (truexec.folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     options = ("--tokenizer", "tokenizer.json", "--tokens", 6, "--prompt", "w7 w8 w9")
     first_line = truexec("generate", truexec.save(decoder("fused")), *options).stdout.splitlines()[0]
@@ -88,7 +97,11 @@ def test_caches_under_other_names_are_found_by_the_graph(truexec):
 @pytest.mark.parametrize(
     ("form", "words", "saying"),
     [
-        ("plain", ("--tokens", 20, "--capacity", 32), ["need 40 positions", "the cache has 32", "--capacity"]),
+        (
+            "plain",
+            ("--tokens", 20, "--capacity", 32),
+            ["need 40 positions", "the cache has 32", "--capacity"],
+        ),
         ("scatter", ("--tokens", 70), [f"the cache has {STATIC_CACHE}", "export it with a longer one"]),
         ("plain", ("--tokens", POSITIONS), [f"the model has {POSITIONS} positions"]),
         ("fused", ("--tokens", POSITIONS), ["after 280 new tokens", "out of range"]),
@@ -109,17 +122,22 @@ def test_a_model_without_a_cache_is_refused(truexec):
 
 def test_logits_that_overflow_are_an_error(truexec):
     model = decoder("plain")
-    model.graph.node[-1].CopyFrom(helper.make_node("Mul", [model.graph.node[-1].input[0], "huge"], ["logits"]))
+    model.graph.node[-1].CopyFrom(
+        helper.make_node("Mul", [model.graph.node[-1].input[0], "huge"], ["logits"])
+    )
     model.graph.initializer.append(helper.make_tensor("huge", TensorProto.FLOAT16, [], [np.inf]))
     words = ("--inputs", truexec.save_arrays({"input_ids": PROMPTS[:1]}), "--tokens", 2)
     truexec.fails("generate", truexec.save(model), *words, saying=["not finite", "bf16"])
 
 
 def test_inspect_counts_packed_weights_and_folds_the_caches(truexec):
-    counts = [truexec.json("inspect", truexec.save(decoder(form)))["parameters"] for form in ("fused", "int4")]
-    assert counts[0] == counts[1]
+    counts = [truexec.json("inspect", truexec.save(decoder(form)))["model"] for form in ("fused", "int4")]
+    assert counts[0]["parameters"] == counts[1]["parameters"]
     model = decoder("int4")
-    extra = (helper.make_tensor_value_info(f"past_key_values.{n}.key", TensorProto.FLOAT, [1]) for n in range(2, 60))
+    extra = (
+        helper.make_tensor_value_info(f"past_key_values.{n}.key", TensorProto.FLOAT, [1])
+        for n in range(2, 60)
+    )
     model.graph.input.extend(extra)
     page = truexec("inspect", truexec.save(model)).stdout
     assert "in 4 bits: 11 tensors, in blocks of 32" in page and "past_key_values.* (58 tensors)" in page

@@ -29,7 +29,8 @@ pub fn generate(
     profiles: bool,
     on_token: impl FnMut(&[i64]) -> ControlFlow<()>,
 ) -> Result<Generated> {
-    let (ms, mut report, started) = (|time: &Duration| 1e3 * time.as_secs_f64(), Report::default(), Instant::now());
+    let (ms, mut report, started) =
+        (|time: &Duration| 1e3 * time.as_secs_f64(), Report::default(), Instant::now());
     decoder.prepare(inputs, options)?;
     report.cold_start.build_ms = Some(ms(&started.elapsed()));
     let (plan, cache) = decoder.summary().zip(decoder.cache()).context("the decoder has no plan")?;
@@ -51,7 +52,8 @@ pub fn generate(
         KernelKind::Attention => (kernel.bytes as f64 * filled) as u64,
         _ => kernel.bytes,
     };
-    (facts.first_token_ms, facts.bytes_per_step) = (ms(&generation.first_token), plan.kernels.iter().map(moved).sum());
+    (facts.first_token_ms, facts.bytes_per_step) =
+        (ms(&generation.first_token), plan.kernels.iter().map(moved).sum());
     facts.copy_bytes_per_second = roofline.as_ref().map(|roofline| roofline.bytes_per_second);
     if profiles {
         let passes = (0..PROFILE_PASSES).map(|_| decoder.profile()).collect::<Result<Vec<_>>>()?;

@@ -20,29 +20,42 @@ pub struct PackedModel {
 /// Packs the weights of `model` in blocks, by default of 32. Any samples of `options` tell which weights matter.
 ///
 /// A decoder's samples are prompts, without caches, masks or positions.
-pub fn pack_weights(model: &Model, device: &Device, options: &Options, block_size: Option<usize>) -> Result<PackedModel> {
+pub fn pack_weights(
+    model: &Model,
+    device: &Device,
+    options: &Options,
+    block_size: Option<usize>,
+) -> Result<PackedModel> {
     let truexec_quant::Options { include, exclude, calibrator, smoothing, .. } = options.quantization.clone();
     ensure!(
         options.calib.is_some() == options.samples().is_some()
             && calibrator.is_none()
             && !matches!(smoothing, Smoothing::Strength(_)),
-        ErrorKind::BadOption.error("int4 quantizes only weights, so it has no use for the ranges of activations").remedy(
-            "give {} samples or nothing, and leave out {}, {} and {}",
-            [Opt::Calib, Opt::Calibrator, Opt::Smoothing, Opt::SyntheticScales]
-        )
+        ErrorKind::BadOption
+            .error("int4 quantizes only weights, so it has no use for the ranges of activations")
+            .remedy(
+                "give {} samples or nothing, and leave out {}, {} and {}",
+                [Opt::Calib, Opt::Calibrator, Opt::Smoothing, Opt::SyntheticScales]
+            )
     );
     let (mut blocks, mut options) = (BlockOptions::default(), options.clone());
-    (blocks.block_size, blocks.include, blocks.exclude) = (block_size.unwrap_or(blocks.block_size), include, exclude);
+    (blocks.block_size, blocks.include, blocks.exclude) =
+        (block_size.unwrap_or(blocks.block_size), include, exclude);
     let (mut importance, mut origin, mut notes) = (Importance::default(), None, Vec::new());
     if let Some(calib) = options.samples() {
-        let (decoder, mut sampled) = (Decoder::new(model.clone(), device, &options.engine, &StateOptions::default()).ok(), model.clone());
+        let (decoder, mut sampled) = (
+            Decoder::new(model.clone(), device, &options.engine, &StateOptions::default()).ok(),
+            model.clone(),
+        );
         if let Some(decoder) = &decoder {
             sampled.graph.inputs = decoder.required_inputs().into_iter().cloned().collect();
         }
         let mut pass = calib.pass(&sampled)?;
         let feeds = (1..).zip(pass.by_ref()).map(|(number, feed)| {
             device.announce(&format!("Calibrating, inference {number}"));
-            feed.and_then(|feed| decoder.as_ref().map_or(Ok(feed.clone()), |decoder| decoder.first_inputs(&feed)))
+            feed.and_then(|feed| {
+                decoder.as_ref().map_or(Ok(feed.clone()), |decoder| decoder.first_inputs(&feed))
+            })
         });
         importance = Importance::measure(model, feeds, &Untuned::new(device))?;
         (origin, notes) = (Some(pass.describe()), pass.notes());

@@ -29,7 +29,9 @@ impl Kind {
     fn plain(&mut self) -> Result<&mut truexec_engine::Context> {
         match self {
             Self::Plain(context) => Ok(context),
-            Self::Stateful(_) => bail!(ErrorKind::BadCall.error("a stateful context takes only host tensors")),
+            Self::Stateful(_) => {
+                bail!(ErrorKind::BadCall.error("a stateful context takes only host tensors"))
+            }
         }
     }
 }
@@ -113,7 +115,8 @@ pub unsafe extern "C" fn truexec_context_create_stateful(
             if !pairs.is_null() {
                 options.set_pairs(&CStr::from_ptr(pairs).to_string_lossy())?;
             }
-            let context = Kind::Stateful(borrow(engine, "engine")?.opened.engine.stateful_context(&options)?.into());
+            let context =
+                Kind::Stateful(borrow(engine, "engine")?.opened.engine.stateful_context(&options)?.into());
             Ok(Context(Mutex::new(State { context, outputs: None })))
         })
     })
@@ -125,7 +128,10 @@ pub unsafe extern "C" fn truexec_context_reset(context: *mut Context) -> *mut Er
     // SAFETY: the header asks for valid pointers.
     report(|| match &mut unsafe { lock(context) }?.context {
         Kind::Stateful(context) => context.reset(),
-        Kind::Plain(_) => bail!(ErrorKind::BadCall.error("the context has no state; make it with truexec_context_create_stateful")),
+        Kind::Plain(_) => bail!(
+            ErrorKind::BadCall
+                .error("the context has no state; make it with truexec_context_create_stateful")
+        ),
     })
 }
 
@@ -169,7 +175,8 @@ pub unsafe extern "C" fn truexec_context_prepare(
         let mut state = lock(context)?;
         let _earlier = state.outputs.take();
         let inputs = Checked::all(inputs, input_count, "inputs")?;
-        let layouts = state.context.plain()?.prepare(&inputs.iter().map(Checked::on_device).collect::<Vec<_>>())?;
+        let layouts =
+            state.context.plain()?.prepare(&inputs.iter().map(Checked::on_device).collect::<Vec<_>>())?;
         let outputs =
             layouts.iter().map(|layout| Output::new(&layout.name, layout.dtype, &layout.shape, None));
         state.outputs = Some(outputs.collect());

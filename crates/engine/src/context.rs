@@ -300,7 +300,11 @@ impl Context {
             .filter(|input| !shapes.0.contains_key(&input.name))
             .map(|input| &input.name)
             .peekable();
-        ensure!(missing.peek().is_none(), "no data was given for the input {}", truexec_tensor::quoted_names(missing));
+        ensure!(
+            missing.peek().is_none(),
+            "no data was given for the input {}",
+            truexec_tensor::quoted_names(missing)
+        );
         Ok(shapes)
     }
 

@@ -42,7 +42,8 @@ impl fmt::Display for Shapes {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         if formatter.alternate() {
             let families = truexec_tensor::fold_names(&self.0).into_iter();
-            return formatter.pad(&families.map(|family| format!("{}:{}", family.name, Dims(family.detail))).join(","));
+            return formatter
+                .pad(&families.map(|family| format!("{}:{}", family.name, Dims(family.detail))).join(","));
         }
         formatter.pad(&self.0.iter().map(|(name, shape)| format!("{name}:{}", Dims(shape))).join(","))
     }
@@ -86,7 +87,8 @@ impl BuildOptions {
             && self.min_shapes.0.is_empty()
             && let Some(shapes) = crate::state::one_step(&model.graph)
         {
-            let note = Message::new("no sizes were given, so the decoder takes one token after one that is cached");
+            let note =
+                Message::new("no sizes were given, so the decoder takes one token after one that is cached");
             let assumption = Some(note.remedy("give others with {}; generating needs none", [Opt::Shapes]));
             return Ok(Settled { shapes, conflicts: Vec::new(), assumption });
         }

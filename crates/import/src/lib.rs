@@ -82,8 +82,12 @@ impl Bindings {
     }
 
     /// Makes an axis of an input live, from `min` up to its bound. Axes of one `symbol` have one size.
-    pub fn with_live_axis(mut self, input: impl Into<String>, axis: usize, symbol: &str, min: usize) -> Self {
-        let at = InputAxis { input: input.into(), axis };
+    pub fn with_live_axis(self, input: impl Into<String>, axis: usize, symbol: &str, min: usize) -> Self {
+        self.with_live(InputAxis { input: input.into(), axis, excess: 0 }, symbol, min)
+    }
+
+    /// The same for an axis that may be longer than its symbol, as a mask is than a cache.
+    pub fn with_live(mut self, at: InputAxis, symbol: &str, min: usize) -> Self {
         match self.live.iter_mut().find(|known| known.name == symbol) {
             Some(known) => {
                 known.min = known.min.max(min);

@@ -267,7 +267,8 @@ fn weights(model: &Model) -> Weights {
     }
     // Codes count as the weights that they stand for, and their scales as none.
     for packed in packed_weights(&model.graph) {
-        weights.parameters = weights.parameters.saturating_sub(packed.elements).saturating_add(packed.weights);
+        weights.parameters =
+            weights.parameters.saturating_sub(packed.elements).saturating_add(packed.weights);
     }
     weights
 }
@@ -295,7 +296,9 @@ fn gemms(graph: &Graph) -> Vec<Gemm> {
         flops: graph.flops(value),
         is_quantized: graph[value].inputs.iter().all(is_eight_bit),
         has_float_weights: graph[value].inputs.iter().any(|input| {
-            graph[*input].is_constant && !is_eight_bit(input) && !matches!(graph[*input].op, Op::Dequantize(_))
+            graph[*input].is_constant
+                && !is_eight_bit(input)
+                && !matches!(graph[*input].op, Op::Dequantize(_))
         }),
     };
     graph.values().filter(|&value| !graph[value].is_constant && graph.flops(value) > 0).map(gemm).collect()

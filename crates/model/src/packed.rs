@@ -53,12 +53,16 @@ fn of_node<'a>(graph: &Graph, node: &'a Node) -> Option<(&'a str, PackedWeights)
         Some(shape.iter().fold(1u64, |count, &size| count.saturating_mul(size as u64)))
     };
     let codes = node.input(positions[0])?;
-    let block_size = usize::try_from(node.int("block_size").unwrap_or(default_block)).ok().filter(|&size| size > 0)?;
-    let narrow = graph.foreign_initializers.get(codes).and_then(|tensor| NarrowType::from_code(tensor.type_code));
+    let block_size =
+        usize::try_from(node.int("block_size").unwrap_or(default_block)).ok().filter(|&size| size > 0)?;
+    let narrow =
+        graph.foreign_initializers.get(codes).and_then(|tensor| NarrowType::from_code(tensor.type_code));
     let (bits, per_element) = match narrow {
         Some(narrow) => (narrow.values().len().ilog2() as usize, 1),
         None if node.is("DequantizeLinear") => (8 * graph.initializers.get(codes)?.dtype().size(), 1),
-        None => usize::try_from(node.int("bits").unwrap_or(4)).ok().and_then(|bits| Some((bits, 8usize.checked_div(bits)?)))?,
+        None => usize::try_from(node.int("bits").unwrap_or(4))
+            .ok()
+            .and_then(|bits| Some((bits, 8usize.checked_div(bits)?)))?,
     };
     // The last block of a MatMulNBits may be padded.
     let stated = node.int("K").zip(node.int("N")).map(|(k, n)| k.saturating_mul(n).unsigned_abs());

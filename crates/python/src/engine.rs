@@ -73,7 +73,12 @@ impl Engine {
         without_lock(py, || Context::new(&self.opened.engine))
     }
 
-    fn stateful_context(&self, py: Python, pairs: Pairs, capacity: Option<usize>) -> PyResult<StatefulContext> {
+    fn stateful_context(
+        &self,
+        py: Python,
+        pairs: Pairs,
+        capacity: Option<usize>,
+    ) -> PyResult<StatefulContext> {
         without_lock(py, || StatefulContext::new(&self.opened.engine, pairs, capacity))
     }
 

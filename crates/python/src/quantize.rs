@@ -5,7 +5,7 @@ use crate::without_lock;
 use anyhow::Context;
 use pyo3::prelude::*;
 use std::path::PathBuf;
-use truexec_build::{PackedModel, pack_weights, Calibrated, Sources, calibrate, format_of};
+use truexec_build::{Calibrated, PackedModel, Sources, calibrate, format_of, pack_weights};
 use truexec_engine::{Device, Model};
 use truexec_error::ErrorKind;
 
@@ -24,9 +24,11 @@ pub fn quantize(
     without_lock(py, || {
         let mut options = settings.options()?;
         if int4_block_size.is_none() {
-            options.quantization.format = options.engine.precision.and_then(format_of).with_context(|| {
-                ErrorKind::BadOption.error("quantize writes int8 or fp8, or int4; other precisions need only build()")
-            })?;
+            options.quantization.format =
+                options.engine.precision.and_then(format_of).with_context(|| {
+                    ErrorKind::BadOption
+                        .error("quantize writes int8 or fp8, or int4; other precisions need only build()")
+                })?;
         }
         options.check()?;
         let model = Model::load(&source)?.with_functions(&options.functions)?;
@@ -39,7 +41,10 @@ pub fn quantize(
         if int4_block_size.is_some() {
             let PackedModel { packed, notes, .. } = pack_weights(&model, &device, &options, int4_block_size)?;
             packed.model.save(target)?;
-            return Ok((packed.layers.into_iter().map(|layer| (layer.name, layer.float_because)).collect(), notes));
+            return Ok((
+                packed.layers.into_iter().map(|layer| (layer.name, layer.float_because)).collect(),
+                notes,
+            ));
         }
         let Calibrated { calibration, notes, .. } = calibrate(&model, &device, &options)?;
         let quantized = calibration.quantize(&options.quantization)?;

@@ -48,7 +48,9 @@ impl StatefulContext {
     }
 
     fn pairs(&self, py: Python) -> PyResult<Pairs> {
-        without_lock(py, || Ok(lock(&self.0)?.pairs().map(|(input, output)| (input.into(), output.into())).collect()))
+        without_lock(py, || {
+            Ok(lock(&self.0)?.pairs().map(|(input, output)| (input.into(), output.into())).collect())
+        })
     }
 
     fn state<'py>(&self, py: Python<'py>, name: String) -> PyResult<Vec<Array<'py>>> {
@@ -92,7 +94,9 @@ impl Decoder {
         };
         let generation = without_lock(py, || {
             let (mut decoder, mut inputs) = (lock(&self.0)?, on_host(&request.inputs)?);
-            inputs.extend(request.prompts.as_ref().map_or(Ok(Vec::new()), |prompts| decoder.inputs_for(prompts))?);
+            inputs.extend(
+                request.prompts.as_ref().map_or(Ok(Vec::new()), |prompts| decoder.inputs_for(prompts))?,
+            );
             decoder.generate(&inputs, &options, show)
         })?;
         raised.map_or_else(|| Ok(arrays(py, [("tokens".into(), generation.tokens)])), Err)

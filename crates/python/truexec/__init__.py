@@ -204,7 +204,9 @@ class Engine:
         context: Context = self._local.context
         return context.run(inputs)
 
-    def stateful_context(self, state: Mapping[str, str] | None = None, *, capacity: int | None = None) -> StatefulContext:
+    def stateful_context(
+        self, state: Mapping[str, str] | None = None, *, capacity: int | None = None
+    ) -> StatefulContext:
         """A new context that feeds outputs back to inputs on the device.
 
         `state` has the output for each such input. Without it they are found by the graph's structure and names.

@@ -56,5 +56,9 @@ def build(path: str | PathLike[str], device: str, request: dict[str, Any]) -> En
 def load(path: str | PathLike[str], device: str) -> Engine: ...
 def main(words: list[str]) -> int: ...
 def quantize(
-    source: str | PathLike[str], target: str | PathLike[str], device: str, settings: dict[str, Any], int4_block_size: int | None
+    source: str | PathLike[str],
+    target: str | PathLike[str],
+    device: str,
+    settings: dict[str, Any],
+    int4_block_size: int | None,
 ) -> tuple[list[tuple[str, str | None]], list[str]]: ...

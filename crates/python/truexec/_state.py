@@ -40,7 +40,9 @@ class StatefulContext:
 
 def is_text(prompts: Prompts) -> bool:
     """Whether `prompts` are one text or several."""
-    return isinstance(prompts, str) or (isinstance(prompts, Sequence) and any(isinstance(p, str) for p in prompts))
+    return isinstance(prompts, str) or (
+        isinstance(prompts, Sequence) and any(isinstance(p, str) for p in prompts)
+    )
 
 
 def to_ids(prompts: Prompts, tokenizer: _native.Tokenizer | None) -> list[list[int]]:

@@ -36,7 +36,8 @@ impl Generation {
         self.token_ms = Summary::of(times);
         let seconds = Some(times.iter().sum::<f64>() / 1e3).filter(|&seconds| seconds > 0.0);
         self.tokens_per_second = seconds.map(|seconds| (batch * times.len()) as f64 / seconds);
-        self.bandwidth_share = self.bytes_per_second().zip(self.copy_bytes_per_second).map(|(own, copy)| own / copy);
+        self.bandwidth_share =
+            self.bytes_per_second().zip(self.copy_bytes_per_second).map(|(own, copy)| own / copy);
     }
 
     pub(crate) fn bytes_per_second(&self) -> Option<f64> {

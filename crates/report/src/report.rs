@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::findings::{self, Finding};
-use crate::json::Schema;
 use crate::generation::Generation;
+use crate::json::Schema;
 use crate::load::Load;
 use crate::mix::{self, Compilations, MixedShape, Padding};
 use crate::profile::{KernelTime, Profile};

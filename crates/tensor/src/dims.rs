@@ -74,8 +74,11 @@ impl<T> fmt::Display for Family<T> {
 /// Folds the tensors that are many and alike into one entry each, for a message or a table.
 pub fn fold_names<T: PartialEq>(tensors: impl IntoIterator<Item = (impl AsRef<str>, T)>) -> Vec<Family<T>> {
     const MAX_UNFOLDED: usize = 7;
-    let tensors = tensors.into_iter().map(|(name, detail)| (name.as_ref().to_owned(), detail)).collect::<Vec<_>>();
-    let stem = |name: &str| name.find(|letter: char| letter.is_ascii_digit()).map(|end| format!("{}*", &name[..end]));
+    let tensors =
+        tensors.into_iter().map(|(name, detail)| (name.as_ref().to_owned(), detail)).collect::<Vec<_>>();
+    let stem = |name: &str| {
+        name.find(|letter: char| letter.is_ascii_digit()).map(|end| format!("{}*", &name[..end]))
+    };
     let mut sizes = std::collections::HashMap::<_, usize>::new();
     tensors.iter().for_each(|(name, _)| *sizes.entry(stem(name)).or_default() += 1);
     let mut families: Vec<Family<T>> = Vec::new();
@@ -99,5 +102,9 @@ pub fn fold_names<T: PartialEq>(tensors: impl IntoIterator<Item = (impl AsRef<st
 /// The `names`, quoted and [folded](fold_names).
 pub fn quoted_names(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     let quoted = |family: Family<()>| Family { name: format!("`{}`", family.name), ..family }.to_string();
-    fold_names(names.into_iter().map(|name| (name, ()))).into_iter().map(quoted).collect::<Vec<_>>().join(", ")
+    fold_names(names.into_iter().map(|name| (name, ())))
+        .into_iter()
+        .map(quoted)
+        .collect::<Vec<_>>()
+        .join(", ")
 }

@@ -24,9 +24,9 @@ mod tensor;
 
 pub use bytes::Bytes;
 pub use data::{Data, DataReader, Wanted};
+pub use dims::Dims;
 #[doc(hidden)]
 pub use dims::{Family, fold_names, quoted_names};
-pub use dims::Dims;
 pub use dtype::{DType, Element};
 pub use half::{bf16, f16};
 pub use numpy::{read_npy, read_npz, write_npy, write_npz};

@@ -14,8 +14,8 @@ use std::path::{Path, PathBuf};
 use truexec_build::{data_reader, parse_assignment, parse_bytes};
 use truexec_data::Tokenizer;
 use truexec_engine::{
-    BuildOptions, DType, Decoder, Device, Engine, EngineFile, GenerateOptions, Precision, Shapes, StateOptions,
-    Tensor, ValueInfo,
+    BuildOptions, DType, Decoder, Device, Engine, EngineFile, GenerateOptions, Precision, Shapes,
+    StateOptions, Tensor, ValueInfo,
 };
 use truexec_quant::Feed;
 use truexec_report::printable;
@@ -159,16 +159,22 @@ impl Arguments {
             None => model.graph.inputs.iter().map(|input| padded(input, prompts)).collect(),
         };
         (options.precision, options.skips_tuning) = (self.precision, true);
-        let encoder = Engine::build(model, decoder.device(), &options).with_context(|| format!("in {}", path.display()))?;
+        let encoder = Engine::build(model, decoder.device(), &options)
+            .with_context(|| format!("in {}", path.display()))?;
         let (_, hidden) = encoder.context()?.run(&options.inputs)?.swap_remove(0);
 
-        let mut inputs = decoder.inputs_for(&vec![&self.start; hidden.shape().first().copied().unwrap_or(1)])?;
+        let mut inputs =
+            decoder.inputs_for(&vec![&self.start; hidden.shape().first().copied().unwrap_or(1)])?;
         let of_encoder = |wanted: &ValueInfo| {
             let own = options.inputs.iter().find(|(name, _)| wanted.name == format!("encoder_{name}"));
             let is_hidden = wanted.dtype == Some(hidden.dtype());
-            Some((wanted.name.clone(), own.map(|(_, tensor)| tensor).or(is_hidden.then_some(&hidden))?.clone()))
+            Some((
+                wanted.name.clone(),
+                own.map(|(_, tensor)| tensor).or(is_hidden.then_some(&hidden))?.clone(),
+            ))
         };
-        let lacking = decoder.inputs().into_iter().filter(|wanted| inputs.iter().all(|(name, _)| *name != wanted.name));
+        let lacking =
+            decoder.inputs().into_iter().filter(|wanted| inputs.iter().all(|(name, _)| *name != wanted.name));
         inputs.extend(lacking.filter_map(of_encoder).collect_vec());
         Ok(inputs)
     }

@@ -15,7 +15,8 @@ use itertools::Itertools;
 use std::path::PathBuf;
 use std::str::FromStr;
 use truexec_build::{
-    Calibrated, Mix, Options, PackedModel, PrecisionChoice, Sources, best_mix, calibrate, coverage, format_of, pack_weights,
+    Calibrated, Mix, Options, PackedModel, PrecisionChoice, Sources, best_mix, calibrate, coverage,
+    format_of, pack_weights,
 };
 use truexec_engine::{Device, Model, Precision};
 use truexec_quant::{Format, Layer};
@@ -70,8 +71,14 @@ impl Arguments {
         self.scales.set_in(&mut asked);
         self.data.check_used(&[self.scales.calib.as_deref()])?;
         let is_int4 = self.precision == Target::Int4;
-        ensure!(is_int4 || self.block_size.is_none(), WrongUsage("--block-size is for --precision int4".into()));
-        ensure!(!is_int4 || self.save_cache.is_none(), WrongUsage("int4 has no ranges; leave --save-cache out".into()));
+        ensure!(
+            is_int4 || self.block_size.is_none(),
+            WrongUsage("--block-size is for --precision int4".into())
+        );
+        ensure!(
+            !is_int4 || self.save_cache.is_none(),
+            WrongUsage("int4 has no ranges; leave --save-cache out".into())
+        );
         if self.precision != Target::QDq(PrecisionChoice::Best) {
             if let Target::QDq(PrecisionChoice::Fixed(precision)) = self.precision {
                 asked.quantization.format = format(precision)?;
@@ -157,12 +164,15 @@ fn write_int4(arguments: &Arguments, model: &Model, device: &Device, asked: &Opt
     let (output, layers) = (&arguments.files.output, &packed.layers);
     packed.model.save(output)?;
     let narrow = || layers.iter().filter(|layer| layer.float_because.is_none());
-    let [own, all] = [narrow().map(|layer| layer.weights).sum::<usize>(), layers.iter().map(|layer| layer.weights).sum()];
+    let [own, all] =
+        [narrow().map(|layer| layer.weights).sum::<usize>(), layers.iter().map(|layer| layer.weights).sum()];
     let rescaled = layers.iter().filter(|layer| layer.is_rescaled).count();
     let lines = [
         format!("Wrote {} in int4, at opset {}", output.display(), packed.model.opset()),
         match origin {
-            Some(origin) => format!("  scales     activation-aware, from {origin}; layers rescaled: {rescaled}"),
+            Some(origin) => {
+                format!("  scales     activation-aware, from {origin}; layers rescaled: {rescaled}")
+            }
             None => "  scales     from the weights alone; --calib DATA lowers the error".into(),
         },
         format!(
@@ -172,7 +182,9 @@ fn write_int4(arguments: &Arguments, model: &Model, device: &Device, asked: &Opt
             100.0 * own as f64 / all as f64
         ),
     ];
-    print_lines(lines.into_iter().chain(reasons(layers.iter().map(|layer| (&layer.name, layer.float_because)))))?;
+    print_lines(
+        lines.into_iter().chain(reasons(layers.iter().map(|layer| (&layer.name, layer.float_because)))),
+    )?;
     Ok(Status::Done)
 }
 
@@ -221,7 +233,8 @@ fn left_in_float(layers: &[Layer]) -> Vec<String> {
 /// A line for each reason why some of the named layers stay in float.
 fn reasons<'a>(layers: impl Iterator<Item = (&'a String, Option<&'static str>)> + Clone) -> Vec<String> {
     let line = |reason: &str| {
-        let names = layers.clone().filter(|(_, own)| *own == Some(reason)).map(|(name, _)| format!("`{name}`"));
+        let names =
+            layers.clone().filter(|(_, own)| *own == Some(reason)).map(|(name, _)| format!("`{name}`"));
         format!("  in float   {}: {reason}", some_of(names, MAX_NAMED))
     };
     layers.clone().filter_map(|(_, reason)| reason).unique().map(line).collect()

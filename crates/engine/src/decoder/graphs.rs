@@ -24,34 +24,47 @@ pub const NOT_FINITE: i64 = -1;
 /// `wired`, with the next token of each sample as its only output.
 pub fn choosing(model: &Stateful, wired: &Graph, is_step: bool) -> Result<Graph> {
     let mut builder = Builder::default();
-    let as_input = |(name, value): &(String, Value)| (*value, builder.input(name, wired[*value].dtype, &wired[*value].shape));
+    let as_input = |(name, value): &(String, Value)| {
+        (*value, builder.input(name, wired[*value].dtype, &wired[*value].shape))
+    };
     let mut inputs: HashMap<_, _> = wired.inputs.iter().map(as_input).collect();
     let tokens = model.input(Role::Tokens).context("the model takes no tokens")?;
     let sizes = wired[named(&wired.inputs, &tokens.info.name)?].shape.clone();
-    let (token, steps) = (builder.input(TOKEN, DType::I64, &sizes[..1]), builder.input(STEPS, DType::I64, &[]));
+    let (token, steps) =
+        (builder.input(TOKEN, DType::I64, &sizes[..1]), builder.input(STEPS, DType::I64, &[]));
     let last = (!is_step).then(|| builder.input(LAST, DType::I64, &sizes[..1]));
     if is_step {
         let length = builder.map(ScalarOp::Add, &[inputs[&named(&wired.inputs, LENGTH)?], steps])?;
         for input in &model.inputs {
             let old = named(&wired.inputs, &input.info.name)?;
             let role = if input.grows() && model.has_cache() { Role::Given } else { input.role };
-            inputs.insert(old, advanced(&mut builder, role, inputs[&old], Counters { token, steps, length })?);
+            inputs
+                .insert(old, advanced(&mut builder, role, inputs[&old], Counters { token, steps, length })?);
         }
         inputs.insert(named(&wired.inputs, LENGTH)?, length);
     }
     let copies = copy_graph(&mut builder, wired, |_, value| Ok(inputs.get(&value).copied()))?;
 
     let is_state = |name: &str| model.pairs.iter().any(|pair| pair.input.name == name);
-    let (states, others): (Vec<_>, Vec<_>) =
-        wired.outputs.iter().map(|(name, value)| (name.clone(), copies[value.0])).partition(|(name, _)| is_state(name));
-    let (name, logits) = others.iter().find(|(name, _)| name == "logits").or(others.first()).context("the model has no logits")?;
-    let logits = last_logits(&mut builder, *logits, &sizes, last).with_context(|| format!("in the output `{name}`"))?;
+    let (states, others): (Vec<_>, Vec<_>) = wired
+        .outputs
+        .iter()
+        .map(|(name, value)| (name.clone(), copies[value.0]))
+        .partition(|(name, _)| is_state(name));
+    let (name, logits) = others
+        .iter()
+        .find(|(name, _)| name == "logits")
+        .or(others.first())
+        .context("the model has no logits")?;
+    let logits = last_logits(&mut builder, *logits, &sizes, last)
+        .with_context(|| format!("in the output `{name}`"))?;
     let best = builder.sort_order(logits, 1, 1, true)?;
     let best = builder.reshape(best, &sizes[..1])?;
     let checked = unless_not_finite(&mut builder, logits, best)?;
     let counted = is_step.then(|| builder.map_scalar(ScalarOp::Add, steps, 1)).transpose()?;
     let own = [("token", Some(checked)), (TOKEN, Some(best)), (STEPS, counted)];
-    Ok(builder.finish(own.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).chain(states)))
+    Ok(builder
+        .finish(own.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).chain(states)))
 }
 
 /// `best`, or [`NOT_FINITE`] where its logit is. NaN sorts as the greatest.
@@ -137,9 +150,12 @@ impl Rows {
                 let first_row = [vec![Index::default(); leading.len()], vec![Index::var(1, width)]].concat();
                 builder.view(value, &[count, width], first_row)?
             }
-            Op::View { coordinates, fill: None } if is_reshape(builder, coordinates) => self.of(builder, node.inputs[0])?,
+            Op::View { coordinates, fill: None } if is_reshape(builder, coordinates) => {
+                self.of(builder, node.inputs[0])?
+            }
             Op::Map(_) if self.known.len() < Self::MAX_NODES => {
-                let inputs: Vec<_> = node.inputs.iter().map(|&input| self.of(builder, input)).try_collect()?;
+                let inputs: Vec<_> =
+                    node.inputs.iter().map(|&input| self.of(builder, input)).try_collect()?;
                 builder.set_origins(node.origins.iter().cloned());
                 builder.copy(&node, &inputs)?
             }

@@ -134,13 +134,18 @@ impl Decoder {
     /// All of the model's own inputs for a pass over these prompts, with empty caches, as an [`Engine`] takes them.
     pub fn first_inputs(&self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<Vec<(String, Tensor)>> {
         let model = &self.model;
-        let prompts = model.checked(inputs).and_then(|values| Prompts::new(model, values)).or_kind(ErrorKind::BadInput)?;
+        let prompts = model
+            .checked(inputs)
+            .and_then(|values| Prompts::new(model, values))
+            .or_kind(ErrorKind::BadInput)?;
         let capacity = self.capacity.unwrap_or(prompts.length);
         let values = prompts.first_inputs(prompts.length, capacity);
         model.check_complete(&values)?;
         let shapes = model.shapes(&model.run_of(&values, prompts.length, capacity, true), &[])?;
         let input = |info: &ValueInfo| {
-            let empty = || Tensor::from_fn(info.dtype.unwrap_or(DType::F32), shapes[&info.name].clone(), |_| 0.into());
+            let empty = || {
+                Tensor::from_fn(info.dtype.unwrap_or(DType::F32), shapes[&info.name].clone(), |_| 0.into())
+            };
             (info.name.clone(), values.get(&info.name).cloned().unwrap_or_else(empty))
         };
         Ok(model.source.model.graph.inputs.iter().map(input).collect())
@@ -153,7 +158,8 @@ impl Decoder {
         ensure!(lengths().min() > Some(0), ErrorKind::BadInput.error("a prompt needs at least one token"));
         ensure!(
             lengths().all_equal() || self.model.input(Role::Mask).is_some(),
-            ErrorKind::BadInput.error("prompts of different lengths need a model with a mask; give one at a time")
+            ErrorKind::BadInput
+                .error("prompts of different lengths need a model with a mask; give one at a time")
         );
         let input = |role: Role| {
             let number = |sample: usize, at: usize| match (prompts[sample].as_ref().get(at), role) {
@@ -187,16 +193,22 @@ impl Decoder {
                 steps.last().map(|ids| &ids[sample]).filter(has_ended).copied().unwrap_or(id.to_int() as i64)
             };
             let ids = outputs[0].scalars().enumerate().map(next).collect_vec();
-            let goes_on = !ids.contains(&graphs::NOT_FINITE) && on_token(&ids).is_continue() && !ids.iter().all(|id| has_ended(&id));
+            let goes_on = !ids.contains(&graphs::NOT_FINITE)
+                && on_token(&ids).is_continue()
+                && !ids.iter().all(|id| has_ended(&id));
             steps.push(ids);
             if goes_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         };
         loaded.state.clear()?;
         loaded.step.set_inputs(&step)?;
         let first = loaded.prompts.get_mut(&width).expect("the plans were made").run(&prompt);
-        if take(first.context("in the prompt, which may have a wrong id or be too long for the model")?).is_continue() {
+        if take(first.context("in the prompt, which may have a wrong id or be too long for the model")?)
+            .is_continue()
+        {
             let outcome = loaded.step.session.repeat(options.tokens - 1, &mut take);
-            outcome.with_context(|| format!("after {} new tokens, which may be all that the model has positions for", steps.len()))?;
+            outcome.with_context(|| {
+                format!("after {} new tokens, which may be all that the model has positions for", steps.len())
+            })?;
         }
         let (batch, count) = (steps[0].len(), steps.len());
         ensure!(
@@ -207,19 +219,28 @@ impl Decoder {
         );
         let tokens = (0..batch).flat_map(|sample| steps.iter().map(move |ids| ids[sample])).collect();
         let token_times = times.iter().tuple_windows().map(|(earlier, later)| *later - *earlier).collect();
-        Ok(Generation { tokens: Tensor::new([batch, count], tokens)?, prompt_tokens: length, first_token: times[0], token_times })
+        Ok(Generation {
+            tokens: Tensor::new([batch, count], tokens)?,
+            prompt_tokens: length,
+            first_token: times[0],
+            token_times,
+        })
     }
 
     /// What a step executes, once there has been one.
     pub fn summary(&self) -> Option<PlanSummary> {
-        let (Loaded { step, run, prompts, .. }, mut summary) = (self.loaded.as_ref()?, PlanSummary::default());
+        let (Loaded { step, run, prompts, .. }, mut summary) =
+            (self.loaded.as_ref()?, PlanSummary::default());
         let (plan, source) = (&step.compiled.plan, &self.model.source);
         (summary.device, summary.requested) = (self.model.device.summary(), source.options.precision);
-        (summary.outputs, summary.kernels) = (summary::tensors(&plan.outputs), summary::kernels(&step.compiled));
+        (summary.outputs, summary.kernels) =
+            (summary::tensors(&plan.outputs), summary::kernels(&step.compiled));
         let given = plan.inputs.iter().filter(|port| run.shapes.0.contains_key(&port.name)).cloned();
         (summary.inputs, summary.batch) = (summary::tensors(&given.collect_vec()), plan.outputs[0].shape[0]);
-        Footprint { weight_bytes: summary.weight_bytes, context_bytes: summary.arena_bytes } = Footprint::of(plan);
-        summary.arena_bytes += prompts.values().map(|prompt| prompt.compiled.plan.arena_bytes as u64).sum::<u64>();
+        Footprint { weight_bytes: summary.weight_bytes, context_bytes: summary.arena_bytes } =
+            Footprint::of(plan);
+        summary.arena_bytes +=
+            prompts.values().map(|prompt| prompt.compiled.plan.arena_bytes as u64).sum::<u64>();
         summary.notes = self.notes().iter().map(Message::to_string).collect();
         Some(summary)
     }
@@ -242,7 +263,8 @@ impl Decoder {
 
     /// The milliseconds of each kernel of [`Decoder::summary`] by itself, on the cache as the last generation left it.
     pub fn profile(&mut self) -> Result<Vec<f64>> {
-        let loaded = self.loaded.as_mut().with_context(|| ErrorKind::BadCall.error("nothing has been generated"))?;
+        let loaded =
+            self.loaded.as_mut().with_context(|| ErrorKind::BadCall.error("nothing has been generated"))?;
         // The last step once more, since there may be no room for another.
         let counter = loaded.step.compiled.plan.states.len() - 1;
         let steps = i64::from_le_bytes(loaded.state.read(counter)?.as_slice().try_into()?);
@@ -260,7 +282,10 @@ impl Decoder {
     fn begin(&mut self, inputs: &[(impl AsRef<str>, Tensor)], options: &GenerateOptions) -> Result<Feeds> {
         let model = &self.model;
         ensure!(options.tokens > 0, ErrorKind::BadOption.error("a generation needs at least one token"));
-        let prompts = model.checked(inputs).and_then(|values| Prompts::new(model, values)).or_kind(ErrorKind::BadInput)?;
+        let prompts = model
+            .checked(inputs)
+            .and_then(|values| Prompts::new(model, values))
+            .or_kind(ErrorKind::BadInput)?;
         // The last token is never fed.
         let needed = prompts.length.saturating_add(options.tokens - 1);
         let present = self.loaded.as_ref().map(|loaded| loaded.run.capacity).filter(|&room| room >= needed);
@@ -270,7 +295,12 @@ impl Decoder {
         model.check_room(needed, capacity, &what)?;
         model.source.check_files()?;
 
-        let feeds = |width| Feeds { length: prompts.length, width, prompt: prompts.first_inputs(width, capacity), step: prompts.step_inputs(capacity) };
+        let feeds = |width| Feeds {
+            length: prompts.length,
+            width,
+            prompt: prompts.first_inputs(width, capacity),
+            step: prompts.step_inputs(capacity),
+        };
         let mut chosen = feeds(prompts.padded_length().min(capacity.max(prompts.length)));
         model.check_complete(&chosen.step)?;
         let has_weights = self.engine.is_some();
@@ -310,7 +340,13 @@ struct Feeds {
 }
 
 /// Makes the plans that `feeds` need, unless `loaded` has them.
-fn load(model: &Stateful, loaded: &mut Option<Loaded>, feeds: &Feeds, capacity: usize, has_weights: bool) -> Result<()> {
+fn load(
+    model: &Stateful,
+    loaded: &mut Option<Loaded>,
+    feeds: &Feeds,
+    capacity: usize,
+    has_weights: bool,
+) -> Result<()> {
     let first = model.run_of(&feeds.prompt, feeds.width, capacity, true);
     let step = model.run_of(&feeds.step, 1, capacity, false);
     let has_step = loaded.as_ref().is_some_and(|loaded| loaded.run == step);
@@ -321,17 +357,25 @@ fn load(model: &Stateful, loaded: &mut Option<Loaded>, feeds: &Feeds, capacity: 
         let graph = graphs::choosing(model, &wired.graph, is_step).or_kind(ErrorKind::UnsupportedModel)?;
         model.compile(&graph, &graphs::STATES, history)
     };
-    let prompt = model.wire(&first, &[]).with_context(|| format!("cannot build the model for {}", first.shapes))?;
+    let prompt =
+        model.wire(&first, &[]).with_context(|| format!("cannot build the model for {}", first.shapes))?;
     if !has_step {
-        let wired = model.wire(&step, &prompt.states).context("cannot build one step for every length of the cache")?;
-        let compiled = compile(&wired, true, History { shares_weights: has_weights || loaded.is_some(), ..History::default() })?;
+        let wired = model
+            .wire(&step, &prompt.states)
+            .context("cannot build one step for every length of the cache")?;
+        let compiled = compile(
+            &wired,
+            true,
+            History { shares_weights: has_weights || loaded.is_some(), ..History::default() },
+        )?;
         let state = compiled.executable.state()?;
         let runner = Runner::new(compiled, &state)?;
         *loaded = Some(Loaded { run: step, wired, step: runner, prompts: BTreeMap::new(), state });
     }
     let Loaded { prompts, state, .. } = loaded.as_mut().expect("there is a step");
     // A later length is compiled while a request waits.
-    let compiled = compile(&prompt, false, History { shares_weights: true, is_urgent: has_step, ..History::default() })?;
+    let compiled =
+        compile(&prompt, false, History { shares_weights: true, is_urgent: has_step, ..History::default() })?;
     if prompts.len() == CACHED_SHAPES {
         prompts.pop_last();
     }

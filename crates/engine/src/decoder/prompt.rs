@@ -33,16 +33,24 @@ impl<'a> Prompts<'a> {
     /// `values` has the ids, and may have a mask that says which of them are padding.
     pub fn new(model: &'a Stateful, mut values: Values) -> Result<Self> {
         let mut take = |role| model.input(role).and_then(|input| values.remove_entry(&input.info.name));
-        let tokens = model.input(Role::Tokens).context("the model has no input `input_ids` to take tokens")?;
-        let (name, ids) = take(Role::Tokens).with_context(|| format!("no data was given for `{}`", tokens.info.name))?;
+        let tokens =
+            model.input(Role::Tokens).context("the model has no input `input_ids` to take tokens")?;
+        let (name, ids) =
+            take(Role::Tokens).with_context(|| format!("no data was given for `{}`", tokens.info.name))?;
         let (&[batch @ (1..), width @ (1..)], mask) = (ids.shape(), take(Role::Mask)) else {
             bail!("`{name}` must be batch x tokens and not empty, but it is {}", Dims(ids.shape()));
         };
         if let Some((own, mask)) = &mask {
-            ensure!(mask.shape() == ids.shape(), "`{own}` must have the shape of `{name}`, {}", Dims(ids.shape()));
+            ensure!(
+                mask.shape() == ids.shape(),
+                "`{own}` must have the shape of `{name}`, {}",
+                Dims(ids.shape())
+            );
         }
         let counts = |&at: &usize| mask.as_ref().is_none_or(|(_, mask)| mask.get(at).to_f64() != 0.0);
-        let row = |sample| (sample * width..(sample + 1) * width).filter(counts).map(|at| ids.get(at).to_int() as i64);
+        let row = |sample| {
+            (sample * width..(sample + 1) * width).filter(counts).map(|at| ids.get(at).to_int() as i64)
+        };
         let ids = (0..batch).map(|sample| row(sample).collect_vec()).collect_vec();
         ensure!(ids.iter().all(|ids| !ids.is_empty()), "the mask leaves a prompt no token");
         for Input { info, role } in &model.inputs {
@@ -76,25 +84,34 @@ impl<'a> Prompts<'a> {
     /// The tokens that the first pass takes: at most a quarter more than there are, and 16 at least.
     pub fn padded_length(&self) -> usize {
         let unit = (self.length.next_power_of_two() / 8).max(16);
-        if self.may_pad() && self.length > MAX_UNPADDED { self.length.next_multiple_of(unit) } else { self.length }
+        if self.may_pad() && self.length > MAX_UNPADDED {
+            self.length.next_multiple_of(unit)
+        } else {
+            self.length
+        }
     }
 
     /// The inputs of the pass over `width` tokens.
     pub fn first_inputs(&self, width: usize, capacity: usize) -> Values {
         let fill = |input: &Input| match input.role {
-            Role::Tokens => self.filled(input, width, |sample, at| self.token(sample, at).map_or(0, |at| self.ids[sample][at])),
+            Role::Tokens => self.filled(input, width, |sample, at| {
+                self.token(sample, at).map_or(0, |at| self.ids[sample][at])
+            }),
             Role::Mask => {
                 let width = if self.model.has_cache() { width } else { capacity };
                 self.filled(input, width, |sample, at| self.token(sample, at).is_some().into())
             }
-            Role::Positions => self.filled(input, width, |sample, at| self.token(sample, at).unwrap_or(0) as i64),
+            Role::Positions => {
+                self.filled(input, width, |sample, at| self.token(sample, at).unwrap_or(0) as i64)
+            }
             Role::Total => self.filled(input, 1, |_, _| width as i64),
             Role::Last => self.filled(input, 1, |_, _| width as i64 - 1),
             _ => self.filled(input, 1, |_, _| 0),
         };
         let last = |sample: usize| (self.start(sample) + self.ids[sample].len() - 1) as i64;
         let mut values = self.inputs(0, fill);
-        values.insert(LAST.into(), Tensor::from_fn(DType::I64, [self.ids.len()], |sample| last(sample).into()));
+        values
+            .insert(LAST.into(), Tensor::from_fn(DType::I64, [self.ids.len()], |sample| last(sample).into()));
         values
     }
 
@@ -102,9 +119,9 @@ impl<'a> Prompts<'a> {
     pub fn step_inputs(&self, capacity: usize) -> Values {
         let cached = |sample: usize| self.ids[sample].len() as i64;
         self.inputs(self.length, |input| match input.role {
-            Role::Mask => {
-                self.filled(input, capacity, |sample, at| (at >= self.length || self.token(sample, at).is_some()).into())
-            }
+            Role::Mask => self.filled(input, capacity, |sample, at| {
+                (at >= self.length || self.token(sample, at).is_some()).into()
+            }),
             Role::Positions | Role::Start | Role::Last => self.filled(input, 1, |sample, _| cached(sample)),
             Role::Total => self.filled(input, 1, |sample, _| cached(sample) + 1),
             _ => self.filled(input, 1, |_, _| 1),

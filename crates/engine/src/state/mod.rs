@@ -131,7 +131,10 @@ impl Stateful {
         let (fixed, wrong) = (self.fixed_capacity(), |why: String| ErrorKind::BadOption.error(why));
         ensure!(asked != Some(0), wrong("a cache needs room for at least one position".into()));
         if let Some((fixed, asked)) = fixed.zip(asked) {
-            ensure!(asked == fixed, wrong(format!("the model fixes its cache at {fixed} positions, not {asked}")));
+            ensure!(
+                asked == fixed,
+                wrong(format!("the model fixes its cache at {fixed} positions, not {asked}"))
+            );
         }
         Ok(fixed.or(asked))
     }
@@ -139,10 +142,12 @@ impl Stateful {
     /// Fails unless `needed` positions fit into `capacity`.
     pub fn check_room(&self, needed: usize, capacity: usize, what: &str) -> Result<()> {
         let is_bounded = self.pairs.iter().any(|pair| matches!(pair.kind, Kind::Cache(_) | Kind::Buffer(_)));
-        let error = ErrorKind::BadInput.error(format!("{what} need {needed} positions, and the cache has {capacity}"));
+        let error = ErrorKind::BadInput
+            .error(format!("{what} need {needed} positions, and the cache has {capacity}"));
         match self.fixed_capacity() {
             _ if needed <= capacity || !is_bounded => Ok(()),
-            Some(_) => Err(anyhow::Error::from(error).context("the model's cache is too short; export it with a longer one")),
+            Some(_) => Err(anyhow::Error::from(error)
+                .context("the model's cache is too short; export it with a longer one")),
             None => Err(error.remedy("raise {}", [Opt::Capacity]).into()),
         }
     }
@@ -156,8 +161,14 @@ impl Stateful {
             let is_state = self.pairs.iter().any(|pair| pair.input.name == *name);
             ensure!(!is_state, "the input `{name}` is state, which stays on the device; leave it out");
             let kind = wanted.type_name();
-            ensure!(wanted.dtype == Some(dtype), "the input `{name}` must be {kind}, but it is {dtype}; convert it");
-            ensure!(values.insert(name.clone(), tensor.clone()).is_none(), "the input `{name}` is given twice");
+            ensure!(
+                wanted.dtype == Some(dtype),
+                "the input `{name}` must be {kind}, but it is {dtype}; convert it"
+            );
+            ensure!(
+                values.insert(name.clone(), tensor.clone()).is_none(),
+                "the input `{name}` is given twice"
+            );
         }
         Ok(values)
     }
@@ -166,7 +177,10 @@ impl Stateful {
     pub fn check_complete(&self, values: &Values) -> Result<()> {
         let names = self.inputs.iter().map(|input| &input.info.name);
         let missing = names.filter(|name| !values.contains_key(*name)).join("`, `");
-        ensure!(missing.is_empty(), ErrorKind::BadInput.error(format!("no data was given for the input `{missing}`")));
+        ensure!(
+            missing.is_empty(),
+            ErrorKind::BadInput.error(format!("no data was given for the input `{missing}`"))
+        );
         Ok(())
     }
 }
@@ -212,9 +226,11 @@ impl StatefulContext {
     /// A copy of what the input `name` holds for the next run.
     pub fn state(&self, name: &str) -> Result<Tensor> {
         let position = self.model.pairs.iter().position(|pair| pair.input.name == name);
-        let position = position.with_context(|| ErrorKind::BadInput.error(format!("`{name}` is no state")))?;
+        let position =
+            position.with_context(|| ErrorKind::BadInput.error(format!("`{name}` is no state")))?;
         let memory = self.memory.as_ref().filter(|_| self.length.is_some());
-        let memory = memory.with_context(|| ErrorKind::BadCall.error("the states have no shapes before a first run"))?;
+        let memory = memory
+            .with_context(|| ErrorKind::BadCall.error("the states have no shapes before a first run"))?;
         let stored = &memory.slots[0].runner.compiled.plan.states[position];
         let (whole, mut shape) = (memory.state.read(position)?, stored.shape.clone());
         if let Kind::Cache(axis) = self.model.pairs[position].kind {
@@ -227,11 +243,17 @@ impl StatefulContext {
     /// What a plan must be made for to take `values`.
     fn run_of(&self, values: &Values) -> Result<Run> {
         let (model, length, capacity) = (&self.model, self.cached(), self.capacity);
-        let mut shapes: Shapes = values.iter().map(|(name, tensor)| (name, tensor.shape().to_vec())).collect();
+        let mut shapes: Shapes =
+            values.iter().map(|(name, tensor)| (name, tensor.shape().to_vec())).collect();
         // Without tokens, embeddings or features have the sequence.
-        let sequences = model.input(Role::Tokens).into_iter().chain(&model.inputs).filter(|input| !input.grows());
+        let sequences =
+            model.input(Role::Tokens).into_iter().chain(&model.inputs).filter(|input| !input.grows());
         let mut lengths = sequences.filter_map(|input| shapes.0[&input.info.name].get(1).copied());
-        let growth = if model.has_cache() { lengths.next().context("no input has a sequence to be cached")? } else { 0 };
+        let growth = if model.has_cache() {
+            lengths.next().context("no input has a sequence to be cached")?
+        } else {
+            0
+        };
         model.check_room(length + growth, capacity, "the cached and the new tokens")?;
         for mask in model.inputs.iter().filter(|input| input.grows() && model.has_cache()) {
             let (name, total) = (&mask.info.name, length + growth);
@@ -243,7 +265,8 @@ impl StatefulContext {
             );
             shape[1] = if length == 0 { total } else { capacity };
         }
-        let starts_empty = model.pairs.iter().any(|pair| matches!(pair.kind, Kind::Cache(_) | Kind::Encoder(_)));
+        let starts_empty =
+            model.pairs.iter().any(|pair| matches!(pair.kind, Kind::Cache(_) | Kind::Encoder(_)));
         Ok(Run { shapes, growth, capacity, is_first: self.length.is_none() || !starts_empty })
     }
 
@@ -256,17 +279,25 @@ impl StatefulContext {
             return Ok(());
         }
         let states = self.memory.as_ref().map_or(&[][..], |memory| &memory.states);
-        let wired = self.model.wire(run, states).with_context(|| format!("cannot build the model for {}", run.shapes))?;
+        let wired = self
+            .model
+            .wire(run, states)
+            .with_context(|| format!("cannot build the model for {}", run.shapes))?;
         let fits = wired.states == states;
         ensure!(
             fits || self.length.is_none(),
-            ErrorKind::BadInput.error("these inputs need states of other shapes than the last; reset the context first")
+            ErrorKind::BadInput
+                .error("these inputs need states of other shapes than the last; reset the context first")
         );
         let history = History { shares_weights: true, ..History::default() };
         let compiled = self.model.compile(&wired.graph, &[], history)?;
         let mut memory = match self.memory.take().filter(|_| fits) {
             Some(memory) => memory,
-            None => Memory { states: wired.states.clone(), state: compiled.executable.state()?, slots: VecDeque::new() },
+            None => Memory {
+                states: wired.states.clone(),
+                state: compiled.executable.state()?,
+                slots: VecDeque::new(),
+            },
         };
         let runner = Runner::new(compiled, &memory.state);
         memory.slots.truncate(CACHED_SHAPES - 1);

@@ -57,11 +57,14 @@ pub fn find(graph: &Graph, given: &BTreeMap<String, String>) -> Result<Vec<Pair>
         let lacking = format!("the model has no output `{output}` to feed back to `{input}`");
         ensure!(outputs.contains_key(&**output), ErrorKind::BadOption.error(lacking));
     }
-    let extended: HashMap<_, _> = nested_nodes(&graph.nodes).into_iter().flat_map(|(_, node)| extends(node)).collect();
+    let extended: HashMap<_, _> =
+        nested_nodes(&graph.nodes).into_iter().flat_map(|(_, node)| extends(node)).collect();
     let pair = |input: &ValueInfo| {
         let extender = extended.get(&*input.name).filter(|extension| extension.is_of(input, &outputs));
         let output = match given.is_empty() {
-            true => extender.map(|extension| extension.result.to_owned()).or_else(|| namesake(input, &outputs)),
+            true => {
+                extender.map(|extension| extension.result.to_owned()).or_else(|| namesake(input, &outputs))
+            }
             false => given.get(&input.name).cloned(),
         }?;
         let kind = kind(input, outputs[&*output], extender.map(|extension| extension.node));
@@ -85,13 +88,16 @@ impl Extension<'_> {
     /// Any model may join an input to something else. Keys and values have heads, and grow along an open axis.
     fn is_of(&self, input: &ValueInfo, outputs: &HashMap<&str, &ValueInfo>) -> bool {
         let dims = input.shape.as_deref().unwrap_or_default();
-        let grows = |axis: i64| dims.len() >= 4 && dims[axis.rem_euclid(dims.len() as i64) as usize].size().is_none();
-        outputs.contains_key(self.result) && (!self.node.is("Concat") || self.node.int("axis").is_some_and(grows))
+        let grows =
+            |axis: i64| dims.len() >= 4 && dims[axis.rem_euclid(dims.len() as i64) as usize].size().is_none();
+        outputs.contains_key(self.result)
+            && (!self.node.is("Concat") || self.node.int("axis").is_some_and(grows))
     }
 }
 
 fn extends(node: &Node) -> impl Iterator<Item = (&str, Extension<'_>)> {
-    let positions = EXTENDERS.iter().filter(|(op_type, _)| node.op_type == *op_type).flat_map(|(_, pairs)| *pairs);
+    let positions =
+        EXTENDERS.iter().filter(|(op_type, _)| node.op_type == *op_type).flat_map(|(_, pairs)| *pairs);
     positions.filter_map(move |&[input, output]| {
         Some((node.input(input)?, Extension { node, result: node.outputs.get(output)? }))
     })
@@ -104,14 +110,18 @@ fn namesake(input: &ValueInfo, outputs: &HashMap<&str, &ValueInfo>) -> Option<St
     let renamings = RENAMINGS.iter().filter(|[part, _]| name.contains(part) && is_of_state(part));
     let renamed = renamings.map(|[part, other]| name.replacen(part, other, 1));
     let mut names = renamed.chain(AFFIXES.iter().map(|[prefix, suffix]| format!("{prefix}{name}{suffix}")));
-    names.find(|name| outputs.get(&**name).is_some_and(|output| output.dtype.is_none() || output.dtype == input.dtype))
+    names.find(|name| {
+        outputs.get(&**name).is_some_and(|output| output.dtype.is_none() || output.dtype == input.dtype)
+    })
 }
 
 fn kind(input: &ValueInfo, output: &ValueInfo, extender: Option<&Node>) -> Result<Kind> {
     let name = &input.name;
     let dims = input.shape.as_deref().with_context(|| format!("the state `{name}` has no declared shape"))?;
     if let Some(node) = extender.filter(|node| node.is("TensorScatter")) {
-        return Ok(Kind::Buffer(node.int("axis").unwrap_or(-2).rem_euclid(dims.len().max(1) as i64) as usize));
+        return Ok(
+            Kind::Buffer(node.int("axis").unwrap_or(-2).rem_euclid(dims.len().max(1) as i64) as usize),
+        );
     }
     let is_open = |&axis: &usize| dims[axis].size().is_none() && Some(axis) != input.batch_axis();
     let Some(axis) = (1..dims.len()).rfind(is_open) else {

@@ -13,16 +13,14 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
 use std::collections::{BTreeMap, HashMap};
 use truexec_error::{ErrorKind, Opt, OrKind};
-use truexec_import::{Imported, Liveness};
-use truexec_ir::{Builder, Graph, Index, Op, ScalarOp, Value};
+use truexec_import::{Imported, InputAxis, Liveness};
+use truexec_ir::{Builder, Graph, Index, Op, Value};
 use truexec_onnx::Dim;
 use truexec_plan::Port;
 use truexec_tensor::{DType, Dims, Tensor};
 
 /// The input that a wired graph gains: how many positions its caches hold before the run, as an `I64` of rank zero.
 pub const LENGTH: &str = "cache length";
-/// The live sizes: that length, and what it is after the run.
-const SYMBOLS: [&str; 2] = ["past", "total"];
 
 /// A model, with what is known of its inputs.
 pub struct Stateful {
@@ -85,7 +83,8 @@ impl Stateful {
 
     /// The run that takes `values`.
     pub fn run_of(&self, values: &Values, growth: usize, capacity: usize, is_first: bool) -> Run {
-        let shapes = self.inputs.iter().map(|input| (&input.info.name, values[&input.info.name].shape().to_vec()));
+        let shapes =
+            self.inputs.iter().map(|input| (&input.info.name, values[&input.info.name].shape().to_vec()));
         Run { shapes: shapes.collect(), growth, capacity, is_first }
     }
 
@@ -96,24 +95,30 @@ impl Stateful {
             true => self.pairs.iter().map(|pair| self.state(pair, run, &imported.graph)).try_collect()?,
             false => states.to_vec(),
         };
-        let graph = Splice::new(self, run, &imported, &states).finish().or_kind(ErrorKind::UnsupportedModel)?;
+        let graph =
+            Splice::new(self, run, &imported.graph, &states).finish().or_kind(ErrorKind::UnsupportedModel)?;
         Ok(Wired { graph, states, live: imported.live, notes: imported.notes })
     }
 
     /// The shapes of the model's outputs in a later `run` on caches of `length`, where they are live.
-    pub fn output_shapes(&self, wired: &Wired, run: &Run, length: usize) -> Result<HashMap<String, Vec<usize>>> {
+    pub fn output_shapes(
+        &self,
+        wired: &Wired,
+        run: &Run,
+        length: usize,
+    ) -> Result<HashMap<String, Vec<usize>>> {
         if wired.live.symbols.is_empty() {
             return Ok(HashMap::new());
         }
         let mut shapes = self.shapes(run, &wired.states)?;
-        for symbol in &wired.live.symbols {
-            let size = if symbol.name == SYMBOLS[0] { length } else { length + run.growth };
-            symbol.axes.iter().filter_map(|at| shapes.get_mut(&at.input).map(|shape| shape[at.axis] = size)).count();
+        for at in wired.live.symbols.iter().flat_map(|symbol| &symbol.axes) {
+            shapes.entry(at.input.clone()).and_modify(|shape| shape[at.axis] = length + at.excess);
         }
         let too_long = || format!("the model cannot take {} positions", length + run.growth);
         let resolved = wired.live.resolve(&shapes).with_context(too_long).or_kind(ErrorKind::BadInput)?;
         let named = self.source.model.graph.outputs.iter().zip(resolved.outputs);
-        let shapes: HashMap<_, _> = named.filter_map(|(output, shape)| Some((output.name.clone(), shape?))).collect();
+        let shapes: HashMap<_, _> =
+            named.filter_map(|(output, shape)| Some((output.name.clone(), shape?))).collect();
         for Pair { input, output, kind } in &self.pairs {
             let Kind::Cache(axis) = *kind else { continue };
             ensure!(
@@ -137,13 +142,17 @@ impl Stateful {
                 true => DType::F16,
                 false => precision.operand_type(),
             });
-            let is_operand = pair.is_some_and(|pair| pair.kind != Kind::Recurrent) && own.is_float() && own.size() > 1;
+            let is_operand =
+                pair.is_some_and(|pair| pair.kind != Kind::Recurrent) && own.is_float() && own.size() > 1;
             let dtype = narrowed.filter(|_| is_operand).unwrap_or(own);
             (pair.is_some() || further.contains(&&**name)).then(|| (name.clone(), dtype))
         };
         let is_decoder = self.pairs.iter().any(|pair| pair.kind != Kind::Recurrent) || !further.is_empty();
-        let options =
-            BuildOptions { states: graph.inputs.iter().filter_map(stored).collect(), is_decoder, ..options.clone() };
+        let options = BuildOptions {
+            states: graph.inputs.iter().filter_map(stored).collect(),
+            is_decoder,
+            ..options.clone()
+        };
         let history = History { is_urgent: history.is_urgent || options.skips_tuning, ..history };
         Compiled::with_history(graph, &self.device, &options, history)
     }
@@ -159,17 +168,23 @@ impl Stateful {
         if !run.is_first && self.has_cache() {
             for pair in &self.pairs {
                 let Kind::Cache(axis) = pair.kind else { continue };
-                bindings = bindings.with_live_axis(&pair.input.name, axis, SYMBOLS[0], 1);
+                bindings = bindings.with_live_axis(&pair.input.name, axis, LENGTH, 1);
             }
             for mask in self.inputs.iter().filter(|input| input.grows()) {
-                bindings = bindings.with_live_axis(&mask.info.name, 1, SYMBOLS[1], run.growth + 1);
+                let width = InputAxis { input: mask.info.name.clone(), axis: 1, excess: run.growth };
+                bindings = bindings.with_live(width, LENGTH, 1);
             }
         }
         let imported = self.source.import_recipe(&Recipe { bindings, resumes: None })?;
         if let Some((node, operator)) = imported.tail.iter().flat_map(|tail| tail.nodes()).next() {
-            bail!("node `{node}` ({operator}) needs values on the host, so the model's state cannot stay on the device");
+            bail!(
+                "node `{node}` ({operator}) needs values on the host, so the model's state cannot stay on the device"
+            );
         }
-        ensure!(!imported.live.has_seed, "a model that draws random numbers cannot keep its state on the device");
+        ensure!(
+            !imported.live.has_seed,
+            "a model that draws random numbers cannot keep its state on the device"
+        );
         Ok(imported)
     }
 
@@ -200,7 +215,9 @@ impl Stateful {
             (_, &Dim::Fixed(size)) => Ok(size),
             (Kind::Cache(own) | Kind::Buffer(own) | Kind::Encoder(own), _) if own == axis => Ok(run.capacity),
             _ if sized.contains_key(dim) => Ok(*sized[dim]),
-            (_, Dim::Named(name)) if self.source.options.dims.contains_key(name) => Ok(self.source.options.dims[name]),
+            (_, Dim::Named(name)) if self.source.options.dims.contains_key(name) => {
+                Ok(self.source.options.dims[name])
+            }
             _ if axis <= 1 => Ok(crate::shapes::batch(&infos, &run.shapes)),
             _ => Err(anyhow!(
                 ErrorKind::BadOption
@@ -246,29 +263,31 @@ struct Splice<'a> {
     model: &'a Stateful,
     run: &'a Run,
     old: &'a Graph,
-    live: &'a Liveness,
     builder: Builder,
     /// The new graph's inputs.
     inputs: HashMap<&'a str, Value>,
 }
 
 impl<'a> Splice<'a> {
-    fn new(model: &'a Stateful, run: &'a Run, imported: &'a Imported, states: &'a [Port]) -> Self {
-        let (old, mut builder, mut inputs) = (&imported.graph, Builder::default(), HashMap::new());
+    fn new(model: &'a Stateful, run: &'a Run, old: &'a Graph, states: &'a [Port]) -> Self {
+        let (mut builder, mut inputs) = (Builder::default(), HashMap::new());
         let is_fed = |name: &str| model.inputs.iter().any(|input| input.info.name == name);
         for (name, value) in old.inputs.iter().filter(|(name, _)| is_fed(name)) {
             inputs.insert(&**name, builder.input(name, old[*value].dtype, &old[*value].shape));
         }
         inputs.insert(LENGTH, builder.input(LENGTH, DType::I64, &[]));
-        inputs.extend(states.iter().map(|port| (&*port.name, builder.input(&port.name, port.dtype, &port.shape))));
-        Self { model, run, old, live: &imported.live, builder, inputs }
+        inputs.extend(
+            states.iter().map(|port| (&*port.name, builder.input(&port.name, port.dtype, &port.shape))),
+        );
+        Self { model, run, old, builder, inputs }
     }
 
     fn finish(mut self) -> Result<Graph> {
         let mut builder = std::mem::take(&mut self.builder);
         let copies = copy_graph(&mut builder, self.old, |builder, value| self.replace(builder, value))?;
         let is_fed_back = |name: &str| self.model.pairs.iter().any(|pair| pair.output == name);
-        let shown = self.old.outputs.iter().filter(|(name, _)| !is_fed_back(name) && name != Liveness::COUNTS);
+        let shown =
+            self.old.outputs.iter().filter(|(name, _)| !is_fed_back(name) && name != Liveness::COUNTS);
         let mut outputs = shown.map(|(name, value)| (name.clone(), copies[value.0])).collect_vec();
         for Pair { input, output, kind } in &self.model.pairs {
             let (state, mut next) = (self.inputs[&*input.name], copies[named(&self.old.outputs, output)?.0]);
@@ -296,28 +315,24 @@ impl<'a> Splice<'a> {
             _ => None,
         };
         match (&node.op, input_name(value), node.inputs.first().and_then(|&source| input_name(source))) {
-            (_, Some(Liveness::EXTENTS), _) => {
-                let extents: Vec<_> = (0..self.live.symbols.len()).map(|at| self.extent(builder, at, &[1])).try_collect()?;
-                builder.concat(&extents, 0).map(Some)
-            }
+            (_, Some(Liveness::EXTENTS), _) => builder.reshape(self.inputs[LENGTH], &node.shape).map(Some),
             // A cache is the start of its state.
-            (_, Some(name), _) => builder.view(self.inputs[name], &node.shape, Index::axes(&node.shape)).map(Some),
-            (Op::View { coordinates, fill: None }, _, Some(Liveness::EXTENTS)) => {
-                coordinates[0].as_constant().map(|at| self.extent(builder, at as usize, &node.shape)).transpose()
+            (_, Some(name), _) => {
+                builder.view(self.inputs[name], &node.shape, Index::axes(&node.shape)).map(Some)
             }
             // Given room for its new positions, it is all of that: what lies beyond its length is unspecified.
-            (Op::View { coordinates, fill: Some(_) }, _, Some(name)) if *coordinates == Index::axes(&node.shape) => {
-                let is_cache = self.model.pairs.iter().any(|pair| pair.input.name == name) && !self.run.is_first;
-                Ok(self.inputs.get(name).copied().filter(|&state| is_cache && builder.shape(state) == node.shape))
+            (Op::View { coordinates, fill: Some(_) }, _, Some(name))
+                if *coordinates == Index::axes(&node.shape) =>
+            {
+                let is_cache =
+                    self.model.pairs.iter().any(|pair| pair.input.name == name) && !self.run.is_first;
+                Ok(self
+                    .inputs
+                    .get(name)
+                    .copied()
+                    .filter(|&state| is_cache && builder.shape(state) == node.shape))
             }
             _ => Ok(None),
         }
-    }
-
-    /// The live size at `position` among the symbols.
-    fn extent(&self, builder: &mut Builder, position: usize, shape: &[usize]) -> Result<Value> {
-        let added = if self.live.symbols[position].name == SYMBOLS[0] { 0 } else { self.run.growth };
-        let extent = builder.map_scalar(ScalarOp::Add, self.inputs[LENGTH], added as i64)?;
-        builder.broadcast(extent, shape)
     }
 }

@@ -34,7 +34,11 @@ impl Context {
         outcome
     }
 
-    fn take_turns(&mut self, count: usize, each: &mut dyn FnMut(Vec<Tensor>) -> ControlFlow<()>) -> Result<()> {
+    fn take_turns(
+        &mut self,
+        count: usize,
+        each: &mut dyn FnMut(Vec<Tensor>) -> ControlFlow<()>,
+    ) -> Result<()> {
         let mut queued = 0;
         for step in 0..count {
             while queued < count.min(step + 2) {

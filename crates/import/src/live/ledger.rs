@@ -71,7 +71,7 @@ impl<'a> Session<'a> {
         };
         for symbol in &mut symbols {
             for at in &symbol.axes {
-                symbol.max = symbol.max.min(input(inputs, at)?.bounds()[at.axis]);
+                symbol.max = symbol.max.min(input(inputs, at)?.bounds()[at.axis].saturating_sub(at.excess));
             }
             ensure!(symbol.min <= symbol.max, "the size `{}` cannot be {} or more", symbol.name, symbol.min);
         }
@@ -81,7 +81,10 @@ impl<'a> Session<'a> {
                 let range = Interval { min: *min as i64, max: *max as i64 };
                 let size = Size::atom(Expr::new(self, extents).at(0, position)?, range);
                 for at in axes {
-                    inputs.insert(at.input.clone(), input(inputs, at)?.with_size(at.axis, size)?.into());
+                    inputs.insert(
+                        at.input.clone(),
+                        input(inputs, at)?.with_size(at.axis, size + at.excess)?.into(),
+                    );
                 }
             }
         }

@@ -43,6 +43,8 @@ pub struct InputAxis {
     pub input: String,
     /// Which of its axes.
     pub axis: usize,
+    /// By how much it is longer than its symbol.
+    pub excess: usize,
 }
 
 /// The error of an import whose live input axes reach a node that cannot take them.
@@ -153,7 +155,8 @@ impl Liveness {
     /// Works out all that the input `shapes` decide. Fails with [`BrokenAssumption`] if the graph cannot take them.
     pub fn resolve(&self, shapes: &BTreeMap<String, Vec<usize>>) -> Result<Resolved> {
         let extent = |symbol: &Symbol| {
-            let sizes = symbol.axes.iter().map(|at| shapes.get(&at.input)?.get(at.axis).copied());
+            let sizes =
+                symbol.axes.iter().map(|at| shapes.get(&at.input)?.get(at.axis)?.checked_sub(at.excess));
             let size = sizes.dedup().exactly_one().ok().flatten();
             let size = size.filter(|size| (symbol.min..=symbol.max).contains(size));
             size.map(|size| size as i64)

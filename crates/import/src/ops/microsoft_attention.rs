@@ -109,8 +109,7 @@ fn multi_head_attention(op: Call) -> Result<Vec<Expr>> {
     let part = |position: usize| match given(position)? {
         x if x.rank() == 4 => Ok(x),
         x => {
-            let bias =
-                op.optional(3)?.map(|all| all.slice(0, position * width, x.length(2)?)).transpose()?;
+            let bias = op.optional(3)?.map(|all| all.slice(0, position * width, x.length(2)?)).transpose()?;
             split_heads(x.plus(bias), heads)
         }
     };
@@ -148,7 +147,8 @@ fn grouped_query_attention<'a>(op: Call<'a>) -> Result<Vec<Expr<'a>>> {
     let tables = op.optional(7)?.zip(op.optional(8)?);
     let tables =
         is_rotary.then(|| tables.context("`do_rotary` needs cos_cache and sin_cache")).transpose()?;
-    let counted = (op.iota(length)? + starts).broadcast(&[batch, one, one, length])?.reshape(&[batch, length])?;
+    let counted =
+        (op.iota(length)? + starts).broadcast(&[batch, one, one, length])?.reshape(&[batch, length])?;
     let positions = match op.optional(9)? {
         // A first prompt counts on from its first position.
         Some(given) if is_first => counted + given.flattened()?.at(0, 0)?,
@@ -164,7 +164,9 @@ fn grouped_query_attention<'a>(op: Call<'a>) -> Result<Vec<Expr<'a>>> {
         if sizes[2] == length && is_first {
             return Ok(new);
         }
-        if let Some(past) = past.filter(|_| !is_first && !length.is_live() && (room.is_live() || room == sizes[2])) {
+        if let Some(past) =
+            past.filter(|_| !is_first && !length.is_live() && (room.is_live() || room == sizes[2]))
+        {
             let starts = starts.filled(0)?.at_bound();
             return past.with_sizes(&sizes)?.at_bound().update(2, starts, new.at_bound())?.with_sizes(&sizes);
         }

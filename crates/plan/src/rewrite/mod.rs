@@ -46,6 +46,7 @@ pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Resul
     let mut graph = run(graph, &mut requantize::cancel)?;
     if graph.nodes.iter().any(|node| matches!(node.op, Op::Update(_))) {
         graph = run(&graph, &mut updates::select_unless_in_place)?;
+        graph = run(&graph, &mut updates::unmask_caches)?;
     }
     graph = run(&graph, &mut recurrent::unroll_large)?;
     graph = run(&graph, &mut scales::hoist)?;

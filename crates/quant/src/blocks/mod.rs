@@ -75,8 +75,13 @@ struct Weights {
 
 impl Importance {
     /// Runs `model` on `samples`, and looks at what its matmuls are given.
-    pub fn measure(model: &Model, samples: impl Iterator<Item = Result<Feed>>, runner: &dyn Runner) -> Result<Self> {
-        let readers = find_weights(model, &BlockOptions::default()).into_iter().filter_map(|weights| weights.reader);
+    pub fn measure(
+        model: &Model,
+        samples: impl Iterator<Item = Result<Feed>>,
+        runner: &dyn Runner,
+    ) -> Result<Self> {
+        let readers =
+            find_weights(model, &BlockOptions::default()).into_iter().filter_map(|weights| weights.reader);
         let (names, mut probed) = (readers.map(|(_, input)| input).unique().collect_vec(), model.clone());
         if names.is_empty() {
             return Ok(Self::default());
@@ -91,7 +96,10 @@ impl Importance {
                     *rows += 1;
                 }
                 let is_finite = squares.iter().all(|sum| sum.is_finite());
-                ensure!(is_finite, ErrorKind::BadInput.error(format!("a sample makes `{name}` infinite or NaN")));
+                ensure!(
+                    is_finite,
+                    ErrorKind::BadInput.error(format!("a sample makes `{name}` infinite or NaN"))
+                );
             }
         }
         let means = |(squares, rows): (Vec<f64>, usize)| {
@@ -108,11 +116,17 @@ impl Importance {
 }
 
 /// Packs the weights of `model`. `shapes` are for raising its opset, and leave its sizes as free as they were.
-pub fn pack(model: &Model, shapes: &InputShapes, importance: &Importance, options: &BlockOptions) -> Result<Packed> {
+pub fn pack(
+    model: &Model,
+    shapes: &InputShapes,
+    importance: &Importance,
+    options: &BlockOptions,
+) -> Result<Packed> {
     let (block, mut model) = (options.block_size, model.clone());
     ensure!(
         block >= 16 && block.is_power_of_two(),
-        ErrorKind::BadOption.error(format!("a block has 16, 32, 64 or more weights, a power of two, and not {block}"))
+        ErrorKind::BadOption
+            .error(format!("a block has 16, 32, 64 or more weights, a power of two, and not {block}"))
     );
     raise_opset(&mut model, OPSET, shapes)?;
     let mut all = find_weights(&model, options);
@@ -120,7 +134,9 @@ pub fn pack(model: &Model, shapes: &InputShapes, importance: &Importance, option
     let mut writer = Writer::new(&mut model, block);
     let chosen = all.iter_mut().filter(|weights| weights.layer.float_because.is_none());
     // Matmuls that share an input share its factors, and so can still run as one.
-    let input = |weights: &&mut Weights| weights.reader.as_ref().map_or(Err(weights.name.clone()), |(_, input)| Ok(input.clone()));
+    let input = |weights: &&mut Weights| {
+        weights.reader.as_ref().map_or(Err(weights.name.clone()), |(_, input)| Ok(input.clone()))
+    };
     let siblings: BTreeMap<_, _> = chosen.into_group_map_by(input).into_iter().collect();
     for siblings in siblings.into_values() {
         writer.pack(siblings, importance)?;
@@ -137,11 +153,14 @@ fn summed_axis(node: &Node) -> Option<usize> {
 
 fn find_weights(model: &Model, options: &BlockOptions) -> Vec<Weights> {
     let (graph, nodes) = (&model.graph, nested_nodes(&model.graph.nodes));
-    let reads = nodes.iter().flat_map(|named| named.1.inputs.iter().enumerate().map(move |(at, name)| (name, (named, at))));
+    let reads = nodes
+        .iter()
+        .flat_map(|named| named.1.inputs.iter().enumerate().map(move |(at, name)| (name, (named, at))));
     let readers = reads.into_group_map();
     let weights = |(label, node): &(String, &Node)| {
         let (axis, name) = (summed_axis(node)?, node.inputs.get(1)?);
-        let tensor = graph.initializers.get(name).filter(|tensor| tensor.shape().len() == 2 && !tensor.is_empty())?;
+        let tensor =
+            graph.initializers.get(name).filter(|tensor| tensor.shape().len() == 2 && !tensor.is_empty())?;
         matches!(tensor.dtype(), DType::F32 | DType::F16 | DType::Bf16).then_some(())?;
         let is_among = |patterns: &[String]| patterns.iter().any(|pattern| matches_pattern(pattern, label));
         let float_because = match &readers[name] {
@@ -150,12 +169,21 @@ fn find_weights(model: &Model, options: &BlockOptions) -> Vec<Weights> {
             all if all.iter().any(|&((_, other), at)| (summed_axis(other), at) != (Some(axis), 1)) => {
                 Some("its weights serve elsewhere too")
             }
-            _ if !tensor.shape()[axis].is_multiple_of(options.block_size.max(32)) => Some("its K is not whole blocks"),
+            _ if !tensor.shape()[axis].is_multiple_of(options.block_size.max(32)) => {
+                Some("its K is not whole blocks")
+            }
             _ => None,
         };
-        let position = graph.nodes.iter().position(|own| std::ptr::eq(own, *node)).filter(|_| readers[name].len() == 1);
-        let layer = PackedLayer { name: label.clone(), weights: tensor.len(), float_because, is_rescaled: false };
-        Some(Weights { name: name.clone(), axis, layer, reader: position.map(|at| (at, node.inputs[0].clone())) })
+        let position =
+            graph.nodes.iter().position(|own| std::ptr::eq(own, *node)).filter(|_| readers[name].len() == 1);
+        let layer =
+            PackedLayer { name: label.clone(), weights: tensor.len(), float_because, is_rescaled: false };
+        Some(Weights {
+            name: name.clone(),
+            axis,
+            layer,
+            reader: position.map(|at| (at, node.inputs[0].clone())),
+        })
     };
     nodes.iter().filter_map(weights).unique_by(|weights| weights.name.clone()).collect()
 }
@@ -164,8 +192,12 @@ fn check_choice(all: &[Weights], options: &BlockOptions) -> Result<()> {
     let no_weights = "the model has no matmul with a matrix of float weights";
     ensure!(!all.is_empty(), ErrorKind::UnsupportedModel.error(no_weights));
     for pattern in options.include.iter().chain(&options.exclude) {
-        let unknown = format!("no matmul with weights is named `{pattern}`; the first is `{}`", all[0].layer.name);
-        ensure!(all.iter().any(|weights| matches_pattern(pattern, &weights.layer.name)), ErrorKind::BadOption.error(unknown));
+        let unknown =
+            format!("no matmul with weights is named `{pattern}`; the first is `{}`", all[0].layer.name);
+        ensure!(
+            all.iter().any(|weights| matches_pattern(pattern, &weights.layer.name)),
+            ErrorKind::BadOption.error(unknown)
+        );
     }
     let reasons = all.iter().map(|weights| weights.layer.float_because).collect::<Option<Vec<_>>>();
     match reasons.map(|reasons| reasons.into_iter().unique().join(", or ")) {
@@ -198,10 +230,15 @@ impl<'a> Writer<'a> {
         let mut matrices: Vec<_> = siblings.iter().map(|weights| self.take(weights)).try_collect()?;
         let measured = importance.of(siblings[0], matrices[0].k);
         let mut squares = measured.map_or_else(|| vec![1.0; matrices[0].k], <[f32]>::to_vec);
-        if let Some(wanted) = measured.and_then(|_| rounding::factors(&matrices.iter().collect_vec(), self.block, &squares)) {
+        if let Some(wanted) =
+            measured.and_then(|_| rounding::factors(&matrices.iter().collect_vec(), self.block, &squares))
+        {
             // The weights make up for the reciprocals just as they are stored.
-            let reciprocals = Tensor::new([wanted.len()], wanted.iter().map(|factor| factor.recip()).collect())?.cast(dtype);
-            let factors = reciprocals.scalars().map(|reciprocal| reciprocal.to_f64().recip() as f32).collect_vec();
+            let reciprocals =
+                Tensor::new([wanted.len()], wanted.iter().map(|factor| factor.recip()).collect())?
+                    .cast(dtype);
+            let factors =
+                reciprocals.scalars().map(|reciprocal| reciprocal.to_f64().recip() as f32).collect_vec();
             matrices.iter_mut().for_each(|matrix| matrix.scale(&factors));
             squares = rounding::divided(&squares, &factors);
             self.rescale_input(&mut siblings, reciprocals);
@@ -219,37 +256,49 @@ impl<'a> Writer<'a> {
         let values = floats.values::<f32>()?;
         let wrong = format!("the weights of `{}` are not all finite", weights.layer.name);
         ensure!(values.iter().all(|weight| weight.is_finite()), ErrorKind::BadModel.error(wrong));
-        Ok(Matrix { values: if weights.axis == 0 { transposed(&values, values.len() / k) } else { values.to_vec() }, k })
+        Ok(Matrix {
+            values: if weights.axis == 0 { transposed(&values, values.len() / k) } else { values.to_vec() },
+            k,
+        })
     }
 
     fn rescale_input(&mut self, siblings: &mut [&mut Weights], reciprocals: Tensor) {
         let Some((_, input)) = siblings[0].reader.clone() else { return };
-        let (factors, scaled) = (self.fresh(&format!("{input}_factors")), self.fresh(&format!("{input}_rescaled")));
+        let (factors, scaled) =
+            (self.fresh(&format!("{input}_factors")), self.fresh(&format!("{input}_rescaled")));
         self.model.graph.initializers.insert(factors.clone(), reciprocals);
         self.added.push(Node::new("Mul", [input, factors], [&scaled]).named(&scaled));
         for weights in siblings {
             weights.layer.is_rescaled = true;
-            weights.reader.iter().for_each(|(node, _)| self.model.graph.nodes[*node].inputs[0].clone_from(&scaled));
+            weights
+                .reader
+                .iter()
+                .for_each(|(node, _)| self.model.graph.nodes[*node].inputs[0].clone_from(&scaled));
         }
     }
 
     /// Adds the node that gives the weights under their old name.
     fn write(&mut self, weights: &Weights, k: usize, rounded: &Rounded, dtype: DType) -> Result<()> {
         let (name, columns) = (&weights.name, rounded.codes.len() / k);
-        let shape = |length: usize| if weights.axis == 0 { vec![length, columns] } else { vec![columns, length] };
+        let shape =
+            |length: usize| if weights.axis == 0 { vec![length, columns] } else { vec![columns, length] };
         let nibbles = |codes: &[u8], length: usize| {
             let codes = if weights.axis == 0 { transposed(codes, length) } else { codes.to_vec() };
             let bytes = codes.chunks(2).map(|pair| pair[0] | pair.get(1).unwrap_or(&0) << 4);
             ForeignTensor::new(UINT4, shape(length), bytes.collect_vec().into())
         };
         let blocks = k / self.block;
-        let scales = if weights.axis == 0 { transposed(&rounded.scales, blocks) } else { rounded.scales.clone() };
+        let scales =
+            if weights.axis == 0 { transposed(&rounded.scales, blocks) } else { rounded.scales.clone() };
         let names = ["codes", "scales", "zeros"].map(|part| self.fresh(&format!("{name}_{part}")));
         let graph = &mut self.model.graph;
         graph.foreign_initializers.insert(names[0].clone(), nibbles(&rounded.codes, k));
-        graph.initializers.insert(names[1].clone(), truexec_cpu::cast(&Tensor::new(shape(blocks), scales)?, dtype)?);
+        graph
+            .initializers
+            .insert(names[1].clone(), truexec_cpu::cast(&Tensor::new(shape(blocks), scales)?, dtype)?);
         graph.foreign_initializers.insert(names[2].clone(), nibbles(&rounded.zeros, blocks));
-        let node = Node::new("DequantizeLinear", names, [name]).named(self.fresh(&format!("{name}_DequantizeLinear")));
+        let node = Node::new("DequantizeLinear", names, [name])
+            .named(self.fresh(&format!("{name}_DequantizeLinear")));
         self.added.push(node.with("axis", weights.axis as i64).with("block_size", self.block as i64));
         Ok(())
     }

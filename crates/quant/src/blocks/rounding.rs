@@ -105,11 +105,14 @@ impl Matrix {
 
     /// The error of some columns, as that of all, if the inputs are divided by `factors` and the weights multiplied.
     fn error_with(&self, block: usize, importance: &[f32], factors: &[f32]) -> f32 {
-        let (importance, step) = (divided(importance, factors), (self.values.len() / self.k / TRIED_COLUMNS).max(1));
+        let (importance, step) =
+            (divided(importance, factors), (self.values.len() / self.k / TRIED_COLUMNS).max(1));
         let of_row = |row: &[f32]| {
             let scaled = izip!(row, factors).map(|(weight, factor)| weight * factor).collect_vec();
             let blocks = scaled.chunks(block).zip(importance.chunks(block));
-            blocks.map(|(block, importance)| Grid::best(block, importance).error(block, importance)).sum::<f32>()
+            blocks
+                .map(|(block, importance)| Grid::best(block, importance).error(block, importance))
+                .sum::<f32>()
         };
         step as f32 * self.values.chunks(self.k).step_by(step).map(of_row).sum::<f32>()
     }
@@ -125,9 +128,12 @@ pub fn divided(importance: &[f32], factors: &[f32]) -> Vec<f32> {
 pub fn factors(matrices: &[&Matrix], block: usize, importance: &[f32]) -> Option<Vec<f32>> {
     let sizes = importance.iter().map(|square| square.sqrt().max(1e-6)).collect_vec();
     let typical = (sizes.iter().map(|size| size.ln()).sum::<f32>() / sizes.len() as f32).exp();
-    let factor = |size: f32, strength: f32| (size / typical).powf(strength).clamp(1.0 / MAX_FACTOR, MAX_FACTOR);
+    let factor =
+        |size: f32, strength: f32| (size / typical).powf(strength).clamp(1.0 / MAX_FACTOR, MAX_FACTOR);
     let tried = STRENGTHS.map(|strength| sizes.iter().map(|&size| factor(size, strength)).collect_vec());
-    let error = |factors: &Vec<f32>| matrices.iter().map(|matrix| matrix.error_with(block, importance, factors)).sum();
+    let error = |factors: &Vec<f32>| {
+        matrices.iter().map(|matrix| matrix.error_with(block, importance, factors)).sum()
+    };
     let errors: Vec<f32> = tried.par_iter().map(error).collect();
     let best = errors.iter().position_min_by(|a, b| a.total_cmp(b)).filter(|&best| best > 0)?;
     tried.into_iter().nth(best)

@@ -88,7 +88,8 @@ fn tokens(generation: &Generation) -> Vec<(String, String)> {
     let mut figures = vec![(format!("{} ms", figure(generation.first_token_ms)), first)];
     if let Some((times, rate)) = generation.token_ms.as_ref().zip(generation.tokens_per_second) {
         figures.push((format!("{} ms", digits(times.median, 4)), "from token to token (median)".into()));
-        figures.push((format!("{} tokens/s", figure(rate)), format!("(over {} steps)", generation.tokens - 1)));
+        figures
+            .push((format!("{} tokens/s", figure(rate)), format!("(over {} steps)", generation.tokens - 1)));
     }
     let share = cell(generation.bandwidth_share, |share| format!(", {:.0}% of a copy's rate", 100.0 * share));
     let words = format!("of weights and cache{share}");

@@ -9,8 +9,8 @@ use std::path::Path;
 use truexec_engine::{EngineFile, PlanSummary};
 use truexec_model::{Inspection, Port};
 use truexec_report::printable;
-use truexec_tensor::fold_names;
 use truexec_tensor::Dims;
+use truexec_tensor::fold_names;
 
 /// How many names a line gives before it only counts them, and how much of a metadata value.
 const MAX_CHARACTERS: usize = 80;
@@ -120,7 +120,8 @@ impl Page {
             Some(share) => format!("{:.0}% of the work; {counts}", 100.0 * share),
         };
         let packed = quantization.packed.iter().map(|packed| {
-            let (share, tensors) = (100.0 * packed.weights as f64 / inspection.parameters as f64, packed.tensors);
+            let (share, tensors) =
+                (100.0 * packed.weights as f64 / inspection.parameters as f64, packed.tensors);
             let (bits, size) = (packed.bits, packed.block_size);
             format!("{share:.0}% of the parameters in {bits} bits: {tensors} tensors, in blocks of {size}")
         });
