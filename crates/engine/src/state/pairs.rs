@@ -12,6 +12,8 @@ pub struct Pair {
     pub input: ValueInfo,
     pub output: String,
     pub kind: Kind,
+    /// Whether the output has zeros beyond each sample's length, as GroupQueryAttention's has. No run reads them.
+    pub clears_the_rest: bool,
 }
 
 /// How a state changes from run to run.
@@ -68,7 +70,9 @@ pub fn find(graph: &Graph, given: &BTreeMap<String, String>) -> Result<Vec<Pair>
             false => given.get(&input.name).cloned(),
         }?;
         let kind = kind(input, outputs[&*output], extender.map(|extension| extension.node));
-        Some(kind.map(|kind| Pair { input: input.clone(), output, kind }))
+        let clears_the_rest =
+            extender.is_some_and(|extension| extension.node.op_type == "GroupQueryAttention");
+        Some(kind.map(|kind| Pair { input: input.clone(), output, kind, clears_the_rest }))
     };
     graph.inputs.iter().filter_map(pair).collect::<Result<_>>().or_kind(ErrorKind::UnsupportedModel)
 }

@@ -119,7 +119,7 @@ impl Stateful {
         let named = self.source.model.graph.outputs.iter().zip(resolved.outputs);
         let shapes: HashMap<_, _> =
             named.filter_map(|(output, shape)| Some((output.name.clone(), shape?))).collect();
-        for Pair { input, output, kind } in &self.pairs {
+        for Pair { input, output, kind, .. } in &self.pairs {
             let Kind::Cache(axis) = *kind else { continue };
             ensure!(
                 shapes.get(output).is_some_and(|shape| shape[axis] == length + run.growth),
@@ -289,7 +289,7 @@ impl<'a> Splice<'a> {
         let shown =
             self.old.outputs.iter().filter(|(name, _)| !is_fed_back(name) && name != Liveness::COUNTS);
         let mut outputs = shown.map(|(name, value)| (name.clone(), copies[value.0])).collect_vec();
-        for Pair { input, output, kind } in &self.model.pairs {
+        for Pair { input, output, kind, clears_the_rest } in &self.model.pairs {
             let (state, mut next) = (self.inputs[&*input.name], copies[named(&self.old.outputs, output)?.0]);
             let cannot = || format!("`{output}` cannot feed back to `{}`", input.name);
             match *kind {
@@ -297,6 +297,10 @@ impl<'a> Splice<'a> {
                 Kind::Cache(axis) if self.run.is_first => {
                     let start = builder.scalar(DType::I64, 0);
                     next = builder.update(state, axis, start, next).with_context(cannot)?;
+                }
+                _ if *clears_the_rest => {
+                    let is_update = |&&kept: &&Value| matches!(builder.graph()[kept].op, Op::Update(_));
+                    next = builder.graph()[next].inputs.iter().find(is_update).copied().unwrap_or(next);
                 }
                 _ => {}
             }

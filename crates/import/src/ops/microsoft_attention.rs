@@ -158,15 +158,14 @@ fn grouped_query_attention<'a>(op: Call<'a>) -> Result<Vec<Expr<'a>>> {
         let Some((cosines, sines)) = tables else { return Ok(x) };
         rotate(op, x, cosines.take(0, positions)?, sines.take(0, positions)?, interleaved)
     };
+    let is_updated = !is_first && !length.is_live() && (room.is_live() || room.max(total) == room);
     let cached = |past: Option<Expr<'a>>, new: Expr<'a>| {
         let mut sizes = new.sizes();
         sizes[2] = room.max(total);
         if sizes[2] == length && is_first {
             return Ok(new);
         }
-        if let Some(past) =
-            past.filter(|_| !is_first && !length.is_live() && (room.is_live() || room == sizes[2]))
-        {
+        if let Some(past) = past.filter(|_| is_updated) {
             let starts = starts.filled(0)?.at_bound();
             return past.with_sizes(&sizes)?.at_bound().update(2, starts, new.at_bound())?.with_sizes(&sizes);
         }
@@ -205,7 +204,12 @@ fn grouped_query_attention<'a>(op: Call<'a>) -> Result<Vec<Expr<'a>>> {
         let is_sink = scores.key_positions()?.equals(key_count);
         scores.values = scores.values.unless(is_sink, sinks.cast(scores.values.dtype()).along(1, 4)?);
     }
-    Ok(vec![merge_heads(weighted(scores.weights(false)?, extended(values, 2)?)?)?, keys, values])
+    let mixed = merge_heads(weighted(scores.weights(false)?, extended(values, 2)?)?)?;
+    let cleared = |cache: Expr<'a>| match is_updated {
+        true => anyhow::Ok(cache.when(op.positions(&cache.sizes(), 2)?.lt(ends), 0.0)),
+        false => Ok(cache),
+    };
+    Ok(vec![mixed, cleared(keys)?, cleared(values)?])
 }
 
 /// The RMS norm of each head of `x`, if there is a weight for it at `position`.
