@@ -105,6 +105,7 @@ pub struct Quantization {
     /// In a model that is quantized at all, the matmuls and convolutions that are not.
     pub float_nodes: Vec<String>,
     /// The weights that are packed in blocks, and meet activations in float.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub packed: Vec<PackedWeights>,
 }
 
