@@ -6,7 +6,6 @@
 //   prologue          computes a row of activations with all threads, and hands each vector of them to `stage`
 
 constexpr int WARPS = THREADS / 32, BLOCKS = K / BLOCK;
-constexpr float MIDDLE = IS_PACKED ? 1 << (BITS - 1) : 0;
 
 // The CTAs that read the same weights are neighbours, so that all but one find them in L2.
 INLINE Tile gemv_tile(const Params& p) {
@@ -38,7 +37,7 @@ struct Finisher {
   INLINE Finisher(const Params& p, Tile tile) : tile(tile), first_loads(loads_of(p, threadIdx.x)) {}
 
   INLINE VectorLoads loads_of(const Params& p, int result) const {
-    return load_vector<1, 1>(p, 0, tile.row + result / COLUMNS % ROWS, tile.column + result % COLUMNS);
+    return load_vector<1>(p, 0, tile.row + result / COLUMNS % ROWS, tile.column + result % COLUMNS);
   }
 
   // `sums` has PARTS terms of each result.
