@@ -120,16 +120,16 @@ def test_masked_tokens_are_waste(truexec, kept, is_found):
 
 
 def test_a_host_segment_counts(truexec):
-    text = """(float[64, 256] x, float[64] keep) => (float[n, 10] y) {
-        [head] h = MatMul(x, w1)   wanted = Greater(keep, zero)
-        [choose] rows = Compress<axis = 0>(h, wanted)   a = MatMul(rows, w2)   y = Relu(a) }"""
-    path = truexec.save(model(text, w1=floats(256, 16), w2=floats(16, 1024), zero=np.float32(0)))
-    inputs = truexec.save_arrays({"x": floats(64, 256), "keep": np.float32(np.arange(64) < 48)})
-    report = truexec.json("bench", path, "--inputs", inputs, "--precision", "fp16", *BRIEFLY)
+    text = """(float[64, 256] x) => (float[64, 16] y) { [head] h = MatMul(x, w1)
+        [choose] y = Loop<body = b (i, c, v) => (d, u) { u = MatMul(v, w2)   m = ReduceMax<keepdims = 0>(u)
+            d = Less(m, never) }>("", yes, h) }"""
+    weights = {"w1": floats(256, 16), "w2": floats(16, 16), "never": np.float32(-1e9), "yes": np.array(True)}
+    path = truexec.save(model(text, **weights))
+    report = truexec.json("bench", path, "--precision", "fp16", *BRIEFLY)
     (finding,) = [finding for finding in report["findings"] if finding["code"] == "host-segment"]
     assert "choose" in finding["evidence"] and report["profile"] is None
-    assert sum(kernel["flops"] for kernel in report["plan"]["kernels"]) == 2 * 16 * (64 * 256 + 48 * 1024)
-    assert report["precision"]["flops_share"] == {"fp16": 0.25, "fp32": 0.75}
+    assert sum(kernel["flops"] for kernel in report["plan"]["kernels"]) == 2 * 64 * 16 * (256 + 16)
+    assert report["precision"]["flops_share"] == pytest.approx({"fp16": 16 / 17, "fp32": 1 / 17})
     assert "leaves out 1 of the matmuls" in truexec("inspect", path).stderr
     assert "host-segment" not in codes(truexec.json("bench", truexec.save(perceptron()), *BRIEFLY))
 

@@ -381,12 +381,12 @@ def test_a_merged_decoder_takes_the_branch_that_its_flag_names(truexec):
 
 
 @pytest.mark.parametrize(("fill", "is_uniform"), [(reals(9), True), (reals(7, 8, 9), False)])
-def test_one_number_written_through_a_mask_needs_no_cpu_segment(truexec, fill, is_uniform):
+def test_one_number_written_through_a_mask_is_a_select(truexec, fill, is_uniform):
     body = """found = NonZero(mask) places = Transpose<perm = [1, 0]>(found) count = Shape<end = 1>(places)
         size = Concat<axis = 0>(count, width) new = Expand(fill, size) y = ScatterND(x, places, new)"""
     inputs = {"x": floats(2, 4, 3), "mask": floats(2, 4) > 0}
     assert_like_onnx_runtime(truexec, graph(body, inputs, fill=fill, width=ints(3)), inputs)
-    assert ("CPU segment" in truexec("build", "model.onnx", "-o", "e").stderr) != is_uniform
+    assert ("nonzero" in truexec("build", "model.onnx", "-o", "e", "--dump-plan").stdout) != is_uniform
 
 
 def test_a_floored_quotient_is_exact_in_fp16(truexec):

@@ -139,22 +139,6 @@ def test_an_empty_batch_gives_empty_outputs(truexec):
     assert truexec.run(truexec.save(attention()), sentences(0, 5))["y"].shape == (0, 5, 32)
 
 
-def test_a_cpu_segment_follows_the_data(truexec):
-    text = """(float[8, 64] x) => (float[n] picked, float[8, 64] h) {
-        h = MatMul(x, w)
-        is_large = Greater(h, level)
-        [find] places = NonZero(is_large)
-        points = Transpose(places)
-        picked = GatherND(h, points)
-    }"""
-    detector = model(text, w=np.eye(64, dtype=np.float32), level=np.float32(1.5))
-    done = truexec("build", truexec.save(detector), "-o", "e")
-    assert "`find` (NonZero)" in done.stderr and "CPU segment" in done.stderr
-    for inputs in ({"x": floats(8, 64)}, {"x": floats(8, 64) * 2}, {"x": floats(8, 64) * 0}):
-        outputs, expected = truexec.run("e", inputs), reference(detector, inputs)
-        assert all(np.array_equal(outputs[name], expected[name]) for name in expected)
-
-
 def test_an_input_that_decides_a_shape_is_bound_like_one(truexec):
     path = truexec.save(model("(float[2, 3] x, int64[2] shape) => (float[a, b] y) { y = Reshape(x, shape) }"))
     bound = truexec.save_arrays({"shape": np.array([3, 2])}, "bound.npz")

@@ -5,7 +5,7 @@ use fastrand::Rng;
 use itertools::Itertools;
 use std::path::Path;
 use truexec_engine::{BuildOptions, Compiled, DType, Device, Model, Tensor};
-use truexec_import::{Bindings, import};
+use truexec_import::{Bindings, Resolved, import};
 use truexec_ir::{Graph, evaluate};
 use truexec_onnx::Attribute;
 use truexec_tensor::{Scalar, read_npz};
@@ -56,20 +56,21 @@ fn try_mutant(model: &Model, bindings: &Bindings, device: &Device) -> Result<boo
         let _ = truexec_plan::compile(&imported.graph, &truexec_plan::Options::default());
         return Ok(false);
     }
-    let Ok(resolved) = imported.live.resolve(&bindings.shapes) else { return Ok(false) };
-    let given = model.graph.inputs.iter().map(|input| bindings.values[&input.name].clone());
-    let inputs = given.chain(imported.live.extra_inputs(&resolved)).collect_vec();
+    let inputs = imported.inputs_from(bindings).context("an input has no value")?;
     let found =
         Compiled::new(&imported.graph, device, &BuildOptions::default()).and_then(|plan| plan.run(&inputs));
     let Ok(wanted) = evaluate(&imported.graph, &inputs) else { return Ok(false) };
     // How an infinity spreads, and where a sum overflows, depend on the order of the arithmetic.
     let is_tame =
         inputs.iter().chain(&wanted).flat_map(Tensor::scalars).all(|number| number.to_f64().abs() < 1e6);
-    for (found, wanted) in found?.iter().zip(&wanted) {
+    let counts = wanted.last().filter(|_| imported.live.has_counts);
+    let Ok(shapes) = imported.live.output_shapes(&Resolved::default(), counts) else { return Ok(false) };
+    for (position, (found, wanted)) in found?.iter().zip(&wanted).enumerate() {
+        let live = shapes.get(position).map_or(wanted.len(), |shape| shape.iter().product());
         let size = wanted.scalars().map(|number| number.to_f64().abs()).fold(1.0, f64::max);
         let tolerance = if wanted.dtype().is_float() { 2e-2 * size } else { 1.0 };
         let is_close = |(a, b): (Scalar, Scalar)| (a.to_f64() - b.to_f64()).abs() <= tolerance;
-        let agrees = !is_tame || found.scalars().zip(wanted.scalars()).all(is_close);
+        let agrees = !is_tame || found.scalars().zip(wanted.scalars()).take(live).all(is_close);
         ensure!(
             found.shape() == wanted.shape() && agrees,
             "the plan gives {found:?}, and the evaluator {wanted:?}"

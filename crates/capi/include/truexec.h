@@ -167,6 +167,13 @@ struct truexec_error *truexec_context_enqueue(struct truexec_context *context,
 // Waits for all that `truexec_context_enqueue` queued, and fails if an index was out of range.
 struct truexec_error *truexec_context_synchronize(struct truexec_context *context);
 
+// Like `truexec_context_synchronize`, for a model whose data decides the sizes of its outputs.
+//
+// A preparation gives the bounds of such outputs. After this call `truexec_context_get_output` gives their sizes in
+// the last inference, and each lies dense at the start of its memory. If a size that has no bound outgrew its memory,
+// the error is `TRUEXEC_ERROR_KIND_OUT_OF_MEMORY`: prepare again for the larger bounds, and queue the inference once more.
+struct truexec_error *truexec_context_read_output_shapes(struct truexec_context *context);
+
 // Waits for what it has queued, and frees `context`, which may be NULL.
 void truexec_context_free(struct truexec_context *context);
 

@@ -47,6 +47,10 @@ struct Output {
 }
 
 impl Output {
+    fn of_layout(layout: &truexec_engine::OutputLayout) -> Self {
+        Self::new(&layout.name, layout.dtype, &layout.shape, None)
+    }
+
     fn new(name: &str, dtype: DType, shape: &[usize], data: Option<&[u8]>) -> Self {
         let bytes = shape.iter().product::<usize>() * dtype.size();
         let aligned = |data: &[u8]| {
@@ -177,9 +181,7 @@ pub unsafe extern "C" fn truexec_context_prepare(
         let inputs = Checked::all(inputs, input_count, "inputs")?;
         let layouts =
             state.context.plain()?.prepare(&inputs.iter().map(Checked::on_device).collect::<Vec<_>>())?;
-        let outputs =
-            layouts.iter().map(|layout| Output::new(&layout.name, layout.dtype, &layout.shape, None));
-        state.outputs = Some(outputs.collect());
+        state.outputs = Some(layouts.iter().map(Output::of_layout).collect());
         Ok(())
     })
 }
@@ -234,6 +236,22 @@ pub unsafe extern "C" fn truexec_context_enqueue(
 pub unsafe extern "C" fn truexec_context_synchronize(context: *mut Context) -> *mut Error {
     // SAFETY: the header asks for valid pointers.
     report(|| unsafe { lock(context) }?.context.plain()?.synchronize())
+}
+
+/// Like `truexec_context_synchronize`, for a model whose data decides the sizes of its outputs.
+///
+/// A preparation gives the bounds of such outputs. After this call `truexec_context_get_output` gives their sizes in
+/// the last inference, and each lies dense at the start of its memory. If a size that has no bound outgrew its memory,
+/// the error is `TRUEXEC_ERROR_KIND_OUT_OF_MEMORY`: prepare again for the larger bounds, and queue the inference once more.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn truexec_context_read_output_shapes(context: *mut Context) -> *mut Error {
+    // SAFETY: the header asks for valid pointers.
+    report(|| {
+        let mut state = unsafe { lock(context) }?;
+        state.outputs =
+            Some(state.context.plain()?.output_layouts()?.iter().map(Output::of_layout).collect());
+        Ok(())
+    })
 }
 
 /// Waits for what it has queued, and frees `context`, which may be NULL.

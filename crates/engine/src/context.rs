@@ -167,8 +167,13 @@ impl Context {
                 "this model's shapes depend on values that the host must see, so it needs host tensors"
             )
         );
-        let ports = specialization.outputs.iter().cloned();
-        Ok(ports.map(|Port { name, dtype, shape }| OutputLayout { name, dtype, shape }).collect())
+        let layout = |(position, Port { name, dtype, shape })| OutputLayout {
+            name,
+            dtype,
+            shape,
+            is_bound: specialization.live.is_counted(position),
+        };
+        Ok(specialization.outputs.iter().cloned().enumerate().map(layout).collect())
     }
 
     /// Queues one inference on the caller's CUDA `stream` and device memory, and returns at once.
@@ -224,8 +229,12 @@ impl Context {
         );
         self.synchronize()?;
         let shapes = self.enqueued_shapes()?;
-        let layout =
-            |(port, shape): (&Port, _)| OutputLayout { name: port.name.clone(), dtype: port.dtype, shape };
+        let layout = |(port, shape): (&Port, _)| OutputLayout {
+            name: port.name.clone(),
+            dtype: port.dtype,
+            shape,
+            is_bound: false,
+        };
         Ok(self.slots[0].specialization.outputs.iter().zip(shapes).map(layout).collect())
     }
 

@@ -35,6 +35,8 @@ pub struct OutputLayout {
     pub dtype: DType,
     /// The size of each axis.
     pub shape: Vec<usize>,
+    /// Whether the data decides the sizes, and these are only their bounds.
+    pub is_bound: bool,
 }
 
 impl OutputLayout {

@@ -78,6 +78,7 @@ impl Engine {
         let values: Values = options.inputs.iter().cloned().collect();
         let mut source = Source { range, ..Source::of(model, options) };
         source.notes.extend(settled.notes().cloned());
+        source.fit_capacities(opt, &values);
         source.check_ends_of_range(&values)?;
         let wanted = wanted.into_iter().map(|shapes| Wanted { shapes, values: values.clone(), saved: None });
         let conflict = settled.conflicts.into_iter().next();

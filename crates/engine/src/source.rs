@@ -7,7 +7,8 @@ use crate::{BuildOptions, Origin, Shapes};
 use anyhow::{Context, Result};
 use std::collections::BTreeMap;
 use truexec_error::{ErrorKind, Message, OrKind};
-use truexec_import::{Bindings, Imported, import};
+use truexec_import::limits::MAX_SIZE;
+use truexec_import::{Bindings, BrokenAssumption, Imported, Liveness, Resolved, import};
 use truexec_onnx::Model;
 use truexec_tensor::{DType, SourceFile};
 
@@ -19,6 +20,8 @@ pub struct Source {
     pub weight_types: BTreeMap<String, DType>,
     pub options: BuildOptions,
     pub range: Range,
+    /// The room that sizes without a bound start with, by node.
+    pub capacities: BTreeMap<String, usize>,
     /// Where an engine that was loaded came from.
     pub origin: Option<Origin>,
     /// The files that the weights lie in.
@@ -36,6 +39,7 @@ impl Source {
             model,
             weight_types: BTreeMap::new(),
             range: Range::default(),
+            capacities: BTreeMap::new(),
             origin: None,
         }
     }
@@ -55,7 +59,34 @@ impl Source {
 
     pub fn bindings(&self, shapes: &Shapes, values: &Values) -> Bindings {
         let weight_types = self.weight_types.clone();
-        Bindings { shapes: shapes.0.clone(), values: values.clone(), weight_types, ..Bindings::default() }
+        let (shapes, capacities) = (shapes.0.clone(), self.capacities.clone());
+        Bindings { shapes, values: values.clone(), weight_types, capacities, ..Bindings::default() }
+    }
+
+    /// Gives each size that nothing bounds half as much room again as it needs for the example `values`.
+    pub fn fit_capacities(&mut self, shapes: &Shapes, values: &Values) {
+        while let Some(BrokenAssumption { node, needed: Some(needed) }) = self.broken_by(shapes, values) {
+            let capacity = needed
+                .saturating_add(needed / 2)
+                .checked_next_power_of_two()
+                .filter(|&room| room <= MAX_SIZE);
+            let Some(capacity) = capacity.filter(|&room| Some(room) > self.capacities.get(&node).copied())
+            else {
+                return;
+            };
+            self.capacities.insert(node, capacity);
+        }
+    }
+
+    /// Computes only the counts, on the host. Whatever fails here fails again where it can be reported.
+    fn broken_by(&self, shapes: &Shapes, values: &Values) -> Option<BrokenAssumption> {
+        (!values.is_empty() && values.len() == self.model.graph.inputs.len()).then_some(())?;
+        let mut imported = self.import(shapes, values).ok()?;
+        imported.live.capacities().next()?;
+        let inputs = imported.inputs_from(&self.bindings(shapes, values))?;
+        imported.graph.outputs.retain(|(name, _)| name == Liveness::COUNTS);
+        let counts = truexec_cpu::evaluate(&imported.graph, &inputs).ok()?;
+        imported.live.output_shapes(&Resolved::default(), counts.first()).err()?.downcast().ok()
     }
 
     /// Fails unless the weights can still be read as they were.

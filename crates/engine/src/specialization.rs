@@ -173,8 +173,8 @@ fn notes(source: &Source, imported: &Imported, compiled: &Compiled) -> Vec<Messa
     }
     notes.extend(imported.live.capacities().unique().map(|(node, capacity)| {
         Message::new(format!(
-            "the data decides a size at node `{node}`, which has room for {capacity}; the first run that needs more compiles again"
-        ))
+            "the data decides a size at node `{node}`, which has room for {capacity}, and the first run that needs more compiles again"
+        )).remedy("a large example in {} makes more room from the start", [Opt::Inputs])
     }));
     if !imported.unbound_inputs.is_empty() {
         let names = imported.unbound_inputs.iter().map(|name| format!("`{name}`")).join(", ");

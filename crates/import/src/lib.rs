@@ -134,6 +134,15 @@ impl Imported {
     pub fn depends_on_data(&self) -> bool {
         self.tail.is_some() || self.live.has_counts
     }
+
+    /// The graph's inputs for the values of `bindings`, if they have all of the model's.
+    pub fn inputs_from(&self, bindings: &Bindings) -> Option<Vec<Tensor>> {
+        let extra = self.live.extra_inputs(&self.live.resolve(&bindings.shapes).ok()?);
+        let given = self.graph.inputs[..self.graph.inputs.len() - extra.len()].iter().map(|(name, input)| {
+            bindings.values.get(name).filter(|tensor| tensor.shape() == self.graph[*input].shape).cloned()
+        });
+        given.chain(extra.into_iter().map(Some)).collect()
+    }
 }
 
 /// What the import found out about one of the model's tensors.

@@ -9,10 +9,10 @@ use crate::live::{Interval, Size};
 use crate::session::{Item, Scope, Session, Step};
 use crate::support::Functions;
 use crate::survey::conclude;
-use crate::{Bindings, Evaluator, Imported};
+use crate::{Bindings, Evaluator, Facts, Imported};
 use anyhow::{Context, Result, ensure};
 use itertools::{Itertools, izip};
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use truexec_ir::{Constant, Graph, LiveAxis, Op, Value};
 use truexec_onnx::Node;
 use truexec_tensor::{DType, Tensor};
@@ -96,6 +96,18 @@ impl Tail {
         self.run_in(&Session::new(self.functions.clone(), evaluator), head_outputs)
     }
 
+    /// The tensors that its nodes make of this data. None counts as constant.
+    pub fn tensors(&self, head_outputs: &[Tensor], evaluator: Evaluator) -> Result<BTreeMap<String, Facts>> {
+        let session = &Session::new(self.functions.clone(), evaluator);
+        let mut replay = self.start_run(session, head_outputs)?;
+        replay.finish(self)?;
+        let named =
+            izip!(&self.steps, &replay.results).flat_map(|(step, items)| izip!(&step.node.outputs, items));
+        let facts =
+            |item: &Item| Some(Facts { is_constant: false, value: None, ..session.facts(item.tensor()?) });
+        Ok(named.filter_map(|(name, item)| Some((name.clone(), facts(item)?))).collect())
+    }
+
     /// The operations of its matmuls and convolutions on this data, which takes a run.
     pub fn flops(&self, head_outputs: &[Tensor], evaluator: Evaluator) -> Result<u64> {
         let session = Session::new(self.functions.clone(), evaluator);
@@ -134,6 +146,12 @@ impl Tail {
     }
 
     fn run_in(&self, session: &Session, head_outputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let outputs = self.start_run(session, head_outputs)?.finish(self)?;
+        let values = outputs.iter().map(|(name, item)| Ok(session.output(name, item)?.value()));
+        session.all_known(&values.collect::<Result<Vec<_>>>()?, Need::Data)
+    }
+
+    fn start_run<'a>(&self, session: &'a Session<'a>, head_outputs: &[Tensor]) -> Result<Replay<'a>> {
         let (mut builder, mut knowledge) = (session.builder.borrow_mut(), session.knowledge.borrow_mut());
         knowledge.is_running = true;
         let mut handed = Vec::new();
@@ -142,9 +160,7 @@ impl Tail {
             knowledge.computed.insert(handed[position], tensor.clone());
         }
         drop((builder, knowledge));
-        let outputs = self.start(session, &handed)?.finish(self)?;
-        let values = outputs.iter().map(|(name, item)| Ok(session.output(name, item)?.value()));
-        session.all_known(&values.collect::<Result<Vec<_>>>()?, Need::Data)
+        self.start(session, &handed)
     }
 
     /// Puts the bridge into `session`, where `handed` are the head's outputs.
@@ -164,7 +180,7 @@ impl Tail {
 
 impl<'a> Replay<'a> {
     /// Imports the steps that have no results yet, and returns the model's outputs.
-    fn finish(mut self, tail: &Tail) -> Result<Vec<(String, Item)>> {
+    fn finish(&mut self, tail: &Tail) -> Result<Vec<(String, Item)>> {
         for Step { node, label, opsets, reads } in &tail.steps[self.results.len()..] {
             let mut scope = Scope::root(opsets.clone());
             scope.items.extend(self.all_resolved(reads)?);

@@ -22,7 +22,8 @@ pub fn raise_opset(model: &mut Model, opset: i64, shapes: &InputShapes) -> Resul
     }
     let is_known = (from == 0 || OPSETS.contains(&from)) && OPSETS.contains(&opset);
     ensure!(is_known, "cannot raise opset {from} to {opset}; export the model at opset {opset}");
-    let (mut raised, tensors) = (model.clone(), survey(model, shapes)?.0.tensors);
+    let (mut raised, imported) = (model.clone(), survey(model, shapes)?.0);
+    let tensors: BTreeMap<_, _> = imported.tensors.into_iter().chain(imported.live_tensors).collect();
     let floats = tensors.values().map(|facts| facts.dtype).filter(|dtype| dtype.is_float());
     let mut raiser = Raiser {
         from,

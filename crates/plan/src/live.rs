@@ -9,6 +9,10 @@ use std::fmt;
 use truexec_ir::{Index, LiveAxis, Op, Value};
 use truexec_tensor::DType;
 
+/// An extent that must be computed takes a kernel, and its first reader cannot start early. That pays only if some
+/// tensor that it bounds has this many elements.
+const MIN_SKIPPED_ELEMENTS: u64 = 1 << 18;
+
 /// A kernel runs only its first `extent * scale` batches or rows, and stores nothing for the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Live {
@@ -60,7 +64,21 @@ struct Element {
 impl Extents {
     /// Has every extent stored. Those that no kernel comes to read are dropped with the other unread stores.
     pub fn place(layout: &mut Layout) -> Self {
-        let (graph, axes) = (layout.graph, layout.graph.live_axes());
+        let (graph, mut axes) = (layout.graph, layout.graph.live_axes());
+        let is_large = |value: &Value| {
+            graph[*value].elements() as u64 + graph.flops(*value) / 16 >= MIN_SKIPPED_ELEMENTS
+        };
+        let of_large: HashSet<_> = graph
+            .values()
+            .filter(is_large)
+            .flat_map(|value| &axes[value.0])
+            .map(|live| live.extent)
+            .collect();
+        let is_free = |extent: Value| {
+            graph[extent].inputs.first().is_none_or(|source| matches!(graph[*source].op, Op::Input(_)))
+        };
+        axes.iter_mut()
+            .for_each(|own| own.retain(|live| is_free(live.extent) || of_large.contains(&live.extent)));
         let mut home = |extent: Value| {
             let (source, at) = match &graph[extent].op {
                 Op::View { coordinates, fill: None } => (graph[extent].inputs[0], &coordinates[..]),

@@ -49,21 +49,22 @@ impl Context {
     }
 }
 
+type Layout = (String, &'static str, Vec<usize>, bool);
+
 #[pymethods]
 impl Context {
     fn run<'py>(&self, py: Python<'py>, inputs: Vec<Borrowed>) -> PyResult<Vec<Array<'py>>> {
         Ok(arrays(py, self.with(py, |context| context.run(&on_host(&inputs)?))?))
     }
 
-    /// The name, the type and the shape of each output that these inputs give.
-    fn prepare(
-        &self,
-        py: Python,
-        inputs: Vec<Borrowed>,
-    ) -> PyResult<Vec<(String, &'static str, Vec<usize>)>> {
+    /// The name, the type and the shape of each output that these inputs give, and whether that shape is only a bound.
+    fn prepare(&self, py: Python, inputs: Vec<Borrowed>) -> PyResult<Vec<Layout>> {
         self.with(py, |context| {
             let outputs = context.prepare(&self.on_gpu(&inputs)?)?;
-            Ok(outputs.into_iter().map(|output| (output.name, output.dtype.name(), output.shape)).collect())
+            Ok(outputs
+                .into_iter()
+                .map(|output| (output.name, output.dtype.name(), output.shape, output.is_bound))
+                .collect())
         })
     }
 
@@ -80,6 +81,13 @@ impl Context {
             // keeps them alive, and passes on the user's promise that the stream is one.
             unsafe { context.enqueue(stream, &self.on_gpu(&inputs)?, &self.on_gpu(&outputs)?)? };
             if wait { context.synchronize() } else { Ok(()) }
+        })
+    }
+
+    /// The shape of each output of the last inference that was queued.
+    fn output_shapes(&self, py: Python) -> PyResult<Vec<Vec<usize>>> {
+        self.with(py, |context| {
+            Ok(context.output_layouts()?.into_iter().map(|output| output.shape).collect())
         })
     }
 

@@ -10,6 +10,7 @@ If the device "auto" has to take the CPU, a `RuntimeWarning` says why.
 """
 
 import json
+import math
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -112,20 +113,39 @@ class Binding:
         self, context: _native.Context, inputs: Tensors, outputs: Tensors | None, stream: int | None
     ):
         self._context, self._inputs = context, _tensors.borrow(inputs)
-        wanted, given = context.prepare(self._inputs), dict(outputs or {})
-        example = next(iter([*inputs.values(), *given.values()]), None)
+        self._given = dict(outputs or {})
+        self._example = next(iter([*inputs.values(), *self._given.values()]), None)
+        self._allocate()
+        self._stream = _tensors.current_stream(self._example) if stream is None else stream
+
+    def _allocate(self) -> None:
+        self._layouts = self._context.prepare(self._inputs)
         made = {
-            name: given[name] if name in given else _tensors.empty_beside(example, dtype, shape)
-            for name, dtype, shape in wanted
+            name: self._given[name] if name in self._given else _tensors.empty_beside(self._example, dtype, shape)
+            for name, dtype, shape, _ in self._layouts
         }
-        self.outputs: dict[str, Any] = made | given
+        self.outputs: dict[str, Any] = made | self._given
         self._outputs = _tensors.borrow(self.outputs)
-        self._stream = _tensors.current_stream(example) if stream is None else stream
+        self._has_bounds = any(is_bound for *_, is_bound in self._layouts)
 
     def run(self) -> dict[str, Any]:
-        """Runs one inference to its end, and returns `outputs`."""
-        self._context.enqueue(self._stream, self._inputs, self._outputs, True)
-        return self.outputs
+        """Runs one inference to its end, and returns its `results`."""
+        while True:
+            try:
+                self._context.enqueue(self._stream, self._inputs, self._outputs, True)
+                return self.results()
+            except OutOfMemoryError as error:
+                # A size that the data decides has outgrown its room, and the context now has more.
+                if "enqueue the request again" not in str(error):
+                    raise
+                self._allocate()
+
+    def results(self) -> dict[str, Any]:
+        """`outputs`. Where the data decides a size, this waits for the inference, and gives a view of that size."""
+        if not self._has_bounds:
+            return self.outputs
+        shapes = zip(self.outputs.items(), self._context.output_shapes(), strict=True)
+        return {name: tensor.reshape(-1)[: math.prod(shape)].reshape(shape) for (name, tensor), shape in shapes}
 
     def enqueue(self) -> None:
         """Queues one inference on the stream and returns. Keep this object until it is done."""

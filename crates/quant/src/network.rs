@@ -4,7 +4,7 @@ use crate::weights::Weights;
 use anyhow::{Result, ensure};
 use std::collections::{BTreeMap, HashMap};
 use truexec_error::{ErrorKind, OrKind};
-use truexec_import::{Bindings, Facts, import, labels};
+use truexec_import::{Bindings, Facts, Resolved, import, labels};
 use truexec_model::InputShapes;
 use truexec_onnx::{Model, Node};
 use truexec_plan::MIN_GROUP_CHANNELS;
@@ -48,6 +48,24 @@ pub fn is_gemm(node: &Node) -> bool {
     ["Conv", "ConvTranspose", "Gemm", "MatMul"].iter().any(|operator| node.is(operator))
 }
 
+/// The model's tensors. A live one has its bounds, and one behind a CPU segment its shape in the sample of `bindings`.
+fn all_tensors(model: &Model, bindings: &Bindings) -> Result<BTreeMap<String, Facts>> {
+    let imported = import(model, bindings, &truexec_cpu::evaluate).or_kind(ErrorKind::UnsupportedModel)?;
+    let mut tensors = BTreeMap::new();
+    if let Some((tail, inputs)) =
+        imported.tail.as_ref().filter(|tail| tail.has_gemms()).zip(imported.inputs_from(bindings))
+    {
+        let mut handed = truexec_cpu::evaluate(&imported.graph, &inputs)?;
+        let counts = handed.pop_if(|_| imported.live.has_counts);
+        if imported.live.output_shapes(&Resolved::default(), counts.as_ref()).is_err() {
+            return all_tensors(model, &Bindings { waits_for_data: true, ..bindings.clone() });
+        }
+        tensors = tail.tensors(&handed, &truexec_cpu::evaluate)?;
+    }
+    tensors.extend(imported.tensors.into_iter().chain(imported.live_tensors));
+    Ok(tensors)
+}
+
 impl Network {
     /// `prefix` is what the labels of a branch start with.
     pub fn new(model: &Model, bindings: &Bindings, prefix: &str) -> Result<Self> {
@@ -57,8 +75,7 @@ impl Network {
             ErrorKind::UnsupportedModel
                 .error("the model is quantized already; build it as it is, or start from the float model")
         );
-        let tensors =
-            import(model, bindings, &truexec_cpu::evaluate).or_kind(ErrorKind::UnsupportedModel)?.tensors;
+        let tensors = all_tensors(model, bindings)?;
         let input_shape = |name: &String| Some((name.clone(), tensors.get(name)?.shape.clone()));
         let mut network = Self {
             model: model.clone(),

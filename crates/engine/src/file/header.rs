@@ -30,6 +30,9 @@ pub struct Header {
     /// The first is for the shapes that the engine was built for.
     #[prost(message, repeated, tag = "11")]
     pub prepared: Vec<Prepared>,
+    /// The room that sizes without a bound start with, by node.
+    #[prost(btree_map = "string, uint32", tag = "20")]
+    pub capacities: BTreeMap<String, u32>,
     /// The first one's summary, in the JSON of reports.
     #[prost(string, tag = "12")]
     pub summary: String,

@@ -194,6 +194,12 @@ impl EngineFile {
             model,
             weight_types,
             range,
+            capacities: self
+                .header
+                .capacities
+                .iter()
+                .map(|(node, &room)| (node.clone(), room as usize))
+                .collect(),
             origin,
             notes: Vec::new(),
             files: self.file.iter().cloned().collect(),

@@ -141,6 +141,7 @@ pub fn save(engine: &Shared, path: &Path) -> Result<()> {
         pins: options.pins.iter().map(|(name, precision)| (name.clone(), precision.to_string())).collect(),
         architecture: options.architecture,
         pad_to_prepared: options.pad_to_prepared,
+        capacities: source.capacities.iter().map(|(node, &room)| (node.clone(), room as u32)).collect(),
         min_shapes: shapes(&source.range.min),
         max_shapes: shapes(&source.range.max),
         prepared: engine

@@ -274,13 +274,8 @@ impl<'a> Expr<'a> {
         for LiveAxis { axis, extent } in self.live_axes() {
             let size = Size::Live(self.session, extent);
             ensure!(axis != 1, Deferred);
-            sizes[axis] = match axis.checked_sub(2).map(|spatial| window[spatial]) {
-                None => size,
-                Some(WindowAxis { stride, dilation, padding: [before, after] }) => {
-                    let slack = size + before + after - ((weights.length(axis)? - 1) * dilation + 1);
-                    slack.as_extent()? / stride + 1
-                }
-            };
+            sizes[axis] =
+                if axis == 0 { size } else { size.windows(window[axis - 2], weights.length(axis)?)? };
         }
         sums.with_sizes(&sizes)
     }

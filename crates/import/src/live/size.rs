@@ -5,10 +5,11 @@
 use super::polynomial::{Interval, Polynomial};
 use crate::expr::Expr;
 use crate::session::Session;
+use anyhow::Result;
 use std::fmt;
 use std::iter::{Product, Sum};
 use std::ops::{Add, Div, Mul, Sub};
-use truexec_ir::Value;
+use truexec_ir::{Value, WindowAxis};
 use truexec_tensor::DType;
 
 #[derive(Clone, Copy)]
@@ -113,6 +114,12 @@ impl<'a> Size<'a> {
     /// The quotient of a size that is not negative, rounded up.
     pub fn div_ceil(self, divisor: usize) -> Self {
         (self + (divisor - 1)) / divisor
+    }
+
+    /// The number of places that a window of `taps` takes on an axis of this size, which it is assumed to fit.
+    pub fn windows(self, axis: WindowAxis, taps: usize) -> Result<Self> {
+        let slack = self + axis.padding[0] + axis.padding[1] - Self::from(taps - 1) * axis.dilation - 1;
+        Ok(slack.as_extent()? / axis.stride + 1)
     }
 
     fn lesser_first(self, other: Self) -> Option<[Self; 2]> {

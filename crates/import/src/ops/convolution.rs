@@ -6,7 +6,7 @@ use super::{Operator, one};
 use crate::call::{Call, size, sizes};
 use crate::expr::Expr;
 use crate::known::Deferred;
-use crate::live::{Size, bounds};
+use crate::live::Size;
 use anyhow::{Result, ensure};
 use itertools::{Itertools, izip};
 use truexec_ir::{Index, ReduceOp, WindowAxis};
@@ -25,11 +25,7 @@ pub fn kernel_shape(op: Call, weights: Expr) -> Result<Vec<usize>> {
 
 /// Convolves `x` with `weights`, as the node's attributes say.
 pub fn convolve<'a>(op: Call<'a>, x: Expr<'a>, weights: Expr<'a>) -> Result<Expr<'a>> {
-    let image = x.sizes_of_at_least(3)?.split_off(2);
-    let window = window::window(op, &bounds(&image), &kernel_shape(op, weights)?)?;
-    // With a stride, these pads depend on the size.
-    let is_sized = izip!(&image, &window).any(|(size, axis)| size.is_live() && axis.stride > 1);
-    ensure!(!is_sized || !window::auto_pad(op)?.starts_with("SAME"), Deferred);
+    let window = window::over(op, x, &kernel_shape(op, weights)?)?;
     x.conv(weights, op.count("group", Some(1))?, &window)
 }
 

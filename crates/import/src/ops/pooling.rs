@@ -28,8 +28,9 @@ fn kernel_shape(op: Call) -> Result<Vec<usize>> {
 }
 
 fn placements(op: Call, x: Expr) -> Result<Placements> {
-    let (image, taps) = (x.shape_of_at_least(3)?.split_off(2), kernel_shape(op)?);
-    Placements::new(window::window(op, &image, &taps)?, &image, &taps, op.flag("ceil_mode", false))
+    let (taps, overhangs) = (kernel_shape(op)?, op.flag("ceil_mode", false));
+    let window = window::over(op, x, &taps)?;
+    Placements::new(window, &if overhangs { x.shape() } else { x.bounds() }[2..], &taps, overhangs)
 }
 
 pub fn average<'a>(op: Call<'a>, x: Expr<'a>) -> Result<Expr<'a>> {
@@ -37,7 +38,9 @@ pub fn average<'a>(op: Call<'a>, x: Expr<'a>) -> Result<Expr<'a>> {
     let mut divisor = x.number(1);
     for (k, axis) in pool.window.iter().enumerate() {
         let [before, after] = axis.padding;
-        let end = before + x.shape()[2 + k];
+        // Padding that is not counted makes the divisor depend on where the axis ends.
+        let is_counted = counts_padding || axis.padding == [0, 0];
+        let end = before + if is_counted { x.bounds()[2 + k] } else { x.length(2 + k)? };
         let counted = if counts_padding { 0..end + after } else { before..end };
         let taps_before = |edge: usize, place: usize| {
             edge.saturating_sub(place * axis.stride).div_ceil(axis.dilation).min(pool.taps[k])

@@ -17,10 +17,12 @@ pub const OPERATORS: &[Operator] = &[one("Resize", resize), one("Upsample", resi
 const MAX_UNROLLED_TAPS: usize = 4;
 
 /// What happens to one axis.
-struct Stretch {
+struct Stretch<'a> {
     axis: usize,
     from: usize,
     to: usize,
+    /// The size of the result, of which `to` is the bound.
+    size: Size<'a>,
     scale: f64,
     /// The part of the axis that is kept, from 0 to 1.
     region: [f64; 2],
@@ -70,7 +72,17 @@ fn resize(op: Call) -> Result<Expr> {
         if stretch.from == stretch.to && (stretch.scale == 1.0 && rule != "tf_crop_and_resize") {
             continue;
         }
-        x = filter.apply(op, x, &stretch, &sources)?;
+        if stretch.size.is_live() {
+            // These rules place an output whatever the size is, which then matters only where the edge is repeated.
+            let is_sizeless =
+                ["asymmetric", "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn"].contains(&rule);
+            ensure!(is_sizeless && !filter.excludes_outside, Deferred);
+            if rule == "pytorch_half_pixel" {
+                stretch.size.equals(1).assume_false()?;
+            }
+            x = x.take(stretch.axis, op.iota(stretch.from)?.min((x.size(stretch.axis)? - 1).max(0)))?;
+        }
+        x = filter.apply(op, x, &stretch, &sources)?.with_size(stretch.axis, stretch.size)?;
         if rule == "tf_crop_and_resize" {
             let inside = |position: usize| (0.0..=stretch.from as f64 - 1.0).contains(&sources[position]);
             is_inside =
@@ -85,7 +97,7 @@ fn resize(op: Call) -> Result<Expr> {
     })
 }
 
-fn stretches<'a>(op: Call<'a>, input: Expr<'a>, is_early: bool, crops: bool) -> Result<Vec<Stretch>> {
+fn stretches<'a>(op: Call<'a>, input: Expr<'a>, is_early: bool, crops: bool) -> Result<Vec<Stretch<'a>>> {
     let given = |position| anyhow::Ok(op.optional(position)?.filter(|list| list.elements() > 0));
     let scales = given(if is_early { 1 } else { 2 })?.map(Expr::floats).transpose()?.or(op.floats("scales"));
     let stated = given(3)?.map(Expr::to_sizes).transpose()?;
@@ -125,17 +137,29 @@ fn stretches<'a>(op: Call<'a>, input: Expr<'a>, is_early: bool, crops: bool) -> 
         };
         let to =
             wanted.as_ref().filter(|_| common.is_none()).map_or(size(to as i64), |wanted| Ok(wanted[k]))?;
-        // A live axis can only stay as it is.
-        let (own, asked) = (sizes[axes[k]], stated.as_ref().map_or(sizes[axes[k]], |stated| stated[k]));
-        if own.is_live() || asked.is_live() {
-            ensure!(own == asked && scale == 1.0 && common.is_none() && !crops, Deferred);
-        }
-        Ok(Stretch { axis: axes[k], from: shape[axes[k]], to, scale, region: [region[k], region[count + k]] })
+        let (axis, own) = (axes[k], sizes[axes[k]]);
+        let size = match &stated {
+            Some(stated) if own.is_live() || stated[k].is_live() => {
+                ensure!(stated[k] * shape[axis] == own * to && common.is_none() && !crops, Deferred);
+                stated[k]
+            }
+            None if own.is_live() => scaled(op, own, scale, to)?,
+            _ => to.into(),
+        };
+        Ok(Stretch { axis, from: shape[axis], to, size, scale, region: [region[k], region[count + k]] })
     };
     (0..count).map(stretch).collect()
 }
 
-impl Stretch {
+/// The live `size` times `scale`, rounded down. That is at most `bound`.
+fn scaled<'a>(op: Call<'a>, size: Size<'a>, scale: f64, bound: usize) -> Result<Size<'a>> {
+    if size.bound() * scale as usize == bound && scale.fract() == 0.0 {
+        return Ok(size * scale as usize);
+    }
+    op.counted((size.scalar(op.session).cast(DType::F32) * scale).floor().cast(DType::I64), bound)
+}
+
+impl Stretch<'_> {
     /// The place in the input that the output at `position` stands for.
     fn source(&self, rule: &str, position: f64) -> f64 {
         let (from, exact) = (self.from as f64, self.from as f64 * self.scale);
@@ -187,7 +211,13 @@ impl Stretch {
 }
 
 impl Filter {
-    fn apply<'a>(&self, op: Call<'a>, x: Expr<'a>, stretch: &Stretch, sources: &[f64]) -> Result<Expr<'a>> {
+    fn apply<'a>(
+        &self,
+        op: Call<'a>,
+        x: Expr<'a>,
+        stretch: &Stretch<'a>,
+        sources: &[f64],
+    ) -> Result<Expr<'a>> {
         if self.mode == "nearest" || sources.is_empty() {
             return stretch.pick(
                 op,

@@ -3,6 +3,7 @@
 use super::{Operator, one, wide};
 use crate::call::{Call, axis, check_foldable, size};
 use crate::expr::Expr;
+use crate::live::to_sizes;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use std::f64::consts::TAU;
@@ -63,15 +64,15 @@ fn transform<'a>(
     is_inverse: bool,
     is_one_sided: bool,
 ) -> Result<Expr<'a>> {
-    let shape = x.shape_of_at_least(2)?;
-    let (batch, parts) = (&shape[..shape.len() - 2], shape[shape.len() - 1]);
+    let (sizes, shape) = (x.sizes_of_at_least(2)?, x.bounds());
+    let (batch, parts) = (&sizes[..sizes.len() - 2], x.length(sizes.len() - 1)?);
     ensure!(
         length > 0 && matches!(parts, 1 | 2),
         "it needs a positive length and a last axis of 1 or 2, but the shape is {}",
         Dims(&shape)
     );
     let (half, gives_real) = (length / 2 + 1, is_inverse && is_one_sided);
-    let samples = shape[batch.len()].min(if gives_real { half } else { length });
+    let samples = x.length(batch.len())?.min(if gives_real { half } else { length });
     let result = [if is_one_sided && !is_inverse { half } else { length }, if gives_real { 1 } else { 2 }];
     let waves = op.table(x.dtype(), &[result[0] * result[1], samples * parts], |position| {
         let (row, column) = (position / (samples * parts), position % (samples * parts));
@@ -85,17 +86,17 @@ fn transform<'a>(
             if is_inverse { (1.0 + f64::from(u8::from(stands_for_two))) / length as f64 } else { 1.0 };
         if wave.abs() < 1e-15 { 0.0 } else { wave * weight }
     })?;
-    let rows = x.slice(batch.len(), 0, samples)?.reshape(&[batch.iter().product(), samples * parts])?;
-    rows.matmul_transposed(waves)?.reshape(&[batch, &result].concat())
+    let rows = x.slice(batch.len(), 0, samples)?.reshape(&[batch, &[(samples * parts).into()]].concat())?;
+    rows.matmul(waves.transpose(&[1, 0])?)?.reshape(&[batch, &to_sizes(&result)].concat())
 }
 
 fn dft(op: Call) -> Result<Expr> {
     let x = op.input(0)?;
-    let last = x.shape_of_at_least(2)?.len() - 2;
+    let last = x.sizes_of_at_least(2)?.len() - 2;
     let given = op.optional(2)?.map(Expr::int).transpose()?.or(op.int("axis"));
     let axis = axis(given.unwrap_or(if op.opset() < 20 { 1 } else { -2 }), x.rank())?;
     let (is_inverse, is_one_sided, samples) =
-        (op.flag("inverse", false), op.flag("onesided", false), x.shape()[axis] as i64);
+        (op.flag("inverse", false), op.flag("onesided", false), x.length(axis)? as i64);
     let default = if is_inverse && is_one_sided { 2 * (samples - 1) } else { samples };
     let length = size(op.optional(1)?.map_or(Ok(default), Expr::int)?)?;
     transform(op, x.move_axis(axis, last)?, length, is_inverse, is_one_sided)?.move_axis(last, axis)
@@ -104,14 +105,14 @@ fn dft(op: Call) -> Result<Expr> {
 fn stft(op: Call) -> Result<Expr> {
     let (signal, window) = (op.input(0)?, op.optional(2)?);
     let signal = if signal.rank() == 2 { signal.unsqueeze(2)? } else { signal };
-    let ([batch, samples, parts], stride) = (signal.dims()?, size(op.input(1)?.int()?)?);
-    let length =
-        op.optional(3)?.map_or(Ok(window.map_or(samples, Expr::elements)), |length| size(length.int()?))?;
+    let ([batch, samples, parts], stride) = (signal.sizes_of()?, size(op.input(1)?.int()?)?);
+    let unstated = || window.map_or_else(|| signal.length(1), |window| Ok(window.elements()));
+    let length = op.optional(3)?.map_or_else(unstated, |length| size(length.int()?))?;
     let hop = WindowAxis { stride, ..WindowAxis::DENSE };
-    let Some(count) = hop.positions(samples, length) else {
-        anyhow::bail!("frames of {length} at steps of {stride} do not fit a signal of {samples}");
-    };
-    let frames = signal.view(&[batch, count, length, parts], |at| {
+    let fits = hop.positions(samples.bound(), length).is_some();
+    ensure!(fits, "frames of {length} at steps of {stride} do not fit a signal of {samples:?}");
+    let whole = signal.with_size(1, samples.bound().into())?;
+    let frames = whole.view(&[batch, samples.windows(hop, length)?, length.into(), parts], |at| {
         vec![at[0].clone(), hop.coordinate(at[1].clone(), at[2].clone()), at[3].clone()]
     })?;
     let frames = frames * window.unwrap_or(frames.number(1)).along(2, 4)?;

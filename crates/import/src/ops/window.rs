@@ -2,6 +2,8 @@
 
 use crate::call::{Call, sizes};
 use crate::expr::Expr;
+use crate::known::Deferred;
+use crate::live::{bounds, to_sizes};
 use anyhow::{Context, Result, ensure};
 use itertools::{Itertools, izip};
 use truexec_ir::{Index, WindowAxis};
@@ -62,6 +64,16 @@ pub fn window(op: Call, image: &[usize], taps: &[usize]) -> Result<Vec<WindowAxi
     Ok(window)
 }
 
+/// How a window of `taps` moves over `x[N, C, spatial..]`, whose axes may be live.
+pub fn over(op: Call, x: Expr, taps: &[usize]) -> Result<Vec<WindowAxis>> {
+    let image = x.sizes_of_at_least(3)?.split_off(2);
+    let window = window(op, &bounds(&image), taps)?;
+    // With a stride, these pads depend on the size.
+    let is_sized = izip!(&image, &window).any(|(size, axis)| size.is_live() && axis.stride > 1);
+    ensure!(!is_sized || !auto_pad(op)?.starts_with("SAME"), Deferred);
+    Ok(window)
+}
+
 /// The places that a window takes on an image.
 pub struct Placements {
     pub window: Vec<WindowAxis>,
@@ -96,7 +108,12 @@ impl Placements {
 
     /// What each tap of each window reads of `x[N, C, spatial..]`, as `[N, C, counts.., taps..]`.
     pub fn patches<'a>(&self, x: Expr<'a>, fill: impl Into<Scalar>) -> Result<Expr<'a>> {
-        x.padded(&[&x.shape()[..2], &self.counts, &self.taps].concat(), fill, |at| {
+        let (mut sizes, fill) = (x.sizes(), fill.into());
+        for (size, &axis, &taps, &count) in izip!(&mut sizes[2..], &self.window, &self.taps, &self.counts) {
+            *size = if size.is_live() { size.windows(axis, taps)? } else { count.into() };
+        }
+        let x = x.masked(&(2..sizes.len()).collect_vec(), fill)?;
+        x.padded(&[sizes, to_sizes(&self.taps)].concat(), fill, |at| {
             let (places, taps) = at[2..].split_at(self.taps.len());
             let spatial = izip!(&self.window, places, taps)
                 .map(|(axis, place, tap)| axis.coordinate(place.clone(), tap.clone()));

@@ -69,6 +69,12 @@ const MODELS: &[&str] = &[
     "t = Transpose(x) perm=[0,2,1]; y = Conv(t, w2x4x3, w2) pads=[1,2] strides=[2]",
     "t = Transpose(x) perm=[0,2,1]; y = ConvTranspose(t, w4x2x4, w2) pads=[1,1] strides=[2]",
     "t = Transpose(x) perm=[0,2,1]; y = GroupNormalization(t, w4, w4) num_groups=2",
+    "t = Transpose(x) perm=[0,2,1]; y = MaxPool(t) kernel_shape=[3] pads=[1,1] strides=[2]",
+    "t = Transpose(x) perm=[0,2,1]; y = AveragePool(t) kernel_shape=[2] pads=[0,1] count_include_pad=1",
+    "s = Concat([1], [3], [1]) axis=0; f = Cast(s) to=1; y = Resize(x, , f) mode=linear",
+    "s = Cast([10,7,10]) to=1; f = Div(s, 10.0); y = Resize(x, , f) mode=cubic",
+    "s = Shape(x); twice = Mul(s, [1,2,1]); y = Resize(x, , , twice)",
+    "y = STFT(total, 2, w3)",
     "y, hidden = LSTM(x, w2x8x4, w2x8x2) direction=bidirectional layout=1 hidden_size=2",
     "c = Conv(image, w4x4x3x3); p = MaxPool(c) kernel_shape=[2,2]; g = GlobalAveragePool(p); y = Flatten(g)",
     "n = Shape(image) end=2; s = Concat(n, [9,4]) axis=0; y = Resize(image, , , s) mode=linear",
@@ -183,7 +189,7 @@ fn live_axes_change_no_result() {
 #[test]
 fn an_operator_without_a_rule_is_named() {
     for (text, operator) in [
-        ("t = Transpose(x) perm=[0,2,1]; y = MaxPool(t) kernel_shape=[2]", "MaxPool"),
+        ("t = Transpose(x) perm=[0,2,1]; y = MaxPool(t) kernel_shape=[2] ceil_mode=1", "MaxPool"),
         ("r = Relu(x); y = Hardmax(r) axis=1", "Hardmax"),
         ("y = Add(x, w18x4)", "Add"),
     ] {
