@@ -43,7 +43,9 @@ def test_a_detector_filters_suppresses_and_pads_on_the_device(truexec):
         padded = Pad(kept, pads)"""
     lists = dict(widths=ints(4, 3), parts=ints(4, 1, 1), zero=ints(0), one=ints(1), row=ints(1, 1, -1))
     numbers = dict(nothing=np.float32(0), far=np.float32(4096), overlap=reals(0.45), third=np.int64(2))
-    model = graph(body, detections(0), "kept, padded, found", many=ints(2**62), limit=ints(50), **lists, **numbers)
+    model = graph(
+        body, detections(0), "kept, padded, found", many=ints(2**62), limit=ints(50), **lists, **numbers
+    )
     assert assert_follows_the_data(truexec, model, map(detections, (0, 0.003, 0.1, 1))) == ""
 
 
@@ -88,7 +90,9 @@ def test_a_length_that_nothing_bounds_gets_the_room_that_it_needs(truexec):
         f = Cast<to = 1>(r)   wave = Sin(f)   signal = Reshape(wave, row)
         h = ConvTranspose<strides = [2]>(signal, up)   y = Conv<pads = [1, 1]>(h, down)"""
     short, long = ({"durations": np.full((1, 4), frames, np.float32)} for frames in (5, 100))
-    weights = dict(zero=np.int64(0), one=np.int64(1), row=ints(1, 1, -1), up=floats(1, 4, 4), down=floats(1, 4, 3))
+    weights = dict(
+        zero=np.int64(0), one=np.int64(1), row=ints(1, 1, -1), up=floats(1, 4, 4), down=floats(1, 4, 3)
+    )
     model = graph(body, short, **weights)
     assert "`frames`, which has room for 256" in assert_follows_the_data(truexec, model, [short, long])
     example = truexec.save_arrays(long, "long.npz")
@@ -97,10 +101,14 @@ def test_a_length_that_nothing_bounds_gets_the_room_that_it_needs(truexec):
 
 
 def test_counts_that_broadcast_give_the_models_result(truexec):
-    body = "p = Greater(x, zero)   q = Less(x, zero)   a = Compress(x, p)   b = Compress(x, q)   y = Mul(a, b)"
+    body = (
+        "p = Greater(x, zero)   q = Less(x, zero)   a = Compress(x, p)   b = Compress(x, q)   y = Mul(a, b)"
+    )
     requests = [{"x": reals(1, -2, 3, -4)}, {"x": reals(1, 2, 3, -4)}]
     assert_follows_the_data(truexec, graph(body, requests[0], zero=np.float32(0)), requests)
-    truexec.fails("run", "e", "--inputs", truexec.save_arrays({"x": reals(1, 0, 0, 2)}), saying=["2 against 0"])
+    truexec.fails(
+        "run", "e", "--inputs", truexec.save_arrays({"x": reals(1, 0, 0, 2)}), saying=["2 against 0"]
+    )
 
 
 def test_a_host_node_reads_live_tensors_at_their_size(truexec):
@@ -126,7 +134,9 @@ def test_the_model_goes_back_to_the_device_after_the_host(truexec):
     assert "`choose` (Unique)" in assert_follows_the_data(truexec, model, [inputs])
     report = truexec.json("bench", "e", "--inputs", truexec.save_arrays(inputs), "--profile", *BRIEFLY)
     kernels = report["plan"]["kernels"]
-    assert [(kernel["nodes"], kernel["flops"]) for kernel in kernels if kernel["tactic"] == "host"] == [(["choose"], 0)]
+    assert [(kernel["nodes"], kernel["flops"]) for kernel in kernels if kernel["tactic"] == "host"] == [
+        (["choose"], 0)
+    ]
     assert sum(kernel["flops"] for kernel in kernels) == 2 * 32 * (64 * 32 + 48 * 256)
     assert len(report["profile"]["kernels"]) == len(kernels)
 

@@ -25,7 +25,13 @@ const OF_DECODERS: [&str; 5] = [
     "gemv/int4/fp32",
     "step/one_query/fp16",
 ];
-const OF_ROWS: [&str; 3] = ["scan/long_rows/fp32", "sort/top_of_long_rows/fp32", "scatter/many_updates/fp32"];
+const OF_ROWS: [&str; 5] = [
+    "selection/non_zero/fp32",
+    "selection/nms_batches/fp32",
+    "scan/long_rows/fp32",
+    "sort/top_of_long_rows/fp32",
+    "scatter/many_updates/fp32",
+];
 /// Of the other cases, Hopper gets one in this many. `TRUEXEC_TEST_ALL_KERNELS` asks for all.
 const SAMPLED: usize = 17;
 

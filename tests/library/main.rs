@@ -1,5 +1,6 @@
 //! The Rust API as an application uses it, on the device that `TRUEXEC_TEST_DEVICE` names.
 
+mod counts;
 mod damage;
 mod errors;
 mod files;
@@ -28,6 +29,8 @@ fn main() -> Result<()> {
         ("a_loaded_engine_saves_the_same", a_loaded_engine_saves_the_same, true),
         ("a_build_shows_progress_and_a_load_replays_it", a_build_shows_progress_and_a_load_replays_it, true),
         ("the_callers_memory_and_stream_on_a_gpu", the_callers_memory_and_stream, has_gpu),
+        ("sizes_that_the_data_decides_stop_compiling", counts::stop_compiling, true),
+        ("the_callers_memory_gets_counted_outputs_on_a_gpu", counts::in_the_callers_memory, has_gpu),
         ("a_rewritten_file_never_gives_wrong_results", files::rewritten, true),
         ("a_padding_engine_notices_a_rewritten_file", files::rewritten_under_padding, true),
         ("a_file_may_be_replaced_by_renaming_or_removed", files::renamed_over, true),

@@ -8,7 +8,7 @@ use crate::padding::resized;
 use crate::slot::Slot;
 use crate::specialization::Values;
 use crate::{DeviceTensor, Engine, KernelCheck, Magnitude, OutputLayout, Request, Shapes, Timing, shapes};
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, ensure};
 use itertools::Itertools;
 use std::collections::VecDeque;
 use std::fmt;
@@ -245,14 +245,20 @@ impl Context {
             return shapes;
         };
         self.has_enqueued = false;
-        let Some(needed) = broken.needed else {
-            bail!(ErrorKind::BadInput.error(format!("{broken}; run this request on host tensors")))
-        };
+        ensure!(
+            broken.needed.is_some(),
+            ErrorKind::BadInput.error(format!("{broken}; run this request on host tensors"))
+        );
         self.slots[0].grow(&self.engine.0, broken)?;
-        bail!(ErrorKind::OutOfMemory.error(format!(
-            "node `{}` needed room for {needed}, which it now has; prepare and enqueue the request again",
-            broken.node
-        )))
+        shapes.context(
+            ErrorKind::OutOfMemory
+                .error("the context now has more room, so prepare and enqueue the request again"),
+        )
+    }
+
+    /// Whether `error` says that a size outgrew its room, and that another try will have more.
+    pub fn has_grown(error: &anyhow::Error) -> bool {
+        error.is::<BrokenAssumption>()
     }
 
     fn ensure_idle(&self) -> Result<()> {

@@ -68,6 +68,7 @@ impl Context {
         })
     }
 
+    /// Returns false if the inference must be prepared and queued again, with more room.
     fn enqueue(
         &self,
         py: Python,
@@ -75,12 +76,15 @@ impl Context {
         inputs: Vec<Borrowed>,
         outputs: Vec<Borrowed>,
         wait: bool,
-    ) -> PyResult<()> {
+    ) -> PyResult<bool> {
         self.with(py, |context| {
             // SAFETY: DLPack described each tensor, and each is on the engine's GPU. The Python half
             // keeps them alive, and passes on the user's promise that the stream is one.
             unsafe { context.enqueue(stream, &self.on_gpu(&inputs)?, &self.on_gpu(&outputs)?)? };
-            if wait { context.synchronize() } else { Ok(()) }
+            match if wait { context.synchronize() } else { Ok(()) } {
+                Err(error) if truexec_engine::Context::has_grown(&error) => Ok(false),
+                waited => waited.map(|()| true),
+            }
         })
     }
 

@@ -16,7 +16,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-import onnx
 import pytest
 
 import truexec
@@ -290,20 +289,6 @@ def test_pytorch_on_a_gpu(engine, device, torch):
         engine.run({"x": x.T.contiguous().T})
     with pytest.raises(truexec.Error, match="must be float32 4x32"):
         engine.context().bind({"x": x}, {"y": y[:2]}).run()
-
-
-def test_pytorch_gets_outputs_at_the_size_that_the_data_gives(tmp_path, device, torch):
-    if device == "cpu":
-        pytest.skip("the device under test is the CPU")
-    text = """<ir_version: 8, opset_import: ["" : 17]> g (int64[2, 3] x) => (found, steps) <int64 one = {1}> {
-        found = NonZero(x)   total = ReduceSum<keepdims = 0>(x)   steps = Range(one, total, one) }"""
-    onnx.save(onnx.parser.parse_model(text), tmp_path / "counted.onnx")
-    engine = truexec.build(tmp_path / "counted.onnx", device=device)
-    for scale in (1, 0, 300):
-        x = scale * torch.tensor([[0, 2, 0], [1, 0, 4]]).cuda()
-        outputs = engine.run({"x": x})
-        assert torch.equal(outputs["found"], x.nonzero().T)
-        assert outputs["steps"].tolist() == list(range(1, 7 * scale))
 
 
 def test_cupy(engine, device):

@@ -119,33 +119,32 @@ class Binding:
         self._stream = _tensors.current_stream(self._example) if stream is None else stream
 
     def _allocate(self) -> None:
-        self._layouts = self._context.prepare(self._inputs)
+        layouts = self._context.prepare(self._inputs)
         made = {
-            name: self._given[name] if name in self._given else _tensors.empty_beside(self._example, dtype, shape)
-            for name, dtype, shape, _ in self._layouts
+            name: self._given[name]
+            if name in self._given
+            else _tensors.empty_beside(self._example, dtype, shape)
+            for name, dtype, shape, _ in layouts
         }
         self.outputs: dict[str, Any] = made | self._given
         self._outputs = _tensors.borrow(self.outputs)
-        self._has_bounds = any(is_bound for *_, is_bound in self._layouts)
+        self._has_bounds = any(is_bound for *_, is_bound in layouts)
 
     def run(self) -> dict[str, Any]:
         """Runs one inference to its end, and returns its `results`."""
-        while True:
-            try:
-                self._context.enqueue(self._stream, self._inputs, self._outputs, True)
-                return self.results()
-            except OutOfMemoryError as error:
-                # A size that the data decides has outgrown its room, and the context now has more.
-                if "enqueue the request again" not in str(error):
-                    raise
-                self._allocate()
+        # A size that the data decides may outgrow its room. The context then has more.
+        while not self._context.enqueue(self._stream, self._inputs, self._outputs, True):
+            self._allocate()
+        return self.results()
 
     def results(self) -> dict[str, Any]:
         """`outputs`. Where the data decides a size, this waits for the inference, and gives a view of that size."""
         if not self._has_bounds:
             return self.outputs
         shapes = zip(self.outputs.items(), self._context.output_shapes(), strict=True)
-        return {name: tensor.reshape(-1)[: math.prod(shape)].reshape(shape) for (name, tensor), shape in shapes}
+        return {
+            name: tensor.reshape(-1)[: math.prod(shape)].reshape(shape) for (name, tensor), shape in shapes
+        }
 
     def enqueue(self) -> None:
         """Queues one inference on the stream and returns. Keep this object until it is done."""

@@ -77,7 +77,14 @@ impl fmt::Display for NoRule {
 
 impl fmt::Display for BrokenAssumption {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "the sizes at node `{}` are not of the kind that it was built for", self.node)
+        match self.needed {
+            Some(size) => write!(formatter, "node `{}` needs room for a size of {size}", self.node),
+            None => write!(
+                formatter,
+                "the sizes at node `{}` are not of the kind that it was built for",
+                self.node
+            ),
+        }
     }
 }
 
