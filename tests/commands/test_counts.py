@@ -32,14 +32,17 @@ def detections(share):
 
 def test_a_detector_filters_suppresses_and_pads_on_the_device(truexec):
     body = """boxes, classes = Split<axis = 1>(rows, widths)
-        scores = ReduceMax<axes = [1]>(classes)   best = ArgMax<axis = 1>(classes)   labels = Cast<to = 1>(best)
+        scores = ReduceMax<axes = [1]>(classes)   best = ArgMax<axis = 1>(classes)
+        labels = Cast<to = 1>(best)
         all = Concat<axis = 1>(boxes, scores, labels)   flat = Squeeze(scores, one)
         passes = Greater(flat, nothing)   found = NonZero(passes)   places = Transpose(found)
         few = GatherND(all, places)   corners, own_scores, own_labels = Split<axis = 1>(few, parts)
         shift = Mul(own_labels, far)   apart = Add(corners, shift)   b = Unsqueeze(apart, zero)
         s = Reshape(own_scores, row)   triples = NonMaxSuppression(b, s, many, overlap)
-        picks = Gather<axis = 1>(triples, third)   first = Slice(picks, zero, limit)   kept = Gather(few, first)
-        count = Shape<end = 1>(kept)   missing = Sub(limit, count)   pads = Concat<axis = 0>(zero, zero, missing, zero)
+        picks = Gather<axis = 1>(triples, third)   first = Slice(picks, zero, limit)
+        kept = Gather(few, first)
+        count = Shape<end = 1>(kept)   missing = Sub(limit, count)
+        pads = Concat<axis = 0>(zero, zero, missing, zero)
         padded = Pad(kept, pads)"""
     lists = dict(widths=ints(4, 3), parts=ints(4, 1, 1), zero=ints(0), one=ints(1), row=ints(1, 1, -1))
     numbers = dict(nothing=np.float32(0), far=np.float32(4096), overlap=reals(0.45), third=np.int64(2))
@@ -59,7 +62,8 @@ def test_nms_keeps_each_class_of_each_image_apart(truexec, attributes):
 
 
 def test_top_k_takes_a_counted_k(truexec):
-    body = """passes = Greater(x, nothing)   few = Compress(x, passes)   count = Shape(few)   k = Min(count, limit)
+    body = """passes = Greater(x, nothing)   few = Compress(x, passes)   count = Shape(few)
+        k = Min(count, limit)
         y, places = TopK(few, k)"""
     requests = [{"x": floats(60) + shift} for shift in (0, -1.5, -9)]
     model = graph(body, requests[0], "y, places", nothing=np.float32(0), limit=ints(8))
@@ -67,7 +71,8 @@ def test_top_k_takes_a_counted_k(truexec):
 
 
 def test_a_branch_that_is_not_taken_cannot_fail(truexec):
-    body = """y = If<then_branch = a () => (t) { t = Gather(x, places) }, else_branch = b () => (e) { e = Neg(x) }>(c)"""
+    body = """y = If<then_branch = a () => (t) { t = Gather(x, places) },
+        else_branch = b () => (e) { e = Neg(x) }>(c)"""
     taken = {"x": floats(5), "places": ints(4, 0), "c": np.array(True)}
     wild = taken | {"places": ints(9, 0)}
     assert assert_follows_the_data(truexec, graph(body, taken), [taken, wild | {"c": np.array(False)}]) == ""
@@ -75,7 +80,8 @@ def test_a_branch_that_is_not_taken_cannot_fail(truexec):
 
 
 def test_random_numbers_are_drawn_on_the_device(truexec):
-    body = "a = RandomNormalLike(x)   b = RandomNormalLike(x)   c = RandomUniformLike<seed = 1.0, low = 2.0, high = 4.0>(x)"
+    body = """a = RandomNormalLike(x)   b = RandomNormalLike(x)
+        c = RandomUniformLike<seed = 1.0, low = 2.0, high = 4.0>(x)"""
     inputs = {"x": floats(100, 200)}
     assert truexec("build", truexec.save(graph(body, inputs, "a, b, c")), "-o", "e").stderr == ""
     first, second = truexec.run("e", inputs), truexec.run("e", inputs)
@@ -86,7 +92,8 @@ def test_random_numbers_are_drawn_on_the_device(truexec):
 
 
 def test_a_length_that_nothing_bounds_gets_the_room_that_it_needs(truexec):
-    body = """whole = Cast<to = 7>(durations)   total = ReduceSum<keepdims = 0>(whole)   [frames] r = Range(zero, total, one)
+    body = """whole = Cast<to = 7>(durations)   total = ReduceSum<keepdims = 0>(whole)
+        [frames] r = Range(zero, total, one)
         f = Cast<to = 1>(r)   wave = Sin(f)   signal = Reshape(wave, row)
         h = ConvTranspose<strides = [2]>(signal, up)   y = Conv<pads = [1, 1]>(h, down)"""
     short, long = ({"durations": np.full((1, 4), frames, np.float32)} for frames in (5, 100))

@@ -138,7 +138,7 @@ class Binding:
         return self.results()
 
     def results(self) -> dict[str, Any]:
-        """`outputs`. Where the data decides a size, this waits for the inference, and gives a view of that size."""
+        """`outputs`. Where the data decides a size, this waits, and gives a view of that size."""
         if not self._has_bounds:
             return self.outputs
         shapes = zip(self.outputs.items(), self._context.output_shapes(), strict=True)
