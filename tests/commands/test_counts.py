@@ -61,6 +61,16 @@ def test_nms_keeps_each_class_of_each_image_apart(truexec, attributes):
     assert assert_follows_the_data(truexec, graph(body, inputs), [inputs, *others]) == ""
 
 
+@pytest.mark.parametrize(("outputs", "room"), [("y", 5), ("y, picks", 300)])
+def test_nms_stops_at_the_slice_that_follows_it(truexec, outputs, room):
+    body = """triples = NonMaxSuppression(boxes, scores, many, overlap)   column = Gather<axis = 1>(triples, two)
+        picks = Squeeze(column, one)   y = Slice(picks, zero, five)"""
+    inputs = {"boxes": floats(1, 300, 4), "scores": floats(1, 2, 300)}
+    lists = {"many": ints(2**62), "zero": ints(0), "one": ints(1), "two": ints(2), "five": ints(5)}
+    assert_like_onnx_runtime(truexec, graph(body, inputs, outputs, overlap=reals(0.3), **lists), inputs)
+    assert f"keeping up to {room}," in truexec("build", "model.onnx", "-o", "e", "--dump-plan").stdout
+
+
 def test_top_k_takes_a_counted_k(truexec):
     body = """passes = Greater(x, nothing)   few = Compress(x, passes)   count = Shape(few)
         k = Min(count, limit)

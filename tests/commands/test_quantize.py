@@ -218,7 +218,7 @@ def test_weights_in_any_layout(truexec, body, shape, weights, smoothing):
     assert "100.0% of their weights" in done.stdout and loss(quantized, source, data) < 0.025
 
 
-def test_a_tail_whose_shapes_depend_on_the_data_stays_as_it_is(truexec):
+def test_a_sample_may_leave_a_layer_without_rows(truexec):
     text = """(float[batch, 32] x) => (float[?, 16] y) {
         [body] h = MatMul(x, w)
         top = ReduceMax<axes = [1], keepdims = 0>(h)
@@ -228,7 +228,7 @@ def test_a_tail_whose_shapes_depend_on_the_data_stays_as_it_is(truexec):
     }"""
     source = model(text, w=floats(32, 32), v=floats(32, 16), threshold=np.float32(1))
     _, done = quantize(truexec, source, {"x": np.vstack([samples(32, count=64)["x"], np.zeros((1, 32))])})
-    assert "`refine`: it follows a shape that depends on the data" in done.stdout
+    assert "100.0% of their weights" in done.stdout
     inputs = {"x": floats(3, 32, seed=1) * np.float32([[1], [0], [1]])}
     assert error(truexec.run("q.onnx", inputs, "--precision", "int8"), reference(source, inputs)) < 0.03
 

@@ -27,6 +27,7 @@
 
 mod call;
 mod delegate;
+mod demand;
 mod expr;
 mod inline;
 mod known;

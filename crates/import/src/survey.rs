@@ -1,5 +1,6 @@
 //! Imports a whole model. A node that fails stops only what follows from it, so all faults are found at once.
 
+use crate::demand::nms_rows_read;
 use crate::expr::Expr;
 use crate::live::Concluded;
 use crate::session::{Item, Session, Step};
@@ -26,6 +27,7 @@ pub fn import(model: &Model, bindings: &Bindings, evaluator: Evaluator) -> Resul
 pub fn survey(model: &Model, bindings: &Bindings, evaluator: Evaluator) -> Result<(Imported, Vec<Blocker>)> {
     let (graph, mut walk, mut blockers) =
         (&model.graph, Walk::start(model, bindings, evaluator)?, Vec::new());
+    walk.session.live.get_mut().nms_rows_read = nms_rows_read(graph);
     let nodes = graph.nodes.iter().zip(labels(&graph.nodes)).zip(graph.live_nodes());
     for (node, label) in nodes.filter_map(|(labelled, is_live)| is_live.then_some(labelled)) {
         let mut found = walk.session.functions.unsupported_in(node, &label);

@@ -39,6 +39,8 @@ pub struct Ledger {
     /// The input that random numbers are made from, and how many tensors of them were drawn.
     pub seed: Option<Value>,
     pub draws: u64,
+    /// The most results that are read of each NMS, by node.
+    pub nms_rows_read: HashMap<String, usize>,
     /// The mask that each list of coordinates was found in.
     pub masks: HashMap<Value, Item>,
 }

@@ -69,6 +69,8 @@ fn non_max_suppression(op: Call) -> Result<Expr> {
     let max_kept = setting(2)?.map_or(Ok(Size::Fixed(0)), |given| {
         given.traced().map_or_else(|_| given.to_size(), |sizes| Ok(sizes[0]))
     })?;
+    let rows_read = op.session.live.borrow().nms_rows_read.get(&**op.label).copied();
+    let max_kept = rows_read.map_or(max_kept, |rows| max_kept.min(rows));
     let (threshold, scores) = (setting(3)?.unwrap_or(op.scalar(DType::F32, 0)), scores.cast(DType::F32));
     let scores = setting(4)?.map_or(scores, |min| scores.when(scores.gt(min.cast(DType::F32)), f64::NAN));
     let (rows, classes) = (batch.bound() * classes.bound(), Size::from(classes.bound()));
