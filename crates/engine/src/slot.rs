@@ -88,7 +88,8 @@ impl Slot {
     /// The shapes of the model's outputs in the last inference on the caller's memory, which has ended.
     pub fn enqueued_shapes(&mut self) -> Result<Vec<Vec<usize>>> {
         let Specialization { live, compiled, .. } = &*self.specialization;
-        let is_counts = |buffer: &Buffer| matches!(buffer.place, Place::Output(position) if position + 1 == compiled.plan.outputs.len());
+        let last = compiled.plan.outputs.len() - 1;
+        let is_counts = |buffer: &Buffer| matches!(buffer.place, Place::Output(position) if position == last);
         let buffer = compiled.plan.buffers.iter().position(is_counts).filter(|_| live.has_counts);
         let bytes = buffer.map(|id| self.session.read_buffer(BufferId(id))).transpose()?;
         let counts =
@@ -148,26 +149,24 @@ impl Slot {
         let (ran, started) = (self.session.collect(), Instant::now());
         let outputs = self.live_outputs();
         let broken = outputs.as_ref().err().and_then(|error| error.downcast_ref::<BrokenAssumption>());
+        // A broken assumption can put an index out of range, and that can end a run before it has its counts.
+        let is_void = broken.is_some() || ran.is_err() && self.specialization.live.checks_counts();
         let mut timing = match (broken, ran) {
             (Some(broken @ BrokenAssumption { needed: Some(_), .. }), _) => {
                 self.grow(engine, broken)?;
                 return self.settle(engine, request);
             }
-            (Some(_), ran) => {
-                self.follow(
-                    self.specialization.without_assumptions(engine)?,
-                    engine,
-                    self.inputs.clone(),
-                    request,
-                )?;
+            (_, ran) if is_void => {
+                let exact = self.specialization.without_assumptions(engine, &self.inputs)?;
+                self.follow(exact, engine, self.inputs.clone(), request)?;
                 self.resumed = None;
                 ran.unwrap_or_default()
             }
-            (None, ran) if self.specialization.tail.is_none() => {
+            (_, ran) if self.specialization.tail.is_none() => {
                 self.settled = Some(outputs?);
                 return ran;
             }
-            (None, ran) => {
+            (_, ran) => {
                 let timing = ran?;
                 self.finish_tail(engine, outputs?, request)?;
                 timing

@@ -49,35 +49,33 @@ impl Specialization {
             needed <= MAX_SIZE / 2,
             ErrorKind::BadInput.error(format!("the data asks node `{node}` for a size of {needed}"))
         );
-        self.variant(engine, &self.variants.roomier, |bindings| {
-            bindings.capacities.insert(node.clone(), needed.next_power_of_two());
-        })
+        if let Some(known) = lock(&self.variants.roomier).clone() {
+            return Ok(known);
+        }
+        let mut recipe = self.recipe.clone();
+        recipe.bindings.capacities.insert(node.clone(), needed.next_power_of_two());
+        let built = engine.build_for_a_request(recipe)?;
+        Ok(lock(&self.variants.roomier).get_or_insert(built).clone())
     }
 
-    /// The same with all that the data decides left to its tail.
-    pub fn without_assumptions(&self, engine: &Shared) -> Result<Arc<Self>> {
-        self.variant(engine, &self.variants.unassuming, |bindings| bindings.waits_for_data = true)
+    /// The same at just the shapes of `inputs`, with all that the data decides left to its tail.
+    pub fn without_assumptions(&self, engine: &Shared, inputs: &[Tensor]) -> Result<Arc<Self>> {
+        let named = izip!(&self.compiled.plan.inputs, inputs);
+        let shapes = named.map(|(port, input)| (port.name.clone(), input.shape().into())).collect();
+        if let Some(known) = lock(&self.variants.unassuming).clone().filter(|known| known.shapes.0 == shapes)
+        {
+            return Ok(known);
+        }
+        let mut recipe = self.recipe.clone();
+        recipe.bindings = Bindings { shapes, live: Vec::new(), waits_for_data: true, ..recipe.bindings };
+        let built = engine.build_for_a_request(recipe)?;
+        Ok(lock(&self.variants.unassuming).insert(built).clone())
     }
 
     /// Whether this is `earlier`, or has only been given more room since.
     pub fn grew_from(&self, earlier: &Self) -> bool {
         std::ptr::eq(self, earlier)
             || lock(&earlier.variants.roomier).clone().is_some_and(|next| self.grew_from(&next))
-    }
-
-    fn variant(
-        &self,
-        engine: &Shared,
-        kept: &Mutex<Option<Arc<Self>>>,
-        change: impl FnOnce(&mut Bindings),
-    ) -> Result<Arc<Self>> {
-        if let Some(known) = lock(kept).clone() {
-            return Ok(known);
-        }
-        let mut recipe = self.recipe.clone();
-        change(&mut recipe.bindings);
-        let built = engine.build_for_a_request(recipe)?;
-        Ok(lock(kept).get_or_insert(built).clone())
     }
 
     /// The node that the host runs before the tail is resumed, if any.

@@ -35,6 +35,7 @@ impl<'a> Size<'a> {
         let (session, value) = (scalar.session(), scalar.cast(DType::I64).value());
         let form = Form { polynomial: Polynomial::atom(value), range };
         session.live.borrow_mut().forms.entry(value).or_insert(form);
+        session.remember_source(value);
         Self::Live(session, value)
     }
 

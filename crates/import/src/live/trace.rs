@@ -81,6 +81,15 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
+    /// Views compose, so what is made of an `atom` that is a view reads its source. That is traced back to the atom.
+    pub(super) fn remember_source(&self, atom: Value) {
+        let builder = self.builder.borrow();
+        if let Node { op: Op::View { coordinates, .. }, inputs, .. } = &builder.graph()[atom] {
+            let position = Index::flatten(coordinates, builder.shape(inputs[0])).offset() as usize;
+            self.live.borrow_mut().traced.entry((inputs[0], position)).or_insert(Some(atom));
+        }
+    }
+
     /// The element of `value` at a row-major position, unless it is a float that may have a fraction.
     fn element(&'a self, value: Value, position: usize, depth: usize) -> Option<Size<'a>> {
         let node = self.builder.borrow().graph()[value].clone();

@@ -66,6 +66,7 @@ const MODELS: &[&str] = &[
     "g = Greater(x, 0.0); f = Reshape(g, [-1]); y = Compress(x, f)",
     "g = Greater(x, 0.0); n = NonZero(g); i = Transpose(n); s = Shape(i) end=1; u = Expand(9.0, s); y = ScatterND(x, i, u)",
     "s = Transpose(x) perm=[0,2,1]; y = NonMaxSuppression(x, s, [5], 0.1, -0.2)",
+    "b = Unsqueeze(rows, [0]); r = ReduceSum(rows, [1]); s = Reshape(r, [1,1,-1]); k = NonMaxSuppression(b, s, [9], 0.1); n = Shape(k); y = ConstantOfShape(n)",
     "t = Transpose(x) perm=[0,2,1]; y = Conv(t, w2x4x3, w2) pads=[1,2] strides=[2]",
     "t = Transpose(x) perm=[0,2,1]; y = ConvTranspose(t, w4x2x4, w2) pads=[1,1] strides=[2]",
     "t = Transpose(x) perm=[0,2,1]; y = GroupNormalization(t, w4, w4) num_groups=2",
@@ -150,6 +151,7 @@ fn run(imported: &Imported, shapes: &Shapes, inputs: &[Tensor]) -> Result<Vec<Te
 fn check(text: &str) -> Result<()> {
     let (model, mut rng) = (model(text), Rng::with_seed(7));
     let live = import_live(&model)?;
+    ensure!(live.live.capacities().next().is_none(), "a size has lost its bound");
     for trial in 0..6 {
         let pick = |&(letter, min, max)| {
             (letter, [min, max].get(trial).copied().unwrap_or_else(|| rng.usize(min..=max)))
