@@ -29,9 +29,17 @@ enum Mask {
 
 /// The ranges of the masks that are the last steps to `scores`. `inside` has the nodes since the first matmul.
 pub fn key_ranges(pass: &mut Pass, scores: Value, inside: &BTreeSet<Value>) -> Result<Option<KeyRanges>> {
+    match of_last_masks(pass, scores, inside, usize::MAX)? {
+        // Whatever bias each head has, the last mask of a decoder's scores is the length of its cache.
+        None if pass.options.is_decoder => of_last_masks(pass, scores, inside, 1),
+        ranges => Ok(ranges),
+    }
+}
+
+fn of_last_masks(pass: &mut Pass, scores: Value, inside: &BTreeSet<Value>, count: usize) -> Result<Option<KeyRanges>> {
     let old = pass.old;
     let (mut unmasked, mut masks) = (scores, Vec::new());
-    while let Some((before, mask)) = last_step(old, unmasked, inside) {
+    while let Some((before, mask)) = last_step(old, unmasked, inside).filter(|_| masks.len() < count) {
         masks.extend(mask);
         unmasked = before;
     }
