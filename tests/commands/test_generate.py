@@ -35,7 +35,7 @@ def test_each_form_continues_as_the_reference_does_with_its_cache_in_place(truex
     assert generation["token_ms"]["max"] >= generation["token_ms"]["median"] > 0
     assert generation["first_token_ms"] > 0 and len(report["samples"]["compute_ms"]) == 39
     kinds = [kernel["name"].split()[1] for kernel in kernels]
-    assert (kinds.count("gemv"), kinds.count("attention")) == (5 * LAYERS + 1, LAYERS)
+    assert (kinds.count("gemv"), kinds.count("attention")) == (4 * LAYERS + 1, LAYERS)
     others = [
         kernel for kernel, kind in zip(kernels, kinds, strict=True) if kind not in ("gemv", "attention")
     ]
@@ -175,4 +175,4 @@ def test_a_decoder_is_calibrated_on_prompts_and_stays_packed(truexec):
     assert error({"logits": logits}, {"logits": logits_of(PROMPTS[0]).astype(np.float32)}) < 0.1
     tokens, report = generate(truexec, "int4.onnx", {"input_ids": PROMPTS[:1]}, 2)
     assert tokens[0, 0] == logits[-1].argmax()
-    assert sum("int4/32" in kernel["name"] for kernel in report["plan"]["kernels"]) == 5 * LAYERS + 1
+    assert sum("int4/32" in kernel["name"] for kernel in report["plan"]["kernels"]) == 4 * LAYERS + 1

@@ -20,7 +20,7 @@ const FROM_ADA: [&str; 8] = [
 ];
 const OF_DECODERS: [&str; 5] = [
     "gemv/gated_dense/fp16",
-    "gemv/int4_long/fp16",
+    "gemv/rotated_neighbours/fp16",
     "gemv/int8/bf16",
     "gemv/int4/fp32",
     "step/one_query/fp16",

@@ -74,6 +74,10 @@ pub fn cases() -> Vec<Case> {
             let draw = move |sketch: &mut Sketch| gated_layer(sketch, linear);
             cases.push(Case::new(&format!("gemv/gated_{name}"), precision, tolerance, draw));
         }
+        for (name, linear, distance) in [("halves", dense(1, 96, 64), 8), ("neighbours", dense(3, 96, 96).packed(4, 32), 1)] {
+            let draw = move |sketch: &mut Sketch| rotation(sketch, linear, distance);
+            cases.push(Case::new(&format!("gemv/rotated_{name}"), precision, tolerance, draw));
+        }
         cases.push(Case::new("gemv/siblings", precision, tolerance, siblings));
         cases.push(Case::new("gemv/tied_table", precision, tolerance, tied_table));
     }
@@ -121,6 +125,24 @@ fn gated_layer(sketch: &mut Sketch, up: Linear) -> Result<Vec<Value>> {
     let gated = sketch.map(ScalarOp::Mul, &[gate, value])?;
     let branch = multiply(sketch, gated, Linear { columns: up.k, k: up.columns, ..up })?;
     Ok(vec![sketch.map(ScalarOp::Add, &[x, branch])?])
+}
+
+/// Queries and keys that are turned, each channel with the one `distance` away, and values that are not.
+fn rotation(sketch: &mut Sketch, linear: Linear, distance: usize) -> Result<Vec<Value>> {
+    let x = sketch.floats(&[linear.rows, linear.k]);
+    let joined = multiply(sketch, x, linear)?;
+    let joined = sketch.per_channel(ScalarOp::Add, joined, 1)?;
+    let mut outputs = Vec::new();
+    let (width, row, channel) = (32, Index::var(0, linear.rows), Index::var(1, 32));
+    for start in [0, 32] {
+        let part = sketch.slice(joined, 1, start, width, 1)?;
+        let partner = channel.clone() + channel.floor_div(distance).modulo(2) * -(2 * distance as i64) + distance as i64;
+        let partners = sketch.view(part, &[linear.rows, width], vec![row.clone(), partner.clamped(width)])?;
+        let (own, other) = (sketch.per_channel(ScalarOp::Mul, part, 1)?, sketch.per_channel(ScalarOp::Mul, partners, 1)?);
+        outputs.push(sketch.map(ScalarOp::Add, &[own, other])?);
+    }
+    outputs.push(sketch.slice(joined, 1, 64, 32, 1)?);
+    Ok(outputs)
 }
 
 fn siblings(sketch: &mut Sketch) -> Result<Vec<Value>> {

@@ -152,8 +152,13 @@ impl Access<'_> {
             lanes.iter_mut().for_each(|lane| lane.pack.name.insert_str(0, "loaded."));
             frame.set_loaded(*register, &lanes);
         }
-        for (register, _) in self.program.iter().filter(|(_, found)| found.action == Action::Accumulator) {
-            frame.set(register, (0..self.width).map(|lane| format!("acc[{lane}]")));
+        for (register, instruction) in self.program.iter() {
+            let first = match instruction.action {
+                Action::Accumulator => 0,
+                Action::Twin => self.width,
+                _ => continue,
+            };
+            frame.set(register, (first..first + self.width).map(|lane| format!("acc[{lane}]")));
         }
         frame
     }

@@ -7,7 +7,7 @@ use crate::{Generator, Grid, Launch, Machine, Tactic, epilogue};
 use itertools::{Itertools, iproduct};
 use std::fmt;
 use truexec_ir::Index;
-use truexec_plan::{Action, Gemv, Problem};
+use truexec_plan::{Action, Gemv, Problem, Twin};
 use truexec_tensor::DType;
 
 /// The rows that are one MMA's.
@@ -21,6 +21,7 @@ const PIPELINE_BYTES: [usize; 2] = [80 << 10, 40 << 10];
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
     rows: usize,
+    /// The rows of weights that a CTA takes, twins included.
     columns: usize,
     warps: usize,
     /// The depth of the pipeline that feeds the MMAs. Without one, the kernel runs on CUDA cores.
@@ -47,7 +48,7 @@ impl Config {
     }
 
     fn ctas(self, gemv: &Gemv) -> usize {
-        gemv.m.div_ceil(self.rows) * gemv.n.div_ceil(self.columns)
+        gemv.m.div_ceil(self.rows) * gemv.n.div_ceil(self.columns / gemv.sides().count())
     }
 
     /// How often each warp takes 64 bytes of every column.
@@ -104,20 +105,9 @@ pub fn tactics(machine: Machine, gemv: &Gemv) -> Vec<Tactic> {
 pub fn launch(generator: &Generator, gemv: &Gemv, tactic: Tactic) -> Launch {
     let config = if let Tactic::Gemv(config) = tactic { config } else { PLAIN };
     let (mut source, dtype) = (Source::new(generator), gemv.precision.operand_type());
-    let (parameters, weights) = (&mut source.parameters, gemv.weights);
-    parameters.add("weights", parameters.pointer(weights.buffer, weights.offset as i64, false));
-    parameters
-        .longs([("column_bytes", weights.row_stride * generator.buffers[weights.buffer.0].dtype.size())]);
-    let (scales, zeros) =
-        (gemv.packed.map(|packed| packed.scales), gemv.packed.and_then(|packed| packed.zeros));
-    for (name, flag, buffer) in [("scales", "IS_PACKED", scales), ("zeros", "HAS_ZEROS", zeros)] {
-        source.append(format!("#define {flag} {}", u8::from(buffer.is_some())));
-        if let Some(buffer) = buffer {
-            source.parameters.add(name, source.parameters.pointer(buffer, 0, false));
-        }
-    }
+    describe_weights(&mut source, gemv);
     source.alias("Operand", storage_type(dtype));
-    source.constants([("THREADS", config.threads()), ("ROWS", config.rows), ("COLUMNS", config.columns)]);
+    source.constants([("THREADS", config.threads()), ("ROWS", config.rows), ("COLUMNS", config.columns / gemv.sides().count())]);
     source.constants([("K", gemv.k), ("BITS", gemv.weight_bits())]);
     source.constants([("BLOCK", gemv.packed.map_or(gemv.k, |packed| packed.blocks.size))]);
     source.append(include_str!("cuda/block_reduce.cu"));
@@ -134,6 +124,26 @@ pub fn launch(generator: &Generator, gemv: &Gemv, tactic: Tactic) -> Launch {
     }
     let grid = Grid::new(config.ctas(gemv), config.threads());
     source.finish(Grid { shared_bytes: config.shared_bytes(gemv), ..grid })
+}
+
+/// Adds the addresses of both sides. Without a twin they are the same.
+fn describe_weights(source: &mut Source, gemv: &Gemv) {
+    let (element, parameters) = (source.generator.buffers[gemv.weights.buffer.0].dtype, &mut source.parameters);
+    parameters.longs([("column_bytes", gemv.weights.row_stride * element.size())]);
+    for (prefix, (weights, packed)) in ["", "twin_"].into_iter().zip(gemv.sides().collect_vec().into_iter().cycle()) {
+        let zeros = packed.and_then(|packed| packed.zeros);
+        let buffers = [("weights", Some(weights.buffer)), ("scales", packed.map(|packed| packed.scales)), ("zeros", zeros)];
+        for ((name, buffer), offset) in buffers.into_iter().zip([weights.offset as i64, 0, 0]) {
+            if let Some(buffer) = buffer {
+                parameters.add(&format!("{prefix}{name}"), parameters.pointer(buffer, offset, false));
+            }
+        }
+    }
+    let has_zeros = gemv.packed.is_some_and(|packed| packed.zeros.is_some());
+    source.append(format!("#define IS_PACKED {}", u8::from(gemv.packed.is_some())));
+    source.append(format!("#define HAS_ZEROS {}", u8::from(has_zeros)));
+    let distance = if let Some(Twin::Partner(distance)) = gemv.twin { distance } else { 0 };
+    source.constants([("SIDES", gemv.sides().count()), ("PARTNER_DISTANCE", distance)]);
 }
 
 /// A vector of a row that a thread computes.

@@ -10,57 +10,76 @@ use rayon::prelude::*;
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 use std::ops::Range;
-use truexec_plan::{Gemv, Packed};
+use truexec_plan::{Action, BufferId, Gemv, Matrix, Packed, Problem};
 use truexec_tensor::DType;
 
 /// The weights of one job: enough to be worth waking a thread for.
 const JOB_WEIGHTS: usize = 1 << 16;
+/// Stands for the twins' accumulators of one job, which its epilogue loads.
+const TWINS: BufferId = BufferId(usize::MAX);
 
-pub fn run(gemv: &Gemv, prologue: &Routine, epilogue: &Routine, memory: &Memory) -> Result<()> {
-    let &Gemv { m, n, k, .. } = gemv;
+/// A GEMV's programs.
+pub struct Routines {
+    prologue: Routine,
+    epilogue: Routine,
+}
+
+impl Routines {
+    pub fn of(gemv: &Gemv) -> Self {
+        let ([_, row, column], mut epilogue) = (gemv.domain().variables(), gemv.epilogue.clone());
+        let address = row * job_columns(gemv) as i64 + column.modulo(job_columns(gemv));
+        let twins = epilogue.instructions.iter_mut().filter(|step| step.action == Action::Twin);
+        twins.for_each(|step| step.action = Action::Load(TWINS, address.clone()));
+        Self { prologue: Routine::prologue(&gemv.prologue), epilogue: Routine::epilogue(&epilogue) }
+    }
+}
+
+fn job_columns(gemv: &Gemv) -> usize {
+    (JOB_WEIGHTS / gemv.k).max(1).next_multiple_of(16)
+}
+
+pub fn run(gemv: &Gemv, routines: &Routines, memory: &Memory) -> Result<()> {
+    let (&Gemv { m, n, k, .. }, width) = (gemv, job_columns(gemv));
     let mut activations = vec![0f32; m * k];
     let all = Tile { batch: 0, rows: 0..m, columns: 0..k };
-    prologue.run_on_accumulators(&all, cast_slice_mut(&mut activations), memory)?;
-    let width = (JOB_WEIGHTS / k).max(1).next_multiple_of(16);
+    routines.prologue.run_on_accumulators(&all, cast_slice_mut(&mut activations), memory)?;
     (0..n.div_ceil(width)).into_par_iter().try_for_each(|job| {
-        let columns = nth_run(n, width, job);
-        with_scratch([k, k, m * columns.len()], |[widened, spare, accumulators]| {
-            let source = Source::new(gemv, memory);
-            Products {
-                source,
-                columns: columns.clone(),
-                activations: &activations,
-                widened,
-                spare,
-                accumulators,
+        let tile = Tile { columns: nth_run(n, width, job), ..all.clone() };
+        with_scratch([k, k, 2 * m * width], |[widened, spare, sums]| {
+            let (own, twins) = sums.split_at_mut(m * width);
+            let targets = [(&mut *own, tile.columns.len()), (&mut *twins, width)];
+            for (side, (weights, (accumulators, stride))) in gemv.sides().zip(targets).enumerate() {
+                let (source, columns) = (Source::new(gemv, side, weights, memory), tile.columns.clone());
+                Products { source, columns, activations: &activations, widened, spare, accumulators, stride }.dispatch();
             }
-            .dispatch();
-            epilogue.run_on_accumulators(
-                &Tile { columns, ..all.clone() },
-                cast_slice_mut(accumulators),
-                memory,
-            )
+            let mut memory = memory.clone();
+            memory.insert(TWINS, Span::readable(cast_slice(twins)));
+            routines.epilogue.run_on_accumulators(&tile, cast_slice_mut(&mut own[..m * tile.columns.len()]), &memory)
         })
     })
 }
 
-/// A GEMV's weights where they lie.
+/// The weights of one side of a GEMV, where they lie.
 struct Source<'a> {
     gemv: &'a Gemv,
+    side: usize,
     dtype: DType,
+    matrix: Matrix,
     weights: Span<'a>,
     scales: Option<Span<'a>>,
     zeros: Option<Span<'a>>,
 }
 
 impl<'a> Source<'a> {
-    fn new(gemv: &'a Gemv, memory: &Memory<'a>) -> Self {
+    fn new(gemv: &'a Gemv, side: usize, (matrix, packed): (Matrix, Option<Packed>), memory: &Memory<'a>) -> Self {
         Self {
             gemv,
+            side,
             dtype: gemv.precision.operand_type(),
-            weights: memory[&gemv.weights.buffer],
-            scales: gemv.packed.map(|packed| memory[&packed.scales]),
-            zeros: gemv.packed.and_then(|packed| packed.zeros).map(|zeros| memory[&zeros]),
+            matrix,
+            weights: memory[&matrix.buffer],
+            scales: packed.map(|packed| memory[&packed.scales]),
+            zeros: packed.and_then(|packed| packed.zeros).map(|zeros| memory[&zeros]),
         }
     }
 
@@ -71,7 +90,8 @@ impl<'a> Source<'a> {
         'a: 'b,
     {
         let (gemv, width) = (self.gemv, if self.gemv.packed.is_some() { 1 } else { self.dtype.size() });
-        let start = (gemv.weights.offset + column * gemv.weights.row_stride) * width;
+        let column = gemv.weight_row(column, self.side);
+        let start = (self.matrix.offset + column * self.matrix.row_stride) * width;
         let bytes = self.weights.part(start, gemv.column_bytes()).bytes();
         match (gemv.packed, bytemuck::try_cast_slice(bytes)) {
             (None, Ok(floats)) if self.dtype == DType::F32 => return floats,
@@ -122,6 +142,8 @@ struct Products<'a> {
     widened: &'a mut [f32],
     spare: &'a mut [f32],
     accumulators: &'a mut [f32],
+    /// From one row of those to the next.
+    stride: usize,
 }
 
 impl SimdOp for Products<'_> {
@@ -132,7 +154,7 @@ impl SimdOp for Products<'_> {
         for (position, column) in self.columns.clone().enumerate() {
             let weights = self.source.column(column, self.widened, self.spare);
             for (row, activations) in self.activations.chunks_exact(weights.len()).enumerate() {
-                self.accumulators[row * self.columns.len() + position] = dot(isa, activations, weights);
+                self.accumulators[row * self.stride + position] = dot(isa, activations, weights);
             }
         }
     }

@@ -64,8 +64,8 @@ fn function(plan: &Plan, kernel: &Kernel, panels: Option<Arc<Panels>>) -> Box<Fu
             Box::new(move |domain, memory| steps.run(domain, memory))
         }
         Work::Gemv(work) => {
-            let (prologue, epilogue) = (Routine::prologue(&work.prologue), Routine::epilogue(&work.epilogue));
-            Box::new(move |_, memory| gemv::run(&work, &prologue, &epilogue, memory))
+            let routines = gemv::Routines::of(&work);
+            Box::new(move |_, memory| gemv::run(&work, &routines, memory))
         }
         Work::Attention(work) if work.is_step => {
             let routines = attention_step::Routines::of(&work);

@@ -43,7 +43,7 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<Plan> {
         let scheduled = schedule.kernels.iter().filter(|(id, _)| id.is_runtime == is_runtime);
         scheduled.map(|(&id, roots)| lowering.kernel(id, roots)).collect_vec()
     });
-    gemv::fuse_prologues(&mut kernels);
+    kernels = gemv::fuse(kernels);
     kernels.extend(commits.iter().map(|commit| commit.kernel(&layout)));
     forget_late_extents(&mut kernels);
     // The first time leaves less to merge, and the second drops what is then handed on in registers.

@@ -13,7 +13,7 @@
 //! | `schedule` | which other nodes are stored, and which are computed again where they are read |
 //! | `emit`, `lower`, `live` | the programs, the kernels, and what each may skip |
 //! | `merge`, `passes`, `split_kv` | which kernels become one, and which become several |
-//! | `gemv` | which kernels become a GEMV's prologue, and which packed weights are unpacked for a GEMM |
+//! | `gemv` | which kernels a GEMV takes over, and which packed weights are unpacked for a GEMM |
 //! | `state` | how the tensors that stay on the device get their next values |
 //! | `arena` | which buffers share memory |
 
@@ -47,7 +47,7 @@ mod storage;
 pub use compile::compile;
 pub use kernel::{
     Attention, COLUMN_GROUP, Depthwise, Fused, Gemm, Gemv, Heads, Kernel, KvParts, Matrix, Nms, NonZero,
-    Order, Packed, Problem, Recurrent, Rows, Scan, Scatter, Sort, Stem, Varlen, Window, Work,
+    Order, Packed, Problem, Recurrent, Rows, Scan, Scatter, Sort, Stem, Twin, Varlen, Window, Work,
 };
 pub use live::Live;
 pub use options::{IgnoredPadding, Options, Packing};

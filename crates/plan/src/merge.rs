@@ -53,7 +53,7 @@ fn repeated(fused: &Fused, rows: usize) -> Program {
 
 /// Both programs as one, unless the second loads what the first stores at another point, or overwrites a state
 /// that the first loads.
-fn appended(first: &Program, second: &Program) -> Option<Program> {
+pub fn appended(first: &Program, second: &Program) -> Option<Program> {
     if second.stores().any(|(written, _)| first.loads().any(|(read, _)| read == written)) {
         return None;
     }
@@ -62,16 +62,13 @@ fn appended(first: &Program, second: &Program) -> Option<Program> {
         _ => None,
     });
     let stored: HashMap<_, _> = stores.collect();
-    // Each program numbers its subscripts by itself.
-    let renumbered =
-        |var: Var| Var { id: if var.id > COLUMN { var.id + max_subscript(first) } else { var.id }, ..var };
-    let second = second.substitute(&|var| Index::var(renumbered(var).id, var.extent));
+    let second = renumbered(second, max_subscript(first));
     let (mut program, mut registers) = (first.clone(), Vec::<Register>::new());
     for (_, instruction) in second.iter() {
         let dtype = instruction.dtype;
         let register = match instruction.action.map(|register| registers[register.0], Index::clone) {
             Action::Load(buffer, address) if stored.keys().any(|(written, _)| *written == buffer) => {
-                let value = *stored.get(&(buffer, &address))?;
+                let value = *stored.get(&(buffer, &address)).filter(|&&value| first.unguarded(value).0.is_none())?;
                 let is_rounded = dtype != register_type(dtype) && program[value].dtype != dtype;
                 if is_rounded {
                     program.push(Action::Apply(ScalarOp::Cast, vec![value]), dtype)
@@ -79,7 +76,6 @@ fn appended(first: &Program, second: &Program) -> Option<Program> {
                     value
                 }
             }
-            Action::Subscript(var, value) => program.push(Action::Subscript(renumbered(var), value), dtype),
             action => program.push(action, dtype),
         };
         registers.push(register);
@@ -87,7 +83,19 @@ fn appended(first: &Program, second: &Program) -> Option<Program> {
     Some(program)
 }
 
-fn max_subscript(program: &Program) -> usize {
+/// `program` with `taken` added to the ids of its subscripts, since each program numbers those by itself.
+pub fn renumbered(program: &Program, taken: usize) -> Program {
+    let id = |var: Var| if var.id > COLUMN { var.id + taken } else { var.id };
+    let mut program = program.substitute(&|var| Index::var(id(var), var.extent));
+    for instruction in &mut program.instructions {
+        if let Action::Subscript(var, _) = &mut instruction.action {
+            var.id = id(*var);
+        }
+    }
+    program
+}
+
+pub fn max_subscript(program: &Program) -> usize {
     let ids = program.instructions.iter().filter_map(|instruction| match instruction.action {
         Action::Subscript(var, _) => Some(var.id),
         _ => None,

@@ -90,7 +90,7 @@ impl Operands<'_, '_> {
         let gemv = |weights, packed| {
             let prologue = gemv::loading(a, m, channels, precision.operand_type());
             let epilogue = Program::default();
-            Work::Gemv(Gemv { precision, m, n, k: channels, weights, packed, prologue, epilogue })
+            Work::Gemv(Gemv { precision, m, n, k: channels, weights, packed, twin: None, prologue, epilogue })
         };
         if let Some((codes, packed)) = self.packed(b.value, b.dtype) {
             return gemv(codes, Some(packed));

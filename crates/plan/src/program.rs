@@ -68,6 +68,8 @@ pub enum Action {
     Within(Index, usize),
     /// What the kernel's mainloop computed at this point: `F32`, or `I32` in an integer GEMM.
     Accumulator,
+    /// The accumulator of a GEMV's [twin](crate::Twin).
+    Twin,
     /// An element of a buffer. The address is always in bounds.
     Load(BufferId, Index),
     /// An operation on earlier results.
@@ -129,7 +131,7 @@ impl Action {
         index: impl Fn(&Index) -> Index,
     ) -> Self {
         match self {
-            Self::Literal(_) | Self::Accumulator => self.clone(),
+            Self::Literal(_) | Self::Accumulator | Self::Twin => self.clone(),
             Self::Position(at) => Self::Position(index(at)),
             Self::Within(at, size) => Self::Within(index(at), *size),
             Self::Load(buffer, at) => Self::Load(*buffer, index(at)),
@@ -164,7 +166,7 @@ impl Program {
         let mut varies = Vec::with_capacity(self.instructions.len());
         for (register, instruction) in self.iter() {
             varies.push(match &instruction.action {
-                Action::Accumulator => true,
+                Action::Accumulator | Action::Twin => true,
                 Action::Reduce(..) if id == COLUMN => false,
                 action => {
                     action.index().is_some_and(|index| index.uses(id))
@@ -263,6 +265,7 @@ impl fmt::Display for Program {
                 Action::Position(index) => index.to_string(),
                 Action::Within(index, size) => format!("0 <= {index} < {size}"),
                 Action::Accumulator => "accumulator".into(),
+                Action::Twin => "twin".into(),
                 Action::Load(buffer, address) => format!("{buffer}[{address}]"),
                 Action::Apply(op, operands) => format!("{op:?}({})", operands.iter().join(", ")),
                 Action::Reduce(op, operand) => format!("{op:?} of {operand}"),

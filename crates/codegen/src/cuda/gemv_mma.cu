@@ -5,7 +5,7 @@
 // Its pipeline in shared memory therefore needs no barrier, and it is full before the kernel waits for the one before.
 // The host defines STAGES.
 
-constexpr int TILES = COLUMNS / 16, PER_LANE = 128 / BITS, VECTORS = PER_LANE / VEC, STEP = 4 * PER_LANE;
+constexpr int TILES = SIDES * COLUMNS / 16, PER_LANE = 128 / BITS, VECTORS = PER_LANE / VEC, STEP = 4 * PER_LANE;
 constexpr int STEPS = (K + STEP * WARPS - 1) / (STEP * WARPS), ITEMS = STEPS * TILES;
 // Neighbouring rows of activations start in different banks.
 constexpr int STAGED = STEPS * WARPS * 4 * VECTORS, PITCH = STAGED + 4;
@@ -14,7 +14,14 @@ constexpr int CHAINS = TILES <= 2 ? 2 : 1;
 
 typedef Pack<u32, 4> Chunk;
 
-// One step of one tile. Each lane has the columns `lane / 4` and 8 further on.
+// Of each tile a lane has two halves: the column `lane / 4`, and its twin or else the column 8 further on.
+INLINE int column_in_cta(int tile, int half) { return (SIDES == 2 ? tile : 2 * tile + half) * 8 + threadIdx.x % 32 / 4; }
+
+INLINE Column column_of(const Params& p, Tile cta, int tile, int half) {
+  return Column(p, cta.column + column_in_cta(tile, half), half % SIDES);
+}
+
+// One step of one tile.
 struct Stage {
   Chunk weights[2][THREADS];
 #if IS_PACKED
@@ -26,7 +33,7 @@ struct Stage {
 struct Shared {
   Stage stages[STAGES];
   Chunk activations[ROWS][PITCH];
-  float sums[WARPS][ROWS][COLUMNS];
+  float sums[WARPS][SIDES][ROWS * COLUMNS];
 };
 
 // Weights are read once, and leave L2 before the cache and the activations do.
@@ -54,14 +61,13 @@ INLINE void fetch(const Params& p, Tile tile, Stage& stage, int item) {
     const int wanted = first_k(item / TILES), k = imin(wanted, K - PER_LANE);
     #pragma unroll
     for (int half = 0; half < 2; half++) {
-      const int column = imin(tile.column + item % TILES * 16 + half * 8 + threadIdx.x % 32 / 4, p.columns - 1);
-      stream<16>(&stage.weights[half][threadIdx.x], weights_of(p, column, k), wanted == k);
+      const Column column = column_of(p, tile, item % TILES, half);
+      stream<16>(&stage.weights[half][threadIdx.x], column.weights(k), wanted == k);
 #if IS_PACKED
-      const i64 pair = ((i64)column * BLOCKS + k / BLOCK) & ~1;
-      stream<4>(&stage.per_block[0][half][threadIdx.x], p.scales + pair, wanted == k);
+      stream<4>(&stage.per_block[0][half][threadIdx.x], column.scales() + (column.block(k) & ~1), wanted == k);
 #endif
 #if HAS_ZEROS
-      stream<4>(&stage.per_block[1][half][threadIdx.x], p.zeros + pair, wanted == k);
+      stream<4>(&stage.per_block[1][half][threadIdx.x], column.zeros() + (column.block(k) & ~1), wanted == k);
 #endif
     }
   }
@@ -80,10 +86,9 @@ struct Weights {
   }
 
   // The 8 of them that are `vector` of those from `k` on.
-  INLINE void take(u32 (&pairs)[4], int k, int vector) const {
+  INLINE void take(u32 (&pairs)[4], const Column& column, int k, int vector) const {
 #if IS_PACKED
-    const u32 block = threadIdx.x / 4 * BLOCKS + (u32)k / BLOCK + vector * VEC / BLOCK;
-    const u32 own = block % 2 ? 0x3232 : 0x1010;
+    const u32 own = (column.block(k) + vector * VEC / BLOCK) & 1 ? 0x3232 : 0x1010;
     unpack(Operand{}, pairs, chunk.words + vector * BITS / 4, __byte_perm(scales, 0, own), __byte_perm(zeros, 0, own));
 #else
     memcpy(pairs, &chunk, sizeof chunk);
@@ -132,7 +137,8 @@ KERNEL(THREADS, THREADS > 256 ? 2 : 3) {
       #pragma unroll
       for (int vector = 0; vector < VECTORS; vector++) {
         u32 first[4], second[4];
-        upper.take(first, first_k(step), vector), lower.take(second, first_k(step), vector);
+        upper.take(first, column_of(p, tile, i, 0), first_k(step), vector);
+        lower.take(second, column_of(p, tile, i, 1), first_k(step), vector);
         #pragma unroll
         for (int half = 0; half < 2; half++) {
           const u32 a[4] = {first[2 * half], second[2 * half], first[2 * half + 1], second[2 * half + 1]};
@@ -145,10 +151,10 @@ KERNEL(THREADS, THREADS > 256 ? 2 : 3) {
 
   #pragma unroll
   for (int i = 0; i < 4 * TILES; i++) {
-    const int row = lane % 4 * 2 + i % 2;
+    const int row = lane % 4 * 2 + i % 2, half = i / 2 % 2;
     const float sum = fragments[i / 4][0][i % 4] + (CHAINS > 1 ? fragments[i / 4][CHAINS - 1][i % 4] : 0);
-    if (row < ROWS) shared.sums[warp][row][i / 2 * 8 + lane / 4] = sum;
+    if (row < ROWS) shared.sums[warp][half % SIDES][row * COLUMNS + column_in_cta(i / 4, half)] = sum;
   }
   __syncthreads();
-  finisher.finish<WARPS>(p, &shared.sums[0][0][0]);
+  finisher.finish<WARPS>(p, shared.sums);
 }

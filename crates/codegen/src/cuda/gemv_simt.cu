@@ -14,18 +14,18 @@ struct Weights {
   Pack<u8, imin(BITS, 8)> codes;
   Pack<Operand, 1> scale, zero;
 
-  INLINE void read(const Params& p, int column, int k) {
+  INLINE void read(const Column& column, int k) {
 #if IS_PACKED
-    codes = load<BITS>((const u8*)weights_of(p, column, k));
-    scale = load<1>(p.scales + (i64)column * BLOCKS + k / BLOCK);
+    codes = load<BITS>((const u8*)column.weights(k));
+    scale = load<1>(column.scales() + column.block(k));
 #else
     #pragma unroll
     for (int i = 0; i < VEC / Eight::WIDTH; i++) {
-      dense.packs[i] = load<Eight::WIDTH>((const Operand*)weights_of(p, column, k) + i * Eight::WIDTH);
+      dense.packs[i] = load<Eight::WIDTH>((const Operand*)column.weights(k) + i * Eight::WIDTH);
     }
 #endif
 #if HAS_ZEROS
-    zero = load<1>(p.zeros + (i64)column * BLOCKS + k / BLOCK);
+    zero = load<1>(column.zeros() + column.block(k));
 #endif
   }
 
@@ -46,16 +46,15 @@ constexpr int VECTORS = K / VEC, DEPTH = imin((VECTORS + 31) / 32, IS_PACKED ? 8
 
 KERNEL(THREADS, 2) {
   Eight* const staged = (Eight*)dynamic_shared();
-  float* const sums = (float*)(staged + ROWS * VECTORS);
+  const auto sums = (float (*)[SIDES][ROWS * COLUMNS])(staged + ROWS * VECTORS);
   pdl_trigger();
   const Tile tile = gemv_tile(p);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   Weights weights[DEPTH];
-  auto read = [&](int column, int first) {
+  auto read = [&](int turn, int first) {
+    const Column column(p, tile.column + turn % COLUMNS, turn / COLUMNS);
     #pragma unroll
-    for (int i = 0; i < DEPTH; i++) {
-      weights[i].read(p, imin(tile.column + column, p.columns - 1), imin(first + 32 * i + lane, VECTORS - 1) * VEC);
-    }
+    for (int i = 0; i < DEPTH; i++) weights[i].read(column, imin(first + 32 * i + lane, VECTORS - 1) * VEC);
   };
   read(warp, 0);
 
@@ -67,10 +66,10 @@ KERNEL(THREADS, 2) {
       staged[row * VECTORS + vector].packs[i] = packed<Operand, Eight::WIDTH>(values + i * Eight::WIDTH);
     }
   });
-  for (int column = warp; column < COLUMNS; column += WARPS) {
+  for (int turn = warp; turn < SIDES * COLUMNS; turn += WARPS) {
     float acc[ROWS] = {};
     for (int first = 0; first < VECTORS; first += 32 * DEPTH) {
-      if (column != warp || first > 0) read(column, first);
+      if (turn != warp || first > 0) read(turn, first);
       #pragma unroll
       for (int i = 0; i < DEPTH * ROWS; i++) {
         const int vector = first + i / ROWS * 32 + lane;
@@ -83,7 +82,7 @@ KERNEL(THREADS, 2) {
     all_reduce<32, 1>(acc, [](float x, float y) { return x + y; });
     #pragma unroll
     for (int row = 0; row < ROWS; row++) {
-      if (lane == 0) sums[row * COLUMNS + column] = acc[row];
+      if (lane == 0) sums[0][turn / COLUMNS][row * COLUMNS + turn % COLUMNS] = acc[row];
     }
   }
   __syncthreads();

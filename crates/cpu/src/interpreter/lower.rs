@@ -53,6 +53,7 @@ impl Lowering {
                 self.push(Operation::Within(*size), &[index], DType::Bool, index.axes)
             }
             Action::Accumulator => self.push(Operation::ReadAccumulators, &[], dtype, Axes::BOTH),
+            Action::Twin => unreachable!("a GEMV has its twins loaded"),
             Action::Load(buffer, index) => {
                 let (address, parts, axes) = self.address(index);
                 // A stored `Bool` may be any byte; a register holds zero or one.

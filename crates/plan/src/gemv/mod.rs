@@ -1,25 +1,25 @@
-//! What becomes of a GEMV once the kernels are known: with few rows it takes over the kernel that makes its
-//! activations, and with many it is no GEMV at all.
+//! What becomes of a GEMV once the kernels are known. With few rows every launch counts, so it takes over its
+//! neighbours: the kernel that makes its activations, a `twin` that shares them, and the `sequels` that read its
+//! result. With many rows it is no GEMV at all, and its weights are `unpacked`.
 
-use crate::passes::scratch;
-use crate::{Action, Buffer, BufferId, COLUMN, COLUMN_GROUP, Fused, Gemm, Gemv, Kernel, Matrix, Packed};
-use crate::{Program, ROW, Work, register_type};
+mod sequels;
+mod twins;
+mod unpacked;
+
+pub use unpacked::unpack_for_many_rows;
+
+use crate::{Action, BufferId, COLUMN, Fused, Gemv, Kernel, Matrix, Program, ROW, Work};
 use itertools::Itertools;
-use std::ops::Range;
 use truexec_ir::{Index, ScalarOp};
-use truexec_tensor::{DType, Scalar};
+use truexec_tensor::DType;
 
 /// Dense weights take a GEMV for this many rows, which are one MMA's.
 pub const MAX_DENSE_ROWS: usize = 8;
-/// With more rows, unpacking the weights once costs less than unpacking them for every eight.
-const MAX_PACKED_ROWS: usize = 32;
 /// A CTA runs the prologue for one row after the other.
 const MAX_PROLOGUE_ROWS: usize = 4;
 const MAX_PROLOGUE_INSTRUCTIONS: usize = 64;
 /// A row that is reduced stays in a CTA's registers.
 const MAX_REDUCED_COLUMNS: usize = 1 << 13;
-/// The weights that are unpacked at a time: few enough to stay in L2, and to add little to the memory.
-const MAX_UNPACKED: usize = 1 << 24;
 
 /// The prologue that loads the activations from `a`.
 pub fn loading(a: Matrix, m: usize, k: usize, dtype: DType) -> Program {
@@ -29,8 +29,32 @@ pub fn loading(a: Matrix, m: usize, k: usize, dtype: DType) -> Program {
     program
 }
 
+/// `kernels`, with the neighbours of each GEMV of few rows in it. What it no longer reads is still stored.
+pub fn fuse(mut kernels: Vec<Kernel>) -> Vec<Kernel> {
+    fuse_prologues(&mut kernels);
+    let (mut fused, mut rest) = (Vec::new(), kernels.into_iter().peekable());
+    while let Some(mut kernel) = rest.next() {
+        if let Work::Gemv(gemv @ Gemv { m: ..=MAX_DENSE_ROWS, .. }) = &mut kernel.work {
+            let (mut sequels, mut taken) = (sequels::Sequels::of(gemv), Vec::new());
+            if let Some(both) = rest.peek().and_then(|next| twins::joined(gemv, &next.work)) {
+                *gemv = both;
+                taken.extend(rest.next());
+            } else {
+                taken.extend(rest.peeking_take_while(|next| sequels.add(next)));
+                *gemv = sequels.finish();
+            }
+            for other in taken {
+                kernel.origins = kernel.origins.iter().chain(&other.origins).unique().cloned().collect();
+                kernel.flops += other.flops;
+            }
+        }
+        fused.push(kernel);
+    }
+    fused
+}
+
 /// Has each GEMV of few rows compute its activations itself, if one small kernel does now, such as a norm.
-pub fn fuse_prologues(kernels: &mut [Kernel]) {
+fn fuse_prologues(kernels: &mut [Kernel]) {
     let writers = kernels
         .iter()
         .enumerate()
@@ -78,75 +102,4 @@ fn as_prologue(fused: &Fused, gemv: &Gemv) -> Option<Program> {
     let rounded = program.push(Action::Apply(ScalarOp::Cast, vec![value]), dtype);
     program.retain(|register, _| register == rounded);
     (program.instructions.len() <= MAX_PROLOGUE_INSTRUCTIONS).then_some(program)
-}
-
-/// Packed weights that meet many rows are unpacked into the arena, some columns at a time, for a GEMM.
-pub fn unpack_for_many_rows(kernel: Kernel, buffers: &mut Vec<Buffer>) -> Vec<Kernel> {
-    let Work::Gemv(gemv @ Gemv { packed: Some(packed), m, n, k, .. }) = &kernel.work else {
-        return vec![kernel];
-    };
-    let dtype = gemv.precision.operand_type();
-    if *m <= MAX_PACKED_ROWS && k * dtype.size() <= Gemv::MAX_ROW_BYTES {
-        return vec![kernel];
-    }
-    let width = n.div_ceil((n * k).div_ceil(MAX_UNPACKED)).next_multiple_of(4 * COLUMN_GROUP);
-    let mut kernels = Vec::new();
-    for columns in (0..*n).step_by(width).map(|first| first..(first + width).min(*n)) {
-        let dense = scratch(buffers, dtype, columns.len().next_multiple_of(COLUMN_GROUP) * k);
-        let unpacking = Work::Fused(unpacking(gemv, *packed, &columns, dense));
-        let (bytes, origins) = (unpacking.bytes(buffers), kernel.origins.clone());
-        kernels.push(Kernel {
-            work: unpacking,
-            live: None,
-            bytes,
-            origins,
-            flops: 0,
-            precision: None,
-            fallback: None,
-        });
-        let (work, flops) = (Work::Gemm(gemm(gemv, &columns, dense)), 2 * m * columns.len() * k);
-        kernels.push(Kernel { bytes: work.bytes(buffers), work, flops: flops as u64, ..kernel.clone() });
-    }
-    kernels
-}
-
-fn unpacking(gemv: &Gemv, packed: Packed, columns: &Range<usize>, dense: BufferId) -> Fused {
-    use ScalarOp::{And, Cast, Mul, ShiftRight, Sub};
-    let (Packed { blocks, scales, zeros }, dtype) = (packed, gemv.precision.operand_type());
-    let (rows, held, mut program) = (columns.len() * gemv.k, register_type(dtype), Program::default());
-    let element = Index::var(ROW, rows);
-    let group = |size: usize| element.floor_div(size) + (columns.start * gemv.k / size) as i64;
-
-    let byte = program.push(Action::Load(gemv.weights.buffer, group(blocks.per_byte())), DType::U8);
-    let mut code = program.push(Action::Apply(Cast, vec![byte]), DType::I32);
-    if blocks.per_byte() > 1 {
-        let shift = element.modulo(blocks.per_byte()) * blocks.bits as i64;
-        let shift = program.push(Action::Position(shift), DType::I64);
-        let shift = program.push(Action::Apply(Cast, vec![shift]), DType::I32);
-        let shifted = program.push(Action::Apply(ShiftRight, vec![code, shift]), DType::I32);
-        let mask = program.push(Action::Literal(Scalar::Int((1 << blocks.bits) - 1)), DType::I32);
-        code = program.push(Action::Apply(And, vec![shifted, mask]), DType::I32);
-    }
-    let code = program.push(Action::Apply(Cast, vec![code]), held);
-    let zero = match zeros {
-        Some(zeros) => program.push(Action::Load(zeros, group(blocks.size)), dtype),
-        None => program.push(Action::Literal(Scalar::Float(blocks.middle().into())), held),
-    };
-    let steps = program.push(Action::Apply(Sub, vec![code, zero]), held);
-    let scale = program.push(Action::Load(scales, group(blocks.size)), dtype);
-    let weight = program.push(Action::Apply(Mul, vec![steps, scale]), held);
-    program.push(Action::Store(dense, element, weight), dtype);
-    Fused { rows, columns: 1, program }
-}
-
-fn gemm(gemv: &Gemv, columns: &Range<usize>, dense: BufferId) -> Gemm {
-    let (&Gemv { precision, m, k, .. }, (buffer, address)) = (gemv, activations(gemv));
-    let row_stride = address.stride(ROW).filter(|&stride| stride > 0).map_or(k, |stride| stride as usize);
-    let epilogue = gemv.epilogue.substitute(&|var| match var.id {
-        COLUMN => Index::var(COLUMN, columns.len()) + columns.start as i64,
-        id => Index::var(id, var.extent),
-    });
-    let a = Matrix { buffer, offset: address.offset() as usize, batch_stride: 0, row_stride };
-    let b = Matrix { buffer: dense, offset: 0, batch_stride: 0, row_stride: k };
-    Gemm { precision, batches: 1, m, n: columns.len(), channels: k, window: None, a, b, epilogue }
 }

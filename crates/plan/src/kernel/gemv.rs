@@ -20,11 +20,27 @@ pub struct Gemv {
     pub weights: Matrix,
     /// What turns the codes into weights.
     pub packed: Option<Packed>,
+    /// A second dot product at each point, which the epilogue gets as [`crate::Action::Twin`].
+    pub twin: Option<Twin>,
     /// Runs at each row and position along K, which it may reduce over, as a norm does. Its last register is the
     /// activation there. Every CTA computes all of them, which takes less time than a launch.
     pub prologue: Program,
     /// Turns the accumulator into stores.
     pub epilogue: Program,
+}
+
+/// The weights of a GEMV's second dot product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Twin {
+    /// Those of another matmul, laid out and packed alike.
+    Other {
+        /// As [`Gemv::weights`].
+        weights: Matrix,
+        /// As [`Gemv::packed`].
+        packed: Option<Packed>,
+    },
+    /// The GEMV's own have `2 * n` rows, and alternate between this many first ones and as many twins.
+    Partner(usize),
 }
 
 /// The parameters of packed weights: for each column, a dense row of one number a block, in the operands' type.
@@ -57,20 +73,45 @@ impl Gemv {
         self.packed.map_or(8 * self.precision.operand_type().size(), |packed| packed.blocks.bits)
     }
 
+    /// The weights of the first dot product, and of any twin.
+    pub fn sides(&self) -> impl Iterator<Item = (Matrix, Option<Packed>)> {
+        let twin = self.twin.map(|twin| match twin {
+            Twin::Other { weights, packed } => (weights, packed),
+            Twin::Partner(_) => (self.weights, self.packed),
+        });
+        [(self.weights, self.packed)].into_iter().chain(twin)
+    }
+
+    /// The row of its weights that a column has on one of the [sides](Gemv::sides).
+    pub fn weight_row(&self, column: usize, side: usize) -> usize {
+        match self.twin {
+            Some(Twin::Partner(distance)) => column + (column / distance + side) * distance,
+            _ => column,
+        }
+    }
+
     pub(super) fn parts(&self) -> Parts<BufferId, &Program> {
-        let per_block = self.packed.iter().flat_map(|packed| [packed.scales].into_iter().chain(packed.zeros));
-        let operands = [self.weights.buffer].into_iter().chain(per_block).collect();
+        let (mut weights, mut packed, mut twin) = (self.weights, self.packed, self.twin);
+        let operands = operands(&mut weights, &mut packed, &mut twin).into_iter().map(|buffer| *buffer).collect();
         Parts { operands, results: Vec::new(), programs: vec![&self.prologue, &self.epilogue] }
     }
 
     pub(super) fn parts_mut(&mut self) -> Parts<&mut BufferId, &mut Program> {
-        let per_block = self
-            .packed
-            .iter_mut()
-            .flat_map(|packed| [&mut packed.scales].into_iter().chain(&mut packed.zeros));
-        let operands = [&mut self.weights.buffer].into_iter().chain(per_block).collect();
+        let operands = operands(&mut self.weights, &mut self.packed, &mut self.twin);
         Parts { operands, results: Vec::new(), programs: vec![&mut self.prologue, &mut self.epilogue] }
     }
+}
+
+fn operands<'a>(weights: &'a mut Matrix, packed: &'a mut Option<Packed>, twin: &'a mut Option<Twin>) -> Vec<&'a mut BufferId> {
+    let mut sides = vec![(weights, packed)];
+    if let Some(Twin::Other { weights, packed }) = twin {
+        sides.push((weights, packed));
+    }
+    let buffers = sides.into_iter().flat_map(|(weights, packed)| {
+        let per_block = packed.iter_mut().flat_map(|packed| [&mut packed.scales].into_iter().chain(&mut packed.zeros));
+        [&mut weights.buffer].into_iter().chain(per_block)
+    });
+    buffers.collect()
 }
 
 impl Problem for Gemv {
@@ -89,7 +130,8 @@ impl Problem for Gemv {
 
 impl fmt::Display for Gemv {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "M={} N={} K={}", self.m, self.n, self.k)?;
+        let twice = if self.twin.is_some() { "2x" } else { "" };
+        write!(formatter, "M={} N={twice}{} K={}", self.m, self.n, self.k)?;
         match self.packed {
             Some(Packed { blocks: Blocks { bits, size }, .. }) => write!(formatter, " int{bits}/{size}"),
             None => Ok(()),
