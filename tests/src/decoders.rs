@@ -74,7 +74,9 @@ pub fn cases() -> Vec<Case> {
             let draw = move |sketch: &mut Sketch| gated_layer(sketch, linear);
             cases.push(Case::new(&format!("gemv/gated_{name}"), precision, tolerance, draw));
         }
-        for (name, linear, distance) in [("halves", dense(1, 96, 64), 8), ("neighbours", dense(3, 96, 96).packed(4, 32), 1)] {
+        for (name, linear, distance) in
+            [("halves", dense(1, 96, 64), 8), ("neighbours", dense(3, 96, 96).packed(4, 32), 1)]
+        {
             let draw = move |sketch: &mut Sketch| rotation(sketch, linear, distance);
             cases.push(Case::new(&format!("gemv/rotated_{name}"), precision, tolerance, draw));
         }
@@ -136,9 +138,12 @@ fn rotation(sketch: &mut Sketch, linear: Linear, distance: usize) -> Result<Vec<
     let (width, row, channel) = (32, Index::var(0, linear.rows), Index::var(1, 32));
     for start in [0, 32] {
         let part = sketch.slice(joined, 1, start, width, 1)?;
-        let partner = channel.clone() + channel.floor_div(distance).modulo(2) * -(2 * distance as i64) + distance as i64;
+        let partner = channel.clone()
+            + channel.floor_div(distance).modulo(2) * -(2 * distance as i64)
+            + distance as i64;
         let partners = sketch.view(part, &[linear.rows, width], vec![row.clone(), partner.clamped(width)])?;
-        let (own, other) = (sketch.per_channel(ScalarOp::Mul, part, 1)?, sketch.per_channel(ScalarOp::Mul, partners, 1)?);
+        let (own, other) =
+            (sketch.per_channel(ScalarOp::Mul, part, 1)?, sketch.per_channel(ScalarOp::Mul, partners, 1)?);
         outputs.push(sketch.map(ScalarOp::Add, &[own, other])?);
     }
     outputs.push(sketch.slice(joined, 1, 64, 32, 1)?);

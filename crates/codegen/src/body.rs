@@ -182,7 +182,11 @@ impl<'a, 'source> Body<'a, 'source> {
                     .insert(var.id, names.iter().map(|name| self.variable(name, var.extent)).collect());
                 names
             }
-            action @ (Action::Accumulator | Action::Twin | Action::Reduce(..) | Action::Guard(_) | Action::Store(..)) => {
+            action @ (Action::Accumulator
+            | Action::Twin
+            | Action::Reduce(..)
+            | Action::Guard(_)
+            | Action::Store(..)) => {
                 unreachable!("{action:?} is the caller's to handle")
             }
         };

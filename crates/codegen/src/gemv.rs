@@ -107,7 +107,11 @@ pub fn launch(generator: &Generator, gemv: &Gemv, tactic: Tactic) -> Launch {
     let (mut source, dtype) = (Source::new(generator), gemv.precision.operand_type());
     describe_weights(&mut source, gemv);
     source.alias("Operand", storage_type(dtype));
-    source.constants([("THREADS", config.threads()), ("ROWS", config.rows), ("COLUMNS", config.columns / gemv.sides().count())]);
+    source.constants([
+        ("THREADS", config.threads()),
+        ("ROWS", config.rows),
+        ("COLUMNS", config.columns / gemv.sides().count()),
+    ]);
     source.constants([("K", gemv.k), ("BITS", gemv.weight_bits())]);
     source.constants([("BLOCK", gemv.packed.map_or(gemv.k, |packed| packed.blocks.size))]);
     source.append(include_str!("cuda/block_reduce.cu"));
@@ -128,11 +132,18 @@ pub fn launch(generator: &Generator, gemv: &Gemv, tactic: Tactic) -> Launch {
 
 /// Adds the addresses of both sides. Without a twin they are the same.
 fn describe_weights(source: &mut Source, gemv: &Gemv) {
-    let (element, parameters) = (source.generator.buffers[gemv.weights.buffer.0].dtype, &mut source.parameters);
+    let (element, parameters) =
+        (source.generator.buffers[gemv.weights.buffer.0].dtype, &mut source.parameters);
     parameters.longs([("column_bytes", gemv.weights.row_stride * element.size())]);
-    for (prefix, (weights, packed)) in ["", "twin_"].into_iter().zip(gemv.sides().collect_vec().into_iter().cycle()) {
+    for (prefix, (weights, packed)) in
+        ["", "twin_"].into_iter().zip(gemv.sides().collect_vec().into_iter().cycle())
+    {
         let zeros = packed.and_then(|packed| packed.zeros);
-        let buffers = [("weights", Some(weights.buffer)), ("scales", packed.map(|packed| packed.scales)), ("zeros", zeros)];
+        let buffers = [
+            ("weights", Some(weights.buffer)),
+            ("scales", packed.map(|packed| packed.scales)),
+            ("zeros", zeros),
+        ];
         for ((name, buffer), offset) in buffers.into_iter().zip([weights.offset as i64, 0, 0]) {
             if let Some(buffer) = buffer {
                 parameters.add(&format!("{prefix}{name}"), parameters.pointer(buffer, offset, false));

@@ -50,11 +50,16 @@ pub fn run(gemv: &Gemv, routines: &Routines, memory: &Memory) -> Result<()> {
             let targets = [(&mut *own, tile.columns.len()), (&mut *twins, width)];
             for (side, (weights, (accumulators, stride))) in gemv.sides().zip(targets).enumerate() {
                 let (source, columns) = (Source::new(gemv, side, weights, memory), tile.columns.clone());
-                Products { source, columns, activations: &activations, widened, spare, accumulators, stride }.dispatch();
+                Products { source, columns, activations: &activations, widened, spare, accumulators, stride }
+                    .dispatch();
             }
             let mut memory = memory.clone();
             memory.insert(TWINS, Span::readable(cast_slice(twins)));
-            routines.epilogue.run_on_accumulators(&tile, cast_slice_mut(&mut own[..m * tile.columns.len()]), &memory)
+            routines.epilogue.run_on_accumulators(
+                &tile,
+                cast_slice_mut(&mut own[..m * tile.columns.len()]),
+                &memory,
+            )
         })
     })
 }
@@ -71,7 +76,12 @@ struct Source<'a> {
 }
 
 impl<'a> Source<'a> {
-    fn new(gemv: &'a Gemv, side: usize, (matrix, packed): (Matrix, Option<Packed>), memory: &Memory<'a>) -> Self {
+    fn new(
+        gemv: &'a Gemv,
+        side: usize,
+        (matrix, packed): (Matrix, Option<Packed>),
+        memory: &Memory<'a>,
+    ) -> Self {
         Self {
             gemv,
             side,

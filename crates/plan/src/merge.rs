@@ -68,7 +68,8 @@ pub fn appended(first: &Program, second: &Program) -> Option<Program> {
         let dtype = instruction.dtype;
         let register = match instruction.action.map(|register| registers[register.0], Index::clone) {
             Action::Load(buffer, address) if stored.keys().any(|(written, _)| *written == buffer) => {
-                let value = *stored.get(&(buffer, &address)).filter(|&&value| first.unguarded(value).0.is_none())?;
+                let value =
+                    *stored.get(&(buffer, &address)).filter(|&&value| first.unguarded(value).0.is_none())?;
                 let is_rounded = dtype != register_type(dtype) && program[value].dtype != dtype;
                 if is_rounded {
                     program.push(Action::Apply(ScalarOp::Cast, vec![value]), dtype)

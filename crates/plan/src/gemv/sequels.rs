@@ -36,7 +36,12 @@ impl Sequels {
         let dense = Index::var(ROW, gemv.m) * gemv.n as i64 + Index::var(COLUMN, gemv.n);
         let is_guarded = gemv.epilogue.iter().any(|(_, step)| matches!(step.action, Action::Guard(_)));
         let store = gemv.epilogue.stores().exactly_one().ok().filter(|(_, at)| **at == dense && !is_guarded);
-        Self { gemv: gemv.clone(), result: store.map(|(buffer, _)| buffer), sequels: Vec::new(), distance: None }
+        Self {
+            gemv: gemv.clone(),
+            result: store.map(|(buffer, _)| buffer),
+            sequels: Vec::new(),
+            distance: None,
+        }
     }
 
     /// Takes `kernel`, which is the next, if it is a sequel.
@@ -53,7 +58,8 @@ impl Sequels {
             && !kernel.writes().iter().any(|&buffer| read.contains(&buffer) || Some(buffer) == self.result);
         let Some((sequel, distance)) = is_free.then(|| self.as_sequel(fused)).flatten() else { return false };
         let runs = self.sequels.iter().chain([&sequel]).flat_map(|own| [own.columns.start, own.columns.end]);
-        let fits = distance.is_none_or(|half| runs.chain([self.gemv.n]).all(|end| end.is_multiple_of(2 * half)));
+        let fits =
+            distance.is_none_or(|half| runs.chain([self.gemv.n]).all(|end| end.is_multiple_of(2 * half)));
         if fits {
             self.sequels.push(sequel);
             self.distance = distance;
@@ -72,13 +78,16 @@ impl Sequels {
         let is_plain = |(_, address): &(_, &Index)| address.vars().iter().all(|var| var.id == ROW);
         let is_guarded = program.iter().any(|(_, step)| matches!(step.action, Action::Guard(_)));
         let is_elementwise = fused.columns == 1 && !program.has_reduction() && !is_guarded;
-        (is_elementwise && width * m == fused.rows && width <= n && loads.iter().all(is_plain)).then_some(())?;
+        (is_elementwise && width * m == fused.rows && width <= n && loads.iter().all(is_plain))
+            .then_some(())?;
         let at = |address: &Index, point: usize| address.evaluate(&[0, point as i64]) as usize;
-        let first = loads.iter().map(|(_, address)| at(address, 0)).min().filter(|first| first + width <= n)?;
+        let first =
+            loads.iter().map(|(_, address)| at(address, 0)).min().filter(|first| first + width <= n)?;
 
         // Addresses are spelled in many ways, and there are few enough points to compare them all.
         let reads = |address: &Index, column: &dyn Fn(usize) -> usize| {
-            (0..fused.rows).all(|point| at(address, point) == point / width * n + first + column(point % width))
+            (0..fused.rows)
+                .all(|point| at(address, point) == point / width * n + first + column(point % width))
         };
         let (mut partners, mut distance) = (Vec::new(), self.distance);
         for &(register, address) in loads.iter().filter(|(_, address)| !reads(address, &|own| own)) {
@@ -115,12 +124,15 @@ impl Sequels {
         let results = (0..sides).flat_map(own).collect_vec();
 
         for (Sequel { program, columns, partners }, side) in self.sequels.iter().cartesian_product(0..sides) {
-            let (pair, pairs) = (Index::var(COLUMN, n) + -((columns.start / sides) as i64), columns.len() / sides);
+            let (pair, pairs) =
+                (Index::var(COLUMN, n) + -((columns.start / sides) as i64), columns.len() / sides);
             let is_own = epilogue.push(Action::Within(pair.clone(), pairs), DType::Bool);
             let element = row.clone() * columns.len() as i64 + column_of(&pair.clamped(pairs), side);
             let point = [Index::default(), element, Index::default()];
             extend(&mut epilogue, program, &point, |program, old, action, dtype| match action {
-                Action::Load(buffer, _) if buffer == result => results[side ^ usize::from(partners.contains(&old))],
+                Action::Load(buffer, _) if buffer == result => {
+                    results[side ^ usize::from(partners.contains(&old))]
+                }
                 Action::Store(buffer, address, value) => {
                     let guarded = program.push(Action::Guard([is_own, value]), program[value].dtype);
                     program.push(Action::Store(buffer, address, guarded), dtype)

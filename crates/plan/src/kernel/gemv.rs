@@ -92,7 +92,8 @@ impl Gemv {
 
     pub(super) fn parts(&self) -> Parts<BufferId, &Program> {
         let (mut weights, mut packed, mut twin) = (self.weights, self.packed, self.twin);
-        let operands = operands(&mut weights, &mut packed, &mut twin).into_iter().map(|buffer| *buffer).collect();
+        let operands =
+            operands(&mut weights, &mut packed, &mut twin).into_iter().map(|buffer| *buffer).collect();
         Parts { operands, results: Vec::new(), programs: vec![&self.prologue, &self.epilogue] }
     }
 
@@ -102,13 +103,18 @@ impl Gemv {
     }
 }
 
-fn operands<'a>(weights: &'a mut Matrix, packed: &'a mut Option<Packed>, twin: &'a mut Option<Twin>) -> Vec<&'a mut BufferId> {
+fn operands<'a>(
+    weights: &'a mut Matrix,
+    packed: &'a mut Option<Packed>,
+    twin: &'a mut Option<Twin>,
+) -> Vec<&'a mut BufferId> {
     let mut sides = vec![(weights, packed)];
     if let Some(Twin::Other { weights, packed }) = twin {
         sides.push((weights, packed));
     }
     let buffers = sides.into_iter().flat_map(|(weights, packed)| {
-        let per_block = packed.iter_mut().flat_map(|packed| [&mut packed.scales].into_iter().chain(&mut packed.zeros));
+        let per_block =
+            packed.iter_mut().flat_map(|packed| [&mut packed.scales].into_iter().chain(&mut packed.zeros));
         [&mut weights.buffer].into_iter().chain(per_block)
     });
     buffers.collect()

@@ -36,7 +36,12 @@ pub fn key_ranges(pass: &mut Pass, scores: Value, inside: &BTreeSet<Value>) -> R
     }
 }
 
-fn of_last_masks(pass: &mut Pass, scores: Value, inside: &BTreeSet<Value>, count: usize) -> Result<Option<KeyRanges>> {
+fn of_last_masks(
+    pass: &mut Pass,
+    scores: Value,
+    inside: &BTreeSet<Value>,
+    count: usize,
+) -> Result<Option<KeyRanges>> {
     let old = pass.old;
     let (mut unmasked, mut masks) = (scores, Vec::new());
     while let Some((before, mask)) = last_step(old, unmasked, inside).filter(|_| masks.len() < count) {

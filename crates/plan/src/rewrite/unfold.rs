@@ -52,7 +52,8 @@ pub fn tiny_matmuls(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
         return Ok(None);
     }
     let (matrices, k) = (domain(old, value), old[node.inputs[0]].shape[node.shape.len() - 1]);
-    let are_many = matrices.batches >= MIN_BATCHES && matrices.rows * matrices.columns <= MAX_RESULTS && k <= MAX_K;
+    let are_many =
+        matrices.batches >= MIN_BATCHES && matrices.rows * matrices.columns <= MAX_RESULTS && k <= MAX_K;
     // The rotary angles of a decoder's step are an outer product, which is not worth a launch.
     let is_outer_product = k == 1 && pass.options.is_decoder;
     if !are_many && !is_outer_product {
