@@ -3,9 +3,11 @@
 //! A device builds a [`Job`] into an [`Executable`], which is one plan on that device. A [`Session`] is the memory
 //! of one execution context. Callers have checked names, types and shapes before anything here is called.
 
+mod arena;
 mod job;
 mod request;
 
+pub use arena::{Arena, ArenaSize};
 pub use job::{Job, OnProgress, Progress};
 pub use request::{Request, Timing};
 
@@ -43,7 +45,10 @@ pub trait Executable: Send + Sync {
     /// Takes the memory for one more execution context. Its `state` is from this device, and for the same states.
     fn session_on(self: Arc<Self>, state: Arc<dyn State>) -> Result<Box<dyn Session>>;
 
-    /// The same, with a state of its own.
+    /// A session in an `arena` of this device that holds the plan's [`ArenaSize`].
+    fn session_in(self: Arc<Self>, arena: Arc<dyn Arena>) -> Result<Box<dyn Session>>;
+
+    /// One with a state and an arena of its own.
     fn session(self: Arc<Self>) -> Result<Box<dyn Session>> {
         let state = self.state()?;
         self.session_on(state)
@@ -73,6 +78,10 @@ impl dyn State {
 
 /// The memory to run one request at a time, with the next one queued.
 pub trait Session: Send {
+    /// Says that from now on the first inputs and outputs are only this large, and dense from the start of their
+    /// buffers. No more of them is copied. No request is in flight.
+    fn set_live_shapes(&mut self, inputs: &[Vec<usize>], outputs: &[Vec<usize>]);
+
     /// Takes the plan's inputs, in order, and leaves them on the device. No request is in flight.
     fn set_inputs(&mut self, inputs: &[Tensor]) -> Result<()>;
 

@@ -4,15 +4,15 @@ use crate::kernel::{Runnable, buffers};
 use crate::memory::{Block, Memory, Span};
 use crate::panels::{Packing, Panels};
 use crate::{Pool, WeightKey, Weights};
-use anyhow::{Context as _, Result, ensure};
-use bytes::Bytes;
-use itertools::Itertools;
+use anyhow::{Result, bail, ensure};
+use bytes::{Bytes, BytesMut};
+use itertools::{Itertools, izip};
 use rayon::prelude::*;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
-use truexec_plan::{BufferId, Gemm, Kernel, Place, Plan, Work};
+use truexec_plan::{BufferId, Gemm, Kernel, Place, Plan, Port, Work};
 use truexec_tensor::Tensor;
 
 /// The weights that the executables of one model have in common. It keeps none of them alive.
@@ -78,43 +78,68 @@ impl State {
     }
 }
 
+/// The intermediate tensors, which the contexts of several plans may share.
+pub struct Arena(Mutex<Block>);
+
+impl Arena {
+    /// One for plans of up to this many `arena_bytes`.
+    pub fn new(bytes: usize) -> Result<Self> {
+        Block::zeroed(bytes).map(Mutex::new).map(Self)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Block> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 /// The memory of one run at a time.
 pub struct Context {
     state: Arc<State>,
     executable: Arc<Executable>,
     inputs: Vec<Bytes>,
     outputs: Vec<Block>,
-    arena: Block,
+    arena: Arc<Arena>,
 }
 
 impl Context {
     /// Allocates the outputs, the arena and the states.
     pub fn new(executable: Arc<Executable>) -> Result<Self> {
         let state = Arc::new(State::new(&executable.plan)?);
-        Self::on(executable, state)
+        let arena = Arc::new(Arena::new(executable.plan.arena_bytes)?);
+        Self::on(executable, state, arena)
     }
 
-    /// The same on the `state` of any plan that has the same states.
-    pub fn on(executable: Arc<Executable>, state: Arc<State>) -> Result<Self> {
+    /// The same on the `state` of any plan that has the same states, and in an `arena` that is large enough.
+    pub fn on(executable: Arc<Executable>, state: Arc<State>, arena: Arc<Arena>) -> Result<Self> {
         let plan = &executable.plan;
         let outputs = plan.outputs.iter().map(|port| Block::zeroed(port.bytes())).try_collect()?;
-        let (inputs, arena) = (vec![Bytes::new(); plan.inputs.len()], Block::zeroed(plan.arena_bytes)?);
+        let inputs = vec![Bytes::new(); plan.inputs.len()];
         Ok(Self { state, executable, inputs, outputs, arena })
     }
 
-    /// Takes the plan's inputs, in order and without a copy.
+    /// Takes the plan's inputs, in order and without a copy. A shorter one is copied over the start of the last.
     pub fn set_inputs(&mut self, inputs: &[Tensor]) -> Result<()> {
         let ports = &self.executable.plan.inputs;
-        let sizes = inputs.iter().map(|input| input.bytes().len());
-        ensure!(sizes.eq(ports.iter().map(|port| port.bytes())), "the inputs are not those of the plan");
-        self.inputs = inputs.iter().map(|input| input.bytes().clone()).collect();
+        let fits = inputs.len() == ports.len()
+            && izip!(inputs, ports).all(|(input, port)| input.bytes().len() <= port.bytes());
+        ensure!(fits, "the inputs are not those of the plan");
+        for (held, input, port) in izip!(&mut self.inputs, inputs, ports) {
+            let last = std::mem::replace(held, input.bytes().clone());
+            if held.len() < port.bytes() {
+                let last = last.try_into_mut().ok().filter(|last| last.len() == port.bytes());
+                let mut whole = last.unwrap_or_else(|| BytesMut::zeroed(port.bytes()));
+                whole[..held.len()].copy_from_slice(held);
+                *held = whole.freeze();
+            }
+        }
         Ok(())
     }
 
     /// Runs these of the plan's kernels, and returns the time that each took.
     pub fn run(&mut self, kernels: Range<usize>) -> Result<Vec<Duration>> {
         let Executable { plan, weights, kernels: runnables } = &*self.executable;
-        let arena = Span::writable(self.arena.as_mut());
+        let mut arena = self.arena.lock();
+        let arena = Span::writable(arena.as_mut());
         let outputs = self.outputs.iter_mut().map(|output| Span::writable(output.as_mut())).collect_vec();
         let mut states = self.state.lock();
         let states = states.iter_mut().map(|state| Span::writable(state.as_mut())).collect_vec();
@@ -146,20 +171,26 @@ impl Context {
 
     /// Copies of the plan's outputs.
     pub fn outputs(&self) -> Result<Vec<Tensor>> {
-        let outputs = self.executable.plan.outputs.iter().zip(&self.outputs);
-        outputs
-            .map(|(port, block)| Tensor::from_bytes(port.dtype, &port.shape[..], block.as_ref().to_vec()))
-            .collect()
+        self.live_outputs(&[])
     }
 
-    /// The memory of an output or of a buffer in the arena.
-    pub fn buffer(&mut self, id: BufferId) -> Result<&mut [u8]> {
-        let buffer = &self.executable.plan[id];
-        let bytes = match buffer.place {
-            Place::Output(position) => Some(self.outputs[position].as_mut()),
-            Place::Arena(offset) => Some(&mut self.arena.as_mut()[offset..][..buffer.bytes()]),
-            _ => None,
+    /// The same, where the first ones have only these `shapes`, and lie dense at the start of their buffers.
+    pub fn live_outputs(&self, shapes: &[Vec<usize>]) -> Result<Vec<Tensor>> {
+        let output = |(position, port, block): (usize, &Port, &Block)| {
+            let shape = shapes.get(position).unwrap_or(&port.shape);
+            let bytes = shape.iter().product::<usize>() * port.dtype.size();
+            Tensor::from_bytes(port.dtype, &shape[..], block.as_ref()[..bytes].to_vec())
         };
-        bytes.with_context(|| format!("no kernel writes the buffer {id}"))
+        izip!(0.., &self.executable.plan.outputs, &self.outputs).map(output).collect()
+    }
+
+    /// Lends the memory of an output or of a buffer in the arena.
+    pub fn with_buffer<T>(&mut self, id: BufferId, access: impl FnOnce(&mut [u8]) -> T) -> Result<T> {
+        let buffer = &self.executable.plan[id];
+        match buffer.place {
+            Place::Output(position) => Ok(access(self.outputs[position].as_mut())),
+            Place::Arena(offset) => Ok(access(&mut self.arena.lock().as_mut()[offset..][..buffer.bytes()])),
+            _ => bail!("no kernel writes the buffer {id}"),
+        }
     }
 }

@@ -36,7 +36,7 @@ mod weights;
 mod winograd;
 
 pub use convert::cast;
-pub use executable::{Context, Executable, Shared, State};
+pub use executable::{Arena, Context, Executable, Shared, State};
 pub use pool::Pool;
 pub use weights::{WeightKey, Weights};
 

@@ -14,6 +14,7 @@ pub struct DeviceBuffer {
     gpu: Gpu,
     address: Address,
     bytes: usize,
+    is_owned: bool,
 }
 
 impl DeviceBuffer {
@@ -22,7 +23,15 @@ impl DeviceBuffer {
         let doing = format!("taking {} MiB of the GPU's memory", bytes.div_ceil(1 << 20));
         // SAFETY: the driver writes one address.
         let address = gpu.query(&doing, |address| unsafe { DRIVER.cuMemAlloc_v2(address, bytes.max(1)) })?;
-        Ok(Self { gpu: gpu.clone(), address, bytes })
+        Ok(Self { gpu: gpu.clone(), address, bytes, is_owned: true })
+    }
+
+    /// Memory that someone else owns, and that dropping this leaves alone.
+    ///
+    /// # Safety
+    /// It must be `bytes` of this GPU's, aligned to 256, and stay allocated for as long as this lives.
+    pub unsafe fn from_raw(gpu: &Gpu, address: Address, bytes: usize) -> Self {
+        Self { gpu: gpu.clone(), address, bytes, is_owned: false }
     }
 
     /// The address of the first byte.
@@ -44,8 +53,10 @@ impl DeviceBuffer {
 
 impl Drop for DeviceBuffer {
     fn drop(&mut self) {
-        // SAFETY: the address came from `cuMemAlloc`, and is freed once.
-        self.gpu.release(|| unsafe { DRIVER.cuMemFree_v2(self.address) });
+        if self.is_owned {
+            // SAFETY: the address came from `cuMemAlloc`, and is freed once.
+            self.gpu.release(|| unsafe { DRIVER.cuMemFree_v2(self.address) });
+        }
     }
 }
 

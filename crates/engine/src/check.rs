@@ -48,18 +48,22 @@ pub fn check_kernels(compiled: &Compiled, inputs: &[Tensor]) -> Result<Vec<Kerne
     for (position, kernel) in plan.kernels.iter().enumerate() {
         let is_written = |&id: &BufferId| matches!(plan[id].place, Place::Arena(_) | Place::Output(_));
         for id in kernel.reads().into_iter().chain(kernel.writes()).filter(is_written).unique() {
-            reference.buffer(id)?.copy_from_slice(&device.read_buffer(id)?);
+            let given = device.read_buffer(id)?;
+            reference.with_buffer(id, |bytes| bytes.copy_from_slice(&given))?;
         }
         let earlier: Vec<_> = kernel
             .writes()
             .into_iter()
-            .map(|id| reference.buffer(id).map(|bytes| (id, bytes.to_vec())))
+            .map(|id| reference.with_buffer(id, |bytes| (id, bytes.to_vec())))
             .try_collect()?;
         device.run_kernel(position)?;
         reference.run(position..position + 1)?;
         for (id, before) in earlier {
             let tensor = |bytes| Tensor::from_bytes(plan[id].dtype, [plan[id].elements], bytes);
-            let (got, wanted) = (tensor(device.read_buffer(id)?)?, tensor(reference.buffer(id)?.to_vec())?);
+            let (got, wanted) = (
+                tensor(device.read_buffer(id)?)?,
+                tensor(reference.with_buffer(id, |bytes| bytes.to_vec())?)?,
+            );
             let nodes = kernel.origins.iter().map(|origin| origin.to_string()).collect();
             checks.push(KernelCheck { kernel: position, nodes, ..compare(&before, &got, &wanted)? });
         }

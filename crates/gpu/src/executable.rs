@@ -10,13 +10,13 @@ use crate::timer::Timer;
 use crate::tune::Tuner;
 use crate::weights::{self, Weights};
 use crate::workspace::{Addresses, Examples, Ports, Workspace, invent_inputs};
-use crate::{Device, chain};
+use crate::{Arena, Device, chain};
 use anyhow::Result;
 use itertools::Itertools;
 use prost::Message;
 use rayon::prelude::*;
 use std::sync::Arc;
-use truexec_backend::{Job, Progress, Session, State};
+use truexec_backend::{ArenaSize, Job, Progress, Session, State};
 use truexec_codegen::Machine;
 use truexec_cuda::{Address, Stream};
 use truexec_plan::{Plan, Precision};
@@ -172,7 +172,13 @@ impl truexec_backend::Executable for Executable {
     }
 
     fn session_on(self: Arc<Self>, state: Arc<dyn State>) -> Result<Box<dyn Session>> {
-        Ok(Box::new(Context::new(self, state.of_device()?)?))
+        let arena = Arena::new(&self.device.gpu, ArenaSize::of(&self.plan), None)?;
+        Ok(Box::new(Context::new(self, state.of_device()?, Arc::new(arena))?))
+    }
+
+    fn session_in(self: Arc<Self>, arena: Arc<dyn truexec_backend::Arena>) -> Result<Box<dyn Session>> {
+        let state = self.state()?.of_device()?;
+        Ok(Box::new(Context::new(self, state, arena.of_device()?)?))
     }
 }
 

@@ -3,6 +3,7 @@
 //! A [`Device`] builds an [`Executable`]: the plan's weights, a tactic for each kernel, and the streams
 //! that the kernels are spread over. Each of its sessions has the memory to run it, as one CUDA graph.
 
+mod arena;
 mod branches;
 mod cache;
 mod chain;
@@ -23,6 +24,7 @@ mod tune;
 mod weights;
 mod workspace;
 
+pub use arena::Arena;
 pub use device::Device;
 pub use executable::Executable;
 pub use roofline::{bandwidth, gemm_rate};

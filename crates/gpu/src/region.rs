@@ -31,6 +31,11 @@ impl Region {
         Ok(Self { head: head?, tail: tail? })
     }
 
+    /// One that lies in `memory`.
+    pub fn within(memory: Arc<DeviceBuffer>) -> Self {
+        Self { head: memory.clone(), tail: memory }
+    }
+
     /// The memory that the driver would set aside for [`Region::new`].
     pub fn footprint(buffers: &[Range<usize>]) -> usize {
         let [head, tail] = split(buffers);

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use itertools::Itertools;
 use std::ops::Range;
 use std::sync::Arc;
-use truexec_cuda::{Address, Gpu, PinnedBuffer, Stream};
+use truexec_cuda::{Address, DeviceBuffer, Gpu, PinnedBuffer, Stream};
 use truexec_error::ErrorKind;
 use truexec_plan::{ALIGNMENT, Buffer, BufferId, Place, Plan, Port};
 use truexec_tensor::{Scalar, Tensor};
@@ -31,9 +31,13 @@ impl Ports {
         Self { inputs, outputs: plan.outputs.iter().map(&mut place).collect(), bytes }
     }
 
-    /// The part of the block that holds `ranges`.
-    pub fn span(ranges: &[Range<usize>]) -> Range<usize> {
-        ranges.first().zip(ranges.last()).map_or(0..0, |(first, last)| first.start..last.end)
+    /// The fewest copies that move `ranges`. Starting one takes as long as copying a small gap does.
+    pub fn copies(ranges: &[Range<usize>]) -> impl Iterator<Item = Range<usize>> {
+        const MAX_GAP: usize = 128 << 10;
+        ranges.iter().cloned().coalesce(|first, next| match next.start - first.end <= MAX_GAP {
+            true => Ok(first.start..next.end),
+            false => Err((first, next)),
+        })
     }
 
     /// The address of each input, and then of each output, in `block`.
@@ -91,17 +95,24 @@ impl Layout {
 impl Workspace {
     /// One with a state of its own.
     pub fn new(gpu: &Gpu, plan: &Plan) -> Result<Self> {
-        Self::on(gpu, plan, Arc::new(State::new(gpu, plan)?))
+        Self::on(gpu, plan, Arc::new(State::new(gpu, plan)?), None)
     }
 
-    pub fn on(gpu: &Gpu, plan: &Plan, state: Arc<State>) -> Result<Self> {
+    /// It lies in the `shared` memory, if there is any.
+    pub fn on(gpu: &Gpu, plan: &Plan, state: Arc<State>, shared: Option<Arc<DeviceBuffer>>) -> Result<Self> {
         let range = |buffer: &Buffer| match buffer.place {
             Place::Arena(offset) => Some(offset..offset + buffer.bytes().next_multiple_of(ALIGNMENT)),
             _ => None,
         };
         let arena = plan.buffers.iter().filter_map(range).collect_vec();
-        let Layout { arena_start, ports_start, buffers } = Layout::tightest(&arena, Ports::of(plan).bytes);
-        let memory = Region::new(gpu, &buffers)?;
+        let ports_bytes = Ports::of(plan).bytes;
+        let (memory, arena_start, ports_start) = match shared {
+            Some(shared) => (Region::within(shared), ports_bytes, 0),
+            None => {
+                let Layout { arena_start, ports_start, buffers } = Layout::tightest(&arena, ports_bytes);
+                (Region::new(gpu, &buffers)?, arena_start, ports_start)
+            }
+        };
         Ok(Self {
             ports: memory.block(ports_start),
             memory,

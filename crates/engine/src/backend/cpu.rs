@@ -1,11 +1,12 @@
 //! The host's processor as a back end. A request runs to its end when it is submitted.
 
-use super::{Backend, Executable, Job, Session, State};
+use super::{Arena, ArenaSize, Backend, Executable, Job, Session, State};
 use crate::{Progress, Request, Timing};
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+use truexec_error::ErrorKind;
 use truexec_plan::{BufferId, Plan};
 use truexec_summary::{DeviceKind, DeviceSummary, Precision, Roofline};
 use truexec_tensor::Tensor;
@@ -23,7 +24,12 @@ struct CpuState {
     count: usize,
 }
 
+struct CpuArena(Arc<truexec_cpu::Arena>);
+
+impl Arena for CpuArena {}
+
 struct CpuSession {
+    output_shapes: Vec<Vec<usize>>,
     context: truexec_cpu::Context,
     kernels: usize,
     finished: VecDeque<Result<Duration>>,
@@ -54,6 +60,13 @@ impl Backend for Cpu {
         crate::host_memory::free_bytes()
     }
 
+    unsafe fn arena(&self, size: ArenaSize, address: Option<u64>) -> Result<Arc<dyn Arena>> {
+        let refusal =
+            "device memory needs an engine on a GPU, and this one runs on the CPU; let it take its own";
+        ensure!(address.is_none(), ErrorKind::BadInput.error(refusal));
+        Ok(Arc::new(CpuArena(Arc::new(truexec_cpu::Arena::new(size.bytes)?))))
+    }
+
     fn build(&self, job: Job) -> Result<Arc<dyn Executable>> {
         (job.progress)(Progress::new("Preparing weights", 0, 0));
         let kernels = Arc::new(truexec_cpu::Executable::new(job.plan.clone(), &self.0)?);
@@ -73,9 +86,20 @@ impl Executable for CpuExecutable {
     }
 
     fn session_on(self: Arc<Self>, state: Arc<dyn State>) -> Result<Box<dyn Session>> {
+        self.start(state, Arc::new(truexec_cpu::Arena::new(self.plan.arena_bytes)?))
+    }
+
+    fn session_in(self: Arc<Self>, arena: Arc<dyn Arena>) -> Result<Box<dyn Session>> {
+        self.start(self.state()?, arena.of_device::<CpuArena>()?.0.clone())
+    }
+}
+
+impl CpuExecutable {
+    fn start(&self, state: Arc<dyn State>, arena: Arc<truexec_cpu::Arena>) -> Result<Box<dyn Session>> {
         let state = state.of_device::<CpuState>()?.memory.clone();
-        let context = truexec_cpu::Context::on(self.kernels.clone(), state)?;
-        Ok(Box::new(CpuSession { context, kernels: self.plan.kernels.len(), finished: VecDeque::new() }))
+        let (context, kernels) =
+            (truexec_cpu::Context::on(self.kernels.clone(), state, arena)?, self.plan.kernels.len());
+        Ok(Box::new(CpuSession { output_shapes: Vec::new(), context, kernels, finished: VecDeque::new() }))
     }
 }
 
@@ -96,6 +120,10 @@ impl State for CpuState {
 }
 
 impl Session for CpuSession {
+    fn set_live_shapes(&mut self, _: &[Vec<usize>], outputs: &[Vec<usize>]) {
+        self.output_shapes = outputs.into();
+    }
+
     fn set_inputs(&mut self, inputs: &[Tensor]) -> Result<()> {
         self.context.set_inputs(inputs)
     }
@@ -114,7 +142,7 @@ impl Session for CpuSession {
     }
 
     fn outputs(&mut self) -> Result<Vec<Tensor>> {
-        self.context.outputs()
+        self.context.live_outputs(&self.output_shapes)
     }
 
     fn profile(&mut self) -> Result<Vec<f64>> {
@@ -126,10 +154,10 @@ impl Session for CpuSession {
     }
 
     fn zero_buffer(&mut self, id: BufferId) -> Result<()> {
-        self.context.buffer(id).map(|bytes| bytes.fill(0))
+        self.context.with_buffer(id, |bytes| bytes.fill(0))
     }
 
     fn read_buffer(&mut self, id: BufferId) -> Result<Vec<u8>> {
-        Ok(self.context.buffer(id)?.to_vec())
+        self.context.with_buffer(id, |bytes| bytes.to_vec())
     }
 }

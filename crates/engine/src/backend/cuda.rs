@@ -1,9 +1,10 @@
 //! An NVIDIA GPU as a back end.
 
-use super::{Backend, Executable, Job};
+use super::{Arena, ArenaSize, Backend, Executable, Job};
 use anyhow::Result;
 use std::path::Path;
 use std::sync::Arc;
+use truexec_cuda::DeviceBuffer;
 use truexec_summary::{DeviceKind, DeviceSummary, Precision, Roofline};
 
 pub struct Cuda(Arc<truexec_gpu::Device>);
@@ -39,6 +40,14 @@ impl Backend for Cuda {
 
     fn free_bytes(&self) -> Option<u64> {
         self.0.gpu.free_bytes().ok().map(|bytes| bytes as u64)
+    }
+
+    unsafe fn arena(&self, size: ArenaSize, address: Option<u64>) -> Result<Arc<dyn Arena>> {
+        let gpu = &self.0.gpu;
+        // SAFETY: the caller gives the same promise.
+        let callers = address.map(|address| unsafe { DeviceBuffer::from_raw(gpu, address, size.bytes) });
+        let memory = callers.map_or_else(|| DeviceBuffer::new(gpu, size.bytes), Ok)?;
+        Ok(Arc::new(truexec_gpu::Arena::new(gpu, size, Some(memory))?))
     }
 
     fn build(&self, job: Job) -> Result<Arc<dyn Executable>> {

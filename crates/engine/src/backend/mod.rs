@@ -5,7 +5,7 @@ mod cuda;
 
 pub use cpu::Cpu;
 pub use cuda::Cuda;
-pub use truexec_backend::{Executable, Job, Session, State};
+pub use truexec_backend::{Arena, ArenaSize, Executable, Job, Session, State};
 
 use anyhow::Result;
 use std::sync::Arc;
@@ -24,6 +24,12 @@ pub trait Backend: Send + Sync {
 
     /// The memory that could still be taken, if that is known.
     fn free_bytes(&self) -> Option<u64>;
+
+    /// Takes the memory that the sessions of a context share, or uses the caller's at `address`.
+    ///
+    /// # Safety
+    /// That must be `size.bytes` of this device's, and outlive the arena.
+    unsafe fn arena(&self, size: ArenaSize, address: Option<u64>) -> Result<Arc<dyn Arena>>;
 
     fn build(&self, job: Job) -> Result<Arc<dyn Executable>>;
 }

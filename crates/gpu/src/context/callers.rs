@@ -14,7 +14,8 @@ const VECTOR_BYTES: Address = 16;
 impl Context {
     /// Queues an inference on the caller's stream and device memory: the inputs, and then the outputs.
     ///
-    /// Addresses that come back get a graph that works on them in place. Others are copied. The last inputs are
+    /// Addresses that come back get a graph that works on them in place. Others are copied, and so are live
+    /// shapes: a kernel may read a tile beyond their end. The last inputs are
     /// written from `small`.
     ///
     /// # Safety
@@ -27,7 +28,9 @@ impl Context {
     ) -> Result<()> {
         let known = self.calls.iter().position(|(known, _)| known == addresses);
         let graph = match known.and_then(|position| self.calls.remove(position)) {
-            Some((_, None)) if addresses.iter().all(|address| address % VECTOR_BYTES == 0) => {
+            Some((_, None))
+                if !self.has_live_shapes && addresses.iter().all(|address| address % VECTOR_BYTES == 0) =>
+            {
                 Some(self.bind(addresses)?.1)
             }
             known => known.and_then(|(_, graph)| graph),
@@ -41,7 +44,7 @@ impl Context {
         unsafe {
             let stream = Stream::from_raw(&self.executable.device.gpu, stream as *mut _);
             // The call before may have been on another stream, and shares the arena.
-            stream.wait(&self.call_done)?;
+            stream.wait(&self.arena.call_done)?;
             // The driver stages pageable memory before the call returns.
             for (tensor, &to) in small.iter().rev().zip(sources.iter().rev()) {
                 stream.copy(to, tensor.bytes().as_ptr() as Address, tensor.bytes().len())?;
@@ -57,7 +60,7 @@ impl Context {
                 stream.replay(&slot.graph)?;
                 outputs.zip(targets).try_for_each(|(range, &to)| copy(to, own(range), range.len()))?;
             }
-            stream.record(&self.call_done)
+            stream.record(&self.arena.call_done)
         }
     }
 }

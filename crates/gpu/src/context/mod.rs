@@ -3,20 +3,20 @@
 mod callers;
 mod repeat;
 
-use crate::Executable;
 use crate::kernel::Bound;
 use crate::region::Block;
 use crate::state::State;
 use crate::timer::Timer;
 use crate::workspace::{Ports, Workspace};
+use crate::{Arena, Executable};
 use anyhow::{Context as _, Result, bail};
-use itertools::Itertools;
+use itertools::{Itertools, izip};
 use std::collections::VecDeque;
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 use std::time::Instant;
 use truexec_backend::{Request, Session, Timing};
-use truexec_cuda::{Address, DeviceBuffer, Event, Graph, PinnedBuffer, Stream};
+use truexec_cuda::{Address, DeviceBuffer, Event, Graph, Stream};
 use truexec_plan::{BufferId, Place};
 use truexec_summary::Transfers;
 use truexec_tensor::Tensor;
@@ -64,12 +64,16 @@ struct InFlight {
 /// The memory and the streams to run one request at a time, with the next one queued.
 pub struct Context {
     streams: Stages<Stream>,
+    /// Each only as long as it is live.
     ports: Ports,
+    output_shapes: Vec<Vec<usize>>,
+    /// Whether a caller's tensors may be smaller than the plan's.
+    has_live_shapes: bool,
     /// The second is made when two requests with copies are first in flight together.
     slots: Vec<Slot>,
     latest_slot: usize,
     workspace: Workspace,
-    pinned: PinnedBuffer,
+    arena: Arc<Arena>,
     pageable: Vec<u8>,
     cache_filler: Option<DeviceBuffer>,
     in_flight: VecDeque<InFlight>,
@@ -80,7 +84,6 @@ pub struct Context {
     has_pinned_outputs: bool,
     /// Addresses that a caller gave, latest first, and their graph if they came twice.
     calls: VecDeque<(Vec<Address>, Option<Graph>)>,
-    call_done: Event,
     /// Made when inferences are first repeated.
     turns: Vec<repeat::Turn>,
     executable: Arc<Executable>,
@@ -88,14 +91,15 @@ pub struct Context {
 
 impl Context {
     /// Takes the memory, and builds the graph.
-    pub fn new(executable: Arc<Executable>, state: Arc<State>) -> Result<Self> {
+    pub fn new(executable: Arc<Executable>, state: Arc<State>, arena: Arc<Arena>) -> Result<Self> {
         let (gpu, ports) = (&executable.device.gpu, Ports::of(&executable.plan));
         let mut context = Self {
             streams: Stages::new(|| Stream::new(gpu))?,
-            pinned: PinnedBuffer::new(gpu, ports.bytes)?,
-            workspace: Workspace::on(gpu, &executable.plan, state)?,
-            call_done: Event::new(gpu)?,
+            workspace: Workspace::on(gpu, &executable.plan, state, arena.memory.clone())?,
+            arena,
             ports,
+            output_shapes: executable.plan.outputs.iter().map(|port| port.shape.clone()).collect(),
+            has_live_shapes: false,
             slots: Vec::new(),
             latest_slot: 0,
             pageable: Vec::new(),
@@ -115,12 +119,12 @@ impl Context {
     /// Does beforehand whatever a request needs only once, so that none of it is timed.
     fn make_ready(&mut self, request: Request, slot: usize) -> Result<Marks> {
         if slot == self.slots.len() {
-            self.add_slot(Block::new(&self.executable.device.gpu, self.ports.bytes)?)?;
+            self.add_slot(self.arena.second_ports()?)?;
         }
         match request.transfers {
             Transfers::None => self.use_first_slot()?,
             Transfers::Pageable if self.pageable.is_empty() => {
-                self.pageable = self.pinned.as_slice().to_vec()
+                self.pageable = self.arena.pinned().as_slice()[..self.ports.bytes].to_vec()
             }
             _ => {}
         }
@@ -134,9 +138,10 @@ impl Context {
 
     /// Leaves the latest inputs in the first slot, for work that copies nothing.
     fn use_first_slot(&mut self) -> Result<()> {
-        let span = Ports::span(&self.ports.inputs);
+        let (to, from) = (self.slots[0].block.address(), self.arena.pinned().address());
         if self.has_pending_inputs {
-            self.slots[0].block.write(&self.streams.compute, span.start, &self.pinned.as_slice()[span])?;
+            // SAFETY: both hold the inputs, and whoever calls this waits for the stream before they change.
+            unsafe { copy_ports(&self.streams.compute, to, from, &self.ports.inputs) }?;
         }
         (self.latest_slot, self.has_pending_inputs, self.has_pinned_outputs) = (0, false, false);
         Ok(())
@@ -155,11 +160,34 @@ impl Context {
     }
 }
 
+/// Queues the copies of `ranges` from one block of ports to another.
+///
+/// # Safety
+/// Both must hold the ranges, and stay as they are until the copies are done.
+unsafe fn copy_ports(stream: &Stream, to: Address, from: Address, ranges: &[Range<usize>]) -> Result<()> {
+    // SAFETY: the caller gives the same promise.
+    Ports::copies(ranges).try_for_each(|part| unsafe {
+        stream.copy(to + part.start as Address, from + part.start as Address, part.len())
+    })
+}
+
 impl Session for Context {
+    fn set_live_shapes(&mut self, inputs: &[Vec<usize>], outputs: &[Vec<usize>]) {
+        let (plan, Ports { inputs: sources, outputs: targets, .. }) =
+            (&self.executable.plan, &mut self.ports);
+        for (range, port, shape) in
+            izip!(sources, &plan.inputs, inputs).chain(izip!(targets, &plan.outputs, outputs))
+        {
+            range.end = range.start + port.bytes().min(shape.iter().product::<usize>() * port.dtype.size());
+        }
+        self.output_shapes[..outputs.len()].clone_from_slice(outputs);
+        self.has_live_shapes = true;
+    }
+
     fn set_inputs(&mut self, inputs: &[Tensor]) -> Result<()> {
-        self.call_done.synchronize()?;
+        self.arena.call_done.synchronize()?;
         for (range, input) in self.ports.inputs.iter().zip(inputs) {
-            self.pinned.as_mut_slice()[range.clone()].copy_from_slice(input.bytes());
+            self.arena.pinned().as_mut_slice()[range.clone()].copy_from_slice(input.bytes());
         }
         self.pageable.clear();
         self.has_pending_inputs = true;
@@ -173,23 +201,23 @@ impl Session for Context {
         let host = if request.transfers == Transfers::Pageable {
             self.pageable.as_mut_ptr() as Address
         } else {
-            self.pinned.address()
+            self.arena.pinned().address()
         };
         let (Stages { copy_in, compute, copy_out }, slot) = (&self.streams, &self.slots[number]);
         let copy = |stream: &Stream,
                     Interval { start, end }: &Interval,
                     to: Address,
                     from: Address,
-                    span: Range<usize>| {
+                    ranges: &[Range<usize>]| {
             stream.record(start)?;
-            // SAFETY: both blocks hold the span, and neither changes or is freed while a request is in flight.
-            unsafe { stream.copy(to + span.start as Address, from + span.start as Address, span.len()) }?;
+            // SAFETY: both blocks hold the ranges, and neither changes or is freed while a request is in flight.
+            unsafe { copy_ports(stream, to, from, ranges) }?;
             stream.record(end)
         };
 
         let started = Instant::now();
         if has_copies {
-            copy(copy_in, &marks.copy_in, slot.block.address(), host, Ports::span(&self.ports.inputs))?;
+            copy(copy_in, &marks.copy_in, slot.block.address(), host, &self.ports.inputs)?;
             compute.wait(&marks.copy_in.end)?;
         }
         if let Some(filler) = self.cache_filler.as_ref().filter(|_| request.cold_cache) {
@@ -206,7 +234,7 @@ impl Session for Context {
         compute.record(&marks.compute.end)?;
         if has_copies {
             copy_out.wait(&marks.compute.end)?;
-            copy(copy_out, &marks.copy_out, host, slot.block.address(), Ports::span(&self.ports.outputs))?;
+            copy(copy_out, &marks.copy_out, host, slot.block.address(), &self.ports.outputs)?;
         }
         let enqueue_ms = started.elapsed().as_secs_f64() * 1e3;
 
@@ -233,14 +261,14 @@ impl Session for Context {
     }
 
     fn outputs(&mut self) -> Result<Vec<Tensor>> {
-        let output = |(port, range): (&truexec_plan::Port, &Range<usize>)| {
+        let output = |(port, range, shape): (&truexec_plan::Port, &Range<usize>, &Vec<usize>)| {
             let bytes = match self.has_pinned_outputs {
-                true => self.pinned.as_slice()[range.clone()].to_vec(),
+                true => self.arena.pinned().as_slice()[range.clone()].to_vec(),
                 false => self.slots[self.latest_slot].block.read(&self.streams.compute, range.clone())?,
             };
-            Tensor::from_bytes(port.dtype, port.shape.clone(), bytes)
+            Tensor::from_bytes(port.dtype, shape.clone(), bytes)
         };
-        self.executable.plan.outputs.iter().zip(&self.ports.outputs).map(output).collect()
+        izip!(&self.executable.plan.outputs, &self.ports.outputs, &self.output_shapes).map(output).collect()
     }
 
     fn repeat(&mut self, count: usize, each: &mut dyn FnMut(Vec<Tensor>) -> ControlFlow<()>) -> Result<()> {
@@ -298,7 +326,7 @@ impl Session for Context {
     }
 
     fn synchronize(&mut self) -> Result<()> {
-        self.call_done.synchronize()?;
+        self.arena.call_done.synchronize()?;
         self.workspace.take_fault(&self.executable.plan)
     }
 }
@@ -308,6 +336,6 @@ impl Drop for Context {
         // A failure here has been, or will be, reported by a call that can return it.
         let Stages { copy_in, compute, copy_out } = &self.streams;
         [copy_in, compute, copy_out].iter().for_each(|stream| _ = stream.synchronize());
-        _ = self.call_done.synchronize();
+        _ = self.arena.call_done.synchronize();
     }
 }
