@@ -65,7 +65,7 @@ impl Bench {
             facts.notes.push(format!("{given} was padded to {run}; only the samples that were given count"));
         }
         let mut positions = Positions::default();
-        positions.add(&tensors, &plan.inputs, plan.batch);
+        positions.add(&tensors, plan, plan.batch);
         facts.padding = positions.padding();
         facts.notes.extend(tensor_core_note(plan));
         facts.analyze();

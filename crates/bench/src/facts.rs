@@ -1,9 +1,9 @@
 //! What the inputs and the plan show before anything is timed.
 
 use itertools::Itertools;
-use truexec_engine::{PlanSummary, Precision, Tensor};
+use truexec_engine::{PlanSummary, Precision, SkippedPadding, Tensor};
 use truexec_import::is_mask;
-use truexec_report::{DeviceKind, Padding, Report, TensorSummary};
+use truexec_report::{DeviceKind, Padding, Report};
 
 /// Counts of input elements: those that are computed on, and those of them that hold no data.
 #[derive(Default)]
@@ -14,15 +14,23 @@ pub(crate) struct Positions {
 }
 
 impl Positions {
-    /// Adds an inference of `batch` samples, which ran at the shapes of `computed`.
-    pub(crate) fn add(&mut self, feed: &[(String, Tensor)], computed: &[TensorSummary], batch: usize) {
+    /// Adds an inference of `batch` samples, which `plan` ran.
+    pub(crate) fn add(&mut self, feed: &[(String, Tensor)], plan: &PlanSummary, batch: usize) {
         let given: usize = feed.iter().map(|(_, tensor)| tensor.len()).sum();
-        let computed: usize = computed.iter().map(|input| input.shape.iter().product::<usize>()).sum();
+        let run = if plan.padded_inputs.is_empty() { &plan.inputs } else { &plan.padded_inputs };
+        let run: usize = run.iter().map(|input| input.shape.iter().product::<usize>()).sum();
         let masks =
-            feed.iter().filter(|(name, _)| is_mask(name)).filter_map(|(_, mask)| masked_share(mask, batch));
-        self.masked += given as f64 * masks.reduce(f64::min).unwrap_or(0.0);
-        self.padded += computed.saturating_sub(given) as f64;
-        self.computed += computed as f64;
+            feed.iter().filter(|(name, _)| is_mask(name)).filter_map(|(_, mask)| Masked::of(mask, batch));
+        let Masked { left, right } = masks.min_by(|a, b| a.share().total_cmp(&b.share())).unwrap_or_default();
+        let (given, padded) = (given as f64, run.saturating_sub(given) as f64);
+        let (masked, padded) = match plan.skipped_padding {
+            None => (left + right, padded),
+            Some(SkippedPadding::Right) => (left, 0.0),
+            Some(_) => (0.0, 0.0),
+        };
+        self.masked += given * masked;
+        self.padded += padded;
+        self.computed += given * (1.0 - left - right + masked) + padded;
     }
 
     pub(crate) fn padding(&self) -> Option<Padding> {
@@ -33,15 +41,32 @@ impl Positions {
     }
 }
 
-/// The share of zeros in a mask of tokens: a row for each sample, of ones with zeros at an end.
-fn masked_share(mask: &Tensor, batch: usize) -> Option<f64> {
-    let &[rows, length] = mask.shape() else { return None };
-    let values = mask.scalars().map(|value| value.to_f64()).collect_vec();
-    let is_padded =
-        |row: &[f64]| matches!(row.iter().dedup().collect_vec()[..], [0.0 | 1.0] | [1.0, 0.0] | [0.0, 1.0]);
-    let zeros = values.iter().filter(|&&value| value == 0.0).count();
-    (rows == batch && zeros < values.len() && values.chunks(length).all(is_padded))
-        .then(|| zeros as f64 / values.len() as f64)
+/// The shares of a mask of tokens that are zeros, before its samples' tokens and after them.
+#[derive(Default)]
+struct Masked {
+    left: f64,
+    right: f64,
+}
+
+impl Masked {
+    /// `None` unless `mask` has a row for each sample, of ones with zeros at an end.
+    fn of(mask: &Tensor, batch: usize) -> Option<Self> {
+        let &[rows, length] = mask.shape() else { return None };
+        let values = mask.scalars().map(|value| value.to_f64()).collect_vec();
+        let is_padded = |row: &[f64]| {
+            matches!(row.iter().dedup().collect_vec()[..], [0.0 | 1.0] | [1.0, 0.0] | [0.0, 1.0])
+        };
+        let zeros = values.iter().filter(|&&value| value == 0.0).count();
+        (rows == batch && zeros < values.len() && values.chunks(length).all(is_padded)).then_some(())?;
+        let left: usize =
+            values.chunks(length).map(|row| row.iter().take_while(|&&value| value == 0.0).count()).sum();
+        let [left, right] = [left, zeros - left].map(|count| count as f64 / values.len() as f64);
+        Some(Self { left, right })
+    }
+
+    fn share(&self) -> f64 {
+        self.left + self.right
+    }
 }
 
 /// Records the first use of some shapes, if it waited for a compiler.

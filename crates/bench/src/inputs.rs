@@ -58,10 +58,8 @@ impl Inputs {
     }
 
     fn wanted_shapes(&self, engine: &Engine) -> Result<Shapes> {
-        let mut shapes = self.shapes.clone();
-        if let ([only], Some(unnamed)) = (engine.inputs(), shapes.0.get("").cloned()) {
-            shapes = Shapes::from_iter([(&only.name, unnamed)]);
-        }
+        let named = self.shapes.named(engine.inputs()).or_kind(ErrorKind::BadInput)?;
+        let mut shapes = named.clone();
         for (name, tensor) in &self.given {
             let (asked, given) =
                 (shapes.0.entry(name.clone()).or_insert(tensor.shape().into()), Dims(tensor.shape()));
@@ -75,8 +73,7 @@ impl Inputs {
             );
             for (input, axis) in axes {
                 let built = engine.summary().inputs.iter().find(|built| built.name == input);
-                let is_set =
-                    self.shapes.0.contains_key(input) || self.given.iter().any(|given| given.0 == input);
+                let is_set = named.0.contains_key(input) || self.given.iter().any(|given| given.0 == input);
                 let shape = shapes
                     .0
                     .entry(input.into())

@@ -116,8 +116,9 @@ impl Grid {
 /// Gives the dimension `name` a size in `shapes`, and moves the sizes that are tied to it: sums such as
 /// `past + 1`, and those on the same axis that were equal to it and have no name of their own.
 fn resize(inputs: &[ValueInfo], shapes: &mut Shapes, name: &str, size: usize) {
-    if let ([only], Some(unnamed)) = (inputs, shapes.0.get("").cloned()) {
-        *shapes = Shapes::from_iter([(&only.name, unnamed)]);
+    // A name that is no input's is reported by the build.
+    if let Ok(named) = shapes.named(inputs) {
+        *shapes = named;
     }
     let axes = axes_named(inputs, name);
     let given = axes.iter().find_map(|&(input, axis)| Some((axis, *shapes.0.get(input)?.get(axis)?)));

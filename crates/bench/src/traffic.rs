@@ -121,7 +121,7 @@ impl Bench {
                     facts.checks.retain(|earlier| !earlier.passed);
                     facts.checks.push(check);
                 }
-                computed.push(context.summary().inputs.clone());
+                computed.push(context.summary().clone());
                 mix.push(own);
             }
             positions.add(feed, &computed[*place], mix[*place].batch);

@@ -31,8 +31,9 @@ pub fn read_inputs(files: &str, model: &Model, options: &mut BuildOptions) -> Re
     let settled = options.settle_shapes(model).ok().filter(|settled| settled.notes().next().is_none());
     let data = read_data(files, &model.graph, &settled.map(|settled| settled.shapes).unwrap_or_default())?;
     let has_range = !options.max_shapes.0.is_empty() || !options.min_shapes.0.is_empty();
+    let shapes = options.shapes.named(&model.graph.inputs).unwrap_or_default();
     for (name, tensor) in &data.tensors {
-        let (asked, found) = (options.shapes.0.get(name), Dims(tensor.shape()));
+        let (asked, found) = (shapes.0.get(name), Dims(tensor.shape()));
         ensure!(
             has_range || asked.is_none_or(|asked| asked == found.0),
             ErrorKind::BadInput
@@ -46,9 +47,9 @@ pub fn read_inputs(files: &str, model: &Model, options: &mut BuildOptions) -> Re
 
 /// `graph` without its nodes, and with the sizes that `shapes` and `dims` give its inputs declared as fixed.
 pub fn sized_inputs(graph: &Graph, shapes: &Shapes, dims: &BTreeMap<String, usize>) -> Graph {
-    let given = |input: &ValueInfo| {
-        shapes.0.get(&input.name).or(shapes.0.get("").filter(|_| graph.inputs.len() == 1))
-    };
+    // A name that is no input's is reported when the shapes are settled.
+    let shapes = shapes.named(&graph.inputs).unwrap_or_default();
+    let given = |input: &ValueInfo| shapes.0.get(&input.name);
     let mut sizes = dims.clone();
     for input in &graph.inputs {
         let pairs = input.shape.iter().flatten().zip(given(input).into_iter().flatten());

@@ -30,6 +30,7 @@ impl Options {
             "max_shapes" => engine.max_shapes = value.parse()?,
             "prepare" => engine.prepared_shapes.push(value.parse()?),
             "pad" => engine.pad_to_prepared = parse_switch(value)?,
+            "skip_padding" => engine.skips_padding = parse_switch(value)?,
             "dim" | "dims" => {
                 engine.dims.extend(value.split(',').map(parse_assignment).collect::<Result<Vec<_>>>()?)
             }

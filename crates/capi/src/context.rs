@@ -100,6 +100,40 @@ pub unsafe extern "C" fn truexec_context_create(
     })
 }
 
+/// Gives the bytes of GPU memory that `truexec_context_create_in` needs, for any shapes of the range.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn truexec_engine_get_context_bytes(
+    engine: *const Engine,
+    bytes: *mut usize,
+) -> *mut Error {
+    // SAFETY: the header asks for valid pointers.
+    report(|| unsafe {
+        borrow(bytes, "bytes")?;
+        bytes.write(borrow(engine, "engine")?.opened.engine.context_bytes());
+        Ok(())
+    })
+}
+
+/// Makes a context in the caller's `memory` on the engine's GPU, which is aligned to 256 bytes and outlives it.
+///
+/// Nothing in that memory outlasts an inference, so contexts that never run at once may share it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn truexec_context_create_in(
+    engine: *const Engine,
+    memory: *mut c_void,
+    bytes: usize,
+    context: *mut *mut Context,
+) -> *mut Error {
+    // SAFETY: the header asks for valid pointers, and for memory that outlives the context.
+    report(|| unsafe {
+        create(context, "context", || {
+            let context = borrow(engine, "engine")?.opened.engine.context_in(memory.addr() as u64, bytes)?;
+ let context = Kind::Plain(context.into());
+            Ok(Context(Mutex::new(State { context, outputs: None })))
+        })
+    })
+}
+
 /// Makes a context that feeds outputs back to inputs on the device. `truexec_context_run` neither takes nor gives those.
 ///
 /// `pairs` is `INPUT=OUTPUT,...`, or NULL to find them by the graph's structure and names. A cache has room for

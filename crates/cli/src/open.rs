@@ -32,7 +32,7 @@ pub struct DeviceArgs {
 
 #[derive(Args, Clone, Debug, Default)]
 pub struct ShapeArgs {
-    /// The shapes of inputs, such as a:1x384,b:1x384
+    /// The shapes of inputs, such as a:1x384,b:1x384. In a name, * stands for any text
     #[arg(long)]
     pub shapes: Option<Shapes>,
     /// The size of a named dimension, such as batch=8
@@ -63,6 +63,9 @@ pub struct ModelArgs {
     /// Run nodes in another float precision, such as '/head/*=fp32'
     #[arg(long = "pin", value_name = "NODE=PRECISION", value_parser = parse_assignment::<Precision>)]
     pub pins: Vec<(String, Precision)>,
+    /// Spend no work on the tokens that the mask marks as padding. Outputs are then zero there, and unchanged elsewhere
+    #[arg(long)]
+    pub skip_padding: bool,
     /// Keep to the instructions of an older GPU, such as sm_80
     #[arg(long)]
     pub architecture: Option<Architecture>,
@@ -160,6 +163,7 @@ impl ModelArgs {
         let mut options = Options::default();
         options.engine = self.sizes.options()?;
         options.engine.pins = each_once("--pin", &self.pins)?;
+        options.engine.skips_padding = self.skip_padding;
         options.engine.architecture = self.architecture.map(|wanted| wanted.0);
         (options.engine.memory_limit, options.max_error) = (self.memory_limit, self.gates.max_error);
         options.gates = self.gates.gates()?;
@@ -279,6 +283,7 @@ pub fn check_agreement(asked: &BuildOptions, built_with: &BuildOptions) -> Resul
     let flag = match asked {
         _ if asked.precision.is_some_and(|asked| Some(asked) != built_with.precision) => "--precision",
         _ if !asked.pins.is_empty() && asked.pins != built_with.pins => "--pin",
+        _ if asked.skips_padding && !built_with.skips_padding => "--skip-padding",
         _ if asked.architecture.is_some_and(|asked| Some(asked) != built_with.architecture) => {
             "--architecture"
         }

@@ -1,17 +1,19 @@
-//! An execution context: the memory of one inference at a time, for each shape that it has lately run.
+//! An execution context: the memory of one inference at a time, which the plans for all shapes share.
 //!
 //! Names, types, shapes and byte counts are checked here, so a back end is never given wrong ones.
 
+use crate::backend::{Arena, ArenaSize};
 use crate::device_tensor::addresses;
 use crate::engine::CACHED_SHAPES;
 use crate::padding::resized;
 use crate::slot::Slot;
-use crate::specialization::Values;
-use crate::{DeviceTensor, Engine, KernelCheck, Magnitude, OutputLayout, Request, Shapes, Timing, shapes};
+use crate::specialization::{Specialization, Values};
+use crate::{DeviceTensor, Engine, KernelCheck, Magnitude, OutputLayout, Request, Shapes, Timing, ValueInfo, shapes};
 use anyhow::{Context as _, Result, ensure};
 use itertools::Itertools;
 use std::collections::VecDeque;
 use std::fmt;
+use std::sync::Arc;
 use truexec_error::{ErrorKind, OrKind};
 use truexec_import::BrokenAssumption;
 use truexec_plan::Port;
@@ -24,6 +26,8 @@ const MAX_IN_FLIGHT: usize = 2;
 /// Runs an engine. Each thread needs its own.
 pub struct Context {
     engine: Engine,
+    /// `None` if the engine was built for one set of shapes.
+    arena: Option<Arc<dyn Arena>>,
     /// The first is for the present inputs.
     slots: VecDeque<Slot>,
     has_inputs: bool,
@@ -37,10 +41,12 @@ pub struct Context {
 }
 
 impl Context {
-    pub(crate) fn new(engine: Engine) -> Result<Self> {
-        let slots = [Slot::new(engine.0.prepared[0].clone())?].into();
+    /// Whatever is ready gets its slot now, so that no request waits for a CUDA graph to be made.
+    pub(crate) fn new(engine: Engine, arena: Option<Arc<dyn Arena>>) -> Result<Self> {
+        let slots = engine.0.ready().map(|ready| Slot::new(ready.clone(), arena.clone())).try_collect()?;
         Ok(Self {
             engine,
+            arena,
             slots,
             has_inputs: false,
             in_flight: VecDeque::new(),
@@ -58,7 +64,7 @@ impl Context {
         self.outputs()
     }
 
-    /// Takes the inputs of the requests that follow. The first use of new shapes compiles for them.
+    /// Takes the inputs of the requests that follow. See [`Engine::compiling_shapes`] for those that compile.
     pub fn set_inputs(&mut self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<()> {
         self.ensure_idle()?;
         let described = inputs.iter().map(|(name, tensor)| (name.as_ref(), tensor.dtype(), tensor.shape()));
@@ -67,9 +73,10 @@ impl Context {
         values.extend(inputs.iter().map(|(name, tensor)| (name.as_ref().to_owned(), tensor.clone())));
         let padding = self.engine.padding(&shapes, &values).or_kind(ErrorKind::BadInput)?;
         self.switch(padding.as_ref().map_or(&shapes, |padding| &padding.larger.shapes), &values)?;
+        let run = padding.as_ref().map_or(&shapes, |padding| &padding.larger.shapes);
+        let input = |input: &ValueInfo| resized(&values[&input.name], &run.0[&input.name]);
+        let ordered: Vec<_> = self.engine.inputs().iter().map(input).try_collect()?;
         self.output_shapes = padding.map(|padding| padding.outputs);
-        let ports = self.slots[0].specialization.compiled.plan.inputs.iter().take(self.engine.inputs().len());
-        let ordered: Vec<_> = ports.map(|port| resized(&values[&port.name], &port.shape)).try_collect()?;
         self.slots[0].set_inputs(ordered)?;
         self.has_inputs = true;
         Ok(())
@@ -167,13 +174,15 @@ impl Context {
                 "this model's shapes depend on values that the host must see, so it needs host tensors"
             )
         );
+        self.slots[0].set_shapes(&shapes)?;
+        let Slot { specialization, ports, .. } = &self.slots[0];
         let layout = |(position, Port { name, dtype, shape })| OutputLayout {
             name,
             dtype,
             shape,
             is_bound: specialization.live.is_counted(position),
         };
-        Ok(specialization.outputs.iter().cloned().enumerate().map(layout).collect())
+        Ok(ports.outputs.iter().cloned().enumerate().map(layout).collect())
     }
 
     /// Queues one inference on the caller's CUDA `stream` and device memory, and returns at once.
@@ -190,18 +199,17 @@ impl Context {
         inputs: &[DeviceTensor],
         outputs: &[DeviceTensor],
     ) -> Result<()> {
-        let (present, count) = (&self.slots[0].specialization, self.engine.inputs().len());
+        let present = &self.slots[0].specialization;
         let is_ready = present.tail.is_none() && present.bound.is_empty() && self.in_flight.is_empty();
-        let sources = match addresses(&present.compiled.plan.inputs[..count], inputs, "input") {
+        let sources = match addresses(&self.slots[0].ports.inputs, inputs, "input") {
             Ok(sources) if is_ready => sources,
             _ => {
                 self.prepare(inputs)?;
-                addresses(&self.slots[0].specialization.compiled.plan.inputs[..count], inputs, "input")
-                    .or_kind(ErrorKind::BadInput)?
+                addresses(&self.slots[0].ports.inputs, inputs, "input").or_kind(ErrorKind::BadInput)?
             }
         };
-        let Slot { specialization, session, resolved, .. } = &mut self.slots[0];
-        let targets = addresses(&specialization.outputs, outputs, "output").or_kind(ErrorKind::BadInput)?;
+        let Slot { specialization, session, resolved, ports, .. } = &mut self.slots[0];
+        let targets = addresses(&ports.outputs, outputs, "output").or_kind(ErrorKind::BadInput)?;
         (self.has_inputs, self.has_outputs, self.has_enqueued) = (false, false, true);
         // SAFETY: the caller vouches for the stream and the memory, whose sizes are the plan's.
         unsafe { session.enqueue(stream, &sources, &specialization.live.extra_inputs(resolved), &targets) }
@@ -324,17 +332,29 @@ impl Context {
     }
 
     fn switch(&mut self, shapes: &Shapes, values: &Values) -> Result<()> {
-        let entry = match self.slots.iter().position(|slot| slot.specialization.serves(shapes, values)) {
-            Some(position) => self.slots.remove(position),
-            None => {
-                let slot = Slot::new(self.engine.specialization(shapes, values)?)?;
-                self.slots.truncate(self.engine.0.prepared.len() + CACHED_SHAPES - 1);
-                Some(slot)
-            }
+        let ready = self.engine.0.ready_for(shapes, values)?;
+        let serves = |Slot { specialization: own, .. }: &Slot| {
+            ready.map_or_else(|| own.serves(shapes, values), |ready| own.grew_from(ready))
         };
-        entry.into_iter().for_each(|entry| self.slots.push_front(entry));
+        let slot = match self.slots.iter().position(serves) {
+            Some(position) => self.slots.remove(position),
+            None => Some(self.new_slot(self.engine.0.specialization(shapes, values)?)?),
+        };
+        slot.into_iter().for_each(|slot| self.slots.push_front(slot));
         (self.has_inputs, self.has_outputs, self.has_enqueued) = (false, false, false);
         Ok(())
+    }
+
+    /// A slot for what was compiled while a request waited. The longest unused of those makes room for it.
+    fn new_slot(&mut self, specialization: Arc<Specialization>) -> Result<Slot> {
+        let engine = &self.engine.0;
+        let fits = engine.arena.holds(ArenaSize::of(&specialization.compiled.plan));
+        let slot = Slot::new(specialization, self.arena.clone().filter(|_| fits))?;
+        let is_cached = |slot: &Slot| !engine.ready().any(|ready| slot.specialization.grew_from(ready));
+        if let Some(oldest) = self.slots.iter().positions(is_cached).nth(CACHED_SHAPES - 1) {
+            self.slots.remove(oldest);
+        }
+        Ok(slot)
     }
 }
 

@@ -1,6 +1,9 @@
-//! An engine: a model, and its specializations for the shapes that were prepared or lately used.
+//! An engine: a model, and its specializations: for the shapes that were prepared, for the buckets of its range, and
+//! for other shapes that were lately used.
 
-use crate::compiled::History;
+use crate::backend::ArenaSize;
+use crate::buckets::Coverage;
+use crate::compiled::{History, plan};
 use crate::generate::generate;
 use crate::padding::Proofs;
 use crate::range::Range;
@@ -11,11 +14,13 @@ use anyhow::{Context as _, Result, ensure};
 use itertools::Itertools;
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
+use std::panic::resume_unwind;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use truexec_error::{ErrorKind, Message, Opt, OrKind};
 use truexec_onnx::{Graph, Model, ValueInfo};
+use truexec_plan::ALIGNMENT;
 use truexec_summary::PlanSummary;
 use truexec_tensor::identity;
 
@@ -31,6 +36,12 @@ pub struct Shared {
     pub device: Device,
     /// The first is for the shapes that the engine was built for.
     pub prepared: Vec<Arc<Specialization>>,
+    /// The smallest comes first.
+    pub buckets: Vec<Arc<Specialization>>,
+    /// Which shapes of the range compile at their first use, and why, if any do.
+    pub compiling: Option<String>,
+    /// What a context takes for any shapes of the range.
+    pub arena: ArenaSize,
     /// The most recently used comes first.
     recent: Mutex<VecDeque<Arc<Specialization>>>,
     pub proofs: Proofs,
@@ -44,6 +55,13 @@ pub struct Wanted {
     pub values: Values,
     /// What the back end saved when it last built them.
     pub saved: Option<bytes::Bytes>,
+}
+
+/// What the back end saved of a bucket.
+pub struct SavedBucket {
+    pub bounds: Shapes,
+    pub tokens: Option<usize>,
+    pub saved: bytes::Bytes,
 }
 
 impl Engine {
@@ -82,7 +100,7 @@ impl Engine {
         source.check_ends_of_range(&values)?;
         let wanted = wanted.into_iter().map(|shapes| Wanted { shapes, values: values.clone(), saved: None });
         let conflict = settled.conflicts.into_iter().next();
-        let engine = Self::assemble(source, device, wanted)
+        let engine = Self::assemble(source, device, wanted, &[])
             .map_err(|error| conflict.into_iter().fold(error, anyhow::Error::context))?;
         if options.pad_to_prepared {
             engine
@@ -114,7 +132,12 @@ impl Engine {
                 format!("the engine was built on {}, and was rebuilt for {device}", built_on.name).into(),
             );
         }
-        Self::assemble(source, device, file.specializations().or_kind(ErrorKind::BadModel)?)
+        Self::assemble(
+            source,
+            device,
+            file.specializations().or_kind(ErrorKind::BadModel)?,
+            &file.saved_buckets(),
+        )
     }
 
     /// Writes the engine's file, or leaves what was there. Weights are stored as narrow as they run.
@@ -135,29 +158,89 @@ impl Engine {
         crate::file::save(&self.0, path)
     }
 
-    fn assemble(source: Source, device: &Device, wanted: impl IntoIterator<Item = Wanted>) -> Result<Self> {
-        let mut prepared = Vec::new();
+    fn assemble(
+        source: Source,
+        device: &Device,
+        wanted: impl IntoIterator<Item = Wanted>,
+        saved: &[SavedBucket],
+    ) -> Result<Self> {
+        let (mut prepared, is_urgent) = (Vec::new(), source.options.skips_tuning);
         for Wanted { shapes, values, saved } in wanted {
-            let history = History {
-                saved,
-                shares_weights: !prepared.is_empty(),
-                is_urgent: source.options.skips_tuning,
-            };
-            prepared.push(Arc::new(Specialization::build(&source, device, shapes, values, history)?));
+            let history = History { saved, shares_weights: !prepared.is_empty(), is_urgent };
+            let recipe = Recipe::exact(source.bindings(&shapes, &values));
+            prepared.push(Specialization::from_recipe(&source, device, recipe, history)?);
         }
+        let (opt, bound) = (&prepared[0].shapes, &prepared[0].bound);
+        let Coverage { buckets, compiling } = Coverage::of(&source, device, opt, bound)?;
+        let mut buckets = build_buckets(&source, device, buckets, saved)?;
+
+        let sizes = prepared.iter().chain(&buckets).map(|one| ArenaSize::of(&one.compiled.plan));
+        let mut arena = sizes.fold(ArenaSize::default(), ArenaSize::max);
+        if buckets.is_empty() && prepared.iter().all(|one| one.shapes != source.range.max) {
+            let graph = source.import(&source.range.max, bound)?.graph;
+            arena = arena.max(ArenaSize::of(&plan(&graph, &source.options, device.backend.architecture())?));
+        }
+        if !source.range.is_one_point() {
+            prepared
+                .iter_mut()
+                .chain(&mut buckets)
+                .for_each(|one| one.summary.arena_bytes = arena.bytes as u64);
+        }
+        if let Some(compiling) = compiling.as_ref().filter(|_| !source.options.pad_to_prepared) {
+            prepared[0].summary.notes.push(compiling.clone());
+            prepared[0].notes.push(Message::new(compiling));
+        }
+        let [prepared, buckets] = [prepared, buckets].map(|list| list.into_iter().map(Arc::new).collect());
         Ok(Self(Arc::new(Shared {
             source,
             device: device.clone(),
             prepared,
+            buckets,
+            compiling,
+            arena,
             recent: Mutex::default(),
             proofs: Proofs::default(),
             compilations: AtomicUsize::new(0),
         })))
     }
 
-    /// A new execution context, with memory of its own for one inference.
+    /// A new execution context, with memory of its own for one inference at any shapes of the range.
     pub fn context(&self) -> Result<Context> {
-        Context::new(self.clone())
+        // One plan lays out its own memory more tightly.
+        let is_shared = !self.0.source.range.is_one_point();
+        // SAFETY: no memory is given.
+        let arena = is_shared.then(|| unsafe { self.0.device.backend.arena(self.0.arena, None) });
+        Context::new(self.clone(), arena.transpose()?)
+    }
+
+    /// The device memory that [`Engine::context_in`] needs.
+    pub fn context_bytes(&self) -> usize {
+        self.0.arena.bytes
+    }
+
+    /// A new execution context in `bytes` of the caller's memory on the engine's GPU, aligned to 256.
+    ///
+    /// Nothing in it outlasts an inference, so contexts that never run at once may share it.
+    ///
+    /// # Safety
+    /// The memory must stay allocated until the context is dropped, and nothing else may use it during an inference.
+    pub unsafe fn context_in(&self, address: u64, bytes: usize) -> Result<Context> {
+        let (needed, refusal) = (self.context_bytes(), |why: String| ErrorKind::BadInput.error(why));
+        ensure!(
+            bytes >= needed,
+            refusal(format!("a context needs {needed} bytes, and the memory has {bytes}"))
+        );
+        ensure!(
+            address != 0 && address.is_multiple_of(ALIGNMENT as u64),
+            refusal(format!("a context's memory must start at a multiple of {ALIGNMENT} other than zero"))
+        );
+        // SAFETY: the caller gives the same promise.
+        Context::new(self.clone(), Some(unsafe { self.0.device.backend.arena(self.0.arena, Some(address)) }?))
+    }
+
+    /// Which shapes of its range wait for a compiler at their first use, and why, if any do.
+    pub fn compiling_shapes(&self) -> Option<&str> {
+        self.0.compiling.as_deref()
     }
 
     /// What the engine executes at the shapes that it was built for.
@@ -254,20 +337,61 @@ impl Engine {
     pub fn dump_plan(&self) -> String {
         self.0.prepared[0].compiled.plan.to_string()
     }
+}
 
-    /// The specialization for these inputs, which is compiled if it is neither prepared nor cached.
-    pub(crate) fn specialization(&self, shapes: &Shapes, values: &Values) -> Result<Arc<Specialization>> {
-        let Shared { source, prepared, recent, .. } = &*self.0;
-        if let Some(found) = prepared.iter().find(|known| known.serves(shapes, values)) {
-            return Ok(found.clone());
+/// Builds them one after the other, or all at once if there is nothing to tune.
+fn build_buckets(
+    source: &Source,
+    device: &Device,
+    recipes: Vec<Recipe>,
+    saved: &[SavedBucket],
+) -> Result<Vec<Specialization>> {
+    let build = |recipe: Recipe| {
+        let tokens = recipe.bucket.as_ref().and_then(|bucket| Some(bucket.packing.as_ref()?.tokens));
+        let own =
+            saved.iter().find(|saved| (&saved.bounds.0, saved.tokens) == (&recipe.bindings.shapes, tokens));
+        let (saved, is_urgent) = (own.map(|own| own.saved.clone()), source.options.skips_tuning);
+        Specialization::from_recipe(
+            source,
+            device,
+            recipe,
+            History { saved, shares_weights: true, is_urgent },
+        )
+    };
+    if saved.len() != recipes.len() {
+        return recipes.into_iter().map(build).collect();
+    }
+    std::thread::scope(|scope| {
+        let builders = recipes.into_iter().map(|recipe| scope.spawn(move || build(recipe))).collect_vec();
+        builders
+            .into_iter()
+            .map(|builder| builder.join().unwrap_or_else(|panic| resume_unwind(panic)))
+            .collect()
+    })
+}
+
+impl Shared {
+    /// Those that are never compiled while a request waits.
+    pub fn ready(&self) -> impl Iterator<Item = &Arc<Specialization>> {
+        self.prepared.iter().chain(&self.buckets)
+    }
+
+    /// The one of those that takes these inputs, if any does.
+    pub fn ready_for(&self, shapes: &Shapes, values: &Values) -> Result<Option<&Arc<Specialization>>> {
+        if let Some(prepared) = self.prepared.iter().find(|known| known.serves(shapes, values)) {
+            return Ok(Some(prepared));
         }
-        source.range.check(shapes)?;
+        self.source.range.check(shapes)?;
+        Ok(self.buckets.iter().find(|bucket| bucket.holds(shapes, values, &self.source)))
+    }
+
+    /// The specialization for just these inputs, which is compiled unless it is cached.
+    pub fn specialization(&self, shapes: &Shapes, values: &Values) -> Result<Arc<Specialization>> {
+        let Self { source, recent, .. } = self;
         let recent = || recent.lock().unwrap_or_else(PoisonError::into_inner);
         let cached = recent().iter().find(|known| known.serves(shapes, values)).cloned();
         // The lock is not held meanwhile, so that other threads go on with the shapes that are ready.
-        let build = || {
-            self.0.build_for_a_request(Recipe { bindings: source.bindings(shapes, values), resumes: None })
-        };
+        let build = || self.build_for_a_request(Recipe::exact(source.bindings(shapes, values)));
         let found = cached.map_or_else(build, Ok)?;
         let mut recent = recent();
         recent.retain(|known| !known.serves(shapes, values));
@@ -275,9 +399,7 @@ impl Engine {
         recent.push_front(found.clone());
         Ok(found)
     }
-}
 
-impl Shared {
     /// Compiles while a request waits.
     pub fn build_for_a_request(&self, recipe: Recipe) -> Result<Arc<Specialization>> {
         let history = History { saved: None, shares_weights: true, is_urgent: true };

@@ -23,6 +23,7 @@
 //! ```
 
 mod backend;
+mod buckets;
 mod check;
 mod compiled;
 mod context;
@@ -39,6 +40,7 @@ mod padding;
 mod range;
 mod serving;
 mod shapes;
+mod skipping;
 mod slot;
 mod source;
 mod specialization;
@@ -54,6 +56,8 @@ pub use decoder::{CacheSize, Decoder, GenerateOptions, Generation};
 pub use device::{Device, DeviceChoice, cache_folder};
 pub use device_tensor::{DeviceTensor, OutputLayout};
 pub use engine::Engine;
+#[doc(hidden)]
+pub use file::StoredCoverage;
 pub use file::{EngineFile, Origin};
 pub use generate::GeneratedInput;
 #[doc(hidden)]
@@ -67,7 +71,7 @@ pub use truexec_backend::{Progress, Request, Timing};
 pub use truexec_error::ErrorKind;
 pub use truexec_onnx::{Dim, Model, ValueInfo};
 pub use truexec_summary::{
-    DeviceKind, DeviceSummary, KernelKind, KernelSummary, PlanSummary, Precision, Roofline, TensorSummary,
-    Transfers,
+    DeviceKind, DeviceSummary, KernelKind, KernelSummary, PlanSummary, Precision, Roofline, SkippedPadding,
+    TensorSummary, Transfers,
 };
 pub use truexec_tensor::{DType, Tensor};

@@ -32,11 +32,14 @@ pub struct BuildOptions {
     pub min_shapes: Shapes,
     /// The max shapes that the engine accepts.
     pub max_shapes: Shapes,
-    /// More shapes of the range that are compiled now and kept, so that their first use is quick.
+    /// More shapes of the range that get plans of their own, tuned for them alone.
     pub prepared_shapes: Vec<Shapes>,
     /// Whether other shapes are padded with zeros up to prepared ones. The build fails unless the
     /// graph shows that this leaves the outputs as they are.
     pub pad_to_prepared: bool,
+    /// Whether the tokens that the model's mask marks as padding cost nothing. Outputs at masked positions are then
+    /// zero. The build fails unless the graph shows that all others stay as they are.
+    pub skips_padding: bool,
     /// A compute capability, such as 80, whose instructions the kernels must keep to.
     pub architecture: Option<u32>,
     /// The max bytes that the weights and one context may take on the device.

@@ -1,8 +1,6 @@
 //! What `truexec-serve` needs of an engine, to batch and pad requests outside it.
 
-use crate::compiled::History;
 use crate::engine::Shared;
-use crate::specialization::Specialization;
 use crate::{Engine, Shapes};
 use anyhow::{Context, Result};
 use std::sync::Arc;
@@ -18,7 +16,7 @@ impl Engine {
         self.0.source.import(shapes, &self.0.prepared[0].bound)
     }
 
-    /// The shapes that never wait for a compiler. The first are those that it was built for.
+    /// The shapes that have plans of their own. The first are those that it was built for.
     pub fn prepared_shapes(&self) -> impl Iterator<Item = &Shapes> {
         self.0.prepared.iter().map(|prepared| &prepared.shapes)
     }
@@ -33,16 +31,9 @@ impl Engine {
         self.0.prepared.iter().any(|prepared| prepared.depends_on_data() || !prepared.bound.is_empty())
     }
 
-    /// Prepares more shapes of its range.
-    pub fn prepare(&mut self, shapes: Shapes) -> Result<()> {
-        let Shared { source, device, prepared, .. } = self.unshared()?;
-        source.range.check(&shapes)?;
-        if prepared.iter().all(|known| known.shapes != shapes) {
-            let history = History { shares_weights: true, ..History::default() };
-            let values = prepared[0].bound.clone();
-            prepared.push(Arc::new(Specialization::build(source, device, shapes, values, history)?));
-        }
-        Ok(())
+    /// Whether its range is served by plans whose sizes a run decides, so that padding a request gains nothing.
+    pub fn has_run_time_sizes(&self) -> bool {
+        !self.0.buckets.is_empty()
     }
 
     /// Widens the range to all shapes that the model's inputs allow.

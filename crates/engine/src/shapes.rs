@@ -7,14 +7,36 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 use truexec_error::{ErrorKind, Mention, Message, Opt, OrKind, Tool};
+use truexec_import::{InputAxis, matches_pattern};
 use truexec_onnx::{Dim, Model, ValueInfo};
 use truexec_tensor::{Dims, parse_named_dims};
 
 /// Shapes by the names of inputs, written `a:1x384,b:1x384`.
 ///
-/// A name may hold colons and commas, and may be quoted. A model's only input needs no name.
+/// A name may hold colons and commas, and may be quoted. A model's only input needs no name. In the options of a
+/// build, `*` in a name stands for any text.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Shapes(pub BTreeMap<String, Vec<usize>>);
+
+impl Shapes {
+    /// These under the names of the inputs. A name of its own comes before a wildcard, and a longer one before a shorter.
+    #[doc(hidden)]
+    pub fn named(&self, inputs: &[ValueInfo]) -> Result<Self> {
+        let is_pattern = |name: &str| name.contains('*') && inputs.iter().all(|input| input.name != name);
+        let mut named = Self::default();
+        for (name, shape) in self.0.iter().sorted_by_key(|(name, _)| (!is_pattern(name), name.len())) {
+            let mut matched = inputs
+                .iter()
+                .filter(|input| is_pattern(name) && matches_pattern(name, &input.name))
+                .collect_vec();
+            if matched.is_empty() {
+                matched.push(find(inputs, name)?);
+            }
+            named.0.extend(matched.into_iter().map(|input| (input.name.clone(), shape.clone())));
+        }
+        Ok(named)
+    }
+}
 
 impl FromStr for Shapes {
     type Err = anyhow::Error;
@@ -93,7 +115,7 @@ impl BuildOptions {
             return Ok(Settled { shapes, conflicts: Vec::new(), assumption });
         }
         let range_end = if self.max_shapes.0.is_empty() { &self.min_shapes } else { &self.max_shapes };
-        let mut given = named(inputs, if only_range { range_end } else { &self.shapes })?;
+        let mut given = (if only_range { range_end } else { &self.shapes }).named(inputs)?;
         for (name, tensor) in &self.inputs {
             find(inputs, name)?;
             given.0.entry(name.clone()).or_insert_with(|| tensor.shape().to_vec());
@@ -104,7 +126,7 @@ impl BuildOptions {
 
 /// All inputs' shapes, from those `given`. What they leave open is as in `opt`.
 pub fn complete(inputs: &[ValueInfo], given: &Shapes, opt: &Shapes) -> Result<Shapes> {
-    let given = named(inputs, given)?;
+    let given = given.named(inputs)?;
     Ok(Sizes::learn(inputs, &given, &BTreeMap::new())?.complete(inputs, &given, Some(opt))?.shapes)
 }
 
@@ -121,25 +143,27 @@ pub fn find<'a>(inputs: &'a [ValueInfo], name: &str) -> Result<&'a ValueInfo> {
     }
 }
 
-fn named(inputs: &[ValueInfo], shapes: &Shapes) -> Result<Shapes> {
-    shapes.0.iter().map(|(name, shape)| Ok((&find(inputs, name)?.name, shape.clone()))).collect()
-}
-
 /// The axis that is named as a batch, or else the first if its size is free.
 fn free_batch_axis(input: &ValueInfo) -> Option<usize> {
     let first = input.shape.as_ref()?.first()?;
     input.batch_axis().or(first.size().is_none().then_some(0))
 }
 
-/// How many samples inputs of these shapes hold.
-pub fn batch(inputs: &[ValueInfo], shapes: &Shapes) -> usize {
+/// The axis that counts the samples in inputs of these shapes.
+pub fn batch_axis(inputs: &[ValueInfo], shapes: &Shapes) -> Option<InputAxis> {
     let shaped = || inputs.iter().filter_map(|input| Some((input, shapes.0.get(&input.name)?)));
-    let named = shaped().find_map(|(input, shape)| shape.get(input.batch_axis()?));
+    let named = shaped()
+        .find_map(|(input, shape)| Some((input, input.batch_axis().filter(|&axis| axis < shape.len())?)));
     // A vector is more often one sample than many, and a fixed input beside a free one is shared by all.
     let matrices = shaped().filter(|(_, shape)| shape.len() > 1);
     let first =
-        matrices.min_by_key(|(input, _)| free_batch_axis(input).is_none()).map(|(_, shape)| &shape[0]);
-    named.or(first).copied().unwrap_or(1)
+        matrices.min_by_key(|(input, _)| free_batch_axis(input).is_none()).map(|(input, _)| (input, 0));
+    named.or(first).map(|(input, axis)| InputAxis { input: input.name.clone(), axis, excess: 0 })
+}
+
+/// How many samples inputs of these shapes hold.
+pub fn batch(inputs: &[ValueInfo], shapes: &Shapes) -> usize {
+    batch_axis(inputs, shapes).map_or(1, |at| shapes.0[&at.input][at.axis])
 }
 
 /// What is known of a model's free sizes.
@@ -321,6 +345,8 @@ mod tests {
         assert!(settle("", &[]).ends_with("the option shapes = a:1xN,b:1xNx3"));
         assert!(settle("a:4x16", &[("S", 5)]).contains("`S` is 16 in `a`, and 5 elsewhere"));
         assert!(settle("b:1x2x4", &[]).contains("cannot be 1x2x4"));
+        assert_eq!(settle("*:2x5,b:2x6x3", &[]), "a:2x5,b:2x6x3");
+        assert!(settle("c*:1", &[]).contains("no input `c*`"));
         assert!(settle("c:1", &[]).contains("its inputs are `a`, `b`"));
         assert!(settle("", &[("T", 1)]).contains("it has B, S"));
     }

@@ -3,19 +3,20 @@
 //! Most such runs are one launch, whose counts say how much of each output is live. The host steps in where a size
 //! outgrows its capacity, where an assumption breaks, and at a tail. What it compiles for that is kept.
 
-use crate::backend::Session;
+use crate::backend::{Arena, Session};
 use crate::engine::{CACHED_SHAPES, Shared};
 use crate::padding::resized;
 use crate::specialization::Specialization;
-use crate::{Request, Timing};
+use crate::{Request, Shapes, Timing, summary};
 use anyhow::{Context as _, Result};
-use itertools::izip;
-use std::collections::{BTreeMap, HashSet};
+use itertools::{Itertools, izip};
+use std::cell::OnceCell;
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Instant;
 use truexec_error::{ErrorKind, OrKind};
 use truexec_import::{BrokenAssumption, Resolved};
-use truexec_plan::{Buffer, BufferId, Place};
+use truexec_plan::{Buffer, BufferId, Place, Port};
 use truexec_summary::PlanSummary;
 use truexec_tensor::{DType, Tensor};
 
@@ -26,6 +27,9 @@ pub struct Slot {
     inputs: Vec<Tensor>,
     /// What their shapes decide.
     pub resolved: Resolved,
+    pub ports: Ports,
+    /// What is executed for the present inputs, if a run decides that. It is worked out when it is asked for.
+    live_summary: OnceCell<PlanSummary>,
     /// The outputs of the last run, if the host saw it through.
     settled: Option<Vec<Tensor>>,
     /// Where runs have gone on, the latest first: in the same model without assumptions, or in what resumes the tail.
@@ -34,11 +38,32 @@ pub struct Slot {
     resumed: Option<PlanSummary>,
 }
 
+/// The model's inputs and outputs at the present shapes. A size that the data decides is at its bound.
+pub struct Ports {
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
+}
+
+impl Ports {
+    pub fn shapes(&self) -> Shapes {
+        self.inputs.iter().map(|port| (&port.name, port.shape.clone())).collect()
+    }
+}
+
 impl Slot {
-    pub fn new(specialization: Arc<Specialization>) -> Result<Self> {
+    /// Without an `arena`, it takes memory of its own.
+    pub fn new(specialization: Arc<Specialization>, arena: Option<Arc<dyn Arena>>) -> Result<Self> {
+        let Specialization { compiled, shapes, outputs, .. } = &*specialization;
+        let executable = compiled.executable.clone();
+        let inputs = compiled.plan.inputs.iter().filter(|port| shapes.0.contains_key(&port.name));
         Ok(Self {
-            session: specialization.compiled.executable.clone().session()?,
+            session: match arena {
+                Some(arena) => executable.session_in(arena)?,
+                None => executable.session()?,
+            },
             resolved: Resolved::default(),
+            ports: Ports { inputs: inputs.cloned().collect(), outputs: outputs.clone() },
+            live_summary: OnceCell::new(),
             specialization,
             inputs: Vec::new(),
             settled: None,
@@ -47,23 +72,41 @@ impl Slot {
         })
     }
 
-    /// Takes the model's inputs, in order. They may be smaller than the plan's on its live axes.
-    pub fn set_inputs(&mut self, inputs: Vec<Tensor>) -> Result<()> {
-        let Specialization { live, compiled, .. } = &*self.specialization;
-        if !live.symbols.is_empty() {
-            let shapes = izip!(&compiled.plan.inputs, &inputs)
-                .map(|(port, input)| (port.name.clone(), input.shape().into()));
-            self.resolved = live.resolve(&shapes.collect::<BTreeMap<_, _>>())?;
+    /// Takes the shapes of the model's inputs. They may be smaller than the plan's on its live axes.
+    pub fn set_shapes(&mut self, shapes: &Shapes) -> Result<()> {
+        let Specialization { live, compiled, recipe, outputs, .. } = &*self.specialization;
+        (self.inputs, self.live_summary) = Default::default();
+        if live.symbols.is_empty() {
+            return Ok(());
         }
+        self.resolved = live.resolve(&shapes.0)?;
+        self.ports.inputs.iter_mut().for_each(|port| port.shape.clone_from(&shapes.0[&port.name]));
+        for (port, bound, shape) in izip!(&mut self.ports.outputs, outputs, &self.resolved.outputs) {
+            port.shape.clone_from(shape.as_ref().unwrap_or(&bound.shape));
+        }
+        if recipe.bucket.is_some() {
+            let inputs = self.ports.inputs.iter().map(|port| port.shape.clone()).collect_vec();
+            let outputs = izip!(&self.resolved.outputs, &compiled.plan.outputs);
+            let outputs = outputs.map(|(shape, port)| shape.as_ref().unwrap_or(&port.shape).clone());
+            self.session.set_live_shapes(&inputs, &outputs.collect_vec());
+        }
+        Ok(())
+    }
+
+    /// Takes the model's inputs, in order, and their shapes.
+    pub fn set_inputs(&mut self, inputs: Vec<Tensor>) -> Result<()> {
+        let ports = &self.specialization.compiled.plan.inputs;
+        self.set_shapes(&izip!(ports, &inputs).map(|(port, input)| (&port.name, input.shape())).collect())?;
         self.inputs = inputs;
         self.session.set_inputs(&self.plan_inputs()?)
     }
 
-    /// The plan's inputs for the present ones, with a new seed.
+    /// The plan's inputs for the present ones, with a new seed. A bucket takes them dense, as they are.
     pub fn plan_inputs(&self) -> Result<Vec<Tensor>> {
-        let Specialization { live, compiled, .. } = &*self.specialization;
-        let given =
-            izip!(&self.inputs, &compiled.plan.inputs).map(|(input, port)| resized(input, &port.shape));
+        let Specialization { live, compiled, recipe, .. } = &*self.specialization;
+        let given = izip!(&self.inputs, &compiled.plan.inputs).map(|(input, port)| {
+            if recipe.bucket.is_some() { Ok(input.clone()) } else { resized(input, &port.shape) }
+        });
         given.chain(live.extra_inputs(&self.resolved).into_iter().map(Ok)).collect()
     }
 
@@ -99,13 +142,19 @@ impl Slot {
 
     /// What the last run executed.
     pub fn summary(&self) -> &PlanSummary {
-        self.resumed.as_ref().unwrap_or(&self.specialization.summary)
+        self.resumed.as_ref().unwrap_or_else(|| self.own_summary())
+    }
+
+    fn own_summary(&self) -> &PlanSummary {
+        let Specialization { recipe, packing, summary, .. } = &*self.specialization;
+        let is_live = recipe.bucket.is_some() || packing.is_some();
+        let live = || summary::of_request(&self.specialization, &self.ports, &self.resolved, &self.inputs);
+        if is_live { self.live_summary.get_or_init(live) } else { summary }
     }
 
     /// [`Slot::summary`], with the FLOPs that the host did in the last run.
     pub fn executed(&mut self) -> Result<PlanSummary> {
-        let (mut summary, specialization) =
-            (self.specialization.summary.clone(), self.specialization.clone());
+        let (mut summary, specialization) = (self.own_summary().clone(), self.specialization.clone());
         if let Some((tail, kernel)) = specialization.tail.as_deref().zip(summary.kernels.last_mut()) {
             let on_host = if self.resumed.is_some() { specialization.host_node() } else { Some(tail) };
             let handed = self.live_outputs()?;
@@ -138,9 +187,9 @@ impl Slot {
 
     /// Moves to the specialization that has the room which `broken` asks for.
     pub fn grow(&mut self, engine: &Shared, broken: &BrokenAssumption) -> Result<()> {
-        let inputs = std::mem::take(&mut self.inputs);
-        *self = Self::new(self.specialization.with_more_room(engine, broken)?)?;
-        if inputs.is_empty() { Ok(()) } else { self.set_inputs(inputs) }
+        let (inputs, shapes) = (std::mem::take(&mut self.inputs), self.ports.shapes());
+        *self = Self::new(self.specialization.with_more_room(engine, broken)?, None)?;
+        if inputs.is_empty() { self.set_shapes(&shapes) } else { self.set_inputs(inputs) }
     }
 
     /// Runs to the end, again with more room for as long as that is needed.
@@ -157,7 +206,10 @@ impl Slot {
                 return self.settle(engine, request);
             }
             (_, ran) if is_void => {
-                let exact = self.specialization.without_assumptions(engine, &self.inputs)?;
+                let exact = match self.specialization.recipe.bucket {
+Some(_) => engine.specialization(&self.ports.shapes(), &self.specialization.bound)?,
+None => self.specialization.without_assumptions(engine, &self.inputs)?,
+};
                 self.follow(exact, engine, self.inputs.clone(), request)?;
                 self.resumed = None;
                 ran.unwrap_or_default()
@@ -205,8 +257,10 @@ impl Slot {
         request: Request,
     ) -> Result<Timing> {
         let known = self.followers.iter().position(|slot| slot.specialization.grew_from(&specialization));
-        let follower = known
-            .map_or_else(|| Self::new(specialization), |position| Ok(self.followers.remove(position)))?;
+        let follower = known.map_or_else(
+            || Self::new(specialization, None),
+            |position| Ok(self.followers.remove(position)),
+        )?;
         self.followers.truncate(CACHED_SHAPES - 1);
         self.followers.insert(0, follower);
         let follower = &mut self.followers[0];

@@ -45,11 +45,11 @@ impl Source {
     }
 
     pub fn import(&self, shapes: &Shapes, values: &Values) -> Result<Imported> {
-        self.import_recipe(&Recipe { bindings: self.bindings(shapes, values), resumes: None })
+        self.import_recipe(&Recipe::exact(self.bindings(shapes, values)))
     }
 
     /// The only way from the model to a graph, since an import reads weights, and their files must be whole.
-    pub fn import_recipe(&self, Recipe { bindings, resumes }: &Recipe) -> Result<Imported> {
+    pub fn import_recipe(&self, Recipe { bindings, resumes, .. }: &Recipe) -> Result<Imported> {
         self.check_files()?;
         match resumes {
             Some((tail, types)) => tail.resume(types, bindings, &truexec_cpu::evaluate),

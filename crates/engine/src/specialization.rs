@@ -1,19 +1,20 @@
 //! A model at one set of input shapes: a compiled graph, and the CPU segment that follows it, if any.
 
+use crate::buckets::Bucket;
 use crate::compiled::{Compiled, Footprint, History};
 use crate::generate::{IntegerUse, integer_uses};
 use crate::options::enclosing_labels;
 use crate::source::Source;
 use crate::variants::Variants;
-use crate::{Device, Shapes, shapes, summary};
+use crate::{BuildOptions, Device, Shapes, shapes, skipping, summary};
 use anyhow::{Context, Result};
 use itertools::{Itertools, izip};
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 use truexec_error::{ErrorKind, Message, Opt, OrKind};
-use truexec_import::{Bindings, Imported, Liveness, Tail, labels};
-use truexec_plan::Port;
-use truexec_summary::{KernelKind, KernelSummary, PlanSummary, Precision};
+use truexec_import::{Bindings, Imported, InputAxis, Liveness, Tail, labels};
+use truexec_plan::{NearMiss, Packing, Port};
+use truexec_summary::{KernelKind, KernelSummary, PlanSummary, Precision, SkippedPadding};
 use truexec_tensor::{DType, Tensor};
 
 /// Tensors by name.
@@ -28,6 +29,8 @@ pub struct Specialization {
     pub outputs: Vec<Port>,
     /// The sizes that only a run knows.
     pub live: Liveness,
+    pub packing: Option<Packing>,
+    pub batch_axis: Option<InputAxis>,
     pub tail: Option<Arc<Tail>>,
     pub recipe: Recipe,
     pub variants: Variants,
@@ -46,24 +49,18 @@ pub struct Recipe {
     pub bindings: Bindings,
     /// If it is not the whole model: the tail that it resumes, and the types of its inputs.
     pub resumes: Option<(Arc<Tail>, Vec<DType>)>,
+    /// If it serves a part of the range, up to the shapes of `bindings`.
+    pub bucket: Option<Bucket>,
+}
+
+impl Recipe {
+    /// The whole model, at the one set of shapes of `bindings`.
+    pub fn exact(bindings: Bindings) -> Self {
+        Self { bindings, resumes: None, bucket: None }
+    }
 }
 
 impl Specialization {
-    pub fn build(
-        source: &Source,
-        device: &Device,
-        shapes: Shapes,
-        values: Values,
-        history: History,
-    ) -> Result<Self> {
-        Self::from_recipe(
-            source,
-            device,
-            Recipe { bindings: source.bindings(&shapes, &values), resumes: None },
-            history,
-        )
-    }
-
     pub fn from_recipe(
         source: &Source,
         device: &Device,
@@ -82,9 +79,15 @@ impl Specialization {
         } else {
             ErrorKind::UnsupportedModel
         })?;
-        let compiled = Compiled::with_history(&imported.graph, device, &source.options, history)?;
+        let options = planning_options(source, &recipe, &imported)?;
+        let compiled = Compiled::with_history(&imported.graph, device, &options, history)?;
         let notes = notes(source, &imported, &compiled);
         let mut summary = summarize(source, device, &imported, &compiled);
+        let padding = options.packing.as_ref().and_then(|packing| packing.padding.as_ref());
+        summary.skipped_padding = padding.map(|padding| match padding.on_the_left {
+            true => SkippedPadding::BothSides,
+            false => SkippedPadding::Right,
+        });
         summary.notes = notes.iter().map(Message::to_string).collect();
         let values = &mut recipe.bindings.values;
         values.retain(|name, _| imported.bound_inputs.contains(name));
@@ -94,6 +97,7 @@ impl Specialization {
         }
         let Imported { graph, live, tail, exact_weights, .. } = imported;
         Ok(Self {
+            batch_axis: shapes::batch_axis(&source.model.graph.inputs, &shapes),
             shapes,
             bound: values.clone(),
             outputs: izip!(&compiled.plan.outputs, live.output_bounds())
@@ -101,6 +105,7 @@ impl Specialization {
                 .collect(),
             compiled,
             live,
+            packing: options.packing,
             tail: tail.map(Arc::new),
             recipe,
             variants: Variants::default(),
@@ -116,9 +121,39 @@ impl Specialization {
         self.tail.is_some() || self.live.has_counts
     }
 
+    /// Whether it is for just these shapes.
     pub fn serves(&self, shapes: &Shapes, values: &Values) -> bool {
-        self.shapes == *shapes && self.bound.iter().all(|(name, bound)| values.get(name) == Some(bound))
+        self.recipe.bucket.is_none() && self.shapes == *shapes && self.agrees_with(values)
     }
+
+    /// Whether it is a bucket that takes these shapes, which are within the range.
+    pub fn holds(&self, shapes: &Shapes, values: &Values, source: &Source) -> bool {
+        self.recipe.bucket.as_ref().is_some_and(|bucket| bucket.holds(&self.shapes, shapes, source))
+            && self.agrees_with(values)
+            && self.live.resolve(&shapes.0).is_ok()
+    }
+
+    fn agrees_with(&self, values: &Values) -> bool {
+        self.bound.iter().all(|(name, bound)| values.get(name) == Some(bound))
+    }
+}
+
+/// The engine's options, with how this one graph is packed, and with the inputs that it is tuned on.
+fn planning_options(source: &Source, recipe: &Recipe, imported: &Imported) -> Result<BuildOptions> {
+    let (mut options, graph) = (source.options.clone(), &imported.graph);
+    if let Some(bucket) = &recipe.bucket {
+        (options.packing, options.has_dense_ports) = (bucket.packing.clone(), true);
+        options.inputs.push(bucket.typical_extents(&imported.live)?);
+    } else if options.skips_padding {
+        options.packing = skipping::packing(imported)?;
+    }
+    if let Some(packing) = options.packing.as_ref().filter(|packing| packing.padding.is_some()) {
+        let (name, mask) = graph.inputs[packing.input].clone();
+        let shapes = recipe.bucket.as_ref().map_or(&recipe.bindings.shapes, |bucket| &bucket.typical.0);
+        let port = Port { shape: shapes[&name].clone(), name, dtype: graph[mask].dtype };
+        options.inputs.push((port.name.clone(), skipping::typical_mask(&port)));
+    }
+    Ok(options)
 }
 
 fn summarize(source: &Source, device: &Device, imported: &Imported, compiled: &Compiled) -> PlanSummary {
@@ -176,6 +211,8 @@ fn notes(source: &Source, imported: &Imported, compiled: &Compiled) -> Vec<Messa
             "the data decides a size at node `{node}`, which has room for {capacity}, and the first run that needs more compiles again"
         )).remedy("a large example in {} makes more room from the start", [Opt::Inputs])
     }));
+    let padded = compiled.plan.near_misses.iter().filter(|miss| miss.outcome == NearMiss::NOT_PACKED);
+    notes.extend(padded.map(|miss| Message::new(format!("not all padding is skipped: {miss}"))));
     if !imported.unbound_inputs.is_empty() {
         let names = imported.unbound_inputs.iter().map(|name| format!("`{name}`")).join(", ");
         let unbound = Message::new(format!("the values of {names} decide a shape or a branch"));

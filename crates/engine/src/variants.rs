@@ -101,7 +101,9 @@ impl Specialization {
             return Ok(Some(Sequel { specialization: found.clone(), inputs }));
         }
         let resumes = Some((tail.clone(), inputs.iter().map(Tensor::dtype).collect_vec()));
-        let build = |bindings| engine.build_for_a_request(Recipe { bindings, resumes: resumes.clone() }).ok();
+        let build = |bindings| {
+            engine.build_for_a_request(Recipe { bindings, resumes: resumes.clone(), bucket: None }).ok()
+        };
         let widened = known.front().and_then(|last| build(widened(&given, &last.recipe.bindings)));
         let built = widened.filter(|sequel| sequel.takes(&given)).or_else(|| build(given));
         let Some(specialization) = built else { return Ok(None) };

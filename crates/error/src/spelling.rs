@@ -29,6 +29,7 @@ pub enum Opt {
     State,
     /// The positions that a decoder's cache has room for.
     Capacity,
+    SkipPadding,
 }
 
 impl Opt {
@@ -45,6 +46,7 @@ impl Opt {
             Self::MaxShapes => "max_shapes",
             Self::Prepare => "prepare",
             Self::Pad => "pad",
+            Self::SkipPadding => "skip_padding",
             Self::Pins => "pins",
             Self::Architecture => "architecture",
             Self::MemoryLimit => "memory_limit",

@@ -76,9 +76,10 @@ pub(crate) fn conclude(
     }
     let has_tail = outputs.iter().any(|(_, item)| matches!(item, Item::Later { .. }));
     let results = outputs.iter().filter(|_| !has_tail).map(|(name, item)| session.output(name, item));
-    let Concluded { liveness, outputs: values, counts } =
+    let Concluded { liveness, outputs: values, axes, counts } =
         Liveness::conclude(session, &results.collect::<Result<Vec<_>>>()?)?;
-    let (builder, mut knowledge) = (session.builder.take(), session.knowledge.take());
+    let (mut builder, mut knowledge) = (session.builder.take(), session.knowledge.take());
+    outputs.iter().zip(axes).for_each(|((name, _), axes)| builder.declare_live_port(name, axes));
     let (mut head_outputs, tail): (Vec<_>, _) = if has_tail {
         let (tail, taken) = Tail::new(builder.graph(), session, outputs)?;
         let names =

@@ -254,6 +254,8 @@ pub struct Graph {
     pub outputs: Vec<(String, Value)>,
     /// The live axes that were declared. [`Graph::live_axes`] adds those that follow from them.
     pub live: BTreeMap<Value, Vec<LiveAxis>>,
+    /// The live axes of the inputs and outputs, by name. They give a request's shapes, and so are never left out.
+    pub live_ports: BTreeMap<String, Vec<LiveAxis>>,
 }
 
 impl Graph {

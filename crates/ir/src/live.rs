@@ -43,14 +43,24 @@ impl Builder {
         }
     }
 
+    /// Gives the input or output `name` these live axes; see [`Graph::live_ports`].
+    pub fn declare_live_port(&mut self, name: &str, axes: Vec<LiveAxis>) {
+        if !axes.is_empty() {
+            self.graph_mut().live_ports.insert(name.into(), axes);
+        }
+    }
+
     /// Declares what `old` does, for the copies of its nodes. A copy of several gets what they agree on.
     pub fn inherit_live(&mut self, old: &Graph, copy_of: impl Fn(Value) -> Option<Value>) {
+        let copied = |live: &LiveAxis| Some(LiveAxis { extent: copy_of(live.extent)?, ..*live });
+        for (name, axes) in &old.live_ports {
+            self.declare_live_port(name, axes.iter().filter_map(copied).collect());
+        }
         if old.live.is_empty() {
             return;
         }
         let mut agreed = HashMap::new();
         for (value, copy) in old.values().filter_map(|value| Some((value, copy_of(value)?))) {
-            let copied = |live: &LiveAxis| Some(LiveAxis { extent: copy_of(live.extent)?, ..*live });
             let own = old.live.get(&value).into_iter().flatten().filter_map(copied).collect_vec();
             agreed.entry(copy).or_insert_with(|| own.clone()).retain(|live| own.contains(live));
         }
@@ -90,6 +100,11 @@ impl Graph {
         let is_extent = self[extent].shape.is_empty() && self[extent].dtype == DType::I64;
         (counts_up && is_extent && self[positions].shape.len() == 1).then_some(())?;
         Some(Mask { source, live: LiveAxis { axis, extent }, fill: self.uniform_value(fill)? })
+    }
+
+    /// The live axes of the input or output `name`.
+    pub fn port_axes(&self, name: &str) -> &[LiveAxis] {
+        self.live_ports.get(name).map_or(&[], Vec::as_slice)
     }
 
     /// The live axes of each value, in order: those that are declared, and those that follow from its inputs'.

@@ -38,7 +38,8 @@ impl Recipe {
         let inferred = cannot_wait.then(|| inferred_shapes(&model, all, &options)).transpose()?;
         shape_options(&mut options).for_each(|shapes| shapes.0.clear());
         options.engine.shapes = inferred.unwrap_or_default();
-        (options.input_files, options.engine.pad_to_prepared) = (None, false);
+        (options.input_files, options.engine.pad_to_prepared, options.engine.skips_padding) =
+            (None, false, false);
         options.engine.dims.clear();
         options.engine.prepared_shapes.clear();
         let labels = labels(&model.graph.nodes);

@@ -49,7 +49,7 @@ impl Spelling for Keywords {
     fn option(&self, option: Opt, value: Option<&str>) -> String {
         match (option, value) {
             (Opt::Calib, _) => "calibration=...".into(),
-            (Opt::SyntheticScales | Opt::Pad, _) => format!("{}=True", option.name()),
+            (Opt::SyntheticScales | Opt::Pad | Opt::SkipPadding, _) => format!("{}=True", option.name()),
             (Opt::Dims, Some(sizes)) => {
                 let pairs = sizes.split(',').filter_map(|pair| pair.rsplit_once('='));
                 let entries: Vec<_> = pairs.map(|(name, size)| format!("{name:?}: {size}")).collect();

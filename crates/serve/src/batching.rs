@@ -39,7 +39,7 @@ impl Service {
         self.pads.then(|| self.shapes_for(&[request])).flatten().unwrap_or_else(|| request.clone())
     }
 
-    /// The least prepared shapes that hold all of `requests`, or else just those that do.
+    /// The least shapes that hold all of `requests`, or if it pads, the least prepared ones that do.
     fn shapes_for(&self, requests: &[&Shapes]) -> Option<Shapes> {
         let needed = self.envelope(requests)?;
         let samples = requests.iter().map(|request| self.sample(request)).unique().collect_vec();
@@ -47,7 +47,7 @@ impl Service {
             samples == [self.sample(shapes)]
                 || samples.iter().chain([*shapes]).all(|one| self.proof(one).is_some())
         };
-        let prepared = self.engine.prepared_shapes().filter(|prepared| holds(prepared, &needed));
+        let prepared = self.engine.prepared_shapes().filter(|prepared| self.pads && holds(prepared, &needed));
         prepared.sorted_by_key(|shapes| elements(shapes)).chain([&needed]).find(serves).cloned()
     }
 
@@ -133,11 +133,11 @@ mod tests {
     fn lengths_are_merged_and_padded_only_where_that_is_proved_right() -> Result<()> {
         let relu = || Node::new("Relu", ["x"], ["y"]);
         for (node, requests, wanted) in [
-            (relu(), "x:1x5", "[0] at x:1x64"),
-            (relu(), "x:1x5 x:2x70", "[0, 1] at x:4x128"),
-            (relu(), "x:4x5 x:3x5 x:1x200", "[0, 2] at x:6x256; [1] at x:4x64"),
-            (relu(), "x:1x300 x:1x5 y:1x5 x:5", "[0] at x:1x300; [1] at x:1x64; [2] at y:1x5; [3] at x:5"),
-            (softmax(1), "x:1x5 x:1x7 x:2x5 x:3x256", "[0, 2] at x:3x5; [1] at x:1x7; [3] at x:4x256"),
+            (relu(), "x:1x5", "[0] at x:1x5"),
+            (relu(), "x:1x5 x:2x70", "[0, 1] at x:3x70"),
+            (relu(), "x:4x5 x:3x5 x:1x200", "[0, 2] at x:5x200; [1] at x:3x5"),
+            (relu(), "x:1x300 x:1x5 y:1x5 x:5", "[0] at x:1x300; [1] at x:1x5; [2] at y:1x5; [3] at x:5"),
+            (softmax(1), "x:1x5 x:1x7 x:2x5 x:3x256", "[0, 2] at x:3x5; [1] at x:1x7; [3] at x:3x256"),
         ] {
             assert_eq!(groups(node, requests)?, wanted);
         }

@@ -1,4 +1,4 @@
-//! An engine as a server uses it: which shapes it prepares, and which it may pad to them.
+//! An engine as a server uses it: which requests it may pad, to run them together or at a prepared shape.
 //!
 //! Nothing is padded without a proof that its outputs stay as they are. Each shape is proved against the max
 //! shapes of the range. Two shapes that both agree with those agree with each other, so one proof serves for
@@ -6,18 +6,15 @@
 
 use crate::ports::{output_shapes, output_shapes_at};
 use anyhow::{Result, ensure};
-use itertools::{Itertools, iproduct, izip};
+use itertools::{Itertools, izip};
 use rayon::prelude::*;
 use std::collections::HashMap;
-use std::iter::successors;
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 use truexec_engine::{Engine, Shapes};
 use truexec_error::ErrorKind;
 use truexec_ir::Graph;
 use truexec_model::padding::{Filler, unchanged_outputs};
 
-/// No shorter length is prepared: it would hardly be faster.
-const MIN_PREPARED_LENGTH: usize = 64;
 /// Longer lengths are proved at their first use, and not at the start.
 const MAX_PROVED_LENGTH: usize = 1024;
 /// Bounds the table of proofs, whose entries take a few hundred bytes.
@@ -43,9 +40,7 @@ impl Service {
         Self { engine, merges: false, pads, at_max: OnceLock::new(), proofs: RwLock::default() }
     }
 
-    /// Pads requests to prepared shapes so that they wait for no compiler, and with `max_batch` merges them.
-    ///
-    /// If the engine has only one set of shapes prepared, it gets a ladder of them.
+    /// With `max_batch` it merges requests. Where shapes would compile, it pads them to prepared ones if it can.
     pub fn batching(engine: Engine, max_batch: Option<usize>) -> Result<Self> {
         if engine.needs_host_tensors() {
             return Ok(Self::new(engine));
@@ -53,11 +48,11 @@ impl Service {
         if let Some(max_batch) = max_batch {
             check_batch_axis(&engine, max_batch)?;
         }
-        let mut service = Self { merges: max_batch.is_some(), pads: true, ..Self::new(engine) };
-        if service.engine.prepared_shapes().count() == 1 {
-            service.ladder(max_batch).into_iter().try_for_each(|shapes| service.engine.prepare(shapes))?;
+        let pads = !engine.has_run_time_sizes();
+        let service = Self { merges: max_batch.is_some(), pads, ..Self::new(engine) };
+        if service.merges || service.pads {
+            service.prove_lengths();
         }
-        service.prove_lengths();
         Ok(service)
     }
 
@@ -74,12 +69,6 @@ impl Service {
     /// The engine.
     pub fn engine(&self) -> &Engine {
         &self.engine
-    }
-
-    /// Whether the range has shapes that are not padded, so that each is compiled when it comes.
-    pub fn compiles_other_shapes(&self) -> bool {
-        let (min, max) = self.engine.shape_range();
-        min != max && (!self.pads || self.proof(min).is_none())
     }
 
     /// What is left of `shapes` once the number of samples is set aside.
@@ -116,21 +105,6 @@ impl Service {
         let exact = import(sample)?.graph;
         let verdicts = unchanged_outputs(&exact, padded, Filler::Zeros).ok()?;
         verdicts.into_iter().all(|is_unchanged| is_unchanged).then(|| output_shapes(&exact).into())
-    }
-
-    /// Batches that double, at lengths that double. A request is then padded to less than twice its size on
-    /// either axis, and all their memory together is about four times that of the largest.
-    fn ladder(&self, max_batch: Option<usize>) -> Vec<Shapes> {
-        let (min, max) = self.engine.shape_range();
-        let halves = successors(Some(self.max_length() / 2), |length| Some(length / 2));
-        let shorter =
-            halves.take_while(|&length| length >= MIN_PREPARED_LENGTH).map(|length| self.cut_to(length));
-        let shorter = shorter.filter(|shapes| self.proof(shapes).is_some());
-        let lengths = self.engine.prepared_shapes().chain([max]).cloned().chain(shorter).collect_vec();
-        let Some((min_batch, max_batch)) = batch_size(min).zip(max_batch) else { return lengths };
-        let doubles = successors(Some(1), |size| Some(2 * size)).take_while(|&size| size < max_batch);
-        let batches = doubles.chain([max_batch]).map(|size| size.max(min_batch)).collect_vec();
-        iproduct!(lengths, batches).map(|(shapes, size)| with_batch(&shapes, size)).collect()
     }
 
     /// Proves every length now, so that no request waits for that.

@@ -6,5 +6,5 @@ mod device;
 mod plan;
 
 pub use device::{DeviceKind, DeviceSummary, Roofline, Transfers};
-pub use plan::{KernelKind, KernelSummary, PlanSummary, TensorSummary, shares};
+pub use plan::{KernelKind, KernelSummary, PlanSummary, SkippedPadding, TensorSummary, shares};
 pub use truexec_tensor::Precision;

@@ -123,6 +123,17 @@ impl TensorSummary {
     }
 }
 
+/// The masked tokens that cost nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum SkippedPadding {
+    /// Those after a sample's last token. The model reads one before its first, as a classifier does.
+    Right,
+    /// Those before its first token too.
+    BothSides,
+}
+
 /// Everything that an engine executes for one set of input shapes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -134,6 +145,12 @@ pub struct PlanSummary {
     pub requested: Option<Precision>,
     /// The inputs, in the model's order.
     pub inputs: Vec<TensorSummary>,
+    /// The shapes that they are computed at, if a bucket of the range may be longer than they are.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub padded_inputs: Vec<TensorSummary>,
+    /// Which padding is skipped, if any is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub skipped_padding: Option<SkippedPadding>,
     /// The outputs whose shapes are known before a run.
     pub outputs: Vec<TensorSummary>,
     /// Samples in one inference. Zero in a plan from trtexec's files, whose batch is the report's.

@@ -74,10 +74,6 @@ impl Source {
         let (name, engine) = (&self.name, service.engine());
         let prepared = engine.prepared_shapes().join("; ");
         log(Level::Info, &format!("{name}: on {}, prepared for {prepared}", engine.device()));
-        if service.compiles_other_shapes() {
-            let stalls = "padding is not proved right, so other shapes are compiled when they come";
-            log(Level::Warning, &format!("{name}: {stalls}"));
-        }
         Ok(Arc::new(service))
     }
 }

@@ -31,7 +31,7 @@ pub struct Arguments {
     /// The max shapes that the engine accepts
     #[arg(long, value_name = "SHAPES")]
     max_shapes: Option<Shapes>,
-    /// Also compile these shapes of the range now. It may be repeated
+    /// Give these shapes of the range a plan of their own. It may be repeated
     #[arg(long, value_name = "SHAPES")]
     prepare: Vec<Shapes>,
     /// Pad other shapes up to a prepared one, and do not compile for them. The graph must show that this changes no output
@@ -68,13 +68,12 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
         .collect();
     let (size, seconds) = (DecimalBytes(output.metadata()?.len()), started.elapsed().as_secs_f64());
     let (weights, context) = (DecimalBytes(summary.weight_bytes), DecimalBytes(summary.arena_bytes));
-    let (shapes, at) =
-        if min == max { (min.to_string(), "") } else { (format!("{min} to {max}"), " at the opt shapes") };
+    let shapes = if min == max { min.to_string() } else { format!("{min} to {max}") };
     print_lines([
         format!("Built {} ({size}) in {seconds:.1} s for {}", output.display(), engine.device()),
         format!("  shapes   {shapes}"),
         format!("  kernels  {}{}", summary.kernels.len(), shares.concat()),
-        format!("  memory   {weights} of weights, and {context} for each context{at}"),
+        format!("  memory   {weights} of weights, and {context} for each context"),
     ])?;
     Ok(Status::Done)
 }

@@ -38,6 +38,24 @@ pub struct Header {
     pub summary: String,
     #[prost(bool, tag = "13")]
     pub pad_to_prepared: bool,
+    #[prost(bool, tag = "20")]
+    pub skips_padding: bool,
+    #[prost(message, repeated, tag = "21")]
+    pub buckets: Vec<Bucket>,
+    /// Which shapes compiled at their first use where it was built. Empty if none did; absent in release 0.1.
+    #[prost(string, optional, tag = "22")]
+    pub compiling: Option<String>,
+}
+
+/// A cache, like that of [`Prepared`]. A load works out its buckets anew, and takes what it finds of them here.
+#[derive(Clone, Message)]
+pub struct Bucket {
+    #[prost(btree_map = "string, message", tag = "1")]
+    pub bounds: BTreeMap<String, Shape>,
+    #[prost(uint64, optional, tag = "2")]
+    pub tokens: Option<u64>,
+    #[prost(message, required, tag = "3")]
+    pub cache: Blob,
 }
 
 /// Bytes that follow the header.

@@ -14,7 +14,7 @@ mod header;
 mod read;
 mod write;
 
-pub use read::{EngineFile, Origin};
+pub use read::{EngineFile, Origin, StoredCoverage};
 pub use write::save;
 
 /// As in PNG, the first byte and the line ends show a file that was transferred as text.

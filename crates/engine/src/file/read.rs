@@ -1,10 +1,10 @@
 //! Reads an engine's file. It is mapped, and each way in which it can be broken has its own message.
 
-use super::header::{Blob, Header, Shape, StoredTensor};
+use super::header::{Blob, Bucket, Header, Shape, StoredTensor};
 use super::write::model_hash;
 use super::{FORMAT, MAGIC, PAGE, PREFIX_BYTES, hash};
 use crate::compiled::Footprint;
-use crate::engine::Wanted;
+use crate::engine::{SavedBucket, Wanted};
 use crate::range::Range;
 use crate::source::Source;
 use crate::specialization::Values;
@@ -42,6 +42,16 @@ pub struct Origin {
     pub source: Option<PathBuf>,
     /// A hash of that model's graph and weights.
     pub source_hash: String,
+}
+
+/// How an engine's range is served, in words.
+#[doc(hidden)]
+#[derive(Clone, Debug)]
+pub struct StoredCoverage {
+    /// The most that each bucket holds.
+    pub buckets: Vec<String>,
+    /// See [`crate::Engine::compiling_shapes`].
+    pub compiling: Option<String>,
 }
 
 impl Origin {
@@ -144,10 +154,23 @@ impl EngineFile {
             max_shapes: shapes(&header.max_shapes),
             prepared_shapes: header.prepared[1..].iter().map(|prepared| shapes(&prepared.shapes)).collect(),
             pad_to_prepared: header.pad_to_prepared,
+            skips_padding: header.skips_padding,
             architecture: header.architecture,
             source: self.origin().source,
             ..BuildOptions::default()
         })
+    }
+
+    /// How its range was served where it was built, unless a release without buckets wrote it.
+    #[doc(hidden)]
+    pub fn coverage(&self) -> Option<StoredCoverage> {
+        let Header { buckets, compiling, .. } = &self.header;
+        let describe = |bucket: &Bucket| match bucket.tokens {
+            Some(tokens) => format!("{tokens} tokens"),
+            None => shapes(&bucket.bounds).to_string(),
+        };
+        let compiling = Some(compiling.clone()?).filter(|text| !text.is_empty());
+        Some(StoredCoverage { buckets: buckets.iter().map(describe).collect(), compiling })
     }
 
     /// The model, with its weights in the types that they are stored in.
@@ -218,15 +241,26 @@ impl EngineFile {
         prepared.collect()
     }
 
+    pub(crate) fn saved_buckets(&self) -> Vec<SavedBucket> {
+        let saved = |Bucket { bounds, tokens, cache }: &Bucket| SavedBucket {
+            bounds: shapes(bounds),
+            tokens: tokens.map(|tokens| tokens as usize),
+            saved: self.bytes(cache),
+        };
+        self.header.buckets.iter().filter(|bucket| bucket.cache.length > 0).map(saved).collect()
+    }
+
     fn check_unchanged(&self) -> Result<()> {
         self.file.iter().try_for_each(SourceFile::check_unchanged)
     }
 
     fn blobs(&self) -> Vec<(String, &Blob)> {
-        let Header { graph, weights, prepared, .. } = &self.header;
+        let Header { graph, weights, prepared, buckets, .. } = &self.header;
         let tensors = weights.iter().chain(prepared.iter().flat_map(|prepared| &prepared.bound_inputs));
         let tensors = tensors.map(|tensor| (format!("the tensor `{}`", tensor.name), &tensor.data));
-        let caches = prepared.iter().map(|prepared| ("its compiled kernels".into(), &prepared.cache));
+        let caches =
+            prepared.iter().map(|prepared| &prepared.cache).chain(buckets.iter().map(|bucket| &bucket.cache));
+        let caches = caches.map(|cache| ("its compiled kernels".into(), cache));
         tensors.chain(caches).chain([("its graph".into(), graph)]).collect()
     }
 

@@ -1,6 +1,6 @@
 //! Writes an engine's file atomically.
 
-use super::header::{Blob, Header, Prepared, Shape, StoredTensor};
+use super::header::{Blob, Bucket, Header, Prepared, Shape, StoredTensor};
 use super::{FORMAT, MAGIC, PAGE, PREFIX_BYTES, hash, update};
 use crate::engine::Shared;
 use crate::specialization::{Specialization, Values};
@@ -86,24 +86,31 @@ impl Payload {
             cache: self.add_bytes(specialization.compiled.executable.save())?,
         })
     }
+
+    fn add_bucket(&mut self, bucket: &Specialization) -> Result<Bucket> {
+        Ok(Bucket {
+            bounds: shapes(&bucket.shapes),
+            tokens: bucket.packing.as_ref().map(|packing| packing.tokens as u64),
+            cache: self.add_bytes(bucket.compiled.executable.save())?,
+        })
+    }
 }
 
 fn shapes(shapes: &Shapes) -> BTreeMap<String, Shape> {
     shapes.0.iter().map(|(name, shape)| (name.clone(), Shape::of(shape))).collect()
 }
 
-/// The weights that every prepared plan uses only rounded to one narrower type.
+/// The weights that every plan uses only rounded to one narrower type.
 fn narrowed(engine: &Shared) -> HashMap<&str, DType> {
     fn of_one(specialization: &Specialization) -> HashMap<&str, DType> {
         let listed = specialization.compiled.plan.narrowed.iter();
         let free = listed.filter(|(name, _)| !specialization.exact_weights.contains(name));
         free.map(|(name, dtype)| (name.as_str(), *dtype)).collect()
     }
-    let common =
-        engine.prepared.iter().map(|specialization| of_one(specialization)).reduce(|mut common, other| {
-            common.retain(|name, dtype| other.get(name) == Some(dtype));
-            common
-        });
+    let common = engine.ready().map(|specialization| of_one(specialization)).reduce(|mut common, other| {
+        common.retain(|name, dtype| other.get(name) == Some(dtype));
+        common
+    });
     common.unwrap_or_default()
 }
 
@@ -142,6 +149,9 @@ pub fn save(engine: &Shared, path: &Path) -> Result<()> {
         architecture: options.architecture,
         pad_to_prepared: options.pad_to_prepared,
         capacities: source.capacities.iter().map(|(node, &room)| (node.clone(), room as u32)).collect(),
+        skips_padding: options.skips_padding,
+        buckets: engine.buckets.iter().map(|bucket| payload.add_bucket(bucket)).collect::<Result<_>>()?,
+        compiling: Some(engine.compiling.clone().unwrap_or_default()),
         min_shapes: shapes(&source.range.min),
         max_shapes: shapes(&source.range.max),
         prepared: engine

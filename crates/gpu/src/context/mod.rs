@@ -187,7 +187,8 @@ impl Session for Context {
     fn set_inputs(&mut self, inputs: &[Tensor]) -> Result<()> {
         self.arena.call_done.synchronize()?;
         for (range, input) in self.ports.inputs.iter().zip(inputs) {
-            self.arena.pinned().as_mut_slice()[range.clone()].copy_from_slice(input.bytes());
+            self.arena.pinned().as_mut_slice()[range.clone()][..input.bytes().len()]
+                .copy_from_slice(input.bytes());
         }
         self.pageable.clear();
         self.has_pending_inputs = true;

@@ -90,6 +90,10 @@ impl<'a> Session<'a> {
                 }
             }
         }
+        for (name, input) in inputs.iter().filter_map(|(name, item)| Some((name, self.expr(item)?))) {
+            let axes = input.live_axes();
+            self.builder.borrow_mut().declare_live_port(name, axes);
+        }
         let mut ledger = self.live.borrow_mut();
         (ledger.symbols, ledger.waits_for_data) = (symbols, bindings.waits_for_data);
         ledger.capacities.clone_from(&bindings.capacities);

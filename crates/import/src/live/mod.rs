@@ -237,7 +237,7 @@ impl Liveness {
                 false => Number { bound, source: Source::Counted(position_in(&mut counted, value)) },
                 true => Number { bound, source: Source::Computed(position_in(&mut computed, value)) },
             };
-        let (mut values, mut shapes) = (Vec::new(), Vec::new());
+        let (mut values, mut axes, mut shapes) = (Vec::new(), Vec::new(), Vec::new());
         for &output in outputs {
             let numbers = output.sizes().into_iter().map(|size| match size {
                 Size::Fixed(_) => Number { bound: size.bound(), source: Source::Fixed },
@@ -246,8 +246,9 @@ impl Liveness {
             let numbers = numbers.collect_vec();
             let is_counted = numbers.iter().any(Number::is_counted);
             let is_strided = output.live_axes().iter().any(|live| live.axis > 0);
-            values
-                .push(if is_counted && is_strided { output.flattened()? } else { output }.at_bound().value());
+            let output = if is_counted && is_strided { output.flattened()? } else { output };
+            values.push(output.at_bound().value());
+            axes.push(output.live_axes());
             shapes.push(numbers);
         }
         let assumptions = std::mem::take(&mut session.live.borrow_mut().assumptions);
@@ -268,13 +269,15 @@ impl Liveness {
         let (has_seed, has_counts) = (ledger.seed.is_some(), counts.is_some());
         let liveness =
             Self { symbols: ledger.symbols, has_seed, has_counts, computed, outputs: shapes, checks };
-        Ok(Concluded { liveness, outputs: values, counts })
+        Ok(Concluded { liveness, outputs: values, axes, counts })
     }
 }
 
 pub(crate) struct Concluded {
     pub liveness: Liveness,
     pub outputs: Vec<Value>,
+    /// For each of those, its live axes.
+    pub axes: Vec<Vec<truexec_ir::LiveAxis>>,
     pub counts: Option<Value>,
 }
 

@@ -24,7 +24,10 @@ pub fn ignored_padding(graph: &Graph, mask: usize) -> Result<IgnoredPadding> {
     let counts =
         [length / 2, 1, 3, length - 1].into_iter().filter(|count| (1..length).contains(count)).unique();
     on_a_deep_stack(longest_path(graph), || {
-        let mut has_tokens = vec![false; graph.outputs.len()];
+        // A single position has no padding beside it to tell by.
+        let is_single_token =
+            |(_, output): &(_, Value)| length == 1 && graph[*output].shape.starts_with(grid);
+        let mut has_tokens = graph.outputs.iter().map(is_single_token).collect_vec();
         counts.clone().try_for_each(|count| prove(graph, grid, 0..count, &mut has_tokens))?;
         let mut on_the_left =
             counts.map(|count| prove(graph, grid, length - count..length, &mut has_tokens.clone()));

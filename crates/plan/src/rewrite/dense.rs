@@ -9,16 +9,16 @@ use truexec_ir::{Builder, Graph, Index, LiveAxis, ScalarOp, Value};
 use truexec_tensor::DType;
 
 pub fn lay_out_ports(mut pass: Pass) -> Result<Graph> {
-    let axes = pass.old.live_axes();
-    read_inputs(&mut pass, &axes)?;
+    read_inputs(&mut pass)?;
     pass.walk(&mut |_, _| Ok(None))?;
-    pass.finish(|pass, _, output| write_output(pass, output, &axes[output.0]))
+    pass.finish(|pass, position, _| write_output(pass, position))
 }
 
 /// Has each input stand for its tensor at the bounds.
-pub fn read_inputs(pass: &mut Pass, axes: &[Vec<LiveAxis>]) -> Result<()> {
-    for &(_, input) in &pass.old.inputs {
-        if let Some(rows) = Rows::of(pass, input, &axes[input.0])? {
+pub fn read_inputs(pass: &mut Pass) -> Result<()> {
+    let old = pass.old;
+    for &(ref name, input) in &old.inputs {
+        if let Some(rows) = Rows::of(pass, input, old.port_axes(name))? {
             let (given, builder) = (pass.copy(input)?, &mut pass.builder);
             let coordinates = rows.coordinates(builder)?;
             pass.copies[input.0] = Some(rows.read(builder, given, &coordinates)?);
@@ -27,8 +27,10 @@ pub fn read_inputs(pass: &mut Pass, axes: &[Vec<LiveAxis>]) -> Result<()> {
     Ok(())
 }
 
-/// The dense form of an old value.
-pub fn write_output(pass: &mut Pass, output: Value, axes: &[LiveAxis]) -> Result<Value> {
+/// The dense form of the output at `position`.
+pub fn write_output(pass: &mut Pass, position: usize) -> Result<Value> {
+    let (name, output) = &pass.old.outputs[position];
+    let (output, axes) = (*output, pass.old.port_axes(name));
     let strided = pass.copy(output)?;
     let Some(rows) = Rows::of(pass, output, axes)? else { return Ok(strided) };
     let (builder, count) = (&mut pass.builder, rows.bounds.iter().product());

@@ -36,7 +36,7 @@ pub(super) fn padding_waste(report: &Report) -> Option<Finding> {
     let waste = Some(padding.masked_share + padding.padded_share).filter(|&share| share >= NOTABLE_WASTE)?;
     let parts = [
         (padding.masked_share, "masked in the inputs"),
-        (padding.padded_share, "added to reach a prepared shape"),
+        (padding.padded_share, "added to reach a prepared shape or a bucket"),
     ];
     let parts = parts.into_iter().filter(|(share, _)| *share > 0.0);
     let parts: Vec<_> = parts.map(|(share, what)| format!("{} are {what}", percent(share))).collect();
@@ -45,7 +45,9 @@ pub(super) fn padding_waste(report: &Report) -> Option<Finding> {
         format!("{} of the work is on padding.", percent(waste)),
         format!("Of the positions that are computed, {}.", parts.join(", and ")),
         match padding.masked_share > padding.padded_share {
-            true => "Pad less: batch samples of like length, and build an engine for a range of lengths.",
+            true => {
+                "Give `truexec build` --skip-padding. Or pad less: batch samples of like length, on an engine for a range of lengths."
+            }
             false => "Give `truexec build` more shapes to --prepare, just above the common ones.",
         },
     ))

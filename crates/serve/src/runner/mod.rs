@@ -96,10 +96,12 @@ impl Runner {
         Ok(Self { context: engine.context()?, copier: Copier::default(), staging, service })
     }
 
-    /// Takes the memory and makes the CUDA graphs of all prepared shapes now, so that no request waits for that.
+    /// Takes the memory and makes the CUDA graphs of the max and the prepared shapes now, so that no request waits for that.
     pub fn warm_up(&mut self) -> Result<()> {
         let engine = self.service.engine.clone();
-        let prepared = engine.prepared_shapes().filter(|_| self.staging.is_some()).collect_vec();
+        let max = Some(engine.shape_range().1).filter(|_| engine.has_run_time_sizes());
+        let prepared =
+            engine.prepared_shapes().chain(max).unique().filter(|_| self.staging.is_some()).collect_vec();
         // The largest comes first, since staging memory that grows moves.
         for shapes in prepared.into_iter().sorted_by_key(|shapes| elements(shapes)).rev() {
             let data = engine.generate_inputs_for(shapes, 0)?;

@@ -15,7 +15,7 @@ use page::Page;
 use serde_json::json;
 use std::path::{Path, PathBuf};
 use truexec_build::Sources;
-use truexec_engine::EngineFile;
+use truexec_engine::{BuildOptions, EngineFile, Shapes};
 use truexec_model::{InputShapes, Inspection, inspect, inspect_narrowed};
 use truexec_onnx::Model;
 use truexec_report::to_json;
@@ -50,13 +50,16 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     if let Some(target) = &arguments.json {
         let mut document = json!({"schema": 1, "file": path.to_string_lossy(), "model": inspection});
         if let Some(engine) = &engine {
-            let (origin, options) = (engine.origin(), engine.options()?);
+            let (origin, options, coverage) = (engine.origin(), engine.options()?, engine.coverage());
             document["engine"] = json!({
                 "release": origin.release,
                 "source": origin.source.as_deref().map(Path::to_string_lossy),
                 "source_hash": origin.source_hash,
                 "min_shapes": options.min_shapes.0,
                 "max_shapes": options.max_shapes.0,
+                "prepared_shapes": prepared_shapes(&options).map(|shapes| &shapes.0).collect::<Vec<_>>(),
+                "buckets": coverage.as_ref().map(|coverage| &coverage.buckets),
+                "compiling": coverage.as_ref().and_then(|coverage| coverage.compiling.as_ref()),
                 "pins": options.pins,
                 "plan": engine.summary(),
             });
@@ -86,4 +89,9 @@ fn inspect_file(model: &Model, sizes: &ShapeArgs) -> Result<Inspection> {
     let mut inspection = inspect(model, &shapes)?;
     inspection.notes.extend(notes);
     Ok(inspection)
+}
+
+/// Those that an engine has plans of their own for, the opt shapes first.
+fn prepared_shapes(options: &BuildOptions) -> impl Iterator<Item = &Shapes> {
+    std::iter::once(&options.shapes).chain(&options.prepared_shapes)
 }

@@ -6,7 +6,7 @@ use indicatif::{DecimalBytes, HumanCount};
 use itertools::Itertools;
 use std::fmt::Display;
 use std::path::Path;
-use truexec_engine::{EngineFile, PlanSummary};
+use truexec_engine::{EngineFile, PlanSummary, SkippedPadding, StoredCoverage};
 use truexec_model::{Inspection, Port};
 use truexec_report::printable;
 use truexec_tensor::Dims;
@@ -196,7 +196,18 @@ impl Page {
         self.section("source", [source, format!("hash {}", origin.source_hash)]);
         self.ports(inspection);
         let (min, max) = (&options.min_shapes, &options.max_shapes);
-        self.section("shapes", (min != max).then(|| format!("from {min} to {max}")));
+        if min != max {
+            self.section("shapes", [format!("from {min} to {max}")]);
+            self.section("prepared", super::prepared_shapes(&options).map(ToString::to_string));
+            self.coverage(engine.coverage());
+        }
+        self.section(
+            "padding",
+            plan.skipped_padding.map(|sides| match sides {
+                SkippedPadding::Right => "skipped on the right",
+                _ => "skipped on both sides",
+            }),
+        );
         self.section(
             "requested",
             [plan.requested.map_or("the file's own types", |precision| precision.name())],
@@ -204,6 +215,17 @@ impl Page {
         self.section("pins", options.pins.iter().map(|(node, precision)| format!("{node}={precision}")));
         self.plan(plan, lists_kernels);
         Ok(())
+    }
+
+    fn coverage(&mut self, coverage: Option<StoredCoverage>) {
+        let Some(StoredCoverage { buckets, compiling }) = coverage else {
+            return self.section(
+                "compiles",
+                ["the plans for its range, whenever it is loaded; build it again to keep them"],
+            );
+        };
+        self.section("buckets", (!buckets.is_empty()).then(|| format!("up to {}", buckets.join("; "))));
+        self.section("compiles", [compiling.unwrap_or("nothing: every shape of the range is ready".into())]);
     }
 
     fn plan(&mut self, plan: &PlanSummary, lists_kernels: bool) {

@@ -89,7 +89,11 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     let (max_error, mut context) =
         (build.gates.max_error.unwrap_or_else(|| usual_error(engine.summary())), engine.context()?);
     let mut verifier = Verifier::new(&mut context, max_error, &gates);
-    let mut check = |batch: Batch| verifier.add(&batch, &right.outputs(&batch)?);
+    let mut check = |batch: Batch| {
+        let mut references = right.outputs(&batch)?;
+        engine.zero_masked_tokens(&batch.feed, &mut references)?;
+        verifier.add(&batch, &references)
+    };
     match &data {
         Some(data) => data.for_each(&engine, check)?,
         None => check(Batch::whole(bench.inputs().into()))?,

@@ -26,8 +26,8 @@ struct Packer {
     tokens: Tokens,
     /// The old graph's.
     live_axes: Vec<Vec<LiveAxis>>,
-    /// The old extents of the request's batch and sequence, where those are live.
-    extents: Vec<Value>,
+    /// The request's batch and sequence in the old graph, where those are live.
+    request: Vec<LiveAxis>,
     skips_padding: bool,
     scores: HashSet<Value>,
     /// By old value. A view has none of its own.
@@ -67,38 +67,30 @@ pub fn pack(mut pass: Pass, packing: &Packing) -> Result<Graph> {
     if let Some(heaviest) = padded_work {
         pass.near_miss(NearMiss::NOT_PACKED, heaviest, "it runs on whole padded sequences".into());
     }
-    pass.finish(|pass, position, output| {
-        packer.output(
-            pass,
-            output,
-            packing.padding.as_ref().map(|padding| padding.has_tokens[position]),
-            packing,
-        )
-    })
+    pass.finish(|pass, position, _| packer.output(pass, position, packing))
 }
 
 impl Packer {
     /// Finds the tokens, and packs the inputs.
     fn new(pass: &mut Pass, packing: &Packing) -> Result<Self> {
         let (old, live_axes) = (pass.old, pass.old.live_axes());
-        let (leader, is_dense) = (old.inputs[packing.input].1, pass.options.has_dense_ports);
+        let (&(ref name, leader), is_dense) = (&old.inputs[packing.input], pass.options.has_dense_ports);
         let given: Vec<_> = old.inputs.iter().map(|&(_, input)| pass.copy(input)).try_collect()?;
         if is_dense {
-            dense::read_inputs(pass, &live_axes)?;
+            dense::read_inputs(pass)?;
         }
-        let leading =
-            |input: Value| live_axes[input.0].iter().copied().filter(|live| live.axis < 2).collect_vec();
-        let (rows, mask) = (Rows::leading(pass, leader, &leading(leader), 2)?, pass.copy(leader)?);
+        let request = old.port_axes(name).iter().copied().filter(|live| live.axis < 2).collect_vec();
+        let (rows, mask) = (Rows::leading(pass, leader, &request, 2)?, pass.copy(leader)?);
         let tokens = match &packing.padding {
             Some(padding) => {
                 Tokens::unmasked(&mut pass.builder, rows, packing.tokens, mask, padding.on_the_left)?
             }
             None => Tokens::all(&mut pass.builder, rows, packing.tokens)?,
         };
-        let (request, skips_padding) = (leading(leader), packing.padding.is_some());
+        let skips_padding = packing.padding.is_some();
         let mut forms = old.values().map(|_| None).collect_vec();
-        for (&(_, input), given) in old.inputs.iter().zip(given) {
-            let Some(axes) = tokens.grid.leading(&old[input].shape).filter(|_| live_axes[input.0] == request)
+        for (&(ref name, input), given) in old.inputs.iter().zip(given) {
+            let Some(axes) = tokens.grid.leading(&old[input].shape).filter(|_| old.port_axes(name) == request)
             else {
                 continue;
             };
@@ -123,8 +115,7 @@ impl Packer {
                 is_droppable: !has_mask,
             });
         }
-        let extents = request.iter().map(|live| live.extent).collect();
-        Ok(Self { tokens, live_axes, extents, skips_padding, scores: sites::scores(old), forms })
+        Ok(Self { tokens, live_axes, request, skips_padding, scores: sites::scores(old), forms })
     }
 
     /// Makes the packed form of `value` if it has one, and returns the padded copy if that is made from it.
@@ -191,7 +182,7 @@ impl Packer {
         // A scan mixes tokens. It is computed padded, and only passes the axes on, as to RoBERTa's positions.
         let is_own = !matches!(node.op, Op::Scan(_));
         let (has_data, has_mask) = (has_data && is_own, has_mask && is_own);
-        let is_live = |extent: &Value| self.live_axes[value.0].iter().any(|live| live.extent == *extent);
+        let is_live = |own: &LiveAxis| self.live_axes[value.0].iter().any(|live| live.extent == own.extent);
         Ok(Some(Form {
             axes,
             packed,
@@ -200,7 +191,7 @@ impl Packer {
             has_mask,
             is_droppable: is_own
                 && (!self.skips_padding || has_data && !has_mask)
-                && (self.extents.iter().all(is_live)
+                && (self.request.iter().all(is_live)
                     || idle_mask.is_some_and(|mask| mask.fill.to_f64() == 0.0)),
         }))
     }
@@ -269,28 +260,16 @@ impl Packer {
 
     /// The mask that `value` is, if it only replaces what lies beyond the request's batch or sequence.
     fn request_mask(&self, old: &Graph, value: Value) -> Option<Mask> {
-        old.as_mask(value).filter(|mask| self.extents.contains(&mask.live.extent))
+        old.as_mask(value).filter(|mask| self.request.iter().any(|live| live.extent == mask.live.extent))
     }
 
-    /// `has_tokens` is what the proof found, if padding is skipped.
-    fn output(
-        &self,
-        pass: &mut Pass,
-        output: Value,
-        has_tokens: Option<bool>,
-        packing: &Packing,
-    ) -> Result<Value> {
-        let (node, live, is_dense) =
-            (&pass.old[output], &self.live_axes[output.0], pass.options.has_dense_ports);
-        let leader = pass.old.inputs[packing.input].1;
-        let is_like_inputs = live.iter().eq(self.live_axes[leader.0].iter().filter(|live| live.axis < 2));
-        let axes = self
-            .tokens
-            .grid
-            .leading(&node.shape)
-            .filter(|_| has_tokens.unwrap_or(is_dense && is_like_inputs));
-        let Some(axes) = axes else {
-            return if is_dense { dense::write_output(pass, output, live) } else { pass.copy(output) };
+    fn output(&self, pass: &mut Pass, position: usize, packing: &Packing) -> Result<Value> {
+        let (old, is_dense) = (pass.old, pass.options.has_dense_ports);
+        let (&(ref name, output), leader) = (&old.outputs[position], old.inputs[packing.input].1);
+        let (node, is_like_inputs) = (&old[output], old.port_axes(name) == self.request);
+        let has_tokens = packing.padding.as_ref().map_or(is_dense, |padding| padding.has_tokens[position]);
+        let Some(axes) = self.tokens.grid.leading(&node.shape).filter(|_| has_tokens && is_like_inputs) else {
+            return if is_dense { dense::write_output(pass, position) } else { pass.copy(output) };
         };
         let packed = self.read(pass, output, &axes)?;
         let Some(mask) = self.forms[leader.0].as_ref().filter(|_| self.skips_padding) else {

@@ -1,0 +1,96 @@
+"""Engines for a range of shapes, and `--skip-padding`: right at every shape, and nothing compiles for a request."""
+
+import numpy as np
+import pytest
+from engine_models import floats, model
+from test_padding import RIGHT, WEIGHTS, WRONG, masked, sample
+
+from driver import error, reference
+
+RANGE = ["-o", "e", "--min-shapes", "x:1x1x4", "--shapes", "x:2x9x4", "--max-shapes", "x:3x70x4"]
+SKIPPING = ["-o", "e", "--skip-padding", "--shapes", "x:3x24x4"]
+LEAKS = ["no mask", "a mask that is too mild", "an unmasked convolution", "a backward LSTM"]
+
+
+def compiling(truexec):
+    return truexec.json("inspect", "e")["engine"]["compiling"]
+
+
+def text(lengths, length, left=False):
+    mask = (np.arange(length) < np.array(lengths)[:, None]).astype(np.int64)
+    ids = np.random.default_rng(0).integers(1000, 2000, mask.shape)
+    return {"input_ids": ids, "attention_mask": mask[:, :: -1 if left else 1].copy(), "token_type_ids": 0 * ids}
+
+
+def with_zeros(outputs, mask):
+    """The outputs of an engine that skips padding."""
+    return {
+        name: (y.T * (mask != 0).T).T if y.shape[:2] == mask.shape else y for name, y in outputs.items()
+    }
+
+
+@pytest.mark.parametrize("name", [*RIGHT, *WRONG])
+def test_every_shape_of_a_range_is_right(truexec, name):
+    network = masked((RIGHT | WRONG)[name])
+    truexec("build", truexec.save(network), *RANGE)
+    for inputs in [sample(1, 1), sample(3, 7), sample(2, 41)]:
+        got, wanted = truexec.run("e", inputs)["y"], reference(network, inputs)["y"]
+        np.testing.assert_allclose(got, wanted, rtol=2e-3 if "lowered" in name else 1e-4, atol=1e-5, strict=True)
+
+
+def test_no_request_of_a_range_compiles(truexec, minilm):
+    truexec("build", minilm, "-o", "e", "--shapes", "*:2x8", "--max-shapes", "*:4x40")
+    assert compiling(truexec) is None
+    mix = [word for shape in ["1x1", "3x7", "4x40"] for word in ("--mix", f"*:{shape}")]
+    report = truexec.json("bench", "e", *mix, "--iterations", 3, "--warm-up", 0)
+    assert not report.get("compilations") and not report.get("padding")
+    inputs = text([7, 0, 3], 7)
+    assert error(truexec.run("e", inputs), reference(minilm, inputs)) < 1e-4
+
+
+def test_the_build_says_what_will_compile(truexec):
+    network = model("(float[batch, 4, h, w] x) => (y) { y = Relu(x) }")
+    done = truexec("build", truexec.save(network), "-o", "e", "--max-shapes", "2x4x8x8")
+    assert "two sizes of `x` vary" in done.stderr and "two sizes" in compiling(truexec)
+    network = model("(float[batch, 4, n] x) => (y) { y = Conv(x, taps) }", **WEIGHTS)
+    truexec("build", truexec.save(network), "-o", "e", "--min-shapes", "1x4x3", "--max-shapes", "2x4x80")
+    assert "nothing: every shape of the range is ready" in truexec("inspect", "e").stdout
+
+
+def test_an_empty_batch_gives_empty_outputs(truexec):
+    network = masked(RIGHT["additive mask"])
+    truexec("build", truexec.save(network), "-o", "e", "--min-shapes", "x:0x1x4", "--max-shapes", "x:3x9x4")
+    assert truexec.run("e", sample(0, 5))["y"].shape == (0, 5, 4)
+
+
+@pytest.mark.parametrize("name", ["additive mask", "causal without the mask", "mean pooling", "first token"])
+def test_skipped_padding_changes_no_unmasked_output(truexec, name):
+    network = masked(RIGHT[name].replace("MatMul(p, h)", "MatMul(p, g) ").replace("p = ", "g = MatMul(h, w) p = "))
+    truexec("build", truexec.save(network), *SKIPPING)
+    mask = np.zeros((3, 24), np.int64)
+    mask[0, :5], mask[1, 19:], mask[2, [3, 4, 9]] = 1, 1, 1
+    inputs = {"x": floats(3, 24, 4), "mask": mask}
+    assert error(truexec.run("e", inputs), with_zeros(reference(network, inputs), mask)) < 1e-5
+
+
+@pytest.mark.parametrize("name", LEAKS)
+def test_padding_that_may_show_is_not_skipped(truexec, name):
+    saying = ["the padding cannot be skipped", "`culprit`", "without --skip-padding"]
+    truexec.fails("build", truexec.save(masked(WRONG[name])), *SKIPPING, saying=saying)
+
+
+def test_skipping_needs_a_mask(truexec):
+    path = truexec.save(model("(float[2, 8] x) => (y) { y = Relu(x) }"))
+    truexec.fails("build", path, "-o", "e", "--skip-padding", saying=["with `mask` in its name"])
+
+
+def test_minilm_skips_padding_on_either_side(truexec, minilm):
+    sizes = ["--shapes", "*:3x20", "--max-shapes", "*:4x24"]
+    truexec("build", minilm, "-o", "e", "--skip-padding", "--precision", "fp16", *sizes)
+    for inputs in [text([20, 1, 9], 20), text([11, 0], 13, left=True)]:
+        wanted = with_zeros(reference(minilm, inputs), inputs["attention_mask"])
+        assert error(truexec.run("e", inputs), wanted) < 5e-3
+    data = truexec.save_arrays(text([20, 1, 2], 20))
+    truexec("verify", "e", "--inputs", data, "--reference", minilm)
+    report = truexec.json("bench", "e", "--inputs", data, "--iterations", 1, "--warm-up", 0)
+    assert report["plan"]["skipped_padding"] == "both_sides" and not report.get("padding")
