@@ -128,7 +128,7 @@ pub unsafe extern "C" fn truexec_context_create_in(
     report(|| unsafe {
         create(context, "context", || {
             let context = borrow(engine, "engine")?.opened.engine.context_in(memory.addr() as u64, bytes)?;
- let context = Kind::Plain(context.into());
+            let context = Kind::Plain(context.into());
             Ok(Context(Mutex::new(State { context, outputs: None })))
         })
     })

@@ -54,7 +54,7 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    /// The whole model, at the one set of shapes of `bindings`.
+    /// The whole model, just as `bindings` have it.
     pub fn exact(bindings: Bindings) -> Self {
         Self { bindings, resumes: None, bucket: None }
     }

@@ -197,11 +197,11 @@ impl EngineFile {
     /// Fails if the weights and one context take more than `limit` bytes, at the opt or the max shapes.
     #[doc(hidden)]
     pub fn check_memory(&self, limit: u64) -> Result<()> {
-        Footprint { weight_bytes: self.summary.weight_bytes, context_bytes: self.summary.arena_bytes }
-            .check_limit(limit)?;
         let mut source = self.source()?;
         source.options.memory_limit = Some(limit);
-        source.check_ends_of_range(&self.tensors(&self.header.prepared[0].bound_inputs)?)
+        source.check_ends_of_range(&self.tensors(&self.header.prepared[0].bound_inputs)?)?;
+        Footprint { weight_bytes: self.summary.weight_bytes, context_bytes: self.summary.arena_bytes }
+            .check_limit(limit)
     }
 
     pub(crate) fn source(&self) -> Result<Source> {

@@ -175,7 +175,7 @@ impl Stateful {
                 bindings = bindings.with_live(width, LENGTH, 1);
             }
         }
-        let imported = self.source.import_recipe(&Recipe { bindings, resumes: None })?;
+        let imported = self.source.import_recipe(&Recipe::exact(bindings))?;
         if let Some((node, operator)) = imported.tail.iter().flat_map(|tail| tail.nodes()).next() {
             bail!(
                 "node `{node}` ({operator}) needs values on the host, so the model's state cannot stay on the device"

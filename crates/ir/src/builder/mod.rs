@@ -149,7 +149,12 @@ impl Builder {
         let renamed = is_needed.iter().scan(0, needed_before).collect_vec();
         let live = std::mem::take(&mut graph.live).into_iter().filter(|(value, _)| is_needed[value.0]);
         graph.live = live.map(|(value, axes)| (renamed[value.0], axes)).collect();
-        graph.live.values_mut().chain(graph.live_ports.values_mut()).flatten().for_each(|live| live.extent = renamed[live.extent.0]);
+        graph
+            .live
+            .values_mut()
+            .chain(graph.live_ports.values_mut())
+            .flatten()
+            .for_each(|live| live.extent = renamed[live.extent.0]);
         let mut is_needed = is_needed.into_iter();
         graph.nodes.retain(|_| is_needed.next() == Some(true));
         let reads = graph.nodes.iter_mut().flat_map(|node| &mut node.inputs);

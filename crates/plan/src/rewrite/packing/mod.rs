@@ -90,7 +90,8 @@ impl Packer {
         let skips_padding = packing.padding.is_some();
         let mut forms = old.values().map(|_| None).collect_vec();
         for (&(ref name, input), given) in old.inputs.iter().zip(given) {
-            let Some(axes) = tokens.grid.leading(&old[input].shape).filter(|_| old.port_axes(name) == request)
+            let Some(axes) =
+                tokens.grid.leading(&old[input].shape).filter(|_| old.port_axes(name) == request)
             else {
                 continue;
             };
@@ -268,7 +269,8 @@ impl Packer {
         let (&(ref name, output), leader) = (&old.outputs[position], old.inputs[packing.input].1);
         let (node, is_like_inputs) = (&old[output], old.port_axes(name) == self.request);
         let has_tokens = packing.padding.as_ref().map_or(is_dense, |padding| padding.has_tokens[position]);
-        let Some(axes) = self.tokens.grid.leading(&node.shape).filter(|_| has_tokens && is_like_inputs) else {
+        let Some(axes) = self.tokens.grid.leading(&node.shape).filter(|_| has_tokens && is_like_inputs)
+        else {
             return if is_dense { dense::write_output(pass, position) } else { pass.copy(output) };
         };
         let packed = self.read(pass, output, &axes)?;
