@@ -8,7 +8,9 @@ use crate::engine::CACHED_SHAPES;
 use crate::padding::resized;
 use crate::slot::Slot;
 use crate::specialization::{Specialization, Values};
-use crate::{DeviceTensor, Engine, KernelCheck, Magnitude, OutputLayout, Request, Shapes, Timing, ValueInfo, shapes};
+use crate::{
+    DeviceTensor, Engine, KernelCheck, Magnitude, OutputLayout, Request, Shapes, Timing, ValueInfo, shapes,
+};
 use anyhow::{Context as _, Result, ensure};
 use itertools::Itertools;
 use std::collections::VecDeque;

@@ -206,10 +206,7 @@ impl Slot {
                 return self.settle(engine, request);
             }
             (_, ran) if is_void => {
-                let exact = match self.specialization.recipe.bucket {
-Some(_) => engine.specialization(&self.ports.shapes(), &self.specialization.bound)?,
-None => self.specialization.without_assumptions(engine, &self.inputs)?,
-};
+                let exact = self.specialization.without_assumptions(engine, &self.inputs)?;
                 self.follow(exact, engine, self.inputs.clone(), request)?;
                 self.resumed = None;
                 ran.unwrap_or_default()

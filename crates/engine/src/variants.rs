@@ -66,7 +66,7 @@ impl Specialization {
         {
             return Ok(known);
         }
-        let mut recipe = self.recipe.clone();
+        let mut recipe = Recipe { bucket: None, ..self.recipe.clone() };
         recipe.bindings = Bindings { shapes, live: Vec::new(), waits_for_data: true, ..recipe.bindings };
         let built = engine.build_for_a_request(recipe)?;
         Ok(lock(&self.variants.unassuming).insert(built).clone())

@@ -38,7 +38,7 @@ pub struct Header {
     pub summary: String,
     #[prost(bool, tag = "13")]
     pub pad_to_prepared: bool,
-    #[prost(bool, tag = "20")]
+    #[prost(bool, tag = "23")]
     pub skips_padding: bool,
     #[prost(message, repeated, tag = "21")]
     pub buckets: Vec<Bucket>,
