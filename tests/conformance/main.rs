@@ -2,6 +2,7 @@
 //!
 //! Every case must be right, except that those in `refused.txt` must be refused.
 
+mod live;
 mod mutants;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -85,12 +86,24 @@ fn main() -> Result<std::process::ExitCode> {
             Ok(())
         })
     };
+    let with_live_sizes = Arc::new(Tally::default());
+    let loosen = |case: &PathBuf| {
+        let (case, tally) = (case.clone(), with_live_sizes.clone());
+        Trial::test(format!("live/{}", name(&case)), move || {
+            let compared = live::check(&case).map_err(|error| format!("{error:#}"))?;
+            tally.add(compared.iter().filter(|&&was| was).count(), compared.len());
+            Ok(())
+        })
+        .with_ignored_flag(!is_pinned)
+    };
     // An expanded case has only operators that have cases of their own.
-    let mutants = cases.iter().filter(|case| !name(case).contains("_expanded")).map(mutate).collect_vec();
-    let trials = cases.into_iter().map(trial).chain(mutants).collect();
+    let plain = cases.iter().filter(|case| !name(case).contains("_expanded"));
+    let variants = plain.flat_map(|case| [mutate(case), loosen(case)]).collect_vec();
+    let trials = cases.into_iter().map(trial).chain(variants).collect();
     let conclusion = libtest_mimic::run(&Arguments::from_args(), trials);
     accepted.check("cases were accepted", MIN_ACCEPTED_SHARE)?;
     compared.check("mutants were run and compared", mutants::MIN_COMPARED_SHARE)?;
+    with_live_sizes.check("live sizes were compared", live::MIN_COMPARED_SHARE)?;
     Ok(conclusion.exit_code())
 }
 

@@ -14,10 +14,12 @@ mod rows;
 mod scalars;
 mod selection;
 mod sketch;
+mod stale;
 mod structure;
 
 pub use judge::judge;
 pub use sketch::Sketch;
+pub use stale::evaluate_live;
 
 use anyhow::{Context, Result};
 use truexec_engine::{BuildOptions, Device};

@@ -7,9 +7,10 @@ use fastrand::Rng;
 use itertools::{Itertools, izip};
 use std::collections::BTreeMap;
 use truexec_import::{Bindings, BrokenAssumption, Imported, NoRule, import};
-use truexec_ir::{Index, Op, evaluate};
+use truexec_ir::evaluate;
 use truexec_onnx::{Model, ValueInfo};
 use truexec_tensor::{DType, Scalar, Tensor};
+use truexec_tests::evaluate_live;
 
 /// Each letter is a live size, with its min and its bound.
 const SIZES: [(char, usize, usize); 4] = [('b', 1, 3), ('s', 3, 18), ('p', 0, 5), ('t', 3, 20)];
@@ -107,47 +108,6 @@ fn import_live(model: &Model) -> Result<Imported> {
     import(model, &bindings, &evaluate)
 }
 
-/// The corner of `tensor` that `shape` covers, and rubbish where `shape` reaches beyond it.
-fn resized(tensor: &Tensor, shape: &[usize]) -> Tensor {
-    Tensor::from_fn(tensor.dtype(), shape, |position| {
-        let at = Index::from(position as i64).unflatten(shape);
-        match izip!(&at, tensor.shape()).all(|(index, &size)| index.is_within(size)) {
-            true => tensor.get(Index::flatten(&at, tensor.shape()).offset() as usize),
-            false if tensor.dtype().is_float() => f64::NAN.into(),
-            false => Scalar::Int(1 << 30),
-        }
-    })
-}
-
-/// Evaluates node by node, and spoils all that the graph's live axes allow a back end to skip.
-fn run(imported: &Imported, shapes: &Shapes, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    let Imported { graph, live, .. } = imported;
-    let (resolved, axes) = (live.resolve(shapes)?, graph.live_axes());
-    let given = izip!(inputs, &graph.inputs).map(|(input, (_, value))| resized(input, &graph[*value].shape));
-    let (given, mut results) =
-        (given.chain(live.extra_inputs(&resolved)).collect_vec(), Vec::<Tensor>::new());
-    for (node, axes) in izip!(&graph.nodes, &axes) {
-        if let Op::Input(position) = node.op {
-            results.push(given[position].clone());
-            continue;
-        }
-        let whole = truexec_ir::evaluate_node(
-            node,
-            &node.inputs.iter().map(|input| &results[input.0]).collect_vec(),
-        )?;
-        let mut shape = node.shape.clone();
-        axes.iter().for_each(|live| shape[live.axis] = results[live.extent.0].get(0).to_int() as usize);
-        results.push(resized(&resized(&whole, &shape), &node.shape));
-    }
-    let mut outputs = graph.outputs.iter().map(|(_, value)| &results[value.0]).collect_vec();
-    let shapes = live.output_shapes(&resolved, outputs.pop_if(|_| live.has_counts))?;
-    let cut = |(position, output, shape): (usize, &Tensor, Vec<usize>)| match live.is_counted(position) {
-        true => Tensor::from_fn(output.dtype(), shape, |element| output.get(element)),
-        false => resized(output, &shape),
-    };
-    Ok(izip!(0.., outputs, shapes).map(cut).collect())
-}
-
 fn check(text: &str) -> Result<()> {
     let (model, mut rng) = (model(text), Rng::with_seed(7));
     let live = import_live(&model)?;
@@ -172,7 +132,7 @@ fn check(text: &str) -> Result<()> {
         )?;
         let head = evaluate(&exact.graph, &inputs)?;
         let wanted = exact.tail.map_or(Ok(head.clone()), |tail| tail.run(&head, &evaluate))?;
-        for (found, wanted) in run(&live, &shapes, &inputs)?.iter().zip_eq(&wanted) {
+        for (found, wanted) in evaluate_live(&live, &shapes, &inputs)?.iter().zip_eq(&wanted) {
             let is_close = |(a, b): (Scalar, Scalar)| a == b || (a.to_f64() - b.to_f64()).abs() < 1e-5;
             let agrees =
                 found.shape() == wanted.shape() && izip!(found.scalars(), wanted.scalars()).all(is_close);
