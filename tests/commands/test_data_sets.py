@@ -9,6 +9,8 @@ from driver import DEVICE, reference
 
 BRIEFLY = ["--iterations", 12, "--warm-up", 0]
 LENGTHS = [5, 9, 5, 7, 9, 5]
+# Each pair of sides has a plan of its own.
+IMAGES = "(float[1, h, w] x) => (float[1, h, w] y) { y = Relu(x) }"
 
 
 def save_folder(truexec, name, samples):
@@ -84,7 +86,7 @@ def test_bench_replays_each_shape_as_often_as_it_comes(truexec, samples, load):
     report = truexec.json("bench", "model.onnx", "--inputs", "in", *BRIEFLY, *load)
     counts = {shape["shapes"].split(",")[0]: shape["iterations"] for shape in report["mix"]}
     assert counts == {"ids:1x5": 6, "ids:1x9": 4, "ids:1x7": 2}
-    assert "recompiled" in codes(report) and report["compilations"]["first_uses"] == 2
+    assert "recompiled" not in codes(report) and not report.get("compilations")
     assert (report["profile"] is not None) == ("--profile" in load)
 
 
@@ -96,12 +98,18 @@ def test_prepared_shapes_wait_for_nothing_and_padding_is_counted(truexec, sample
     assert found("--max-shapes", "ids:1x9", "--prepare", "ids:1x5", "--prepare", "ids:1x7") == set()
     assert found("--max-shapes", "ids:1x64", "--pad") == {"padding-waste"}
     assert found("--max-shapes", "ids:1x9", "--prepare", "ids:1x5", "--pad") == set()
-    assert found("--inputs", "in") == {"recompiled"}
+    assert found("--inputs", "in") == set()
+
+
+def test_first_uses_that_compile_are_counted(truexec):
+    inputs = save_folder(truexec, "in", [{"x": floats(1, side, side)} for side in LENGTHS])
+    report = truexec.json("bench", truexec.save(model(IMAGES)), "--inputs", inputs, *BRIEFLY, "--device", "cpu")
+    assert "recompiled" in codes(report) and report["compilations"]["first_uses"] == 2
 
 
 def test_more_shapes_than_are_kept_compile_again(truexec):
-    inputs = save_folder(truexec, "in", [{"x": floats(1, length)} for length in range(1, 21)])
-    path = truexec.save(model("(float[1, n] x) => (float[1, n] y) { y = Relu(x) }"))
+    inputs = save_folder(truexec, "in", [{"x": floats(1, side, side)} for side in range(1, 21)])
+    path = truexec.save(model(IMAGES))
     words = ["bench", path, "--inputs", inputs, "--iterations", 20, "--warm-up", 0, "--device", "cpu"]
     assert truexec.json(*words)["compilations"]["while_timed"] > 10
     assert "The commonest of 20 shapes" in truexec(*words).stdout

@@ -7,7 +7,7 @@ import re
 import shutil
 
 import pytest
-from engine_models import floats, model
+from engine_models import attention, floats, model
 from graphs import ints
 
 import stand_in
@@ -96,6 +96,17 @@ def test_each_architecture_builds_tunes_and_launches(truexec, architecture, driv
     assert machine.calls("cubin", "architecture") == {architecture}
     assert max(machine.calls("node", "pdl")) == (architecture >= 90 and driver != "12.0")
     assert architecture != 90 or machine.calls("tiled", "rank") and machine.calls("im2col", "rank")
+
+
+@pytest.mark.parametrize("padding", [[], ["--skip-padding"]])
+def test_a_loaded_range_needs_neither_a_cache_nor_nvrtc(truexec, padding):
+    machine = Machine(truexec, 90)
+    sizes = ["--shapes", "*:2x16", "--max-shapes", "*:3x32"]
+    truexec("build", truexec.save(attention()), "--device", "cuda", "-o", "e", "--precision", "fp16", *sizes, *padding)
+    shutil.rmtree(truexec.folder / "cache")
+    truexec.environment["TRUEXEC_NVRTC"] = "nowhere"
+    report = machine.bench("e", "--mix", "*:1x1", "--mix", "*:2x21", "--mix", "*:3x32")
+    assert len(report["mix"]) == 3 and not report.get("compilations")
 
 
 def test_hopper_launches_clusters_in_graphs_and_on_streams(truexec):

@@ -5,6 +5,7 @@ mod damage;
 mod errors;
 mod files;
 mod leaks;
+mod ranges;
 
 use anyhow::{Context as _, Result, ensure};
 use libtest_mimic::{Arguments, Trial};
@@ -24,6 +25,8 @@ fn main() -> Result<()> {
     let tests: [(&str, Test, bool); _] = [
         ("threads_get_their_own_answers", threads_get_their_own_answers, true),
         ("shapes_come_and_go", shapes_come_and_go, true),
+        ("random_shapes_of_a_range_never_compile", ranges::never_compile, true),
+        ("a_range_in_the_callers_memory_on_a_gpu", ranges::in_the_callers_memory, has_gpu),
         ("misuse_is_refused", misuse_is_refused, true),
         ("errors_have_their_kinds", errors::have_their_kinds, true),
         ("a_loaded_engine_saves_the_same", a_loaded_engine_saves_the_same, true),
@@ -102,7 +105,6 @@ fn threads_get_their_own_answers(device: &Device) -> Result<()> {
     })
 }
 
-/// More shapes than stay cached, twice over.
 fn shapes_come_and_go(device: &Device) -> Result<()> {
     let mut context = doubler(device)?.context()?;
     for length in (1..=24).chain([1, 24, 4]) {

@@ -137,6 +137,13 @@ int main(int argc, char **argv) {
   describe(engine, is_cpu);
   truexec_context *context;
   FAILS(truexec_context_create(NULL, &context), BAD_CALL, "`engine` is null");
+  size_t bytes = 0;
+  OK(truexec_engine_get_context_bytes(engine, &bytes));
+  REQUIRE(bytes >= 8 * 2 * sizeof(float));
+  FAILS(truexec_engine_get_context_bytes(engine, NULL), BAD_CALL, "`bytes` is null");
+  FAILS(truexec_context_create_in(engine, (void *)256, 1, &context), BAD_INPUT, "a context needs");
+  FAILS(truexec_context_create_in(engine, NULL, bytes, &context), BAD_INPUT, "a multiple of 256");
+  if (is_cpu) FAILS(truexec_context_create_in(engine, (void *)256, bytes, &context), BAD_INPUT, "CPU");
   OK(truexec_context_create(engine, &context));
   truexec_engine_free(engine);
   run(context, is_cpu);

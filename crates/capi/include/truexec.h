@@ -133,6 +133,17 @@ const char *truexec_version(void);
 struct truexec_error *truexec_context_create(const struct truexec_engine *engine,
                                              struct truexec_context **context);
 
+// Gives the bytes of GPU memory that `truexec_context_create_in` needs, for any shapes of the range.
+struct truexec_error *truexec_engine_get_context_bytes(const struct truexec_engine *engine, size_t *bytes);
+
+// Makes a context in the caller's `memory` on the engine's GPU, which is aligned to 256 bytes and outlives it.
+//
+// Nothing in that memory outlasts an inference, so contexts that never run at once may share it.
+struct truexec_error *truexec_context_create_in(const struct truexec_engine *engine,
+                                                void *memory,
+                                                size_t bytes,
+                                                struct truexec_context **context);
+
 // Runs one inference on host tensors, in any order. `truexec_context_get_output` then gives the outputs.
 struct truexec_error *truexec_context_run(struct truexec_context *context,
                                           const struct truexec_tensor *inputs,

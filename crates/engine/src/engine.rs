@@ -332,10 +332,13 @@ impl Engine {
         ports.map(input).collect()
     }
 
-    /// The plan as text, for those who work on the compiler.
+    /// The plans as text, for those who work on the compiler.
     #[doc(hidden)]
     pub fn dump_plan(&self) -> String {
-        self.0.prepared[0].compiled.plan.to_string()
+        let bucket = |bucket: &Arc<Specialization>| {
+            format!("bucket up to {}\n{}", bucket.shapes, bucket.compiled.plan)
+        };
+        self.0.prepared[0].compiled.plan.to_string() + &self.0.buckets.iter().map(bucket).join("")
     }
 }
 

@@ -25,8 +25,8 @@ pub(super) fn recompiled(report: &Report) -> Option<Finding> {
             Code::Recompiled,
             format!("{} waited for a compiler.", count(waits.first_uses + waits.while_timed, "request")),
             evidence.join(" "),
-            "Give `truexec build` a --prepare for each shape in use; or prepare a few, and add --pad to serve the \
-             others with them.",
+            "`truexec inspect` says why the engine's range compiles. Give `truexec build` a --prepare for each shape in \
+             use; or prepare a few, and add --pad to serve the others with them.",
         )
     })
 }

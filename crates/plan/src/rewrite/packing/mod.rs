@@ -106,6 +106,7 @@ impl Packer {
                     &[],
                 )?,
             };
+            pass.builder.declare_live(packed, vec![tokens.live()]);
             let has_mask = skips_padding && input == leader;
             forms[input.0] = Some(Form {
                 axes,
