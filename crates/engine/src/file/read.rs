@@ -210,6 +210,8 @@ impl EngineFile {
         for prepared in &self.header.prepared {
             let has_all = model.graph.inputs.iter().all(|input| prepared.shapes.contains_key(&input.name));
             ensure!(has_all, "the engine's header is malformed: an input has no shape");
+            let is_in_range = range.check(&shapes(&prepared.shapes)).is_ok();
+            ensure!(is_in_range, "the engine's header is malformed: its shapes are outside its range");
         }
         let (weight_types, origin) = (self.narrowed_weights()?, Some(self.origin()));
         Ok(Source {
