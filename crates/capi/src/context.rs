@@ -279,8 +279,8 @@ pub unsafe extern "C" fn truexec_context_synchronize(context: *mut Context) -> *
 /// the error is `TRUEXEC_ERROR_KIND_OUT_OF_MEMORY`: prepare again for the larger bounds, and queue the inference once more.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn truexec_context_read_output_shapes(context: *mut Context) -> *mut Error {
-    // SAFETY: the header asks for valid pointers.
     report(|| {
+        // SAFETY: the header asks for valid pointers.
         let mut state = unsafe { lock(context) }?;
         state.outputs =
             Some(state.context.plain()?.output_layouts()?.iter().map(Output::of_layout).collect());

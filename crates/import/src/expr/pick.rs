@@ -1,4 +1,5 @@
-//! Gathers, scatters and sorts. A subscript is checked against the live size of its axis, and only if it is live itself.
+//! Gathers, scatters and sorts. A subscript is checked against the live size of its axis, and only if it is
+//! live itself.
 
 use super::Expr;
 use crate::live::{Size, bounds, to_sizes};
@@ -114,7 +115,8 @@ impl<'a> Expr<'a> {
             return write(self, rows, updates.masked(&[0], op.identity(self.dtype()))?)?
                 .with_sizes(&[height, width]);
         }
-        // Only the numbers of the updates are scattered, those beyond the count to a spare row. Each row then fetches its own.
+        // Only the numbers of the updates are scattered, those beyond the count to a spare row. Each row then
+        // fetches its own.
         let none = numbers.cast(DType::I32).number(-1).broadcast(&[height.bound() + 1, 1])?;
         let sources =
             write(none, rows.masked(&[0], height.bound() as i64)?, numbers.cast(DType::I32).unsqueeze(1)?)?;

@@ -55,7 +55,8 @@ impl<'a> Expr<'a> {
         self.reshape(&(0..rank).map(|k| if k == axis { self.count() } else { 1.into() }).collect_vec())
     }
 
-    /// Replaces the axes from `axis` on, which have the sizes `from`, by axes of the sizes `to`. All are at their bounds.
+    /// Replaces the axes from `axis` on, which have the sizes `from`, by axes of the sizes `to`. All are at
+    /// their bounds.
     fn regrouped(self, axis: usize, from: &[Size<'a>], to: &[Size<'a>]) -> Result<Self> {
         let total = |sizes: &[Size<'a>]| sizes.iter().copied().product::<Size>();
         total(from).assume_equal(total(to))?;

@@ -1,4 +1,5 @@
-//! Views, reductions and matmuls of an [`Expr`]. Each checks its axes and sizes, and masks the live axes that it reads across.
+//! Views, reductions and matmuls of an [`Expr`]. Each checks its axes and sizes, and masks the live axes that
+//! it reads across.
 
 use super::Expr;
 use crate::known::Deferred;

@@ -1,4 +1,5 @@
-//! What an import notes of its live sizes as it goes: their forms, what it assumed of them, and the room they were given.
+//! What an import notes of its live sizes as it goes: their forms, what it assumed of them, and the room they
+//! were given.
 
 use super::polynomial::Interval;
 use super::size::{Form, Size};

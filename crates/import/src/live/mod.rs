@@ -228,7 +228,8 @@ impl Liveness {
         Ok(self.outputs.iter().map(|numbers| numbers.iter().map(read).collect()).collect())
     }
 
-    /// Describes the import of `session`. Its `outputs` become dense where data decides their shape, and gain the counts.
+    /// Describes the import of `session`. Its `outputs` become dense where data decides their shape, and gain
+    /// the counts.
     pub(crate) fn conclude<'a>(session: &'a Session<'a>, outputs: &[Expr<'a>]) -> Result<Concluded> {
         let (mut computed, mut counted) = (Vec::new(), Vec::new());
         let is_computed = |graph: &Graph, value| !graph[value].is_constant && !reads_data(graph, value);

@@ -32,7 +32,8 @@ pub struct Survivors<'a> {
 }
 
 impl<'a> Survivors<'a> {
-    /// Of `scores[rows, candidates]`, of which NaNs take no part, and `boxes[groups, count, 4]`; see [`truexec_ir::Op::Nms`].
+    /// Of `scores[rows, candidates]`, of which NaNs take no part, and `boxes[groups, count, 4]`; see
+    /// [`truexec_ir::Op::Nms`].
     pub fn find(
         scores: Expr<'a>,
         boxes: Expr<'a>,

@@ -88,7 +88,8 @@ fn reverse_sequence(op: Call) -> Result<Expr> {
     x.take_along(time, (lengths - steps - 1.0).when(steps.lt(lengths), steps))
 }
 
-/// Scatters as the attribute `reduction` says, by a function that takes the data, the updates and a way to combine them.
+/// Scatters as the attribute `reduction` says, by a function that takes the data, the updates and a way to
+/// combine them.
 fn with_reduction<'a>(
     op: Call<'a>,
     write: impl Fn(Expr<'a>, Expr<'a>, Option<ReduceOp>) -> Result<Expr<'a>>,

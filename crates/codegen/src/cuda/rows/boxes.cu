@@ -17,9 +17,8 @@ struct alignas(16) Box {
   float left, top, right, bottom;
 };
 
-INLINE Box box_at(const Params& p, u32 position) {
-  return ((const Box*)p.boxes)[(i64)(blockIdx.x / p.rows_per_group) * p.group_length + position / SCORES_PER_BOX];
-}
+INLINE const Box* boxes_of_row(const Params& p) { return (const Box*)p.boxes + (i64)(blockIdx.x / p.rows_per_group) * p.group_length; }
+INLINE Box box_at(const Params& p, u32 position) { return boxes_of_row(p)[position / SCORES_PER_BOX]; }
 
 // The row's survivors, and after all the room for them their count.
 INLINE int* survivors(const Params& p) { return p.output + (i64)blockIdx.x * (p.max_kept + 1); }
@@ -27,8 +26,10 @@ INLINE int* survivors(const Params& p) { return p.output + (i64)blockIdx.x * (p.
 // Reads what another thread has stored before a barrier.
 INLINE Box survivor_box(const Params& p, int number) { return box_at(p, ((volatile int*)survivors(p))[number]); }
 
+template <int MARGIN> INLINE float grown(float side) { return MARGIN == 0 ? side : side + MARGIN; }
+
 template <int MARGIN> INLINE float area(float width, float height) {
-  return width >= 0 && height >= 0 ? __fmul_rn(width + MARGIN, height + MARGIN) : 0;
+  return width >= 0 && height >= 0 ? __fmul_rn(grown<MARGIN>(width), grown<MARGIN>(height)) : 0;
 }
 
 INLINE bool overlap(Box a, Box b, float threshold) {

@@ -58,33 +58,62 @@ INLINE Entry end_of_batch(const Params& p, Shared& shared, Entry from) {
   return low;
 }
 
-// The first GROUP threads sort the first `count` entries of the batch.
-template <int GROUP> INLINE void sort_batch(Shared& shared, int count) {
-  Entry entries[4];
+// The first GROUP threads sort the first `count` entries of the batch, N each. They are one warp or all, since
+// racecheck cannot follow a barrier of some threads while the others wait at another.
+template <int GROUP, int N> INLINE void sort_batch(Shared& shared, int count) {
+  Entry entries[N];
   if (threadIdx.x < GROUP) {
     #pragma unroll
-    for (int i = 0; i < 4; i++) entries[i] = i * GROUP + threadIdx.x < count ? shared.batch[i * GROUP + threadIdx.x] : NO_CANDIDATE;
+    for (int i = 0; i < N; i++) entries[i] = i * GROUP + threadIdx.x < count ? shared.batch[i * GROUP + threadIdx.x] : NO_CANDIDATE;
     sort_group<GROUP>(entries, shared.batch);
   }
   __syncthreads();
   if (threadIdx.x < GROUP) {
     #pragma unroll
-    for (int i = 0; i < 4; i++) shared.batch[4 * threadIdx.x + i] = entries[i];
+    for (int i = 0; i < N; i++) shared.batch[N * threadIdx.x + i] = entries[i];
   }
   __syncthreads();
 }
 
-// Whether any of the first `kept` survivors suppresses `box`. A warp asks together.
-INLINE bool is_suppressed(const Params& p, Box box, int kept, float threshold) {
-  const int lane = threadIdx.x % 32, cached = imin(kept, CACHED);
-  bool overlaps = false;
-  for (int first = 0; first < cached; first += 4 * 32) {
-    #pragma unroll
-    for (int i = first + lane; i < first + lane + 4 * 32; i += 32) overlaps |= i < cached && overlap(cached_boxes[i], box, threshold);
-    if (__ballot_sync(~0u, overlaps)) return true;
+// One candidate, as others are compared with it. Nearly all of them are ruled out without a branch or a division: an IoU
+// above the threshold takes an intersection of over `share` of both areas.
+struct Candidate {
+  Box box;
+  float threshold, share, own_share;
+
+  INLINE Candidate(Box box, float threshold, float share) : box(box), threshold(threshold), share(share) {
+    own_share = share * rough_area(box);
   }
-  for (int i = CACHED + lane; i < kept; i += 32) overlaps |= overlap(survivor_box(p, i), box, threshold);
-  return __ballot_sync(~0u, overlaps);
+
+  static INLINE float share_for(float threshold) { return threshold > 0 ? 0.999f * threshold / (1 + threshold) : 0; }
+  static INLINE float rough_area(Box box) { return grown<BOX_MARGIN>(box.right - box.left) * grown<BOX_MARGIN>(box.bottom - box.top); }
+
+  INLINE bool may_overlap(Box other) const {
+    const float width = fminf(box.right, other.right) - fmaxf(box.left, other.left);
+    const float height = fminf(box.bottom, other.bottom) - fmaxf(box.top, other.top);
+    return !(grown<SHARED_MARGIN>(fmaxf(width, 0)) * grown<SHARED_MARGIN>(height) <= share * rough_area(other) + own_share);
+  }
+
+  INLINE bool overlaps(Box other) const { return may_overlap(other) && overlap(other, box, threshold); }
+};
+
+// Whether any of the first `kept` survivors suppresses `candidate`. A warp asks together.
+INLINE bool is_suppressed(const Params& p, const Candidate& candidate, int kept) {
+  constexpr int IN_FLIGHT = 4;
+  const int lane = threadIdx.x % 32, cached = imin(kept, CACHED);
+  for (int first = 0; first < cached; first += IN_FLIGHT * 32) {
+    const auto survivor = [&](int i) { return cached_boxes[imin(first + 32 * i + lane, cached - 1)]; };
+    u32 suspects = 0;
+    #pragma unroll
+    for (int i = 0; i < IN_FLIGHT; i++) suspects |= (u32)candidate.may_overlap(survivor(i)) << i;
+    for (; __ballot_sync(~0u, suspects != 0); suspects &= suspects - 1) {
+      const bool overlaps = suspects != 0 && overlap(survivor(__ffs(suspects) - 1), candidate.box, candidate.threshold);
+      if (__ballot_sync(~0u, overlaps)) return true;
+    }
+  }
+  bool overlaps = false;
+  for (int i = CACHED + lane; i < kept; i += 32) overlaps |= candidate.overlaps(survivor_box(p, i));
+  return kept > CACHED && __ballot_sync(~0u, overlaps);
 }
 
 // The first warp adds a tile's survivors to the `kept` before them. Each round settles at least one more candidate.
@@ -106,14 +135,16 @@ INLINE void keep_survivors(const Params& p, Shared& shared, int kept, u32 positi
 INLINE int suppress(const Params& p, Shared& shared, int count, int kept, float threshold) {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const auto position = [&](int number) { return (u32)shared.batch[imin(number, count - 1)]; };
-  Box next = box_at(p, position(lane));
+  const float share = Candidate::share_for(threshold);
+  const Box* boxes = boxes_of_row(p);
+  const auto box = [&](int number) { return boxes[position(number) / SCORES_PER_BOX]; };
+  Box next_of_lane = box(lane), next_of_warp = box(warp);
   for (int first = 0; first < count && kept < p.max_kept; first += 32) {
-    const Box of_lane = next;
-    next = box_at(p, position(first + 32 + lane));
-    const Box of_warp = {__shfl_sync(~0u, of_lane.left, warp), __shfl_sync(~0u, of_lane.top, warp),
-                         __shfl_sync(~0u, of_lane.right, warp), __shfl_sync(~0u, of_lane.bottom, warp)};
-    const bool is_out = first + warp >= count || is_suppressed(p, of_warp, kept, threshold);
-    const u32 suppressors = is_out ? 1u << warp : __ballot_sync(~0u, lane < warp && overlap(of_lane, of_warp, threshold));
+    const Box of_lane = next_of_lane;
+    const Candidate candidate(next_of_warp, threshold, share);
+    next_of_lane = box(first + 32 + lane), next_of_warp = box(first + 32 + warp);
+    const bool is_out = first + warp >= count || is_suppressed(p, candidate, kept);
+    const u32 suppressors = is_out ? 1u << warp : __ballot_sync(~0u, lane < warp && candidate.overlaps(of_lane));
     if (lane == 0) shared.suppressors[warp] = suppressors;
     __syncthreads();
     if (warp == 0) keep_survivors(p, shared, kept, position(first + lane), of_lane);
@@ -133,9 +164,9 @@ KERNEL(THREADS, 1) {
     int count = collect(p, shared, from, end = NO_CANDIDATE);
     if (count == 0) break;
     if (count > BATCH) count = collect(p, shared, from, end = end_of_batch(p, shared, from));
-    if (count <= 4 * 32) sort_batch<32>(shared, count);
-    else if (count <= BATCH / 2) sort_batch<BATCH / 8>(shared, count);
-    else sort_batch<BATCH / 4>(shared, count);
+    if (count <= 4 * 32) sort_batch<32, 4>(shared, count);
+    else if (count <= THREADS) sort_batch<THREADS, 1>(shared, count);
+    else sort_batch<THREADS, BATCH / THREADS>(shared, count);
     kept = suppress(p, shared, imin(count, wanted), kept, threshold);
     wanted -= count;
   }
