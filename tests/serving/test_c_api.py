@@ -56,6 +56,17 @@ def test_each_function_is_used_and_misused(truexec):
     assert done.stdout.strip() == truexec("--version").stdout.split()[1]
 
 
+def test_a_stateful_context_keeps_its_state_until_it_is_reset(truexec):
+    text = """(float[2] sum_in, float[2] x) => (float[2] sum_out, float[2] y) {
+        sum_out = Add(sum_in, x) y = Neg(sum_out) }"""
+    done = compiled(truexec, Path(__file__).with_name("state.c"))(
+        f"device={DEVICE}", truexec.save(model(text))
+    )
+    *totals, unknown, stateless = done.stdout.splitlines()
+    assert totals == 2 * ["y -2", "y -5", "y -4"]
+    assert "`absent`" in unknown and "has no state" in stateless
+
+
 def test_the_cpp_example_agrees_with_onnx_runtime(truexec):
     threads, path = compiled(truexec, EXAMPLES / "threads.cpp"), truexec.save(perceptron())
     sums = threads(path, f"device={DEVICE}", "dims=batch=3").stdout.split()

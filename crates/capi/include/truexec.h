@@ -144,6 +144,18 @@ struct truexec_error *truexec_context_create_in(const struct truexec_engine *eng
                                                 size_t bytes,
                                                 struct truexec_context **context);
 
+// Makes a context that feeds outputs back to inputs on the device. `truexec_context_run` neither takes nor gives those.
+//
+// `pairs` is `INPUT=OUTPUT,...`, or NULL to find them by the graph's structure and names. A cache has room for
+// `capacity` positions, or for 2048 if that is 0.
+struct truexec_error *truexec_context_create_stateful(const struct truexec_engine *engine,
+                                                      const char *pairs,
+                                                      size_t capacity,
+                                                      struct truexec_context **context);
+
+// Empties a stateful context's caches and zeroes its other states, as before its first run.
+struct truexec_error *truexec_context_reset(struct truexec_context *context);
+
 // Runs one inference on host tensors, in any order. `truexec_context_get_output` then gives the outputs.
 struct truexec_error *truexec_context_run(struct truexec_context *context,
                                           const struct truexec_tensor *inputs,

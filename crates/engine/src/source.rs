@@ -105,7 +105,7 @@ impl Source {
         let ends = [("min", &self.range.min), ("max", &self.range.max)];
         for (end, shapes) in ends.into_iter().filter(|_| !self.range.is_one_point()) {
             check(shapes)
-                .with_context(|| format!("cannot build the model for its {end} shapes, {shapes}"))?;
+                .with_context(|| format!("cannot build the model for its {end} shapes, {shapes:#}"))?;
         }
         Ok(())
     }

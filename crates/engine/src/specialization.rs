@@ -71,7 +71,7 @@ impl Specialization {
         let shapes = Shapes(recipe.bindings.shapes.clone());
         let imported = source.import_recipe(&recipe).with_context(|| match shapes.0.is_empty() {
             true => "cannot build the model".into(),
-            false => format!("cannot build the model for {shapes}"),
+            false => format!("cannot build the model for {shapes:#}"),
         });
         // A model that was built for other shapes before is not to blame.
         let imported = imported.or_kind(if history.shares_weights {

@@ -68,7 +68,7 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
         .collect();
     let (size, seconds) = (DecimalBytes(output.metadata()?.len()), started.elapsed().as_secs_f64());
     let (weights, context) = (DecimalBytes(summary.weight_bytes), DecimalBytes(summary.arena_bytes));
-    let shapes = if min == max { min.to_string() } else { format!("{min} to {max}") };
+    let shapes = if min == max { format!("{min:#}") } else { format!("{min:#} to {max:#}") };
     print_lines([
         format!("Built {} ({size}) in {seconds:.1} s for {}", output.display(), engine.device()),
         format!("  shapes   {shapes}"),

@@ -36,15 +36,12 @@ struct Shared {
   float sums[WARPS][SIDES][ROWS * COLUMNS];
 };
 
-// Weights are read once, and leave L2 before the cache and the activations do.
+// The copy has no eviction hint: with one, ptxas 13.0 may emit an LDGSTS that Hopper refuses as illegal.
 template <int BYTES> INLINE void stream(void* to, const void* from, bool exists) {
 #if __CUDA_ARCH__ >= 800
-  u64 policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   const u32 address = shared_address(to), bytes = exists ? BYTES : 0;
   if constexpr (BYTES == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
-                 :: "r"(address), "l"(from), "r"(bytes), "l"(policy) : "memory");
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" :: "r"(address), "l"(from), "r"(bytes) : "memory");
   } else {
     asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" :: "r"(address), "l"(from), "r"(bytes) : "memory");
   }

@@ -358,7 +358,7 @@ fn load(
         model.compile(&graph, &graphs::STATES, history)
     };
     let prompt =
-        model.wire(&first, &[]).with_context(|| format!("cannot build the model for {}", first.shapes))?;
+        model.wire(&first, &[]).with_context(|| format!("cannot build the model for {:#}", first.shapes))?;
     if !has_step {
         let wired = model
             .wire(&step, &prompt.states)

@@ -282,7 +282,7 @@ impl StatefulContext {
         let wired = self
             .model
             .wire(run, states)
-            .with_context(|| format!("cannot build the model for {}", run.shapes))?;
+            .with_context(|| format!("cannot build the model for {:#}", run.shapes))?;
         let fits = wired.states == states;
         ensure!(
             fits || self.length.is_none(),

@@ -197,8 +197,8 @@ impl Page {
         self.ports(inspection);
         let (min, max) = (&options.min_shapes, &options.max_shapes);
         if min != max {
-            self.section("shapes", [format!("from {min} to {max}")]);
-            self.section("prepared", super::prepared_shapes(&options).map(ToString::to_string));
+            self.section("shapes", [format!("from {min:#} to {max:#}")]);
+            self.section("prepared", super::prepared_shapes(&options).map(|shapes| format!("{shapes:#}")));
             self.coverage(engine.coverage());
         }
         self.section(
