@@ -31,6 +31,11 @@ impl Engine {
         self.0.prepared.iter().any(|prepared| prepared.depends_on_data() || !prepared.bound.is_empty())
     }
 
+    /// Whether it has a CPU segment or a bound input, and so cannot run on the caller's stream.
+    pub fn has_work_for_the_host(&self) -> bool {
+        self.0.prepared.iter().any(|prepared| prepared.tail.is_some() || !prepared.bound.is_empty())
+    }
+
     /// Whether its range is served by plans whose sizes a run decides, so that padding a request gains nothing.
     pub fn has_run_time_sizes(&self) -> bool {
         !self.0.buckets.is_empty()

@@ -27,11 +27,17 @@ pub fn arrays(py: Python<'_>, tensors: impl IntoIterator<Item = (String, Tensor)
 pub struct Context {
     inner: Mutex<truexec_engine::Context>,
     gpu: Option<usize>,
+    #[pyo3(get)]
+    has_work_for_the_host: bool,
 }
 
 impl Context {
     pub fn new(engine: &Engine) -> Result<Self> {
-        Ok(Self { inner: Mutex::new(engine.context()?), gpu: engine.summary().device.index })
+        Ok(Self {
+            inner: Mutex::new(engine.context()?),
+            gpu: engine.summary().device.index,
+            has_work_for_the_host: engine.has_work_for_the_host(),
+        })
     }
 
     fn with<T: Send>(

@@ -273,6 +273,28 @@ def test_a_pytorch_tensor_need_not_be_on_the_current_gpu(engine, monkeypatch):
     assert current == [0]
 
 
+def test_gpu_tensors_go_through_the_host_for_a_cpu_segment(fixtures, device, monkeypatch):
+    """With a stand-in for PyTorch. The model is `y = Unique(x)`."""
+
+    class Tensor(SimpleNamespace):
+        __module__ = "torch"
+
+        def __dlpack_device__(self):
+            return 2, self.device
+
+        def detach(self):
+            return self
+
+        def cpu(self):
+            return self.array
+
+    torch = SimpleNamespace(as_tensor=lambda array, device: Tensor(array=array, device=device))
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    engine = truexec.build(fixtures.parent / "unique.onnx", device=device)
+    y = engine.run({"x": torch.as_tensor(np.array([3, 1, 3, 2]), 7)})["y"]
+    assert (y.array.tolist(), y.device) == ([1, 2, 3], 7)
+
+
 def test_pytorch_on_a_gpu(engine, device, torch):
     if device == "cpu":
         pytest.skip("the device under test is the CPU")

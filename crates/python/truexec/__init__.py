@@ -163,9 +163,15 @@ class Context:
 
     def run(self, inputs: Tensors) -> dict[str, Any]:
         """One inference. Host inputs give NumPy arrays, and GPU inputs tensors of their own library."""
-        if isinstance(inputs, Mapping) and any(map(_tensors.is_on_gpu, inputs.values())):
+        example = (
+            next(filter(_tensors.is_on_gpu, inputs.values()), None) if isinstance(inputs, Mapping) else None
+        )
+        if example is None:
+            return _tensors.to_numpy(self._native.run(_tensors.borrow(inputs)))
+        if not self._native.has_work_for_the_host:
             return self.bind(inputs).run()
-        return _tensors.to_numpy(self._native.run(_tensors.borrow(inputs)))
+        outputs = self.run({name: _tensors.to_host(tensor) for name, tensor in inputs.items()})
+        return {name: _tensors.copy_beside(example, array) for name, array in outputs.items()}
 
     def bind(self, inputs: Tensors, outputs: Tensors | None = None, *, stream: int | None = None) -> Binding:
         """Ties the context to GPU tensors. Outputs that are left out are allocated.

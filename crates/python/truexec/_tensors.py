@@ -74,6 +74,28 @@ def empty_beside(example: Any, dtype: str, shape: list[int]) -> Any:
             raise TypeError(f"truexec cannot make tensors of {other}; pass them in `outputs`")
 
 
+def to_host(tensor: Any) -> Any:
+    match _library(tensor) if is_on_gpu(tensor) else None:
+        case None:
+            return tensor
+        case "torch":
+            return tensor.detach().cpu()
+        case "cupy":
+            return tensor.get()
+        case other:
+            raise TypeError(
+                f"this model needs its inputs on the host, and truexec cannot copy tensors of {other}"
+            )
+
+
+def copy_beside(example: Any, array: Any) -> Any:
+    """`array` as a tensor of PyTorch or CuPy, like `example`, on the same GPU."""
+    if _library(example) == "torch":
+        return sys.modules["torch"].as_tensor(array, device=example.device)
+    with example.device:
+        return sys.modules["cupy"].asarray(array)
+
+
 def current_stream(example: Any) -> int:
     """The stream that the library of `example` queues its work on."""
     match _library(example):
