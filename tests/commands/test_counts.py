@@ -64,7 +64,8 @@ def test_nms_keeps_each_class_of_each_image_apart(truexec, attributes):
 @pytest.mark.parametrize(("outputs", "room"), [("y", 5), ("y, picks", 300)])
 def test_nms_stops_at_the_slice_that_follows_it(truexec, outputs, room):
     body = """triples = NonMaxSuppression(boxes, scores, many, overlap)
-        column = Gather<axis = 1>(triples, two)   picks = Squeeze(column, one)   y = Slice(picks, zero, five)"""
+        column = Gather<axis = 1>(triples, two)   picks = Squeeze(column, one)
+        y = Slice(picks, zero, five)"""
     inputs = {"boxes": floats(1, 300, 4), "scores": floats(1, 2, 300)}
     lists = {"many": ints(2**62), "zero": ints(0), "one": ints(1), "two": ints(2), "five": ints(5)}
     assert_like_onnx_runtime(truexec, graph(body, inputs, outputs, overlap=reals(0.3), **lists), inputs)
