@@ -111,9 +111,14 @@ impl Rows {
             row = builder.map(ScalarOp::Mul, &[row, size])?;
             row = builder.map(ScalarOp::Add, &[row, coordinate])?;
         }
-        let shape = [&[self.bounds.iter().product()], &builder.shape(dense)[self.bounds.len()..]].concat();
-        let rows = builder.reshape(dense, &shape)?;
-        builder.take(rows, 0, row)
+        // A reshaped table would be copied first.
+        let (outer, count) = (builder.shape(row).to_vec(), self.bounds.iter().product());
+        let shape = [&outer, &builder.shape(dense)[self.bounds.len()..]].concat();
+        let mut axes = Index::axes(&shape);
+        let within = axes.split_off(outer.len());
+        let row = builder.view(row, &shape, axes)?;
+        let at = [Index::var(shape.len(), count).unflatten(&self.bounds), within].concat();
+        builder.gather(dense, &shape, at, &[(row, count)])
     }
 }
 

@@ -125,19 +125,30 @@ impl Packer {
         let node = &pass.old[value];
         let form = match node.op {
             _ if node.is_constant || self.scores.contains(&value) => None,
+            // A classifier reads one token of each sample, which must not cost a padded copy of all.
+            Op::View { fill: None, .. } if node.elements() < pass.old[node.inputs[0]].elements() => {
+                return self.unpack(pass, value);
+            }
             Op::Attention { zero_if_masked } => self.attention(pass, value, zero_if_masked)?,
             _ => self.per_token(pass, value)?,
         };
         let Some(form) = form else { return Ok(None) };
         pass.builder.declare_live(form.packed, vec![self.tokens.live()]);
-        let form = self.forms[value.0].insert(form);
-        if !(form.is_activation && form.is_droppable) {
-            return Ok(None);
-        }
+        self.forms[value.0] = Some(form);
+        self.unpack(pass, value)
+    }
+
+    /// The padded copy of an activation, or of a view of one, as a gather from its packed form.
+    fn unpack(&self, pass: &mut Pass, value: Value) -> Result<Option<Value>> {
+        let (old, shape) = (pass.old, &pass.old[value].shape);
+        let (source, read) = viewed(old, value, &Index::axes(shape));
+        let form = self.forms[source.0].as_ref().filter(|form| form.is_activation && form.is_droppable);
+        let Some(form) = form else { return Ok(None) };
         pass.stand_for(&[]);
-        let at = form.axes.in_grid(self.tokens.grid, &node.shape);
+        let at = form.axes.in_grid(self.tokens.grid, &old[source].shape);
+        let at = at.iter().map(|index| index.at(&read)).collect_vec();
         let located = self.tokens.locate(&mut pass.builder, None)?;
-        located.read(&mut pass.builder, form.packed, &node.shape, &at[..2], &at[2..]).map(Some)
+        located.read(&mut pass.builder, form.packed, shape, &at[..2], &at[2..]).map(Some)
     }
 
     /// The form of a node that computes each token's elements from that token's.
