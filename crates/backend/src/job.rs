@@ -15,10 +15,27 @@ pub struct Job<'a> {
     pub saved: Option<&'a [u8]>,
     /// Inputs to tune with, by name: those that decide how much work there is. The others are made up.
     pub examples: &'a BTreeMap<String, Tensor>,
-    /// Whether a request waits for the build, which should then be quick before it is thorough.
-    pub is_urgent: bool,
+    /// How much time the build may take.
+    pub effort: Effort,
+    /// Makes plans for a sample of the other shapes that may come, so that [`Effort::Immediate`] finds their kernels.
+    pub samples: &'a (dyn Fn() -> Vec<Plan> + Sync),
     /// Called from any thread.
     pub progress: OnProgress<'a>,
+}
+
+/// How a build chooses its kernels.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Effort {
+    /// By timing them.
+    #[default]
+    Tuned,
+    /// By an estimate.
+    Untuned,
+    /// A request waits, so it takes generic kernels that are loaded already.
+    Immediate {
+        /// Whether they are tuned once many requests have come, which takes the memory of one more inference.
+        tunes_in_background: bool,
+    },
 }
 
 /// What a build reports its progress to.

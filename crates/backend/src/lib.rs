@@ -8,7 +8,7 @@ mod job;
 mod request;
 
 pub use arena::{Arena, ArenaSize};
-pub use job::{Job, OnProgress, Progress};
+pub use job::{Effort, Job, OnProgress, Progress};
 pub use request::{Request, Timing};
 
 use anyhow::{Result, bail};
@@ -32,6 +32,16 @@ pub trait Executable: Send + Sync {
     /// What the user should know, such as that saved tactics were stale.
     fn notes(&self) -> Vec<String> {
         Vec::new()
+    }
+
+    /// Has tuned kernels take the place of generic ones, in every session. Returns whether it ran generic ones.
+    fn tune(&self, _progress: OnProgress) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Whether its build waited for a compiler.
+    fn has_compiled(&self) -> bool {
+        true
     }
 
     /// What makes a later build quick.

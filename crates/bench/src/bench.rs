@@ -58,6 +58,12 @@ impl Bench {
         note_compilation(&mut facts, engine.compilations() > compiled, first_ms);
         facts.producer = format!("truexec {}", env!("CARGO_PKG_VERSION"));
         (facts.inputs, facts.notes, facts.checks) = (origins, notes, vec![check_finite(&outputs, &context)]);
+        // A shape that comes again and again is tuned before long, so that is the state to measure.
+        match context.tune() {
+            Ok(false) => {}
+            Ok(true) => facts.notes.push("These shapes were not prepared: the first inference ran generic kernels, and they were tuned before the timing.".into()),
+            Err(error) => facts.notes.push(format!("These shapes run generic kernels, since they cannot be tuned: {error:#}")),
+        }
         let (given, plan) = (shapes_of(&tensors), facts.plan.insert(context.executed()?));
         let run: Shapes = plan.inputs.iter().map(|input| (&input.name, input.shape.clone())).collect();
         if run != given {

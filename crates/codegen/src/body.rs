@@ -9,12 +9,16 @@ use crate::scalar::{held_type, literal, operation, storage_type};
 use crate::source::Source;
 use itertools::Itertools;
 use std::collections::HashMap;
+use std::hash::Hash;
 use truexec_ir::{Atom, Index, ScalarOp};
 use truexec_plan::{Action, BufferId, COLUMN, Program, Register, register_type};
 use truexec_tensor::DType;
 
 /// The widest access, in bytes.
 const VECTOR_BYTES: usize = 16;
+
+/// A greater offset or factor may follow from a size, and is a parameter of a generic kernel.
+const MAX_STRUCTURAL: i64 = 8;
 
 /// A batch, a row and a column.
 pub type Point = [Index; 3];
@@ -157,13 +161,14 @@ impl<'a, 'source> Body<'a, 'source> {
         let (program, dtype) = (self.program, self.program[register].dtype);
         self.evaluate_subscripts(frame, register);
         let expressions = match &program[register].action {
-            Action::Literal(value) => vec![self.literal(*value, dtype)],
+            Action::Literal(value) => vec![self.literal(register, *value, dtype)],
             Action::Position(index) => {
                 frame.at_each_lane(index).iter().map(|index| self.index(index)).collect()
             }
             Action::Within(index, size) => {
                 let unsigned = if is_long(index) { "u64" } else { "u32" };
-                let within = |index| format!("({unsigned})({}) < {size}u", self.index(index));
+                let size = self.size(register, *size);
+                let within = |index| format!("({unsigned})({}) < ({unsigned}){size}", self.index(index));
                 frame.at_each_lane(index).iter().map(within).collect()
             }
             Action::Load(..) => {
@@ -174,7 +179,8 @@ impl<'a, 'source> Body<'a, 'source> {
             Action::Apply(op, operands) => self.apply(frame, *op, operands, dtype),
             Action::Subscript(var, operand) => {
                 self.source.parameters.report_faults();
-                let resolve = |value| format!("resolved({value}, {}, p.fault, p.number)", var.extent);
+                let extent = self.size(register, var.extent);
+                let resolve = |value| format!("resolved({value}, {extent}, p.fault, p.number)");
                 let values = self.evaluate(frame, *operand).into_iter().map(resolve);
                 let names = values.map(|value| self.name(counter_type(var.extent), value)).collect_vec();
                 frame
@@ -248,11 +254,35 @@ impl<'a, 'source> Body<'a, 'source> {
         }
     }
 
-    fn literal(&mut self, value: truexec_tensor::Scalar, dtype: DType) -> String {
+    /// A number that follows from the input's sizes: in a generic kernel a parameter, one for each `role`.
+    pub fn size(&mut self, role: impl Hash, value: usize) -> String {
+        match self.source.generator.is_generic {
+            true => self.source.parameters.size(role, value as i64),
+            false => value.to_string(),
+        }
+    }
+
+    /// The same for an offset or a factor, of which the small ones are the same at any size.
+    fn step(&mut self, role: impl Hash, value: i64, suffix: &str) -> String {
+        match self.source.generator.is_generic && value.abs() > MAX_STRUCTURAL {
+            true if suffix.is_empty() => self.source.parameters.size(role, value),
+            true => format!("(i64){}", self.source.parameters.size(role, value)),
+            false => format!("{value}{suffix}"),
+        }
+    }
+
+    fn literal(&mut self, register: Register, value: truexec_tensor::Scalar, dtype: DType) -> String {
         let number = value.to_f64();
         let is_structural = !number.is_finite() || [0.0, 0.5, 1.0].contains(&number.abs());
         match register_type(dtype) {
             DType::F32 if !is_structural => self.source.parameters.lifted(Field::Float(number as f32)),
+            DType::I32 | DType::I64 if self.source.generator.is_generic => {
+                format!(
+                    "({}){}",
+                    held_type(dtype),
+                    self.source.parameters.size(register, value.to_int() as i64)
+                )
+            }
             _ => literal(value, dtype),
         }
     }
@@ -302,7 +332,8 @@ impl<'a, 'source> Body<'a, 'source> {
         let access = |(first, lanes): (Index, _)| {
             // The constant stays outside the sum, where it becomes part of the instruction.
             let varying = self.index(&(first.clone() + -first.offset()));
-            Access { pointer: format!("{base} + {varying} + {}", first.offset() - address.offset()), lanes }
+            let offset = self.step(address, first.offset() - address.offset(), "");
+            Access { pointer: format!("{base} + {varying} + {offset}"), lanes }
         };
         widths.find_map(vectors).into_iter().flatten().map(access).collect()
     }
@@ -316,12 +347,12 @@ impl<'a, 'source> Body<'a, 'source> {
             let factor = match (self.lifts_strides && is_stride && *factor != 1, is_long(index)) {
                 (true, false) => self.source.parameters.lifted(Field::Int(*factor as i32)),
                 (true, true) => self.source.parameters.lifted(Field::Long(*factor)),
-                (false, _) => format!("{factor}{suffix}"),
+                (false, _) => self.step(atom, *factor, suffix),
             };
             terms.push(format!("{} * {factor}", self.atom(atom)));
         }
         if index.offset() != 0 || terms.is_empty() {
-            terms.push(format!("{}{suffix}", index.offset()));
+            terms.push(self.step(index.terms(), index.offset(), suffix));
         }
         self.name(kind, terms.join(" + "))
     }
@@ -332,13 +363,38 @@ impl<'a, 'source> Body<'a, 'source> {
             Atom::Div(inner, size) | Atom::Mod(inner, size) | Atom::Clamp(inner, size) => (inner, size),
         };
         let (kind, unsigned) = if is_long(inner) { ("i64", "u64") } else { ("int", "u32") };
-        let inner = self.index(inner);
+        let (number, divisor) = (self.index(inner), self.size(inner, *size as usize));
         let expression = match atom {
-            Atom::Div(..) => format!("({unsigned}){inner} / {size}"),
-            Atom::Mod(..) => format!("({unsigned}){inner} % {size}"),
-            _ => format!("clamped<{kind}>({inner}, {size})"),
+            Atom::Clamp(..) => format!("clamped<{kind}>({number}, {divisor})"),
+            _ if self.source.generator.is_generic && !is_long(inner) => {
+                let Reciprocal { multiplier, shift } = Reciprocal::of(*size as u32);
+                let multiplier = self.source.parameters.size(("multiplier", inner, size), multiplier.into());
+                let shift = self.source.parameters.size(("shift", inner, size), shift.into());
+                let quotient = format!("__umulhi({number}, {multiplier}) >> {shift}");
+                match atom {
+                    Atom::Div(..) => quotient,
+                    _ => format!("{number} - {} * {divisor}", self.name(kind, quotient)),
+                }
+            }
+            Atom::Div(..) => format!("({unsigned}){number} / {divisor}"),
+            _ => format!("({unsigned}){number} % {divisor}"),
         };
         self.name(kind, expression)
+    }
+}
+
+/// Division by multiplication: `x / divisor` is the high word of `x * multiplier`, shifted, for any `x` below 2^31.
+struct Reciprocal {
+    /// The bits of a `u32`.
+    multiplier: i32,
+    shift: u32,
+}
+
+impl Reciprocal {
+    /// An index has no divisor below two.
+    fn of(divisor: u32) -> Self {
+        let shift = (divisor - 1).ilog2();
+        Self { multiplier: (1u64 << (32 + shift)).div_ceil(divisor.into()) as i32, shift }
     }
 }
 
@@ -346,4 +402,21 @@ impl<'a, 'source> Body<'a, 'source> {
 fn is_long(index: &Index) -> bool {
     let (min, max) = index.range();
     min.abs().max(max.abs()).max(index.offset().abs()) >= 1 << 30
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Reciprocal;
+
+    #[test]
+    fn a_reciprocal_divides_exactly() {
+        for divisor in (2..3000).chain([409_600, (1 << 29) + 1, (1 << 30) - 1, 1 << 30]) {
+            let Reciprocal { multiplier, shift } = Reciprocal::of(divisor);
+            let last = i32::MAX as u32 / divisor * divisor;
+            for x in [0, divisor - 1, divisor, last - 1, last, i32::MAX as u32] {
+                let quotient = (u64::from(x) * u64::from(multiplier as u32)) >> 32 >> shift;
+                assert_eq!(quotient, u64::from(x / divisor), "{x} / {divisor}");
+            }
+        }
+    }
 }

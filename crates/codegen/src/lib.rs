@@ -98,6 +98,7 @@ pub struct Generator<'a> {
     is_approximate: bool,
     divides_exactly: bool,
     machine: Machine,
+    is_generic: bool,
     /// That of the kernel at hand.
     live: Option<Live>,
 }
@@ -110,8 +111,14 @@ impl<'a> Generator<'a> {
             is_approximate: plan.is_approximate,
             divides_exactly: plan.divides_exactly,
             machine,
+            is_generic: false,
             live: None,
         }
+    }
+
+    /// A generator whose text takes the input's sizes as parameters, and so serves other shapes too.
+    pub fn generic(self) -> Self {
+        Self { is_generic: true, ..self }
     }
 
     /// The tactics that can run `kernel`, the most promising first. There is at least one.

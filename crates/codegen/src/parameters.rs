@@ -1,6 +1,8 @@
 //! The one structure that a kernel takes, built up as its text asks for values.
 
 use crate::scalar::storage_type;
+use std::collections::HashMap;
+use std::hash::{BuildHasher, Hash};
 use truexec_plan::{Buffer, BufferId};
 
 /// A member of a kernel's parameter.
@@ -75,11 +77,13 @@ pub struct Im2colAxis {
 pub struct Parameters<'a> {
     buffers: &'a [Buffer],
     members: Vec<(String, Field)>,
+    /// The position of the member for each role that a size plays.
+    sizes: HashMap<(u64, i64), usize>,
 }
 
 impl<'a> Parameters<'a> {
     pub fn new(buffers: &'a [Buffer]) -> Self {
-        Self { buffers, members: Vec::new() }
+        Self { buffers, members: Vec::new(), sizes: HashMap::new() }
     }
 
     /// Adds a member that a template knows by `name`.
@@ -102,6 +106,18 @@ impl<'a> Parameters<'a> {
         let same = |(name, known): &(String, Field)| name.starts_with("lifted") && *known == field;
         let position = self.members.iter().position(same).unwrap_or_else(|| {
             self.members.push((format!("lifted{}", self.members.len()), field));
+            self.members.len() - 1
+        });
+        format!("p.{}", self.members[position].0)
+    }
+
+    /// As [`Parameters::lifted`], but sizes share a member only if they play the same `role`. So the text is the same
+    /// whether or not two of them, such as a height and a width, happen to be equal.
+    pub fn size(&mut self, role: impl Hash, value: i64) -> String {
+        let role = self.sizes.hasher().hash_one(role);
+        let position = *self.sizes.entry((role, value)).or_insert_with(|| {
+            let field = i32::try_from(value).map_or(Field::Long(value), Field::Int);
+            self.members.push((format!("size{}", self.members.len()), field));
             self.members.len() - 1
         });
         format!("p.{}", self.members[position].0)

@@ -2,7 +2,7 @@
 
 use crate::convert::convert;
 use crate::im2col;
-use crate::interpreter::{Routine, Tile, even_share, nth_run};
+use crate::interpreter::{Routine, Tile, even_share, nth_run, runs};
 use crate::memory::Memory;
 use crate::operand::with_scratch;
 use anyhow::Result;
@@ -11,12 +11,14 @@ use itertools::{iproduct, izip};
 use rayon::prelude::*;
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use truexec_plan::{Depthwise, Matrix, Window};
 use truexec_tensor::DType;
 
 /// The accumulators of one job, which are still in the cache when its epilogue runs.
-const JOB_ELEMENTS: usize = 1 << 14;
+const JOB_ELEMENTS: usize = 1 << 15;
+/// A job goes through its pixels for this many channels at a time, whose taps and halo then stay in L1.
+const CHANNEL_BLOCK: usize = 64;
 
 pub fn run(work: &Depthwise, rows: usize, epilogue: &Routine, memory: &Memory) -> Result<()> {
     let &Depthwise { image_type, channels, window, .. } = work;
@@ -31,7 +33,7 @@ pub fn run(work: &Depthwise, rows: usize, epilogue: &Routine, memory: &Memory) -
     (0..rows.div_ceil(height)).into_par_iter().try_for_each(|job| {
         let rows = nth_run(rows, height, job);
         with_scratch([rows.len() * channels, 0, 0], |[accumulators, ..]| {
-            let (mut rest, mut row) = (&mut *accumulators, rows.start);
+            let (mut rest, mut row, mut strips) = (&mut *accumulators, rows.start, Vec::new());
             while row < rows.end {
                 let strip = Strip::at(&window, row, rows.end);
                 let sums =
@@ -40,15 +42,13 @@ pub fn run(work: &Depthwise, rows: usize, epilogue: &Routine, memory: &Memory) -
                     let last = pixel + (strip.length - 1) * window.axes[2].stride;
                     Operands { pixels: image.rows(pixel..=last), weights: filter.rows(number..=number) }
                 };
-                let taps: Vec<_> = strip.taps.iter().map(operands).collect();
-                let convolve =
-                    Convolve { taps: &taps, step: window.axes[2].stride * image.stride, channels, sums };
-                if is_integer {
-                    convolve.on_integers()
-                } else {
-                    convolve.dispatch()
-                }
+                let taps = strip.taps.iter().map(operands).collect();
+                strips.push(Convolve { taps, step: window.axes[2].stride * image.stride, channels, sums });
                 row += strip.length;
+            }
+            match is_integer {
+                true => strips.into_iter().for_each(Convolve::on_integers),
+                false => Strips { strips, channels }.dispatch(),
             }
             let tile = Tile { batch: 0, rows, columns: 0..channels };
             epilogue.run_on_accumulators(&tile, cast_slice_mut(accumulators), memory)
@@ -125,7 +125,7 @@ struct Operands<'a> {
 }
 
 struct Convolve<'a> {
-    taps: &'a [Operands<'a>],
+    taps: Vec<Operands<'a>>,
     /// From one pixel that a tap reads to the next.
     step: usize,
     channels: usize,
@@ -137,7 +137,7 @@ impl Convolve<'_> {
         let sums: &mut [i32] = cast_slice_mut(self.sums);
         sums.fill(0);
         for (pixel, sums) in sums.chunks_exact_mut(self.channels).enumerate() {
-            for Operands { pixels, weights } in self.taps {
+            for Operands { pixels, weights } in &self.taps {
                 izip!(&mut *sums, &pixels[pixel * self.step..], *weights)
                     .for_each(|(sum, x, weight)| *sum = sum.wrapping_add((x * weight) as i32));
             }
@@ -155,7 +155,7 @@ impl Convolve<'_> {
     ) {
         let (ops, lanes) = (isa.f32(), isa.f32().len());
         let mut sums = [[ops.zero(); VECTORS]; PIXELS];
-        for Operands { pixels, weights } in self.taps {
+        for Operands { pixels, weights } in &self.taps {
             let weights = ops.load_many::<VECTORS>(&weights[first..]);
             let pixels = &pixels[pixel * self.step + first..][..(PIXELS - 1) * self.step + VECTORS * lanes];
             for own in 0..PIXELS {
@@ -176,19 +176,24 @@ impl Convolve<'_> {
         }
     }
 
-    /// All channels of `PIXELS` pixels.
+    /// Some channels of `PIXELS` pixels.
     #[inline(always)]
-    fn pixels<I: Isa, const PIXELS: usize, const VECTORS: usize>(&mut self, isa: I, pixel: usize) {
-        let (lanes, mut first) = (isa.f32().len(), 0);
-        while first + VECTORS * lanes <= self.channels {
+    fn pixels<I: Isa, const PIXELS: usize, const VECTORS: usize>(
+        &mut self,
+        isa: I,
+        pixel: usize,
+        channels: Range<usize>,
+    ) {
+        let (lanes, mut first) = (isa.f32().len(), channels.start);
+        while first + VECTORS * lanes <= channels.end {
             self.block::<I, PIXELS, VECTORS>(isa, pixel, first);
             first += VECTORS * lanes;
         }
-        while first + lanes <= self.channels {
+        while first + lanes <= channels.end {
             self.block::<I, PIXELS, 1>(isa, pixel, first);
             first += lanes;
         }
-        for (pixel, channel) in iproduct!(pixel..pixel + PIXELS, first..self.channels) {
+        for (pixel, channel) in iproduct!(pixel..pixel + PIXELS, first..channels.end) {
             let terms =
                 self.taps.iter().map(|tap| tap.pixels[pixel * self.step + channel] * tap.weights[channel]);
             self.sums[pixel * self.channels + channel] = terms.sum();
@@ -196,19 +201,29 @@ impl Convolve<'_> {
     }
 }
 
-impl SimdOp for Convolve<'_> {
+/// The strips of one job.
+struct Strips<'a> {
+    strips: Vec<Convolve<'a>>,
+    channels: usize,
+}
+
+impl SimdOp for Strips<'_> {
     type Output = ();
 
     /// Several pixels share each load of the weights, and give enough independent FMAs to hide their latency.
     #[inline(always)]
     fn eval<I: Isa>(mut self, isa: I) {
         const PIXELS: usize = 4;
-        let length = self.sums.len() / self.channels;
-        for pixel in (0..length / PIXELS).map(|block| block * PIXELS) {
-            self.pixels::<I, PIXELS, 2>(isa, pixel);
-        }
-        for pixel in length / PIXELS * PIXELS..length {
-            self.pixels::<I, 1, 4>(isa, pixel);
+        for block in runs(0..self.channels, CHANNEL_BLOCK) {
+            for strip in &mut self.strips {
+                let length = strip.sums.len() / self.channels;
+                for pixel in (0..length / PIXELS).map(|block| block * PIXELS) {
+                    strip.pixels::<I, PIXELS, 2>(isa, pixel, block.clone());
+                }
+                for pixel in length / PIXELS * PIXELS..length {
+                    strip.pixels::<I, 1, 4>(isa, pixel, block.clone());
+                }
+            }
         }
     }
 }

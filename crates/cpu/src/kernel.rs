@@ -60,7 +60,7 @@ fn function(plan: &Plan, kernel: &Kernel, panels: Option<Arc<Panels>>) -> Box<Fu
             })
         }
         Work::Stem(work) => {
-            let steps = stem::Steps::new(plan, &work);
+            let steps = stem::Steps::new(plan, work);
             Box::new(move |domain, memory| steps.run(domain, memory))
         }
         Work::Gemv(work) => {

@@ -1,6 +1,6 @@
 //! One graph of concrete shapes, planned and built on a device.
 
-use crate::backend::{Backend, Cpu, Executable, Job};
+use crate::backend::{Backend, Cpu, Effort, Executable, Job};
 use crate::{BuildOptions, Device, KernelCheck, Request};
 use anyhow::{Result, ensure};
 use bytes::Bytes;
@@ -19,13 +19,14 @@ pub struct Compiled {
 
 /// What earlier builds of the same engine left.
 #[derive(Default)]
-pub struct History {
+pub struct History<'a> {
     /// What the executable for these shapes saved.
     pub saved: Option<Bytes>,
     /// Whether the weights are on the device already, for other shapes.
     pub shares_weights: bool,
-    /// Whether a request waits for the build.
-    pub is_urgent: bool,
+    pub effort: Effort,
+    /// See [`Job::samples`].
+    pub samples: Option<&'a (dyn Fn() -> Vec<Plan> + Sync)>,
 }
 
 impl Compiled {
@@ -40,7 +41,7 @@ impl Compiled {
         options: &BuildOptions,
         history: History,
     ) -> Result<Self> {
-        let History { saved, shares_weights, is_urgent } = history;
+        let History { saved, shares_weights, effort, samples } = history;
         device.announce("Planning");
         let plan = Arc::new(plan(graph, options, device.backend.architecture())?);
         check_memory(&plan, device, options.memory_limit, shares_weights)?;
@@ -49,7 +50,8 @@ impl Compiled {
             architecture: options.architecture,
             saved: saved.as_deref(),
             examples: &options.inputs.iter().cloned().collect(),
-            is_urgent,
+            effort,
+            samples: samples.unwrap_or(&Vec::new),
             progress: &*device.progress,
         };
         Ok(Self { executable: device.backend.build(job)?, plan })

@@ -148,6 +148,14 @@ impl Context {
         crate::magnitudes::magnitudes(&self.slots[0].specialization.compiled, &self.present_inputs()?)
     }
 
+    /// Tunes the present shapes for every context, and waits for that. Returns whether they needed it.
+    ///
+    /// On a GPU, shapes that were not prepared run generic kernels at once. Without this call they are tuned in the
+    /// background, once they have had a few hundred requests.
+    pub fn tune(&self) -> Result<bool> {
+        self.slots[0].tune(&self.engine.0)
+    }
+
     /// What is executed for the present shapes.
     pub fn summary(&self) -> &PlanSummary {
         self.slots[0].summary()

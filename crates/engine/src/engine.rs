@@ -1,7 +1,7 @@
 //! An engine: a model, and its specializations: for the shapes that were prepared, for the buckets of its range, and
 //! for other shapes that were lately used.
 
-use crate::backend::ArenaSize;
+use crate::backend::{ArenaSize, Effort};
 use crate::buckets::Coverage;
 use crate::compiled::{History, plan};
 use crate::generate::generate;
@@ -25,7 +25,7 @@ use truexec_summary::PlanSummary;
 use truexec_tensor::identity;
 
 /// How many shapes that were not prepared stay compiled, in an engine and in each of its contexts.
-pub const CACHED_SHAPES: usize = 16;
+pub const CACHED_SHAPES: usize = 64;
 
 /// A model compiled for a device. Clones, and all contexts, share its weights.
 #[derive(Clone)]
@@ -164,20 +164,27 @@ impl Engine {
         wanted: impl IntoIterator<Item = Wanted>,
         saved: &[SavedBucket],
     ) -> Result<Self> {
-        let (mut prepared, is_urgent) = (Vec::new(), source.options.skips_tuning);
-        for Wanted { shapes, values, saved } in wanted {
-            let history = History { saved, shares_weights: !prepared.is_empty(), is_urgent };
-            let recipe = Recipe::exact(source.bindings(&shapes, &values));
+        let wanted = wanted.into_iter().collect_vec();
+        let Wanted { shapes: opt, values: examples, .. } = &wanted[0];
+        let Coverage { buckets, compiling } = Coverage::of(&source, device, opt, examples)?;
+        let samples = || source.sample_plans(examples, device.backend.architecture());
+        let mut prepared = Vec::new();
+        for Wanted { shapes, values, saved } in &wanted {
+            let history = History {
+                saved: saved.clone(),
+                shares_weights: !prepared.is_empty(),
+                effort: source.effort(),
+                samples: (prepared.is_empty() && buckets.is_empty()).then_some(&samples),
+            };
+            let recipe = Recipe::exact(source.bindings(shapes, values));
             prepared.push(Specialization::from_recipe(&source, device, recipe, history)?);
         }
-        let (opt, bound) = (&prepared[0].shapes, &prepared[0].bound);
-        let Coverage { buckets, compiling } = Coverage::of(&source, device, opt, bound)?;
         let mut buckets = build_buckets(&source, device, buckets, saved)?;
 
         let sizes = prepared.iter().chain(&buckets).map(|one| ArenaSize::of(&one.compiled.plan));
         let mut arena = sizes.fold(ArenaSize::default(), ArenaSize::max);
         if buckets.is_empty() && prepared.iter().all(|one| one.shapes != source.range.max) {
-            let graph = source.import(&source.range.max, bound)?.graph;
+            let graph = source.import(&source.range.max, examples)?.graph;
             arena = arena.max(ArenaSize::of(&plan(&graph, &source.options, device.backend.architecture())?));
         }
         if !source.range.is_one_point() {
@@ -353,13 +360,9 @@ fn build_buckets(
         let tokens = recipe.bucket.as_ref().and_then(|bucket| Some(bucket.packing.as_ref()?.tokens));
         let own =
             saved.iter().find(|saved| (&saved.bounds.0, saved.tokens) == (&recipe.bindings.shapes, tokens));
-        let (saved, is_urgent) = (own.map(|own| own.saved.clone()), source.options.skips_tuning);
-        Specialization::from_recipe(
-            source,
-            device,
-            recipe,
-            History { saved, shares_weights: true, is_urgent },
-        )
+        let saved = own.map(|own| own.saved.clone());
+        let history = History { saved, shares_weights: true, effort: source.effort(), samples: None };
+        Specialization::from_recipe(source, device, recipe, history)
     };
     if saved.len() != recipes.len() {
         return recipes.into_iter().map(build).collect();
@@ -403,11 +406,13 @@ impl Shared {
         Ok(found)
     }
 
-    /// Compiles while a request waits.
+    /// Builds while a request waits.
     pub fn build_for_a_request(&self, recipe: Recipe) -> Result<Arc<Specialization>> {
-        let history = History { saved: None, shares_weights: true, is_urgent: true };
-        self.compilations.fetch_add(1, Ordering::Relaxed);
-        Specialization::from_recipe(&self.source, &self.device, recipe, history).map(Arc::new)
+        let effort = Effort::Immediate { tunes_in_background: self.source.options.memory_limit.is_none() };
+        let history = History { shares_weights: true, effort, ..History::default() };
+        let built = Specialization::from_recipe(&self.source, &self.device, recipe, history)?;
+        self.compilations.fetch_add(built.compiled.executable.has_compiled().into(), Ordering::Relaxed);
+        Ok(Arc::new(built))
     }
 }
 

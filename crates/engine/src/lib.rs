@@ -38,6 +38,7 @@ mod magnitudes;
 mod options;
 mod padding;
 mod range;
+mod samples;
 mod serving;
 mod shapes;
 mod skipping;

@@ -155,6 +155,7 @@ impl Slot {
     /// [`Slot::summary`], with the FLOPs that the host did in the last run.
     pub fn executed(&mut self) -> Result<PlanSummary> {
         let (mut summary, specialization) = (self.own_summary().clone(), self.specialization.clone());
+        crate::summary::update_tactics(&mut summary, &specialization.compiled);
         if let Some((tail, kernel)) = specialization.tail.as_deref().zip(summary.kernels.last_mut()) {
             let on_host = if self.resumed.is_some() { specialization.host_node() } else { Some(tail) };
             let handed = self.live_outputs()?;
@@ -166,6 +167,12 @@ impl Slot {
             true => Ok(joined(summary, &self.followers[0].executed()?)),
             false => Ok(summary),
         }
+    }
+
+    /// See [`crate::Context::tune`].
+    pub fn tune(&self, engine: &Shared) -> Result<bool> {
+        let was_generic = self.specialization.compiled.executable.tune(&*engine.device.progress)?;
+        self.followers.iter().try_fold(was_generic, |any, follower| Ok(follower.tune(engine)? || any))
     }
 
     /// Runs once, and returns the milliseconds of each kernel of [`Slot::summary`].

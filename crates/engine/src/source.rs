@@ -1,15 +1,18 @@
 //! What an engine keeps of its model, to compile it for any shapes of its range.
 
+use crate::backend::Effort;
 use crate::compiled::{Footprint, plan};
 use crate::range::Range;
 use crate::specialization::{Recipe, Values};
-use crate::{BuildOptions, Origin, Shapes};
+use crate::{BuildOptions, Origin, Shapes, samples};
 use anyhow::{Context, Result};
+use rayon::prelude::*;
 use std::collections::BTreeMap;
 use truexec_error::{ErrorKind, Message, OrKind};
 use truexec_import::limits::MAX_SIZE;
 use truexec_import::{Bindings, BrokenAssumption, Imported, Liveness, Resolved, import};
 use truexec_onnx::Model;
+use truexec_plan::Plan;
 use truexec_tensor::{DType, SourceFile};
 
 /// All that a specialization is made from, but for its shapes.
@@ -87,6 +90,24 @@ impl Source {
         imported.graph.outputs.retain(|(name, _)| name == Liveness::COUNTS);
         let counts = truexec_cpu::evaluate(&imported.graph, &inputs).ok()?;
         imported.live.output_shapes(&Resolved::default(), counts.first()).err()?.downcast().ok()
+    }
+
+    /// What a build spends on its kernels while no request waits.
+    pub fn effort(&self) -> Effort {
+        if self.options.skips_tuning { Effort::Untuned } else { Effort::Tuned }
+    }
+
+    /// Plans for a sample of the shapes that requests may bring and that are not prepared.
+    pub fn sample_plans(&self, values: &Values, gpu: Option<u32>) -> Vec<Plan> {
+        if self.range.is_one_point() || self.options.pad_to_prepared || self.options.skips_tuning {
+            return Vec::new();
+        }
+        let plan_for =
+            |shapes: Shapes| plan(&self.import(&shapes, values).ok()?.graph, &self.options, gpu).ok();
+        samples::of_range(&self.model.graph.inputs, &self.range)
+            .into_par_iter()
+            .filter_map(plan_for)
+            .collect()
     }
 
     /// Fails unless the weights can still be read as they were.

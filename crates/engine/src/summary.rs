@@ -94,6 +94,11 @@ fn sequence_lengths(packing: &Packing, ports: &Ports, inputs: &[Tensor]) -> Vec<
     }
 }
 
+/// Tuned kernels may have taken the place of generic ones since `summary` was made.
+pub fn update_tactics(summary: &mut PlanSummary, compiled: &Compiled) {
+    summary.kernels.iter_mut().zip(kernels(compiled)).for_each(|(kernel, now)| kernel.tactic = now.tactic);
+}
+
 fn kind(kernel: &Kernel) -> KernelKind {
     let only_moves = |action: &Action| match action {
         Action::Apply(op, _) => {

@@ -6,6 +6,7 @@ use crate::region::Block;
 use crate::settings::Settings;
 use anyhow::{Result, ensure};
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use truexec_codegen::Machine;
 use truexec_cpu::{Pool, WeightKey};
@@ -26,6 +27,8 @@ pub struct Device {
     pub(crate) weights: Pool<WeightKey, Block>,
     /// Set once kernels have had to be PTX, because NVRTC is older than the GPU.
     pub(crate) ptx_note: OnceLock<String>,
+    /// Whether a thread tunes in the background.
+    pub(crate) is_tuning: AtomicBool,
     /// Held while something is timed, so that builds do not disturb each other.
     quiet: Mutex<()>,
 }
@@ -49,6 +52,7 @@ impl Device {
             modules: Pool::default(),
             weights: Pool::default(),
             ptx_note: OnceLock::new(),
+            is_tuning: AtomicBool::new(false),
             quiet: Mutex::new(()),
         }))
     }

@@ -4,7 +4,9 @@
 //! that the kernels are spread over. Each of its sessions has the memory to run it, as one CUDA graph.
 
 mod arena;
+mod background;
 mod branches;
+mod build;
 mod cache;
 mod chain;
 mod check;
@@ -12,6 +14,7 @@ mod context;
 mod device;
 mod executable;
 mod finalists;
+mod generic;
 mod kernel;
 mod library;
 mod region;

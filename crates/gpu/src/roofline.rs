@@ -1,11 +1,11 @@
 //! Measures the most that a GPU does: the bandwidth of a large copy, and the rate of a large GEMM.
 
-use crate::executable::Trial;
+use crate::build::Trial;
 use crate::timer::Timer;
 use crate::{Device, Executable};
 use anyhow::Result;
 use std::sync::Arc;
-use truexec_backend::Job;
+use truexec_backend::{Effort, Job};
 use truexec_cuda::{DeviceBuffer, Stream};
 use truexec_ir::Builder;
 use truexec_plan::{Options, Precision};
@@ -37,18 +37,20 @@ pub fn gemm_rate(device: &Arc<Device>, precision: Precision) -> Result<f64> {
     let options = Options { precision: Some(precision), ..Options::default() };
     let plan = Arc::new(truexec_plan::compile(&builder.finish([("c".into(), c)]), &options)?);
 
-    let examples = &Default::default();
     let job = Job {
-        plan: plan.clone(),
+        plan,
         architecture: None,
         saved: None,
-        examples,
-        is_urgent: false,
+        examples: &Default::default(),
+        effort: Effort::Tuned,
+        samples: &Vec::new,
         progress: &|_| (),
     };
-    let (executable, trial) = (Executable::build(device, job)?, Trial::new(device, &plan, examples)?);
-    let (kernels, _quiet) = (executable.bind(&trial.workspace, &trial.ports)?, device.quiet());
-    let graph = executable.branches.graph(&device.gpu, &kernels)?;
+    let executable = Executable::build(device, job)?;
+    let (uploaded, kernels) = (&executable.uploaded, executable.kernels());
+    let (trial, _quiet) = (Trial::new(uploaded)?, device.quiet());
+    let graph =
+        kernels.branches.graph(&device.gpu, &uploaded.bind(kernels, &trial.workspace, &trial.ports)?)?;
     // SAFETY: the trial owns the memory, and the executable the kernels.
     let times = unsafe { Timer::new(&device.gpu, &trial.stream)?.graphs(&[graph], 9) }?;
     Ok(2e3 * (m * n * k) as f64 / times[0])

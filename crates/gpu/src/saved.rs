@@ -15,6 +15,9 @@ pub struct Saved {
     pub choices: Vec<Entry>,
     #[prost(message, repeated, tag = "3")]
     pub images: Vec<Entry>,
+    /// The generic kernels for the other shapes of its range.
+    #[prost(message, repeated, tag = "4")]
+    pub generic: Vec<Entry>,
 }
 
 #[derive(Message)]
@@ -32,6 +35,10 @@ impl Entry {
 }
 
 impl Saved {
+    pub fn generic(&self) -> impl Iterator<Item = (Key, &[u8])> {
+        self.generic.iter().filter_map(|entry| Some((entry.key[..].try_into().ok()?, &entry.contents[..])))
+    }
+
     pub fn choice(&self, key: &Key) -> Option<&[u8]> {
         find(&self.choices, key)
     }

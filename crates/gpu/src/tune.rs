@@ -12,7 +12,6 @@ use itertools::Itertools;
 use rayon::prelude::*;
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use truexec_backend::{OnProgress, Progress};
 use truexec_codegen::{Field, Generator, Machine, Tactic};
 use truexec_cuda::Stream;
@@ -102,14 +101,7 @@ impl<'a> Tuner<'a> {
             sources.chain(checked.map(|id| comparison_source(self.plan[id].dtype))).collect_vec()
         };
         let sources: Vec<_> = self.problems.par_iter().flat_map_iter(sources_of).collect();
-        // The longest go first, so that no core is left with one at the end.
-        let sources = sources.iter().unique().sorted_by_key(|source| !source.len()).collect_vec();
-        let done = AtomicUsize::new(0);
-        let compile = |source: &&String| {
-            progress(Progress::new("Compiling", done.fetch_add(1, Ordering::Relaxed), sources.len()));
-            self.library.get(source)
-        };
-        self.modules = sources.iter().par_bridge().map(compile).collect::<Result<_>>()?;
+        self.modules = self.library.get_all(&sources, progress)?;
         Ok(())
     }
 

@@ -15,7 +15,10 @@ const MAX_PIXELS_PER_OUTPUT: usize = 16;
 pub fn is_stem(precisions: &Precisions, value: Value) -> bool {
     let (graph, node) = (precisions.graph, &precisions.graph[value]);
     let Op::Conv { groups: 1, window } = &node.op else { return false };
-    let Some(precision) = precisions.gemm(value).filter(|&precision| precision != Precision::Fp32) else {
+    // A GPU's kernel needs tensor cores.
+    let has_kernel =
+        |&precision: &Precision| precision != Precision::Fp32 || precisions.options.architecture.is_none();
+    let Some(precision) = precisions.gemm(value).filter(has_kernel).filter(|_| !node.is_constant) else {
         return false;
     };
     let filter = &graph[node.inputs[1]];

@@ -142,7 +142,8 @@ fn register_tiles(generator: &Generator, fused: &Fused, shape: Shape) -> Vec<Con
     const WORTHWHILE: f64 = 0.8;
     const MAX_PERIODS: usize = 6;
     let Shape { rows, columns, widest, .. } = shape;
-    if rows * columns < MIN_TILED_POINTS
+    if generator.is_generic
+        || rows * columns < MIN_TILED_POINTS
         || 4 * columns > MAX_TILE_POINTS
         || fused.program.instructions.len() > 160
     {

@@ -156,7 +156,14 @@ impl Config {
 /// The most promising first.
 pub fn tactics(generator: &Generator, fused: &Fused) -> Vec<Tactic> {
     let configs = heuristic::configs(generator, fused).into_iter();
-    configs.filter_map(|config| config.within(unit(generator, fused))).unique().map(Tactic::Fused).collect()
+    let configs = configs.filter_map(|config| config.within(unit(generator, fused)));
+    // A generic kernel unrolls no more than a window, whose size is the model's own.
+    let is_looped = generator.is_generic && fused.columns > MAX_PRELOADED;
+    configs
+        .map(|config| Config { is_unrolled: config.is_unrolled && !is_looped, ..config })
+        .unique()
+        .map(Tactic::Fused)
+        .collect()
 }
 
 /// The rows that are live or skipped together.
@@ -199,7 +206,8 @@ fn write(body: &mut Body, generator: &Generator, fused: &Fused, config: Config) 
     };
     body.line("pdl_trigger();");
     let live_groups = generator.live.map(|_| format!("live_rows(p) / {}", config.rows_per_thread()));
-    body.line(format!("const {counter} groups = {};", live_groups.unwrap_or(row_groups.to_string())));
+    let groups = live_groups.unwrap_or_else(|| body.size("groups", row_groups));
+    body.line(format!("const {counter} groups = {groups};"));
     body.line(format!("const u32 ctas = (groups + {}) / {per_cta};", per_cta - 1));
     if generator.live.is_some() {
         body.line("if (blockIdx.x >= ctas) return skip_cta();");
@@ -312,10 +320,8 @@ impl Writer<'_> {
         }
         let (vectors, threads) = (self.vectors_per_row(), self.config.threads_per_row);
         let vector = body.variable("column", vectors);
-        let head = format!(
-            "for ({} column = member; column < {vectors}; column += {threads})",
-            counter_type(vectors)
-        );
+        let (counter, end) = (counter_type(vectors), body.size("vectors", vectors));
+        let head = format!("for ({counter} column = member; column < {end}; column += {threads})");
         body.line("#pragma unroll 4");
         body.block(head, |body| visit(body, &mut Iteration { frame: self.frame(&vector), condition: None }));
     }

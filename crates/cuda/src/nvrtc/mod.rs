@@ -1,5 +1,6 @@
 //! Finds NVRTC, and compiles CUDA text with it. That needs no GPU and no driver.
 
+mod exit;
 mod program;
 mod search;
 
@@ -150,6 +151,7 @@ impl Nvrtc {
         // Threads take turns in part of the compiler, and fewer built-in declarations shorten each turn.
         options.extend((self.version >= Version(12, 4)).then_some("--minimal"));
 
+        let _exit = exit::postpone();
         let (program, version) = (Program::new(&self.compiler, source)?, self.version);
         let (outcome, log) = (program.compile(&options), program.log()?);
         if let Some(need) = needed_release(&log) {

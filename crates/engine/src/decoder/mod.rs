@@ -4,6 +4,7 @@ mod graphs;
 mod prompt;
 
 use crate::backend::State;
+use crate::backend::Effort;
 use crate::compiled::{Compiled, Footprint, History};
 use crate::engine::CACHED_SHAPES;
 use crate::source::Source;
@@ -374,8 +375,8 @@ fn load(
     }
     let Loaded { prompts, state, .. } = loaded.as_mut().expect("there is a step");
     // A later length is compiled while a request waits.
-    let compiled =
-        compile(&prompt, false, History { shares_weights: true, is_urgent: has_step, ..History::default() })?;
+    let effort = if has_step { Effort::Untuned } else { Effort::Tuned };
+    let compiled = compile(&prompt, false, History { shares_weights: true, effort, ..History::default() })?;
     if prompts.len() == CACHED_SHAPES {
         prompts.pop_last();
     }

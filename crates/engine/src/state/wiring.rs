@@ -5,6 +5,7 @@
 
 use super::pairs::{self, Kind, Pair};
 use super::roles::{self, Input, Role};
+use crate::backend::Effort;
 use crate::compiled::{Compiled, History};
 use crate::source::Source;
 use crate::specialization::{Recipe, Values};
@@ -153,7 +154,7 @@ impl Stateful {
             is_decoder,
             ..options.clone()
         };
-        let history = History { is_urgent: history.is_urgent || options.skips_tuning, ..history };
+        let history = History { effort: if options.skips_tuning { Effort::Untuned } else { history.effort }, ..history };
         Compiled::with_history(graph, &self.device, &options, history)
     }
 

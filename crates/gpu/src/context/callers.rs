@@ -26,6 +26,7 @@ impl Context {
         addresses: &[Address],
         small: &[Tensor],
     ) -> Result<()> {
+        self.catch_up()?;
         let known = self.calls.iter().position(|(known, _)| known == addresses);
         let graph = match known.and_then(|position| self.calls.remove(position)) {
             Some((_, None))
@@ -42,7 +43,7 @@ impl Context {
         let own = |range: &Range<usize>| slot.block.address() + range.start as Address;
         // SAFETY: the caller vouches for what is theirs, and dropping `self` waits for `call_done`.
         unsafe {
-            let stream = Stream::from_raw(&self.executable.device.gpu, stream as *mut _);
+            let stream = Stream::from_raw(&self.executable.uploaded.device.gpu, stream as *mut _);
             // The call before may have been on another stream, and shares the arena.
             stream.wait(&self.arena.call_done)?;
             // The driver stages pageable memory before the call returns.

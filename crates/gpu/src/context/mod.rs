@@ -84,6 +84,8 @@ pub struct Context {
     has_pinned_outputs: bool,
     /// Addresses that a caller gave, latest first, and their graph if they came twice.
     calls: VecDeque<(Vec<Address>, Option<Graph>)>,
+    /// Whether the graphs are of the tuned kernels that followed generic ones.
+    has_caught_up: bool,
     /// Made when inferences are first repeated.
     turns: Vec<repeat::Turn>,
     executable: Arc<Executable>,
@@ -92,13 +94,13 @@ pub struct Context {
 impl Context {
     /// Takes the memory, and builds the graph.
     pub fn new(executable: Arc<Executable>, state: Arc<State>, arena: Arc<Arena>) -> Result<Self> {
-        let (gpu, ports) = (&executable.device.gpu, Ports::of(&executable.plan));
+        let (gpu, ports) = (&executable.uploaded.device.gpu, Ports::of(&executable.uploaded.plan));
         let mut context = Self {
             streams: Stages::new(|| Stream::new(gpu))?,
-            workspace: Workspace::on(gpu, &executable.plan, state, arena.memory.clone())?,
+            workspace: Workspace::on(gpu, &executable.uploaded.plan, state, arena.memory.clone())?,
             arena,
             ports,
-            output_shapes: executable.plan.outputs.iter().map(|port| port.shape.clone()).collect(),
+            output_shapes: executable.uploaded.plan.outputs.iter().map(|port| port.shape.clone()).collect(),
             has_live_shapes: false,
             slots: Vec::new(),
             latest_slot: 0,
@@ -109,6 +111,7 @@ impl Context {
             has_pending_inputs: false,
             has_pinned_outputs: false,
             calls: VecDeque::new(),
+            has_caught_up: executable.tuned().is_some(),
             turns: Vec::new(),
             executable,
         };
@@ -118,6 +121,7 @@ impl Context {
 
     /// Does beforehand whatever a request needs only once, so that none of it is timed.
     fn make_ready(&mut self, request: Request, slot: usize) -> Result<Marks> {
+        self.catch_up()?;
         if slot == self.slots.len() {
             self.add_slot(self.arena.second_ports()?)?;
         }
@@ -128,7 +132,7 @@ impl Context {
             }
             _ => {}
         }
-        let gpu = &self.executable.device.gpu;
+        let gpu = &self.executable.uploaded.device.gpu;
         if request.cold_cache && self.cache_filler.is_none() {
             self.cache_filler = Some(DeviceBuffer::new(gpu, 2 * gpu.properties().cache_bytes)?);
         }
@@ -154,9 +158,27 @@ impl Context {
     }
 
     fn bind(&self, addresses: &[Address]) -> Result<(Vec<Bound>, Graph)> {
-        let kernels = self.executable.bind(&self.workspace, addresses)?;
-        let graph = self.executable.branches.graph(&self.executable.device.gpu, &kernels)?;
-        Ok((kernels, graph))
+        let (uploaded, kernels) = (&self.executable.uploaded, self.executable.kernels());
+        let bound = uploaded.bind(kernels, &self.workspace, addresses)?;
+        let graph = kernels.branches.graph(&uploaded.device.gpu, &bound)?;
+        Ok((bound, graph))
+    }
+
+    /// Counts a request, and changes to tuned kernels once they are there. The driver keeps a graph that still runs.
+    fn catch_up(&mut self) -> Result<()> {
+        let Some(successor) = self.executable.successor.as_ref().filter(|_| !self.has_caught_up) else {
+            return Ok(());
+        };
+        successor.count_request();
+        if successor.kernels().is_some() {
+            for number in 0..self.slots.len() {
+                let (kernels, graph) = self.bind(&self.ports.addresses(&self.slots[number].block))?;
+                (self.slots[number].kernels, self.slots[number].graph) = (kernels, graph);
+            }
+            self.calls.iter_mut().for_each(|(_, graph)| *graph = None);
+            self.has_caught_up = true;
+        }
+        Ok(())
     }
 }
 
@@ -174,7 +196,7 @@ unsafe fn copy_ports(stream: &Stream, to: Address, from: Address, ranges: &[Rang
 impl Session for Context {
     fn set_live_shapes(&mut self, inputs: &[Vec<usize>], outputs: &[Vec<usize>]) {
         let (plan, Ports { inputs: sources, outputs: targets, .. }) =
-            (&self.executable.plan, &mut self.ports);
+            (&self.executable.uploaded.plan, &mut self.ports);
         for (range, port, shape) in
             izip!(sources, &plan.inputs, inputs).chain(izip!(targets, &plan.outputs, outputs))
         {
@@ -258,7 +280,7 @@ impl Session for Context {
         }
         (timing.enqueue_ms, timing.compute_ms) = (enqueue_ms, marks.compute.ms()?);
         self.spare_marks.push(marks);
-        self.workspace.take_fault(&self.executable.plan).map(|()| timing)
+        self.workspace.take_fault(&self.executable.uploaded.plan).map(|()| timing)
     }
 
     fn outputs(&mut self) -> Result<Vec<Tensor>> {
@@ -269,7 +291,7 @@ impl Session for Context {
             };
             Tensor::from_bytes(port.dtype, shape.clone(), bytes)
         };
-        izip!(&self.executable.plan.outputs, &self.ports.outputs, &self.output_shapes).map(output).collect()
+        izip!(&self.executable.uploaded.plan.outputs, &self.ports.outputs, &self.output_shapes).map(output).collect()
     }
 
     fn repeat(&mut self, count: usize, each: &mut dyn FnMut(Vec<Tensor>) -> ControlFlow<()>) -> Result<()> {
@@ -277,12 +299,13 @@ impl Session for Context {
     }
 
     fn profile(&mut self) -> Result<Vec<f64>> {
+        self.catch_up()?;
         self.use_first_slot()?;
-        let timer = Timer::new(&self.executable.device.gpu, &self.streams.compute)?;
+        let timer = Timer::new(&self.executable.uploaded.device.gpu, &self.streams.compute)?;
         // SAFETY: `self` owns the memory. No kernel reads what it writes, so repeating one changes nothing.
         let times = self.slots[0].kernels.iter().map(|kernel| unsafe { timer.kernels(&[kernel], 1) });
         let times = times.flatten_ok().try_collect()?;
-        self.workspace.take_fault(&self.executable.plan).map(|()| times)
+        self.workspace.take_fault(&self.executable.uploaded.plan).map(|()| times)
     }
 
     fn run_kernel(&mut self, position: usize) -> Result<()> {
@@ -290,11 +313,11 @@ impl Session for Context {
         // SAFETY: `self` owns the memory, and waits.
         unsafe { self.slots[0].kernels[position].launch(&self.streams.compute, false) }?;
         self.streams.compute.synchronize()?;
-        self.workspace.take_fault(&self.executable.plan)
+        self.workspace.take_fault(&self.executable.uploaded.plan)
     }
 
     fn read_buffer(&mut self, id: BufferId) -> Result<Vec<u8>> {
-        let buffer = &self.executable.plan[id];
+        let buffer = &self.executable.uploaded.plan[id];
         let (block, start) = match buffer.place {
             Place::Arena(offset) => (&self.workspace.intermediate(offset), 0),
             Place::Output(position) => {
@@ -306,7 +329,7 @@ impl Session for Context {
     }
 
     fn zero_buffer(&mut self, id: BufferId) -> Result<()> {
-        let buffer = &self.executable.plan[id];
+        let buffer = &self.executable.uploaded.plan[id];
         let Place::Arena(offset) = buffer.place else { bail!("{id} is not in the arena") };
         self.workspace.intermediate(offset).write(&self.streams.compute, 0, &vec![0; buffer.bytes()])
     }
@@ -328,7 +351,7 @@ impl Session for Context {
 
     fn synchronize(&mut self) -> Result<()> {
         self.arena.call_done.synchronize()?;
-        self.workspace.take_fault(&self.executable.plan)
+        self.workspace.take_fault(&self.executable.uploaded.plan)
     }
 }
 

@@ -30,7 +30,7 @@ impl Context {
         let outcome = self.take_turns(count, each);
         self.streams.compute.synchronize()?;
         // Nobody asked for an inference that was queued ahead.
-        _ = self.workspace.take_fault(&self.executable.plan);
+        _ = self.workspace.take_fault(&self.executable.uploaded.plan);
         outcome
     }
 
@@ -49,7 +49,7 @@ impl Context {
                 queued += 1;
             }
             let outputs = self.outputs_of(&self.turns[step % 2])?;
-            self.workspace.take_fault(&self.executable.plan)?;
+            self.workspace.take_fault(&self.executable.uploaded.plan)?;
             if each(outputs).is_break() {
                 break;
             }
@@ -58,7 +58,7 @@ impl Context {
     }
 
     fn turn(&self) -> Result<Turn> {
-        let gpu = &self.executable.device.gpu;
+        let gpu = &self.executable.uploaded.device.gpu;
         let outputs = PinnedBuffer::new(gpu, self.ports.bytes)?;
         let mut addresses = self.ports.addresses(&self.slots[0].block);
         addresses.truncate(self.ports.inputs.len());
@@ -75,6 +75,6 @@ impl Context {
                 turn.outputs.as_slice()[range.clone()].to_vec(),
             )
         };
-        self.executable.plan.outputs.iter().zip(&self.ports.outputs).map(output).collect()
+        self.executable.uploaded.plan.outputs.iter().zip(&self.ports.outputs).map(output).collect()
     }
 }
