@@ -53,9 +53,9 @@ impl Staging {
         self.channels * self.precision.operand_type().size()
     }
 
-    /// An odd number of steps puts neighbouring columns into different banks.
+    /// An odd multiple of 16 puts neighbouring columns into different banks.
     fn column_bytes(&self) -> usize {
-        (self.steps | 1) * STEP_BYTES
+        self.steps * STEP_BYTES + 16
     }
 }
 
@@ -98,7 +98,7 @@ impl Config {
     /// The accumulators, the next patch's pixels, the offsets of the taps, and the rest.
     fn registers(self, stem: &Stem, staging: &Staging) -> usize {
         let prefetched = self.halo_pixels(stem).div_ceil(self.threads()) * (stem.channels + 1);
-        self.mmas_m() * staging.tile_n / 2 + prefetched + staging.steps + 40
+        self.mmas_m() * staging.tile_n / 2 + prefetched + 2 * staging.steps + 32
     }
 
     /// The instructions that the busiest SM issues.

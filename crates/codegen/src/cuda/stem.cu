@@ -75,34 +75,30 @@ INLINE void stage_weights(const Params& p, u32* to) {
   }
 }
 
-// The order of K is ours to choose, so each lane of a quad takes two neighbouring words of a step.
+// A's fragment has, of each 8 words of K, the one of the lane's place in its quad and the fourth after that.
 struct Gatherer {
-  static constexpr int WORDS = imin(PIXEL_WORDS, 2);  // in one load
-  int offsets[STEPS][2 / WORDS];
+  int offsets[2 * STEPS];
 
-  static INLINE u32 word_of(int step, int load) { return 8 * step + threadIdx.x % 4 * 2 + load; }
+  static INLINE u32 word_of(int half_step) { return 4 * half_step + threadIdx.x % 4; }
 
   // From the patch's first pixel to its i-th. The patch's sides are powers of two, so disjoint bits of i add up.
   static constexpr int offset_of(u32 i) { return (i / PATCH_X * STRIDE_Y * HALO_X + i % PATCH_X * STRIDE_X) * PIXEL_WORDS; }
 
   INLINE explicit Gatherer(int first_row) {
     #pragma unroll
-    for (int i = 0; i < 2 * STEPS / WORDS; i++) {
-      const u32 word = word_of(i * WORDS / 2, i * WORDS % 2), tap = imin(word / PIXEL_WORDS, TAPS - 1);
+    for (int i = 0; i < 2 * STEPS; i++) {
+      const u32 tap = imin(word_of(i) / PIXEL_WORDS, TAPS - 1);
       const u32 pixels = (tap / TAPS_X / TAPS_Y * HALO_Y + tap / TAPS_X % TAPS_Y) * HALO_X + tap % TAPS_X;
-      offsets[i * WORDS / 2][i * WORDS % 2] = offset_of(first_row) + pixels * PIXEL_WORDS + word % PIXEL_WORDS;
+      offsets[i] = offset_of(first_row) + pixels * PIXEL_WORDS + word_of(i) % PIXEL_WORDS;
     }
   }
 
   // Beyond the last tap it gives zeros, since an infinite pixel times a zero weight would be NaN.
   INLINE void gather(u32 (&a)[4], const u32* halo, int step, int m) const {
     #pragma unroll
-    for (int i = 0; i < 4 / WORDS; i++) {
-      const int lower = i % 2, load = i / 2;
-      const auto words = *(const Pack<u32, WORDS>*)(halo + offsets[step][load] + offset_of(16 * m + 8 * lower));
-      const bool exists = step + 1 < STEPS || word_of(step, load) < TAPS * PIXEL_WORDS;
-      #pragma unroll
-      for (int word = 0; word < WORDS; word++) a[2 * (load + word) + lower] = exists ? words.words[word] : 0;
+    for (int i = 0; i < 4; i++) {
+      const bool exists = step + 1 < STEPS || word_of(2 * step + i / 2) < TAPS * PIXEL_WORDS;
+      a[i] = exists ? halo[offsets[2 * step + i / 2] + offset_of(16 * m + i % 2 * 8)] : 0;
     }
     round_operands(MmaType{}, a);
   }
@@ -131,7 +127,7 @@ KERNEL(THREADS, CTAS_PER_SM) {
 
     #pragma unroll 1
     for (int first_column = 0; first_column < PADDED_N; first_column += TILE_N) {
-      const u32* own_weights = weights + (first_column + lane / 4) * COLUMN_WORDS + lane % 4 * 2;
+      const u32 columns = shared_address(weights + (first_column + lane / 16 * 8 + lane % 8) * COLUMN_WORDS + lane / 8 % 2 * 4);
       Accumulator fragments[MMAS_M][TILE_N / 2] = {};
       #pragma unroll
       for (int step = 0; step < STEPS; step++) {
@@ -139,12 +135,12 @@ KERNEL(THREADS, CTAS_PER_SM) {
         #pragma unroll
         for (int m = 0; m < MMAS_M; m++) gatherer.gather(a[m], pixels, step, m);
         #pragma unroll
-        for (int n = 0; n < TILE_N / 8; n++) {
-          const auto pair = *(const Pack<u32, 2>*)(own_weights + 8 * n * COLUMN_WORDS + 8 * step);
-          u32 b[4] = {pair.words[0], pair.words[1]};
+        for (int n = 0; n < TILE_N; n += 16) {
+          u32 b[4];
+          ldmatrix(b, columns + 4 * (n * COLUMN_WORDS + 8 * step));
           round_operands(MmaType{}, b);
           #pragma unroll
-          for (int m = 0; m < MMAS_M; m++) mma_sync(MmaType{}, fragments[m] + 4 * n, a[m], b);
+          for (int i = 0; i < 2 * MMAS_M; i++) mma_sync(MmaType{}, fragments[i / 2] + n / 2 + i % 2 * 4, a[i / 2], b + i % 2 * 2);
         }
       }
       store_fragments(p, 0, first_column, fragments, [&](int row) { return patch.row(p, first_row + row); });
