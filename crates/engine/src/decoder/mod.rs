@@ -3,8 +3,8 @@
 mod graphs;
 mod prompt;
 
-use crate::backend::State;
 use crate::backend::Effort;
+use crate::backend::State;
 use crate::compiled::{Compiled, Footprint, History};
 use crate::engine::CACHED_SHAPES;
 use crate::source::Source;

@@ -154,7 +154,10 @@ impl Stateful {
             is_decoder,
             ..options.clone()
         };
-        let history = History { effort: if options.skips_tuning { Effort::Untuned } else { history.effort }, ..history };
+        let history = History {
+            effort: if options.skips_tuning { Effort::Untuned } else { history.effort },
+            ..history
+        };
         Compiled::with_history(graph, &self.device, &options, history)
     }
 

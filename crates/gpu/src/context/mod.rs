@@ -291,7 +291,9 @@ impl Session for Context {
             };
             Tensor::from_bytes(port.dtype, shape.clone(), bytes)
         };
-        izip!(&self.executable.uploaded.plan.outputs, &self.ports.outputs, &self.output_shapes).map(output).collect()
+        izip!(&self.executable.uploaded.plan.outputs, &self.ports.outputs, &self.output_shapes)
+            .map(output)
+            .collect()
     }
 
     fn repeat(&mut self, count: usize, each: &mut dyn FnMut(Vec<Tensor>) -> ControlFlow<()>) -> Result<()> {
