@@ -5,11 +5,11 @@ import json
 import numpy as np
 import onnx
 import pytest
+from decoder_models import FORMS, LAYERS, POSITIONS, STATIC_CACHE, WIDTH, WORDS, decoder, logits_of, regret
+from graphs import graph
 from onnx import TensorProto, helper
 
-from decoder_models import FORMS, LAYERS, POSITIONS, STATIC_CACHE, WORDS, decoder, logits_of, regret
 from driver import error, reference
-from graphs import graph
 
 PROMPTS = np.random.default_rng(1).integers(0, WORDS, (3, 21))
 
@@ -91,6 +91,22 @@ def test_caches_under_other_names_are_found_by_the_graph(truexec):
     model = decoder("plain")
     text = onnx.printer.to_text(model).replace("past_key_values.", "a").replace("present.", "b")
     tokens, _ = generate(truexec, truexec.save(onnx.parser.parse_model(text)), {"input_ids": PROMPTS[:1]}, 4)
+    assert regret(PROMPTS[0], tokens[0]) <= 0.05
+
+
+@pytest.mark.parametrize("built", [False, True])
+def test_the_size_of_a_head_that_is_left_open_follows_from_the_attention(truexec, built):
+    model = decoder("fused")
+    for port in model.graph.input[-2 * LAYERS :]:
+        port.type.tensor_type.shape.dim[3].dim_param = "kv_cache_dim"
+    for result in (node.output[0] for node in model.graph.node if node.op_type == "GroupQueryAttention"):
+        model.graph.value_info.append(
+            helper.make_tensor_value_info(result, TensorProto.FLOAT16, ["b", "s", WIDTH])
+        )
+    path = truexec.save(model)
+    if built:
+        truexec("build", path, "-o", "e")
+    tokens, _ = generate(truexec, "e" if built else path, {"input_ids": PROMPTS[:1]}, 4)
     assert regret(PROMPTS[0], tokens[0]) <= 0.05
 
 

@@ -234,8 +234,8 @@ class Engine:
     ) -> StatefulContext:
         """A new context that feeds outputs back to inputs on the device.
 
-        `state` has the output for each such input. Without it they are found by the graph's structure and names.
-        A cache has room for `capacity` positions, by default 2048.
+        `state` has the output for each such input. Without it they are found by the graph's structure and
+        names. A cache has room for `capacity` positions, by default 2048.
         """
         room = None if capacity is None else _count("capacity", capacity)
         return StatefulContext(self._native.stateful_context(dict(state or {}), room))
@@ -255,8 +255,8 @@ class Engine:
         """Continues `prompts` greedily by `tokens`, or until each has given an id of `stop`.
 
         Ids, as one list or an array or lists of any lengths, give the new ids as an array of batch x tokens.
-        So do tensors by name. Text, which needs a `tokenizer.json`, gives the new text. `inputs` are what else the
-        decoder takes, such as an encoder's result. `on_token` is called with each sequence's next id as it comes.
+        So do tensors by name. Text, which needs a `tokenizer.json`, gives the new text. `inputs` are what else
+        the decoder takes, such as an encoder's result. `on_token` gets each sequence's next id as it comes.
         """
         words = None if tokenizer is None else _native.Tokenizer(tokenizer)
         ends = [int(stop)] if isinstance(stop, Integral | int) else list(stop)

@@ -47,9 +47,9 @@ def is_text(prompts: Prompts) -> bool:
 
 def to_ids(prompts: Prompts, tokenizer: _native.Tokenizer | None) -> list[list[int]]:
     """The ids of each prompt."""
-    if is_text(prompts):
+    rows: Any = prompts.tolist() if hasattr(prompts, "tolist") else prompts
+    if is_text(rows):
         if tokenizer is None:
             raise _native.OptionError("text needs a tokenizer; give tokenizer='tokenizer.json'")
-        return [tokenizer.encode(text) for text in ([prompts] if isinstance(prompts, str) else prompts)]
-    rows = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
+        return [tokenizer.encode(text) for text in ([rows] if isinstance(rows, str) else rows)]
     return [list(row) for row in ([rows] if all(isinstance(row, Integral) for row in rows) else rows)]

@@ -71,13 +71,16 @@ impl<'a> Prompts<'a> {
         Ok(prompts)
     }
 
-    /// Whether padding leaves no trace: it would in a recurrent state, or where the model is told its lengths.
+    /// Whether padding leaves no trace: it would in a recurrent state, where the model is told its lengths, and in
+    /// scales that are taken from all tokens.
     fn may_pad(&self) -> bool {
         let is_plain = |input: &Input| match input.role {
             Role::Tokens | Role::Mask => input.fixed(1).is_none(),
             role => !matches!(role, Role::Start | Role::Total | Role::Last),
         };
+        let nodes = nested_nodes(&self.model.source.model.graph.nodes);
         self.model.inputs.iter().all(is_plain)
+            && !nodes.iter().any(|(_, node)| node.op_type.starts_with("DynamicQuantize"))
             && self.model.pairs.iter().all(|pair| matches!(pair.kind, Kind::Cache(_) | Kind::Encoder(_)))
     }
 

@@ -122,7 +122,8 @@ pub(crate) fn one_step(graph: &Graph) -> Option<Shapes> {
         let size = |(axis, dim): (usize, &Dim)| dim.size().unwrap_or(if grows && axis == 1 { 2 } else { 1 });
         Some((info.name.clone(), info.shape.as_ref()?.iter().enumerate().map(size).collect()))
     };
-    graph.inputs.iter().map(shape).collect::<Option<_>>().map(Shapes)
+    let infos = inputs.iter().map(|input| &input.info).chain(pairs.iter().map(|pair| &pair.input));
+    infos.map(shape).collect::<Option<_>>().map(Shapes)
 }
 
 impl Stateful {

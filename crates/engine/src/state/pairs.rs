@@ -69,10 +69,11 @@ pub fn find(graph: &Graph, given: &BTreeMap<String, String>) -> Result<Vec<Pair>
             }
             false => given.get(&input.name).cloned(),
         }?;
-        let kind = kind(input, outputs[&*output], extender.map(|extension| extension.node));
-        let clears_the_rest =
-            extender.is_some_and(|extension| extension.node.op_type == "GroupQueryAttention");
-        Some(kind.map(|kind| Pair { input: input.clone(), output, kind, clears_the_rest }))
+        let node = extender.map(|extension| extension.node);
+        let input = node.and_then(|node| with_head_size(input, node, graph)).unwrap_or_else(|| input.clone());
+        let clears_the_rest = node.is_some_and(|node| node.op_type == "GroupQueryAttention");
+        let kind = kind(&input, outputs[&*output], node);
+        Some(kind.map(|kind| Pair { input, output, kind, clears_the_rest }))
     };
     graph.inputs.iter().filter_map(pair).collect::<Result<_>>().or_kind(ErrorKind::UnsupportedModel)
 }
@@ -119,6 +120,16 @@ fn namesake(input: &ValueInfo, outputs: &HashMap<&str, &ValueInfo>) -> Option<St
     })
 }
 
+/// onnxruntime-genai leaves the size of a cache's heads open, but declares the width of its attention's result.
+fn with_head_size(cache: &ValueInfo, attention: &Node, graph: &Graph) -> Option<ValueInfo> {
+    let mut cache = cache.clone();
+    let size = cache.shape.as_mut()?.get_mut(3).filter(|dim| dim.size().is_none())?;
+    let result = graph.value_info.iter().find(|info| attention.outputs.first() == Some(&info.name))?;
+    let (width, heads) = (result.shape.as_ref()?.last()?.size()?, attention.int("num_heads")?);
+    *size = Dim::Fixed(width.checked_div(heads.try_into().ok()?)?);
+    Some(cache)
+}
+
 fn kind(input: &ValueInfo, output: &ValueInfo, extender: Option<&Node>) -> Result<Kind> {
     let name = &input.name;
     let dims = input.shape.as_deref().with_context(|| format!("the state `{name}` has no declared shape"))?;
@@ -128,7 +139,11 @@ fn kind(input: &ValueInfo, output: &ValueInfo, extender: Option<&Node>) -> Resul
         );
     }
     let is_open = |&axis: &usize| dims[axis].size().is_none() && Some(axis) != input.batch_axis();
-    let Some(axis) = (1..dims.len()).rfind(is_open) else {
+    let is_extended = |&axis: &usize| match extender {
+        Some(node) => axis as i64 == node.int("axis").unwrap_or(2).rem_euclid(dims.len() as i64),
+        None => true,
+    };
+    let Some(axis) = (1..dims.len()).filter(is_extended).rfind(is_open) else {
         let is_shared = extender.is_some_and(|node| node.op_type == "GroupQueryAttention");
         return Ok(if is_shared { Kind::Buffer(2) } else { Kind::Recurrent });
     };

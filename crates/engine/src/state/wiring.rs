@@ -54,7 +54,11 @@ pub struct Wired {
 }
 
 impl Stateful {
-    pub fn new(source: Source, device: Device, given: &BTreeMap<String, String>) -> Result<Self> {
+    pub fn new(mut source: Source, device: Device, given: &BTreeMap<String, String>) -> Result<Self> {
+        // A cache that keeps every position gives the same attention as one that evicts those outside the window.
+        for node in &mut source.model.graph.nodes {
+            node.attributes.remove("sliding_window_cache");
+        }
         let pairs = pairs::find(&source.model.graph, given)?;
         ensure!(
             !pairs.is_empty(),
