@@ -93,7 +93,8 @@ struct Weights {
   }
 };
 
-KERNEL(THREADS, THREADS > 256 ? 2 : 3) {
+// At most half of the registers, so that the next kernel fits beside it.
+KERNEL(THREADS, THREADS > 256 || TILES > 2 ? 2 : 3) {
   Shared& shared = *(Shared*)dynamic_shared();
   pdl_trigger();
   const Tile tile = gemv_tile(p);
