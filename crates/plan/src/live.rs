@@ -6,7 +6,7 @@ use crate::{BATCH, BufferId, Domain, Kernel, ROW};
 use itertools::Itertools;
 use std::collections::{HashMap, HashSet};
 use std::fmt;
-use truexec_ir::{Index, LiveAxis, Op, Value};
+use truexec_ir::{Graph, Index, LiveAxis, Op, ScalarOp, Value};
 use truexec_tensor::DType;
 
 /// An extent that must be computed takes a kernel, and its first reader cannot start early. That pays only if some
@@ -52,8 +52,33 @@ impl fmt::Display for Live {
 
 /// A graph's live axes, and where their extents lie.
 pub struct Extents {
-    axes: Vec<Vec<LiveAxis>>,
+    axes: Vec<Vec<Counted>>,
     homes: HashMap<Value, Element>,
+}
+
+/// A live axis with `per_unit` elements for each unit of its `extent`, as the windows of a batch of images have.
+#[derive(Clone, Copy)]
+struct Counted {
+    axis: usize,
+    extent: Value,
+    per_unit: usize,
+}
+
+impl Counted {
+    fn new(graph: &Graph, value: Value, LiveAxis { axis, extent }: LiveAxis) -> Self {
+        let factored = |(&extent, &factor): (&Value, &Value)| {
+            let per_unit = usize::try_from(graph.uniform_value(factor)?.to_int()).ok()?;
+            graph[value].shape[axis].checked_rem(per_unit).filter(|&rest| rest == 0)?;
+            Some(Self { axis, extent, per_unit })
+        };
+        let factors =
+            if graph[extent].op == Op::Map(ScalarOp::Mul) { &graph[extent].inputs[..] } else { &[] };
+        factors.iter().zip(factors.iter().rev()).find_map(factored).unwrap_or(Self {
+            axis,
+            extent,
+            per_unit: 1,
+        })
+    }
 }
 
 struct Element {
@@ -64,7 +89,11 @@ struct Element {
 impl Extents {
     /// Has every extent stored. Those that no kernel comes to read are dropped with the other unread stores.
     pub fn place(layout: &mut Layout) -> Self {
-        let (graph, mut axes) = (layout.graph, layout.graph.live_axes());
+        let graph = layout.graph;
+        let counted = |(value, axes): (Value, Vec<LiveAxis>)| {
+            axes.into_iter().map(|live| Counted::new(graph, value, live)).collect_vec()
+        };
+        let mut axes = graph.values().zip(graph.live_axes()).map(counted).collect_vec();
         let is_large = |value: &Value| {
             graph[*value].elements() as u64 + graph.flops(*value) / 16 >= MIN_SKIPPED_ELEMENTS
         };
@@ -98,13 +127,13 @@ impl Extents {
     /// The outermost extent that bounds all of a kernel's `roots`.
     pub fn common(&self, layout: &Layout, roots: &[Root], domain: Domain) -> Option<Live> {
         let of_root = |root: &Root| {
-            let bounds = |(live, axis): (&LiveAxis, usize)| {
-                let (count, size) =
-                    ([domain.batches, domain.rows][axis], layout.graph[root.value].shape[live.axis]);
-                let (Element { buffer, address }, scale) = (&self.homes[&live.extent], count / size);
-                let is_outermost = size > 1
-                    && count.is_multiple_of(size)
-                    && root.site.coordinates[live.axis] == Index::var(axis, count).floor_div(scale);
+            let bounds = |(live, axis): (&Counted, usize)| {
+                let count = [domain.batches, domain.rows][axis];
+                let units = layout.graph[root.value].shape[live.axis] / live.per_unit;
+                let (Element { buffer, address }, scale) = (&self.homes[&live.extent], count / units);
+                let unit = root.site.coordinates[live.axis].floor_div(live.per_unit);
+                let is_outermost =
+                    units > 1 && count.is_multiple_of(units) && unit == Index::var(axis, count).floor_div(scale);
                 is_outermost.then_some(Live { axis, buffer: *buffer, address: *address, scale })
             };
             self.axes[root.value.0].iter().cartesian_product([BATCH, ROW]).filter_map(bounds).collect_vec()
