@@ -253,7 +253,12 @@ impl<'a> Session<'a> {
         }
         outputs.iter().try_for_each(|output| self.check_rank(output, "its result"))?;
         self.fold_shape_arithmetic(&inputs, &mut outputs)?;
-        outputs.iter().try_for_each(|output| self.note_result(output))?;
+        for output in &mut outputs {
+            if let Some(live) = self.expr(output).filter(|output| output.is_live()) {
+                *output = live.merged_last()?.into();
+            }
+            self.note_result(output)?;
+        }
         Ok(outputs)
     }
 

@@ -132,8 +132,9 @@ impl Extents {
                 let units = layout.graph[root.value].shape[live.axis] / live.per_unit;
                 let (Element { buffer, address }, scale) = (&self.homes[&live.extent], count / units);
                 let unit = root.site.coordinates[live.axis].floor_div(live.per_unit);
-                let is_outermost =
-                    units > 1 && count.is_multiple_of(units) && unit == Index::var(axis, count).floor_div(scale);
+                let is_outermost = units > 1
+                    && count.is_multiple_of(units)
+                    && unit == Index::var(axis, count).floor_div(scale);
                 is_outermost.then_some(Live { axis, buffer: *buffer, address: *address, scale })
             };
             self.axes[root.value.0].iter().cartesian_product([BATCH, ROW]).filter_map(bounds).collect_vec()

@@ -5,9 +5,12 @@
 
 mod join;
 mod live;
+mod merged;
 mod pick;
 mod reshape;
 mod structure;
+
+pub use merged::Unmerged;
 
 use crate::known::{Deferred, Need};
 use crate::live::Size;

@@ -66,6 +66,11 @@ impl<'a> Expr<'a> {
         if is_dense(from) && is_dense(to) {
             return flat.with_size(axis, room(to))?.reshape(&around(&bounds(to)));
         }
+        if (axis, from.len()) == (0, 1)
+            && let Some(unmerged) = self.unmerged_into(to)?
+        {
+            return Ok(unmerged);
+        }
         let is_narrow = [from, to].iter().all(|sizes| room(sizes).bound() <= i32::MAX as usize);
         let scalar =
             |size: Size<'a>| size.scalar(self.session).cast(if is_narrow { DType::I32 } else { DType::I64 });
@@ -80,7 +85,12 @@ impl<'a> Expr<'a> {
             address = address + coordinate * stride as f64;
             position = position / scalar(*size);
         }
-        flat.take(axis, address.clamp(0.0, room(from).bound() as f64 - 1.0).broadcast(&bounds(to))?)
+        let moved =
+            flat.take(axis, address.clamp(0.0, room(from).bound() as f64 - 1.0).broadcast(&bounds(to))?)?;
+        if (axis, to.len()) == (0, 1) {
+            moved.note_merged(self, from);
+        }
+        Ok(moved)
     }
 }
 

@@ -6,7 +6,7 @@ use super::size::{Form, Size};
 use super::{InputAxis, Liveness, Symbol};
 use crate::Bindings;
 use crate::call::Call;
-use crate::expr::Expr;
+use crate::expr::{Expr, Unmerged};
 use crate::known::{Deferred, reads_data};
 use crate::limits::MAX_SIZE;
 use crate::session::{Item, Session};
@@ -34,6 +34,8 @@ pub struct Ledger {
     pub axes: Vec<Vec<LiveAxis>>,
     /// The live axes that all uses of a node agree on.
     pub agreed: HashMap<Value, Vec<LiveAxis>>,
+    /// The source of each tensor whose first axis is several, of which an inner one is live.
+    pub unmerged: HashMap<Value, Unmerged>,
     pub assumptions: Vec<Assumption>,
     /// Whether the branch that is being imported is taken, if only a run can tell.
     pub predicate: Option<Value>,
