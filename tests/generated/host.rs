@@ -51,8 +51,10 @@ fn is_of_rows(case: &Case) -> bool {
 }
 
 /// Every other case gets plain kernels, and the rest one of the other tactics that a host can run.
+/// Those of every third case are generic.
 fn launches(plan: &Plan, number: usize) -> Vec<Launch> {
     let generator = Generator::new(plan, Machine::new(75, 2));
+    let generator = if number.is_multiple_of(3) { generator.generic() } else { generator };
     let launch = |kernel: &truexec_plan::Kernel| {
         let tactics =
             generator.tactics(kernel).into_iter().filter(|tactic| !tactic.uses_tensor_cores()).collect_vec();

@@ -94,10 +94,11 @@ fn keeps_to_registers(name: &str, feature: &str) -> Result<()> {
     Ok(())
 }
 
-/// `pick` chooses among each kernel's tactics, so that the cases together cover many.
+/// `pick` chooses among each kernel's tactics, and whether it is generic, so that the cases together cover many.
 fn compile(case: &Case, architecture: u32, pick: usize) -> Result<()> {
     let plan = case.plan(&case.graph()?.0)?;
     let generator = Generator::new(&plan, Machine::new(architecture, 2));
+    let generator = if pick.is_multiple_of(5) { generator.generic() } else { generator };
     for kernel in &plan.kernels {
         let tactics = generator.tactics(kernel);
         let tactic = tactics[pick % tactics.len()];

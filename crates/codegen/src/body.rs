@@ -363,19 +363,13 @@ impl<'a, 'source> Body<'a, 'source> {
             Atom::Div(inner, size) | Atom::Mod(inner, size) | Atom::Clamp(inner, size) => (inner, size),
         };
         let (kind, unsigned) = if is_long(inner) { ("i64", "u64") } else { ("int", "u32") };
-        let (number, divisor) = (self.index(inner), self.size(inner, *size as usize));
+        let number = self.index(inner);
+        let divisor = match self.source.generator.is_generic && !is_long(inner) {
+            true => self.source.parameters.divisor(inner, *size as u32),
+            false => self.size(inner, *size as usize),
+        };
         let expression = match atom {
             Atom::Clamp(..) => format!("clamped<{kind}>({number}, {divisor})"),
-            _ if self.source.generator.is_generic && !is_long(inner) => {
-                let Reciprocal { multiplier, shift } = Reciprocal::of(*size as u32);
-                let multiplier = self.source.parameters.size(("multiplier", inner, size), multiplier.into());
-                let shift = self.source.parameters.size(("shift", inner, size), shift.into());
-                let quotient = format!("__umulhi({number}, {multiplier}) >> {shift}");
-                match atom {
-                    Atom::Div(..) => quotient,
-                    _ => format!("{number} - {} * {divisor}", self.name(kind, quotient)),
-                }
-            }
             Atom::Div(..) => format!("({unsigned}){number} / {divisor}"),
             _ => format!("({unsigned}){number} % {divisor}"),
         };
@@ -383,40 +377,8 @@ impl<'a, 'source> Body<'a, 'source> {
     }
 }
 
-/// Division by multiplication: `x / divisor` is the high word of `x * multiplier`, shifted, for any `x` below 2^31.
-struct Reciprocal {
-    /// The bits of a `u32`.
-    multiplier: i32,
-    shift: u32,
-}
-
-impl Reciprocal {
-    /// An index has no divisor below two.
-    fn of(divisor: u32) -> Self {
-        let shift = (divisor - 1).ilog2();
-        Self { multiplier: (1u64 << (32 + shift)).div_ceil(divisor.into()) as i32, shift }
-    }
-}
-
 /// Whether 32 bits may not hold every partial sum.
 fn is_long(index: &Index) -> bool {
     let (min, max) = index.range();
     min.abs().max(max.abs()).max(index.offset().abs()) >= 1 << 30
-}
-
-#[cfg(test)]
-mod tests {
-    use super::Reciprocal;
-
-    #[test]
-    fn a_reciprocal_divides_exactly() {
-        for divisor in (2..3000).chain([409_600, (1 << 29) + 1, (1 << 30) - 1, 1 << 30]) {
-            let Reciprocal { multiplier, shift } = Reciprocal::of(divisor);
-            let last = i32::MAX as u32 / divisor * divisor;
-            for x in [0, divisor - 1, divisor, last - 1, last, i32::MAX as u32] {
-                let quotient = (u64::from(x) * u64::from(multiplier as u32)) >> 32 >> shift;
-                assert_eq!(quotient, u64::from(x / divisor), "{x} / {divisor}");
-            }
-        }
-    }
 }

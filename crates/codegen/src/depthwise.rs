@@ -142,10 +142,9 @@ pub fn launch(generator: &Generator, work: &Depthwise, tactic: Tactic) -> Launch
         parameters.add(name, parameters.pointer(matrix.buffer, matrix.offset as i64, false));
     }
     parameters.add("backwards", Field::Backwards);
-    parameters.ints([
-        ("ctas", config.ctas(work)),
+    parameters.ints([("ctas", config.ctas(work)), ("tiles", config.tiles(work))]);
+    parameters.divisors([
         ("channel_blocks", config.channel_blocks(work)),
-        ("tiles", config.tiles(work)),
         ("tiles_y", tiles.y),
         ("tiles_x", tiles.x),
     ]);

@@ -45,6 +45,7 @@ impl Launch {
             let bytes = match field {
                 Field::Int(value) => value.to_le_bytes().into(),
                 Field::Long(value) => value.to_le_bytes().into(),
+                Field::Divisor(divisor) => divisor.to_bytes(),
                 Field::Float(value) => value.to_le_bytes().into(),
                 _ => bound(field)?,
             };

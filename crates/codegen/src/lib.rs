@@ -23,7 +23,7 @@ mod tactic;
 mod wgmma;
 
 pub use launch::{Grid, KERNEL_NAME, Launch};
-pub use parameters::{Field, Im2colAxis, MapAxis, TensorMap};
+pub use parameters::{Divisor, Field, Im2colAxis, MapAxis, TensorMap};
 pub use scalar::storage_type;
 pub use tactic::Tactic;
 

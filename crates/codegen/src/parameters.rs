@@ -12,6 +12,8 @@ pub enum Field {
     Int(i32),
     /// A 64-bit integer.
     Long(i64),
+    /// A 32-bit size that the kernel divides by.
+    Divisor(Divisor),
     /// A 32-bit float.
     Float(f32),
     /// An address.
@@ -35,6 +37,24 @@ pub enum Field {
     NextWeights,
     /// Their size as an `i64`, a multiple of 16. Zero means none.
     NextWeightsBytes,
+}
+
+/// A size with its reciprocal, since a GPU has no instruction that divides. `arithmetic.cu` has the other half.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Divisor(u32);
+
+impl Divisor {
+    fn shift(self) -> u32 {
+        31 + self.0.next_power_of_two().ilog2()
+    }
+
+    fn multiplier(self) -> u32 {
+        (1u64 << self.shift()).div_ceil(self.0.max(1).into()) as u32
+    }
+
+    pub(crate) fn to_bytes(self) -> Vec<u8> {
+        [self.0, self.multiplier()].map(u32::to_le_bytes).concat()
+    }
 }
 
 /// A tensor as TMA is to see it.
@@ -78,7 +98,7 @@ pub struct Parameters<'a> {
     buffers: &'a [Buffer],
     members: Vec<(String, Field)>,
     /// The position of the member for each role that a size plays.
-    sizes: HashMap<(u64, i64), usize>,
+    sizes: HashMap<u64, usize>,
 }
 
 impl<'a> Parameters<'a> {
@@ -95,6 +115,10 @@ impl<'a> Parameters<'a> {
 
     pub fn ints<const N: usize>(&mut self, values: [(&str, usize); N]) {
         values.into_iter().for_each(|(name, value)| self.add(name, Field::Int(value as i32)));
+    }
+
+    pub fn divisors<const N: usize>(&mut self, values: [(&str, usize); N]) {
+        values.into_iter().for_each(|(name, value)| self.add(name, Field::Divisor(Divisor(value as u32))));
     }
 
     pub fn longs<const N: usize>(&mut self, values: [(&str, usize); N]) {
@@ -114,9 +138,17 @@ impl<'a> Parameters<'a> {
     /// As [`Parameters::lifted`], but sizes share a member only if they play the same `role`. So the text is the same
     /// whether or not two of them, such as a height and a width, happen to be equal.
     pub fn size(&mut self, role: impl Hash, value: i64) -> String {
+        self.in_role((role, value), i32::try_from(value).map_or(Field::Long(value), Field::Int))
+    }
+
+    /// The same, for a size to divide by.
+    pub fn divisor(&mut self, role: impl Hash, value: u32) -> String {
+        self.in_role(("divisor", role, value), Field::Divisor(Divisor(value)))
+    }
+
+    fn in_role(&mut self, role: impl Hash, field: Field) -> String {
         let role = self.sizes.hasher().hash_one(role);
-        let position = *self.sizes.entry((role, value)).or_insert_with(|| {
-            let field = i32::try_from(value).map_or(Field::Long(value), Field::Int);
+        let position = *self.sizes.entry(role).or_insert_with(|| {
             self.members.push((format!("size{}", self.members.len()), field));
             self.members.len() - 1
         });
@@ -139,6 +171,7 @@ impl<'a> Parameters<'a> {
             let kind = match field {
                 Field::Int(_) | Field::Number | Field::Backwards => "int".into(),
                 Field::Long(_) | Field::NextWeightsBytes => "i64".into(),
+                Field::Divisor(_) => "Divisor".into(),
                 Field::Float(_) => "float".into(),
                 Field::Pointer { buffer, is_written, .. } => {
                     let qualifier = if *is_written { "" } else { "const " };
@@ -155,5 +188,21 @@ impl<'a> Parameters<'a> {
 
     pub fn into_fields(self) -> Vec<Field> {
         self.members.into_iter().map(|(_, field)| field).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Divisor;
+
+    #[test]
+    fn a_reciprocal_divides_exactly() {
+        for size in (1..3000).chain([409_600, (1 << 29) + 1, 1 << 30, i32::MAX as u32]) {
+            let (divisor, last) = (Divisor(size), i32::MAX as u32 / size * size);
+            for x in [0, size - 1, size, last - 1, last, i32::MAX as u32] {
+                let quotient = (u64::from(x) * u64::from(divisor.multiplier())) >> divisor.shift();
+                assert_eq!(quotient, u64::from(x / size), "{x} / {size}");
+            }
+        }
     }
 }

@@ -150,11 +150,10 @@ pub fn launch(generator: &Generator, stem: &Stem, tactic: Tactic) -> Launch {
 
     let staging = &Staging::of(generator.machine, stem);
     let ([halo_z, halo_y, halo_x], [_, y, x]) = (config.halo(stem), stem.window.axes);
-    source.parameters.ints([
-        ("patches", config.patches(stem)),
-        ("patches_y", config.patches_y(stem)),
-        ("patches_x", config.patches_x(stem)),
-    ]);
+    source.parameters.ints([("patches", config.patches(stem))]);
+    source
+        .parameters
+        .divisors([("patches_y", config.patches_y(stem)), ("patches_x", config.patches_x(stem))]);
     source.constants([("PATCH_Y", config.height), ("PATCH_X", config.width), ("MMAS_M", config.mmas_m())]);
     source.constants([("HALO_Z", halo_z), ("HALO_Y", halo_y), ("HALO_X", halo_x)]);
     source.constants([

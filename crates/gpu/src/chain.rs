@@ -16,8 +16,9 @@ use truexec_backend::{OnProgress, Progress};
 use truexec_codegen::Tactic;
 use truexec_cuda::Stream;
 
-const BUDGET: Duration = Duration::from_millis(2000);
-const ROUNDS: usize = 3;
+const BUDGET: Duration = Duration::from_secs(3);
+/// A short plan is run more often, since a microsecond of noise is as much as its tactics differ by.
+const MS_PER_TACTIC: f64 = 8.0;
 
 /// Tries each problem's finalists in turn, the problems that take the most time first, until the budget is spent.
 pub fn refine(tuner: &mut Tuner, stream: &Stream, addresses: &Addresses, progress: OnProgress) -> Result<()> {
@@ -31,6 +32,8 @@ pub fn refine(tuner: &mut Tuner, stream: &Stream, addresses: &Addresses, progres
     let (gpu, serial, _quiet) = (&device.gpu, Branches::serial(tuner.problem_of.len()), device.quiet());
     let bind = |position| tuner.chosen(position)?.bind_in_chain(gpu, addresses, position);
     let mut chain: Vec<_> = (0..tuner.problem_of.len()).map(bind).try_collect()?;
+    let plan_ms: f64 = open.iter().map(total_ms).sum();
+    let rounds = (MS_PER_TACTIC / plan_ms).clamp(3.0, 15.0) as usize;
     let (timer, started) = (Timer::new(gpu, stream)?, Instant::now());
     for (done, &number) in open.iter().enumerate().take_while(|_| started.elapsed() < BUDGET) {
         progress(Progress::new("Tuning the chain", done, open.len()));
@@ -42,7 +45,7 @@ pub fn refine(tuner: &mut Tuner, stream: &Stream, addresses: &Addresses, progres
         }
         let graphs: Vec<_> = chains.iter().map(|chain| serial.graph(gpu, chain)).try_collect()?;
         // SAFETY: the addresses are borrowed, and the chains keep their kernels loaded.
-        let times = unsafe { timer.samples(&graphs, ROUNDS) }?;
+        let times = unsafe { timer.samples(&graphs, rounds) }?;
         let best = winner(&times);
         for (tactic, times) in tactics.iter().zip(&times).filter(|_| device.settings.logs) {
             eprintln!("chain\t{number}\t{tactic}\t{times:.4?} ms");

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use itertools::Itertools;
 
-const MAX_FINALISTS: usize = 4;
+const MAX_FINALISTS: usize = 6;
 /// A tactic this many times slower than the best when alone will not beat it among other kernels.
 const CLOSE: f64 = 1.25;
 /// What is this many times slower than the best is not timed again.
@@ -53,10 +53,11 @@ pub fn finalists<T>(
 }
 
 /// The winner of a [`race`] whose first candidate is the incumbent. A clock that a power limit moves about must
-/// not decide, so a challenger has to be faster in every run than the incumbent was in any.
+/// not decide, so most of a challenger's runs have to be faster than most of the incumbent's; of three, all.
 pub fn winner(times: &[Vec<f64>]) -> usize {
-    let slowest = times.iter().map(|times| times[times.len() - 1]).enumerate();
-    let challengers = slowest.filter(|&(_, time)| time < times[0][0]);
+    let ignored = |times: &[f64]| (times.len() - 1) * 2 / 5;
+    let slow = times.iter().map(|times| times[times.len() - 1 - ignored(times)]).enumerate();
+    let challengers = slow.filter(|&(_, time)| time < times[0][ignored(&times[0])]);
     challengers.min_by(|a, b| a.1.total_cmp(&b.1)).map_or(0, |(winner, _)| winner)
 }
 
@@ -106,5 +107,12 @@ mod tests {
         assert_eq!(winner(&drifting), 0);
         let (faster, _) = scripted(&[&[1.05, 1.03, 1.01], &[1.00, 0.99, 0.98], &[0.97, 0.96, 0.95]], 3);
         assert_eq!(winner(&faster), 2);
+    }
+
+    #[test]
+    fn among_many_runs_one_outlier_decides_nothing() {
+        let (times, _) =
+            scripted(&[&[1.0, 1.0, 0.9, 1.0, 1.0, 1.0], &[0.98, 0.98, 0.98, 1.2, 0.98, 0.98]], 6);
+        assert_eq!(winner(&times), 1);
     }
 }

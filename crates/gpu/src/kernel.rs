@@ -91,7 +91,9 @@ impl Kernel {
                 Field::NextWeightsBytes => {
                     placement.next_weights.map_or(0, |id| addresses.plan[id].bytes() as u64 / 16 * 16)
                 }
-                Field::Int(_) | Field::Long(_) | Field::Float(_) => unreachable!("numbers need no binding"),
+                Field::Int(_) | Field::Long(_) | Field::Divisor(_) | Field::Float(_) => {
+                    unreachable!("numbers need no binding")
+                }
             };
             Ok(word.to_le_bytes().into())
         })?;

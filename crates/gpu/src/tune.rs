@@ -203,8 +203,8 @@ impl<'a> Tuner<'a> {
     /// The plain kernel's text and sizes say all that matters about a problem.
     fn key(&self, kernel: &truexec_plan::Kernel) -> Key {
         let plain = self.generator().launch(kernel, Tactic::Plain);
-        let sizes =
-            plain.fields.iter().filter(|field| matches!(field, Field::Int(_) | Field::Long(_))).collect_vec();
+        let is_size = |field: &&Field| matches!(field, Field::Int(_) | Field::Long(_) | Field::Divisor(_));
+        let sizes = plain.fields.iter().filter(is_size).collect_vec();
         let constants = kernel.work.operands().iter().map(|&id| self.plan[id].is_constant()).collect_vec();
         let facts = format!("{:?} {:?} {sizes:?} {constants:?}", self.machine, plain.grid);
         key(&[env!("CARGO_PKG_VERSION"), &self.library.device.gpu.properties().name, &facts, &plain.source])

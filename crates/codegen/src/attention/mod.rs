@@ -34,13 +34,8 @@ fn flash_tactics(machine: Machine, attention: &Attention) -> Vec<Tactic> {
 pub fn launch(generator: &Generator, attention: &Attention, tactic: Tactic) -> Launch {
     let mut source = Source::new(generator);
     let &Attention { batches, heads, kv_group, kv_len, .. } = attention;
-    source.parameters.ints([
-        ("batches", batches),
-        ("heads", heads),
-        ("kv_group", kv_group),
-        ("q_len", attention.q_len),
-        ("kv_len", kv_len),
-    ]);
+    source.parameters.divisors([("heads", heads), ("kv_group", kv_group)]);
+    source.parameters.ints([("batches", batches), ("q_len", attention.q_len), ("kv_len", kv_len)]);
     source.append(format!("#define IS_PACKED {}", u8::from(attention.varlen.is_some())));
     if let Some(packed) = attention.varlen {
         source.parameters.ints([("samples", attention.samples())]);

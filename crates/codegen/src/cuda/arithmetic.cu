@@ -5,6 +5,22 @@ constexpr float LOG2_E = 1.44269504f;
 
 template <class T> constexpr bool IS_SIGNED = (T)-1 < (T)1;
 
+// A size with its reciprocal, exact for dividends from 0 to 2^31 - 1. A true division takes some thirty instructions,
+// and a kernel that starts late has them all before its first load.
+struct alignas(8) Divisor {
+  int size;
+  u32 multiplier;
+
+  INLINE operator int() const { return size; }
+};
+
+template <class T> INLINE T operator/(T x, Divisor by) {
+  static_assert(sizeof(T) == 4);
+  return (u64)(u32)x * by.multiplier >> (63 - __clz(by.size - 1));
+}
+
+template <class T> INLINE T operator%(T x, Divisor by) { return x - x / by * by.size; }
+
 // NaN passes through both.
 template <class T> INLINE T maximum(T x, T y) { return x > y || x != x ? x : y; }
 template <class T> INLINE T minimum(T x, T y) { return x < y || x != x ? x : y; }

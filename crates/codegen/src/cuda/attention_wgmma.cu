@@ -62,21 +62,21 @@ INLINE void load_slices(Pipeline<BYTES>& pipeline, const TensorMap& map, int col
 // A whole warp finds each tile's keys, and one of its threads issues the loads.
 INLINE void produce(const Params& p, Pipelines pipelines) {
   const bool is_leader = elect_one();
-  if (is_leader) prefetch_tensor_map(p.q), prefetch_tensor_map(p.k), prefetch_tensor_map(p.v);
   for (TileScheduler scheduler; scheduler.has_tile(p); scheduler.wave++) {
-    if (scheduler.wave == 0) pdl_wait();
     const Tile tile = scheduler.tile(p);
     const Sequence sequence = scheduler.sequence;
+    if (HAS_KEY_RANGES && scheduler.wave == 0) pdl_wait();  // an earlier kernel may have made the mask
     const KvRange range = own_range(p, tile, sequence);
     if (is_leader) {
-      const int head = (u32)tile.batch % p.heads, kv_head = (u32)head / p.kv_group;
+      const int head = tile.batch % p.heads, kv_head = head / p.kv_group;
+      if (!HAS_KEY_RANGES && scheduler.wave == 0) pdl_wait();
 #if IS_PACKED
       // The maps are ragged: a sequence is placed so that it ends where its axis does, and TMA then gives zeros
       // for the rows after it. They belong to another sample, or are stale, and a zero weight would not cancel a NaN.
       const int first_row = p.kv_len - sequence.length, sample = sequence.start + sequence.length;
       pipelines.hand_on({range, sequence, tile});
 #else
-      const int first_row = 0, sample = (u32)tile.batch / p.heads;
+      const int first_row = 0, sample = tile.batch / p.heads;
       if (HAS_KEY_RANGES) pipelines.hand_on({range});
 #endif
       load_slices<QK_SLICES>(pipelines.q, p.q, 0, first_row + tile.row, head, sample);
@@ -218,8 +218,8 @@ INLINE void attend(const Params& p, Pipelines& pipelines, int warp, Tile tile, S
 INLINE void consume(const Params& p, Pipelines pipelines, int warp) {
   const int warpgroup = CONSUMERS > 1 ? warp / 4 : 0;
   if (PING_PONG && warpgroup == CONSUMERS - 1) named_barrier_arrive<PING_PONG_BARRIER, 256, CONSUMERS>(0);
-  pdl_wait();
 #if IS_PACKED
+  pdl_wait();
   while (true) {
     pipelines.q.consumer_wait();
     const Job job = pipelines.take_job();
@@ -229,6 +229,7 @@ INLINE void consume(const Params& p, Pipelines pipelines, int warp) {
 #else
   for (TileScheduler scheduler; scheduler.has_tile(p); scheduler.wave++) {
     const Tile tile = scheduler.tile(p);
+    if (scheduler.wave == 0) pdl_wait();
     pipelines.q.consumer_wait();
     attend(p, pipelines, warp, tile, {}, HAS_KEY_RANGES ? pipelines.take_job().range : own_range(p, tile, {}));
   }
@@ -247,6 +248,7 @@ KERNEL(THREADS, CTAS_PER_SM) {
                                {v, full[2 * MAX_STAGES], empty[2 * MAX_STAGES], p.stages},
                                jobs};
   const int warp = warp_index();
+  if (threadIdx.x == 128 * CONSUMERS) prefetch_tensor_map(p.q), prefetch_tensor_map(p.k), prefetch_tensor_map(p.v);
   if (threadIdx.x < 3 * MAX_STAGES) {
     full[threadIdx.x].init(1);
     empty[threadIdx.x].init(4 * CONSUMERS);

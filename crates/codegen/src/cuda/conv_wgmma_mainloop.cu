@@ -47,7 +47,6 @@ struct Mainloop {
   }
 
   INLINE void produce_a(const Params& p, const TileScheduler& scheduler) {
-    prefetch_tensor_map(p.a);
     for (int index = scheduler.first; index < scheduler.tiles; index += scheduler.stride) {
       const Tile tile = scheduler.tile(p, index);
       const TileRows patch(p, tile);
@@ -64,14 +63,17 @@ struct Mainloop {
 
   INLINE void produce_b(const Params& p, const TileScheduler& scheduler) {
     const int taps = p.taps_x * p.taps_y;
-    WeightLoader loader(p, scheduler, imin(b.stages, taps * scheduler.k_tiles));
+    WeightLoader loader(p, scheduler);
+    int until_prefetch = imin(b.stages, taps * scheduler.k_tiles);
     for (int index = scheduler.first; index < scheduler.tiles; index += scheduler.stride) {
       loader.start(scheduler.tile(p, index));
       for (int k_tile = scheduler.first_k_tile; k_tile < scheduler.first_k_tile + scheduler.k_tiles; k_tile++) {
         const int tap_z = k_tile / p.k_tiles_per_tap, slice = k_tile - tap_z * p.k_tiles_per_tap;
         int k = tap_z * taps * p.b_tap_stride + slice * TILE_K;
+        #pragma unroll 1
         for (int tap = 0; tap < taps; tap++, k += p.b_tap_stride, b.advance()) {
           loader.load(b.stage(), b.producer_acquire(B_BYTES), k);
+          if (--until_prefetch == 0) loader.prefetch_next_weights();
         }
       }
     }

@@ -19,6 +19,7 @@
 //   SPLIT_K         a cluster of this many CTAs splits one tile's K
 //   MAP_UNIT        the bytes of one element of the tensor maps
 //   TRANSPOSES      whether an epilogue's vector is 8 rows of one column, so that a warp stores 32 columns of a row
+//   CONSTANT_COLUMNS  whether the per-column values, such as a bias, are weights
 //   SETMAXNREG      whether the producers give up registers, so that each consumer thread has REGISTERS
 //   THREADS, CTAS_PER_SM, MAX_STAGES
 
@@ -41,8 +42,12 @@ INLINE void consume(const Params& p, const TileScheduler& scheduler, Mainloop ma
   for (int done = 0; index < scheduler.tiles; index += (PING_PONG ? 2 : 1) * scheduler.stride, done++) {
     const Tile tile = scheduler.tile(p, index);
     Epilogue epilogue = {p, split_k, tile, TileRows(p, tile), own_row};
-    if (done == 0) pdl_wait();  // the epilogue loads what earlier kernels wrote, such as a residual
-    epilogue.prefetch();
+    // A bias comes from DRAM, which takes as long as a short mainloop. A residual is written by an earlier kernel.
+    if (CONSTANT_COLUMNS) epilogue.prefetch_columns();
+    if (SPLIT_K > 1) cluster_wait();  // the others' mbarriers are then ready
+    if (done == 0) pdl_wait();
+    if (!CONSTANT_COLUMNS) epilogue.prefetch_columns();
+    epilogue.prefetch_vectors();
 
     Fragments fragments = {};
     #pragma unroll
@@ -69,9 +74,10 @@ KERNEL(THREADS, CTAS_PER_SM) {
   const u32 smem = aligned_dynamic_smem();
   Mainloop mainloop(p, smem, of_stages);
   const int warp = warp_index();
+  if (threadIdx.x == 128 * CONSUMERS) prefetch_tensor_map(p.a), prefetch_tensor_map(p.b);
   if (threadIdx.x < MAX_STAGES) {
     mainloop.init_stage(threadIdx.x);
-    if (SPLIT_K > 1 && threadIdx.x == 0) of_split_k.init(1);
+    if (SPLIT_K > 1 && threadIdx.x == 0) of_split_k.init(1), of_split_k.arrive_expect_tx(SplitKReduction::BYTES);
     fence_mbarrier_init();
   }
   pdl_trigger();
@@ -79,17 +85,15 @@ KERNEL(THREADS, CTAS_PER_SM) {
   if (IS_LIVE && scheduler.first >= scheduler.tiles) return skip_cta();  // as does its whole cluster
   __syncthreads();
   if (MULTICAST > 1) cluster_sync();
+  if (SPLIT_K > 1) cluster_arrive();
 
   if (warp >= 4 * CONSUMERS) {
     if constexpr (SETMAXNREG) setmaxnreg_dec<PRODUCER_REGISTERS>();
     if (warp == 4 * CONSUMERS && elect_one()) mainloop.produce_a(p, scheduler);
     if (warp == 4 * CONSUMERS + 1 && elect_one()) mainloop.produce_b(p, scheduler);
-    if (SPLIT_K > 1) {
-      __syncwarp();
-      cluster_sync();  // every thread takes part in the reduction's barrier
-    }
+    
   } else {
     if constexpr (SETMAXNREG) setmaxnreg_inc<REGISTERS>();
-    consume(p, scheduler, mainloop, {smem, of_split_k, SPLIT_K > 1 ? scheduler.rank : 0}, warp);
+    consume(p, scheduler, mainloop, {smem + p.pipeline_bytes, of_split_k, SPLIT_K > 1 ? scheduler.rank : 0}, warp);
   }
 }

@@ -19,7 +19,7 @@ INLINE void take_vector(Accumulator (&acc)[VEC], const Fragments& fragments, int
 }
 
 // Split-K's reduction, through distributed shared memory: each CTA sends a vector's partial sums to its owner.
-// The pipeline is drained by then, and its memory is used again.
+// They have memory of their own, so no CTA waits for another's pipeline to drain.
 struct SplitKReduction {
   static constexpr int HALF_BYTES = 16 * 128 * CONSUMERS, BYTES = (SPLIT_K - 1) * OWN_VECTORS * 2 * HALF_BYTES;
   u32 smem;
@@ -32,8 +32,6 @@ struct SplitKReduction {
   }
 
   INLINE void exchange(const Fragments& fragments) const {
-    if (threadIdx.x == 0) received.arrive_expect_tx(BYTES);
-    cluster_sync();
     #pragma unroll
     for (int vector = 0; vector < VECTORS; vector++) {
       const int owner = vector % SPLIT_K, sender = rank - (rank > owner);
@@ -105,7 +103,7 @@ struct ColumnTable {
   }
 };
 
-// One thread's epilogue of one tile: `prefetch` comes before the mainloop, and `store` after it.
+// One thread's epilogue of one tile: the prefetches come before the mainloop, and `store` after it.
 struct Epilogue {
   const Params& p;
   const SplitKReduction& split_k;
@@ -134,8 +132,9 @@ struct Epilogue {
     }
   }
 
-  INLINE void prefetch() {
-    ColumnTable::load(column_share, p, tile);
+  INLINE void prefetch_columns() { ColumnTable::load(column_share, p, tile); }
+
+  INLINE void prefetch_vectors() {
     #pragma unroll
     for (int vector = 0; vector < PREFETCHED; vector++) load(vector);
   }

@@ -20,43 +20,62 @@ struct Mainloop {
       : pipeline{smem, mbarriers, mbarriers[MAX_STAGES], p.stages} {}
 
   INLINE void init_stage(int stage) const {
-    pipeline.full[stage].init(2);                                    // the two producers
+    pipeline.full[stage].init(1);                                    // B's producer, which expects A's bytes too
     pipeline.empty[stage].init(4 * CONSUMERS_PER_TILE * MULTICAST);  // every warp that reads the stage
   }
 
   INLINE void produce_a(const Params& p, const TileScheduler& scheduler) {
-    prefetch_tensor_map(p.a);
-    const int first_in_tap = scheduler.first_k_tile % p.k_tiles_per_tap;
-    const Tap first_tap = Tap::numbered(p, scheduler.first_k_tile / p.k_tiles_per_tap);
+    if (p.is_im2col) load_a<true>(p, scheduler);
+    else load_a<false>(p, scheduler);
+  }
+
+  // All that can be is done before the PDL wait, and the loop is short: a small tile's wgmmas take no longer.
+  template <bool IS_IM2COL> INLINE void load_a(const Params& p, const TileScheduler& scheduler) {
+    const int first_in_tap = IS_IM2COL ? scheduler.first_k_tile % p.k_tiles_per_tap : scheduler.first_k_tile;
+    const Tap first_tap = IS_IM2COL ? Tap::numbered(p, scheduler.first_k_tile / p.k_tiles_per_tap) : Tap{};
+    bool has_waited = false;
     for (int index = scheduler.first; index < scheduler.tiles; index += scheduler.stride) {
       const Tile tile = scheduler.tile(p, index);
       const int row = tile.row < p.rows ? tile.row : 0;  // a multicast partner's tile may lie beyond M
-      const Origin origin = origin_of(p, row);
-      if (index == scheduler.first) pdl_wait();
-
-      Tap tap = first_tap;
-      for (int k_tile = 0, in_tap = first_in_tap; k_tile < scheduler.k_tiles; k_tile++) {
-        const Mbarrier full = pipeline.producer_acquire(A_BYTES);
-        const int channel = in_tap * TILE_K + tile.batch * p.a_group_stride;
-        if (p.is_im2col) tma_load_im2col<IS_3D>(pipeline.stage(), p.a, full, channel, origin.corner, origin.image, tap.at);
-        else tma_load(pipeline.stage(), p.a, full, channel, row, tile.batch);
-        pipeline.advance();
-        if (++in_tap == p.k_tiles_per_tap) in_tap = 0, tap.advance(p);
+      const Origin origin = IS_IM2COL ? origin_of(p, row) : Origin{};
+      const int first_channel = tile.batch * p.a_group_stride, end_channel = first_channel + p.k_tiles_per_tap * TILE_K;
+      int next_channel = first_channel + first_in_tap * TILE_K;
+      Tap next_tap = first_tap;
+      #pragma unroll 1
+      for (int left = scheduler.k_tiles; left > 0; left--, pipeline.advance()) {
+        const u32 stage = pipeline.stage();
+        const Mbarrier full = pipeline.full[pipeline.index];
+        const int channel = next_channel;
+        const Point tap = next_tap.at;
+        next_channel += TILE_K;
+        if (IS_IM2COL && next_channel == end_channel) next_channel = first_channel, next_tap.advance(p);
+        pipeline.producer_wait();
+        if (!has_waited) pdl_wait();
+        has_waited = true;
+        if (IS_IM2COL) tma_load_im2col<IS_3D>(stage, p.a, full, channel, origin.corner, origin.image, tap);
+        else tma_load(stage, p.a, full, channel, row, tile.batch);
       }
     }
   }
 
   INLINE void produce_b(const Params& p, const TileScheduler& scheduler) {
-    WeightLoader loader(p, scheduler, imin(pipeline.stages, scheduler.k_tiles));
+    WeightLoader loader(p, scheduler);
     const int first_tap = scheduler.first_k_tile / p.k_tiles_per_tap;
     const int first_in_tap = scheduler.first_k_tile % p.k_tiles_per_tap;
+    const int per_tap = p.k_tiles_per_tap, to_next_tap = p.b_tap_stride - (per_tap - 1) * TILE_K;
     for (int index = scheduler.first; index < scheduler.tiles; index += scheduler.stride) {
       loader.start(scheduler.tile(p, index));
-      int in_tap = first_in_tap, tap_start = first_tap * p.b_tap_stride;
-      for (int k_tile = 0; k_tile < scheduler.k_tiles; k_tile++, pipeline.advance()) {
-        loader.load(pipeline.stage() + A_BYTES, pipeline.producer_acquire(B_BYTES), tap_start + in_tap * TILE_K);
-        if (++in_tap == p.k_tiles_per_tap) in_tap = 0, tap_start += p.b_tap_stride;
-      }
+      int k_tile = 0, left_in_tap = per_tap - first_in_tap, k = first_tap * p.b_tap_stride + first_in_tap * TILE_K;
+      auto load_until = [&](int end) {
+        #pragma unroll 1
+        for (; k_tile < end; k_tile++, pipeline.advance()) {
+          loader.load(pipeline.stage() + A_BYTES, pipeline.producer_acquire(A_BYTES + B_BYTES), k);
+          k += left_in_tap == 1 ? to_next_tap : TILE_K;
+          left_in_tap = left_in_tap == 1 ? per_tap : left_in_tap - 1;
+        }
+      };
+      if (index == scheduler.first) load_until(imin(pipeline.stages, scheduler.k_tiles)), loader.prefetch_next_weights();
+      load_until(scheduler.k_tiles);
     }
     // The other CTA's consumers release our stages too, so one of our threads must stay until they have.
     if (MULTICAST > 1) pipeline.producer_tail();

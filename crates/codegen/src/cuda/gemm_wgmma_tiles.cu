@@ -34,8 +34,9 @@ struct TileScheduler {
   // Consecutive indices go along M or along N, as the host chose. CTAs that multicast take neighbouring rows.
   INLINE Tile tile(const Params& p, u32 index) const {
     index = serpentine(index, tiles, p.backwards);
-    const u32 batch = index / tiles_per_batch, within = index - batch * tiles_per_batch;
-    const int outer = within / raster_tiles, inner = within - outer * raster_tiles;
+    const u32 batch = IS_LIVE ? index / tiles_per_batch : index / p.tiles_per_batch;
+    const u32 within = index - batch * tiles_per_batch;
+    const int outer = IS_LIVE ? within / raster_tiles : within / p.raster_tiles, inner = within - outer * raster_tiles;
     const int m = p.raster_along_m ? inner : outer, n = p.raster_along_m ? outer : inner;
     return {(int)batch, (m * MULTICAST + rank % MULTICAST) * TILE_M, n * TILE_N};
   }
@@ -44,15 +45,12 @@ struct TileScheduler {
 // The TMA loads of B. Constant weights are loaded without waiting for the kernel before.
 struct WeightLoader {
   const Params& p;
-  const int part;      // of each tile, which this CTA loads for its whole cluster
-  const u32 ctas;      // those that have a tile
-  int until_prefetch;  // our own first stages go before the next GEMM's weights
+  const int part;  // of each tile, which this CTA loads for its whole cluster
+  const u32 ctas;  // those that have a tile
   int column_group = 0;
 
-  INLINE WeightLoader(const Params& p, const TileScheduler& scheduler, int first_stages)
-      : p(p), part(scheduler.rank % MULTICAST),
-        ctas(IS_LIVE ? imin(gridDim.x, scheduler.tiles * CLUSTER) : gridDim.x), until_prefetch(first_stages) {
-    prefetch_tensor_map(p.b);
+  INLINE WeightLoader(const Params& p, const TileScheduler& scheduler)
+      : p(p), part(scheduler.rank % MULTICAST), ctas(IS_LIVE ? imin(gridDim.x, scheduler.tiles * CLUSTER) : gridDim.x) {
     if (!p.b_is_constant) pdl_wait();
   }
 
@@ -62,12 +60,11 @@ struct WeightLoader {
 
   // B is loaded in whole groups of 32 columns. The map's three middle axes permute each group so that a thread's
   // accumulators are 8 neighbouring columns of the result; see `of_b` in tensor_maps.rs.
-  INLINE void load(u32 stage, Mbarrier full, int k) {
+  INLINE void load(u32 stage, Mbarrier full, int k) const {
     tma_load<MULTICAST>(stage + part * (TILE_N / MULTICAST * TILE_K_BYTES), p.b, full, k, 0, 0, 0, column_group);
-    if (--until_prefetch == 0) prefetch_next_weights();
   }
 
-  // Brings this CTA's share of the next GEMM's weights into L2.
+  // Brings this CTA's share of the next GEMM's weights into L2. Our own first stages should go before them.
   INLINE void prefetch_next_weights() const {
     constexpr int PIECE = 8192;
     for (i64 at = blockIdx.x * PIECE; at < p.next_weights_bytes; at += ctas * PIECE) {

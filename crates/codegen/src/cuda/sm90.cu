@@ -47,7 +47,11 @@ INLINE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-// The same, and what each CTA stored before is visible to all.
+// Its two halves.
+INLINE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+INLINE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// As `cluster_sync`, and what each CTA stored before is visible to all.
 INLINE void cluster_sync_ordered() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 // Named barrier ID + `warpgroup`, of COUNT. Ids are constants, or a CTA would take all 16 barriers.

@@ -91,10 +91,11 @@ pub fn include_im2col(source: &mut Source, window: &Window) {
 pub fn describe_window(source: &mut Source, window: &Window) {
     for (axis, name) in ["z", "y", "x"].into_iter().enumerate() {
         let WindowAxis { stride, dilation, padding: [padding, _] } = window.axes[axis];
-        let sizes =
-            [("input", window.input[axis]), ("output", window.output[axis]), ("taps", window.taps[axis])];
+        for (quantity, value) in [("output", window.output[axis]), ("taps", window.taps[axis])] {
+            source.parameters.divisors([(&format!("{quantity}_{name}"), value)]);
+        }
         for (quantity, value) in
-            [sizes, [("stride", stride), ("dilation", dilation), ("padding", padding)]].concat()
+            [("input", window.input[axis]), ("stride", stride), ("dilation", dilation), ("padding", padding)]
         {
             source.parameters.ints([(&format!("{quantity}_{name}"), value)]);
         }

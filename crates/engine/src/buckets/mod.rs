@@ -73,7 +73,7 @@ impl Coverage {
                 let reason =
                     error.downcast_ref::<NoRule>().map_or_else(|| format!("{error:#}"), NoRule::to_string);
                 let compiling =
-                    format!("shapes that are not prepared compile at their first use, since {reason}");
+                    format!("shapes that are not prepared are planned at their first use, since {reason}");
                 return Ok(Self { buckets: Vec::new(), compiling: Some(compiling) });
             }
         };

@@ -86,8 +86,7 @@ fn is_sensible(config: Config, machine: Machine, gemm: &Gemm) -> bool {
         && k_tiles >= split_k
         && steps >= 2 * split_k
         && !is_ping_pong
-        && ctas <= 2 * machine.sm_count
-        && config.reduction_bytes() <= config.pipeline_bytes(machine, gemm);
+        && ctas <= 2 * machine.sm_count;
     let can_multicast = split_k == 1 && tile_n.is_multiple_of(64) && tile_n >= 128 && gemm.m > tile_m;
     // The largest tiles leave an epilogue few registers, so they pay only where next to no columns are wasted.
     let is_worth_its_registers =

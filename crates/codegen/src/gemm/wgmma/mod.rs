@@ -13,7 +13,7 @@ use crate::{Field, Grid, Launch, Machine, epilogue};
 use halo::Patch;
 use std::fmt;
 use truexec_ir::Index;
-use truexec_plan::{Gemm, Problem};
+use truexec_plan::{Action, Gemm, Problem};
 
 const MAX_STAGES: usize = 16;
 const MAX_HALO_STAGES: usize = 4;
@@ -165,7 +165,7 @@ impl Config {
             8 * (2 * (MAX_STAGES + MAX_HALO_STAGES) + 2),
         );
         // Static memory is padded to the alignment of the dynamic one, at most 128 bytes.
-        let taken = tables + mbarriers + 128 + wgmma::TILE_ALIGNMENT;
+        let taken = tables + mbarriers + 128 + wgmma::TILE_ALIGNMENT + self.reduction_bytes();
         machine.shared_bytes_per_cta(self.ctas_per_sm).saturating_sub(taken)
     }
 
@@ -205,21 +205,24 @@ pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
     parameters.add("backwards", Field::Backwards);
     parameters.add("next_weights", Field::NextWeights);
     parameters.add("next_weights_bytes", Field::NextWeightsBytes);
-    parameters.ints([
-        // A cluster's tiles count as one.
-        ("tiles", gemm.batches * tiles_m * tiles_n),
+    parameters.divisors([
         ("tiles_per_batch", tiles_m * tiles_n),
         // The tiles along the axis that consecutive CTAs follow.
         ("raster_tiles", if raster_along_m { tiles_m } else { tiles_n }),
-        ("raster_along_m", raster_along_m.into()),
         ("rows_per_plane", patched.map_or(1, |(_, window)| window.output[1] * window.output[2])),
+        ("k_tiles_per_tap", config.k_tiles_per_tap(gemm)),
+    ]);
+    parameters.ints([
+        // A cluster's tiles count as one.
+        ("tiles", gemm.batches * tiles_m * tiles_n),
+        ("raster_along_m", raster_along_m.into()),
         (
             "patches_per_plane",
             patched.map_or(0, |(patch, window)| patch.across(&window) * patch.down(&window)),
         ),
         ("stages", stages),
+        ("pipeline_bytes", pipeline_bytes),
         ("k_tiles", config.k_tiles(gemm)),
-        ("k_tiles_per_tap", config.k_tiles_per_tap(gemm)),
         // Along K, in the tensor maps' units: from one tap's weights to the next's, and between groups' channels.
         ("b_tap_stride", gemm.b.row_stride * bytes / unit),
         ("a_group_stride", if gemm.window.is_some() { gemm.a.batch_stride * bytes / unit } else { 0 }),
@@ -246,6 +249,9 @@ pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
     let per_column = epilogue::per_column_loads(&gemm.epilogue);
     let (transposes, accumulator) = (transposes(gemm), accumulator_type(gemm.precision));
     source.flag("TRANSPOSES", transposes);
+    let is_constant = |&register| matches!(gemm.epilogue[register].action, Action::Load(buffer, _) if source.generator.buffers[buffer.0].is_constant());
+    let has_constant_columns = per_column.iter().all(is_constant);
+    source.flag("CONSTANT_COLUMNS", has_constant_columns);
     let width = if transposes { 1 } else { epilogue::VEC };
     epilogue::define_up_to(width, &mut source, &gemm.epilogue, gemm.domain(), accumulator, &per_column);
     source.append(include_str!("../../cuda/sm90.cu"));
@@ -254,11 +260,10 @@ pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
     match patched {
         Some((patch, window)) => {
             let halo = patch.with_halo(&window);
-            source.parameters.ints([
-                ("patches_x", patch.across(&window)),
-                ("patches_y", patch.down(&window)),
-                ("a_stages", halo_stages),
-            ]);
+            source
+                .parameters
+                .divisors([("patches_x", patch.across(&window)), ("patches_y", patch.down(&window))]);
+            source.parameters.ints([("a_stages", halo_stages)]);
             source.constants([
                 ("PATCH_X", patch.width),
                 ("PATCH_Y", patch.height),
@@ -278,7 +283,7 @@ pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
     source.finish(Grid {
         ctas: config.ctas(gemm),
         threads: config.threads(),
-        shared_bytes: wgmma::TILE_ALIGNMENT + pipeline_bytes.max(config.reduction_bytes()),
+        shared_bytes: wgmma::TILE_ALIGNMENT + pipeline_bytes + config.reduction_bytes(),
         cluster: config.multicast * config.split_k,
         is_persistent: config.split_k == 1,
     })
