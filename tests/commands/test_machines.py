@@ -109,6 +109,22 @@ def test_a_loaded_range_needs_neither_a_cache_nor_nvrtc(truexec, padding):
     assert len(report["mix"]) == 3 and not report.get("compilations")
 
 
+def test_new_sizes_of_an_image_need_neither_a_cache_nor_nvrtc(truexec):
+    machine = Machine(truexec, 90)
+    text = """(float[batch, 3, h, w] x) => (y) {
+        features = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(x, stem)
+        pooled = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(features)
+        y = Conv<pads = [1, 1, 1, 1]>(pooled, filters)
+    }"""
+    path = truexec.save(model(text, stem=floats(64, 3, 3, 3), filters=floats(64, 64, 3, 3)))
+    sizes = ["--min-shapes", "1x3x64x64", "--shapes", "2x3x128x128", "--max-shapes", "4x3x256x256"]
+    truexec("build", path, "--device", "cuda", "-o", "e", "--precision", "fp16", *sizes)
+    shutil.rmtree(truexec.folder / "cache")
+    truexec.environment["TRUEXEC_NVRTC"] = "nowhere"
+    report = machine.bench("e", "--mix", "1x3x96x224", "--mix", "3x3x160x64", "--mix", "4x3x192x192")
+    assert len(report["mix"]) == 3 and not report.get("compilations")
+
+
 def test_hopper_launches_clusters_in_graphs_and_on_streams(truexec):
     machine = Machine(truexec, 90, TRUEXEC_TUNING=2)
     machine.bench(truexec.save(gemm(m=64, n=64, k=8192)), "--precision", "fp16", "--no-cuda-graph")

@@ -26,6 +26,7 @@ fn main() -> Result<()> {
         ("threads_get_their_own_answers", threads_get_their_own_answers, true),
         ("shapes_come_and_go", shapes_come_and_go, true),
         ("random_shapes_of_a_range_never_compile", ranges::never_compile, true),
+        ("images_are_right_before_and_after_tuning", ranges::images_are_right_before_and_after_tuning, true),
         ("a_range_in_the_callers_memory_on_a_gpu", ranges::in_the_callers_memory, has_gpu),
         ("misuse_is_refused", misuse_is_refused, true),
         ("errors_have_their_kinds", errors::have_their_kinds, true),

@@ -92,6 +92,49 @@ pub fn never_compile(device: &Device) -> Result<()> {
     Ok(())
 }
 
+/// Its height and width both vary, so no bucket takes it.
+fn detector() -> Model {
+    let mut rng = fastrand::Rng::with_seed(0);
+    let nodes = [
+        Node::new("Conv", ["x", "stem"], ["a"]).with("pads", [1; 4]).with("strides", [2, 2]),
+        Node::new("MaxPool", ["a"], ["b"]).with("kernel_shape", [3, 3]).with("pads", [1; 4]),
+        Node::new("Concat", ["a", "b"], ["c"]).with("axis", 1),
+        Node::new("Conv", ["c", "taps"], ["d"]).with("pads", [1; 4]),
+        Node::new("Reshape", ["d", "flat"], ["e"]),
+        Node::new("Softmax", ["e"], ["y"]),
+    ];
+    let dims = [Dim::from("batch"), 3.into(), "height".into(), "width".into()];
+    let graph = Graph::default()
+        .with_input(ValueInfo::new("x", DType::F32, dims))
+        .with_initializer("stem", noise(&[32, 3, 3, 3], 0.3, &mut rng))
+        .with_initializer("taps", noise(&[WIDTH, 64, 3, 3], 0.05, &mut rng))
+        .with_initializer("flat", Tensor::from_fn(DType::I64, [3], |at| [0i64, 0, -1][at].into()));
+    Model::new(nodes.into_iter().fold(graph, Graph::with_node).with_output(ValueInfo::untyped("y")), 17)
+}
+
+/// On a GPU, each shape runs generic kernels. The last is tuned in the background, while it goes on running.
+pub fn images_are_right_before_and_after_tuning(device: &Device) -> Result<()> {
+    let (model, mut options, mut rng) = (detector(), BuildOptions::default(), fastrand::Rng::with_seed(2));
+    (options.shapes, options.max_shapes) = ("2x3x32x32".parse()?, "3x3x48x48".parse()?);
+    options.precision = Some(Precision::Fp16);
+    let mut context = Engine::build(model.clone(), device, &options)?.context()?;
+    for request in 1..=REQUESTS {
+        let x = noise(&[rng.usize(1..=3), 3, rng.usize(1..=48), rng.usize(1..=48)], 1.0, &mut rng);
+        let (wanted, inputs) = (reference(&model, &x)?, [("x", x.clone())]);
+        let check = |outputs: Vec<(String, Tensor)>| {
+            judge(&[outputs[0].1.clone()], &wanted, 1e-2).with_context(|| format!("at {:?}", x.shape()))
+        };
+        check(context.run(&inputs)?)?;
+        if request == REQUESTS {
+            (0..400).try_for_each(|_| check(context.run(&inputs)?))?;
+            context.tune()?;
+            ensure!(!context.tune()?, "a shape was tuned twice");
+            check(context.run(&inputs)?)?;
+        }
+    }
+    Ok(())
+}
+
 /// The context lies in the caller's memory too. Each tensor has an allocation of just its size, for a sanitizer.
 pub fn in_the_callers_memory(device: &Device) -> Result<()> {
     let (gpu, model) = (Gpu::open(device.summary().index.context("there is no GPU")?)?, attention());
