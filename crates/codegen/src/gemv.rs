@@ -7,7 +7,7 @@ use crate::{Generator, Grid, Launch, Machine, Tactic, epilogue};
 use itertools::{Itertools, iproduct};
 use std::fmt;
 use truexec_ir::Index;
-use truexec_plan::{Action, Gemv, Problem, Twin};
+use truexec_plan::{Action, Gemv, Problem, Side, Twin};
 use truexec_tensor::DType;
 
 /// The rows that are one MMA's.
@@ -135,9 +135,7 @@ fn describe_weights(source: &mut Source, gemv: &Gemv) {
     let (element, parameters) =
         (source.generator.buffers[gemv.weights.buffer.0].dtype, &mut source.parameters);
     parameters.longs([("column_bytes", gemv.weights.row_stride * element.size())]);
-    for (prefix, (weights, packed)) in
-        ["", "twin_"].into_iter().zip(gemv.sides().collect_vec().into_iter().cycle())
-    {
+    for (prefix, Side { weights, packed }) in ["", "twin_"].into_iter().zip(gemv.sides().cycle()) {
         let zeros = packed.and_then(|packed| packed.zeros);
         let buffers = [
             ("weights", Some(weights.buffer)),

@@ -86,7 +86,7 @@ impl<'a> Rows<'a> {
     }
 
     #[inline(always)]
-    fn row<'b>(self, row: usize, widened: &'b mut [f32]) -> &'b [f32] {
+    fn row(self, row: usize, widened: &mut [f32]) -> &[f32] {
         self.operand.read(self.start + row * self.stride, widened);
         widened
     }

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 use std::ops::Range;
-use truexec_plan::{Action, BufferId, Gemv, Matrix, Packed, Problem};
+use truexec_plan::{Action, BufferId, Gemv, Matrix, Packed, Problem, Side};
 use truexec_tensor::DType;
 
 /// The weights of one job: enough to be worth waking a thread for.
@@ -76,12 +76,7 @@ struct Source<'a> {
 }
 
 impl<'a> Source<'a> {
-    fn new(
-        gemv: &'a Gemv,
-        side: usize,
-        (matrix, packed): (Matrix, Option<Packed>),
-        memory: &Memory<'a>,
-    ) -> Self {
+    fn new(gemv: &'a Gemv, side: usize, Side { weights: matrix, packed }: Side, memory: &Memory<'a>) -> Self {
         Self {
             gemv,
             side,

@@ -47,7 +47,7 @@ mod storage;
 pub use compile::compile;
 pub use kernel::{
     Attention, COLUMN_GROUP, Depthwise, Fused, Gemm, Gemv, Heads, Kernel, KvParts, Matrix, Nms, NonZero,
-    Order, Packed, Problem, Recurrent, Rows, Scan, Scatter, Sort, Stem, Twin, Varlen, Window, Work,
+    Order, Packed, Problem, Recurrent, Rows, Scan, Scatter, Side, Sort, Stem, Twin, Varlen, Window, Work,
 };
 pub use live::Live;
 pub use options::{IgnoredPadding, Options, Packing};

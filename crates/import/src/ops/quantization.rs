@@ -13,9 +13,8 @@ use truexec_tensor::{DType, Dims};
 
 pub const OPERATORS: &[Operator] = &[
     one("ConvInteger", |op| integer_conv(op, signed(op, 0, 2)?, signed(op, 1, 3)?)),
-    one("DequantizeLinear", dequantize_linear).note(
-        "also of 2-bit and 4-bit integers and FP4, and with FP8 or E8M0 scales",
-    ),
+    one("DequantizeLinear", dequantize_linear)
+        .note("also of 2-bit and 4-bit integers and FP4, and with FP8 or E8M0 scales"),
     many("DynamicQuantizeLinear", |op| {
         let Quantized { data, scale, zero } = quantize_dynamically(op.input(0)?)?;
         Ok(vec![data, scale, zero])

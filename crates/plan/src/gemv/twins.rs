@@ -14,6 +14,6 @@ pub fn joined(first: &Gemv, next: &Work) -> Option<Gemv> {
     let mut epilogue = second.epilogue.clone();
     let accumulators = epilogue.instructions.iter_mut().filter(|step| step.action == Action::Accumulator);
     accumulators.for_each(|step| step.action = Action::Twin);
-    let twin = Some(Twin::Other { weights: second.weights, packed: second.packed });
+    let twin = second.sides().next().map(Twin::Other);
     Some(Gemv { twin, epilogue: appended(&first.epilogue, &epilogue)?, ..first.clone() })
 }

@@ -33,14 +33,18 @@ pub struct Gemv {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Twin {
     /// Those of another matmul, laid out and packed alike.
-    Other {
-        /// As [`Gemv::weights`].
-        weights: Matrix,
-        /// As [`Gemv::packed`].
-        packed: Option<Packed>,
-    },
+    Other(Side),
     /// The GEMV's own have `2 * n` rows, and alternate between this many first ones and as many twins.
     Partner(usize),
+}
+
+/// The weights of one of a GEMV's dot products.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Side {
+    /// As [`Gemv::weights`].
+    pub weights: Matrix,
+    /// As [`Gemv::packed`].
+    pub packed: Option<Packed>,
 }
 
 /// The parameters of packed weights: for each column, a dense row of one number a block, in the operands' type.
@@ -74,12 +78,10 @@ impl Gemv {
     }
 
     /// The weights of the first dot product, and of any twin.
-    pub fn sides(&self) -> impl Iterator<Item = (Matrix, Option<Packed>)> {
-        let twin = self.twin.map(|twin| match twin {
-            Twin::Other { weights, packed } => (weights, packed),
-            Twin::Partner(_) => (self.weights, self.packed),
-        });
-        [(self.weights, self.packed)].into_iter().chain(twin)
+    pub fn sides(&self) -> impl Iterator<Item = Side> + Clone {
+        let own = Side { weights: self.weights, packed: self.packed };
+        let twin = self.twin.map(|twin| if let Twin::Other(other) = twin { other } else { own });
+        [own].into_iter().chain(twin)
     }
 
     /// The row of its weights that a column has on one of the [sides](Gemv::sides).
@@ -109,7 +111,7 @@ fn operands<'a>(
     twin: &'a mut Option<Twin>,
 ) -> Vec<&'a mut BufferId> {
     let mut sides = vec![(weights, packed)];
-    if let Some(Twin::Other { weights, packed }) = twin {
+    if let Some(Twin::Other(Side { weights, packed })) = twin {
         sides.push((weights, packed));
     }
     let buffers = sides.into_iter().flat_map(|(weights, packed)| {

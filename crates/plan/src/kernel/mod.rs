@@ -17,7 +17,7 @@ pub use attention::{Attention, Heads, KvParts, Varlen};
 pub use depthwise::Depthwise;
 pub use fused::Fused;
 pub use gemm::{COLUMN_GROUP, Gemm, Matrix, Window};
-pub use gemv::{Gemv, Packed, Twin};
+pub use gemv::{Gemv, Packed, Side, Twin};
 pub use recurrent::Recurrent;
 pub use rows::{Order, Rows, Scan, Scatter, Sort};
 pub use selection::{Nms, NonZero};

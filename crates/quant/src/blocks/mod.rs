@@ -69,8 +69,16 @@ struct Weights {
     /// The summed axis.
     axis: usize,
     layer: PackedLayer,
-    /// The position and the input of its matmul, if it has only one, and that is in the main graph.
-    reader: Option<(usize, String)>,
+    /// Its matmul, if it has only one, and that is in the main graph.
+    reader: Option<Reader>,
+}
+
+#[derive(Clone)]
+struct Reader {
+    /// The node's position.
+    node: usize,
+    /// What it multiplies the weights with.
+    input: String,
 }
 
 impl Importance {
@@ -82,7 +90,7 @@ impl Importance {
     ) -> Result<Self> {
         let readers =
             find_weights(model, &BlockOptions::default()).into_iter().filter_map(|weights| weights.reader);
-        let (names, mut probed) = (readers.map(|(_, input)| input).unique().collect_vec(), model.clone());
+        let (names, mut probed) = (readers.map(|reader| reader.input).unique().collect_vec(), model.clone());
         if names.is_empty() {
             return Ok(Self::default());
         }
@@ -111,7 +119,7 @@ impl Importance {
     }
 
     fn of(&self, weights: &Weights, k: usize) -> Option<&[f32]> {
-        self.0.get(&weights.reader.as_ref()?.1).map(Vec::as_slice).filter(|squares| squares.len() == k)
+        self.0.get(&weights.reader.as_ref()?.input).map(Vec::as_slice).filter(|squares| squares.len() == k)
     }
 }
 
@@ -135,7 +143,7 @@ pub fn pack(
     let chosen = all.iter_mut().filter(|weights| weights.layer.float_because.is_none());
     // Matmuls that share an input share its factors, and so can still run as one.
     let input = |weights: &&mut Weights| {
-        weights.reader.as_ref().map_or(Err(weights.name.clone()), |(_, input)| Ok(input.clone()))
+        weights.reader.as_ref().map_or(Err(weights.name.clone()), |reader| Ok(reader.input.clone()))
     };
     let siblings: BTreeMap<_, _> = chosen.into_group_map_by(input).into_iter().collect();
     for siblings in siblings.into_values() {
@@ -182,7 +190,7 @@ fn find_weights(model: &Model, options: &BlockOptions) -> Vec<Weights> {
             name: name.clone(),
             axis,
             layer,
-            reader: position.map(|at| (at, node.inputs[0].clone())),
+            reader: position.map(|at| Reader { node: at, input: node.inputs[0].clone() }),
         })
     };
     nodes.iter().filter_map(weights).unique_by(|weights| weights.name.clone()).collect()
@@ -263,17 +271,16 @@ impl<'a> Writer<'a> {
     }
 
     fn rescale_input(&mut self, siblings: &mut [&mut Weights], reciprocals: Tensor) {
-        let Some((_, input)) = siblings[0].reader.clone() else { return };
+        let Some(Reader { input, .. }) = siblings[0].reader.clone() else { return };
         let (factors, scaled) =
             (self.fresh(&format!("{input}_factors")), self.fresh(&format!("{input}_rescaled")));
         self.model.graph.initializers.insert(factors.clone(), reciprocals);
         self.added.push(Node::new("Mul", [input, factors], [&scaled]).named(&scaled));
         for weights in siblings {
             weights.layer.is_rescaled = true;
-            weights
-                .reader
-                .iter()
-                .for_each(|(node, _)| self.model.graph.nodes[*node].inputs[0].clone_from(&scaled));
+            if let Some(Reader { node, .. }) = weights.reader {
+                self.model.graph.nodes[node].inputs[0].clone_from(&scaled);
+            }
         }
     }
 
