@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
-from engine_models import floats, model
+from engine_models import attention, floats, model, sentences
 from test_padding import RIGHT, WEIGHTS, WRONG, masked, sample
 
 from driver import error, reference
 
 RANGE = ["-o", "e", "--min-shapes", "x:1x1x4", "--shapes", "x:2x9x4", "--max-shapes", "x:3x70x4"]
 SKIPPING = ["-o", "e", "--skip-padding", "--shapes", "x:3x24x4"]
+FP16_ERROR = 5e-3
 LEAKS = ["no mask", "a mask that is too mild", "an unmasked convolution", "a backward LSTM"]
 
 
@@ -48,6 +49,17 @@ def test_no_request_of_a_range_compiles(truexec, minilm):
     assert error(truexec.run("e", inputs), reference(minilm, inputs)) < 1e-4
 
 
+@pytest.mark.parametrize("order", ["0, 1, 2", "1, 0, 2"])
+def test_tokens_that_are_flattened_for_a_gemm_are_packed(truexec, order):
+    layer = f"""t = Transpose<perm = [{order}]>(x) sizes = Shape(t) f = Reshape(t, rows) g = Gemm(f, w, bias)
+        r = Reshape(g, sizes) y = Transpose<perm = [{order}]>(r)"""
+    network, inputs = masked(layer), sample(2, 11)
+    truexec("build", truexec.save(network), *RANGE)
+    assert "210 tokens" in truexec("inspect", "e").stdout
+    assert error(truexec.run("e", inputs), reference(network, inputs)) < 1e-3
+    assert "not all padding" not in truexec("build", "model.onnx", *SKIPPING).stderr
+
+
 def test_the_build_says_what_will_compile(truexec):
     network = model("(float[batch, 4, h, w] x) => (y) { y = Relu(x) }")
     done = truexec("build", truexec.save(network), "-o", "e", "--max-shapes", "2x4x8x8")
@@ -84,12 +96,21 @@ def test_skipping_needs_a_mask(truexec):
     truexec.fails("build", path, "-o", "e", "--skip-padding", saying=["with `mask` in its name"])
 
 
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_eight_bits_give_the_same_with_skipped_padding(truexec, precision):
+    inputs, path = sentences(3, 24), truexec.save(attention())
+    words = ["--precision", precision, "--calib", truexec.save_arrays(inputs), "--shapes", "*:3x24"]
+    truexec("build", path, "-o", "plain", *words)
+    truexec("build", path, "-o", "e", "--skip-padding", *words)
+    assert error(truexec.run("e", inputs), with_zeros(truexec.run("plain", inputs), inputs["mask"])) < FP16_ERROR
+
+
 def test_minilm_skips_padding_on_either_side(truexec, minilm):
     sizes = ["--shapes", "*:3x20", "--max-shapes", "*:4x24"]
     truexec("build", minilm, "-o", "e", "--skip-padding", "--precision", "fp16", *sizes)
     for inputs in [text([20, 1, 9], 20), text([11, 0], 13, left=True)]:
         wanted = with_zeros(reference(minilm, inputs), inputs["attention_mask"])
-        assert error(truexec.run("e", inputs), wanted) < 5e-3
+        assert error(truexec.run("e", inputs), wanted) < FP16_ERROR
     data = truexec.save_arrays(text([20, 1, 2], 20))
     truexec("verify", "e", "--inputs", data, "--reference", minilm)
     report = truexec.json("bench", "e", "--inputs", data, "--iterations", 1, "--warm-up", 0)

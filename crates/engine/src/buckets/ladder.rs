@@ -7,6 +7,8 @@ use std::iter::successors;
 
 /// Packed tokens.
 const TOKENS: [usize; 13] = [64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096, 16384, 65536];
+/// Where nothing is tuned. A short request would else spend most of its time on the masks of the max shapes.
+const FEW_TOKENS: [usize; 2] = [64, 512];
 const BATCHES: [usize; 7] = [1, 2, 4, 8, 32, 128, 1024];
 /// Beside a ladder of lengths, which multiplies them.
 const FEW_BATCHES: [usize; 3] = [1, 8, 128];
@@ -14,9 +16,9 @@ const FEW_BATCHES: [usize; 3] = [1, 8, 128];
 const MIN_LENGTH: usize = 32;
 const MAX_LENGTHS: usize = 6;
 
-/// Each of these ends with `max`. A device that `is_tuned` has the whole ladder; any other has only its top.
+/// Each of these ends with `max`. A device that `is_tuned` has the whole ladder; any other has little of it.
 pub fn tokens(min: usize, max: usize, is_tuned: bool) -> Vec<usize> {
-    within(if is_tuned { &TOKENS } else { &[] }, min, max)
+    within(if is_tuned { &TOKENS } else { &FEW_TOKENS }, min, max)
 }
 
 pub fn batches(min: usize, max: usize, is_tuned: bool, has_lengths: bool) -> Vec<usize> {
@@ -48,7 +50,7 @@ mod tests {
     #[test]
     fn ladders_end_at_the_max() {
         assert_eq!(tokens(100, 400, true), [128, 192, 256, 400]);
-        assert_eq!(tokens(1, 16384, false), [16384]);
+        assert_eq!(tokens(1, 16384, false), [64, 512, 16384]);
         assert_eq!(batches(2, 20, true, false), [2, 4, 8, 20]);
         assert_eq!(batches(1, 20, true, true), [1, 8, 20]);
         assert_eq!(lengths(1, 300), [38, 75, 150, 300]);

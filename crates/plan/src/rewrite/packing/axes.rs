@@ -56,7 +56,7 @@ impl Grid {
         is_leading.then(|| TokenAxes::whole(shape).with(0, self.sample(), 1).with(1, self.position(), 1))
     }
 
-    /// Every way that `shape` could hold tokens: on one axis, or on two, where heads may follow the sample.
+    /// Every way that `shape` could hold tokens: on two axes, where heads may follow the sample, or in either order on one.
     pub fn candidates(self, shape: &[usize]) -> impl Iterator<Item = TokenAxes> {
         let Self { samples, length } = self;
         let is_pair = move |&(first, second): &(usize, usize)| {
@@ -69,9 +69,14 @@ impl Grid {
                 1,
             )
         });
-        let flat = self.sample() * length as i64 + self.position();
+        let orders = [
+            self.sample() * length as i64 + self.position(),
+            self.position() * samples as i64 + self.sample(),
+        ];
         let merged = shape.iter().positions(move |&size| size == samples * length);
-        pairs.chain(merged.map(move |axis| TokenAxes::whole(shape).with(axis, flat.clone(), 1)))
+        pairs.chain(
+            iproduct!(merged, orders).map(move |(axis, flat)| TokenAxes::whole(shape).with(axis, flat, 1)),
+        )
     }
 }
 
@@ -126,13 +131,15 @@ impl TokenAxes {
 
     /// Where each element of a tensor of `shape` lies in `[samples, length, ..]`, followed by the packed form's axes.
     pub fn in_grid(&self, grid: Grid, shape: &[usize]) -> Vec<Index> {
-        let (mut token, mut within) = (Index::default(), Vec::new());
-        for (axis, coordinate) in izip!(&self.0, Index::axes(shape)) {
-            let rest = axis.rest.unwrap_or(1);
-            let is_sample = axis.token.uses(SAMPLE) && !axis.token.uses(POSITION);
-            token = token + coordinate.floor_div(rest) * if is_sample { grid.length as i64 } else { 1 };
-            within.extend(axis.rest.map(|rest| coordinate.modulo(rest)));
-        }
-        [token.unflatten(&[grid.samples, grid.length]), within].concat()
+        let own = |(axis, coordinate): (&Axis, Index)| Some(coordinate.modulo(axis.rest?));
+        let digit = |id: usize, count: usize| {
+            let of_axis = |(axis, coordinate): (&Axis, Index)| {
+                let stride = axis.token.stride(id).filter(|&stride| stride > 0)?;
+                Some(coordinate.floor_div(stride as usize).modulo(count))
+            };
+            izip!(&self.0, Index::axes(shape)).find_map(of_axis).unwrap_or_default()
+        };
+        let token = [digit(SAMPLE, grid.samples), digit(POSITION, grid.length)];
+        token.into_iter().chain(izip!(&self.0, Index::axes(shape)).filter_map(own)).collect()
     }
 }
