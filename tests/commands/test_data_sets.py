@@ -103,16 +103,18 @@ def test_prepared_shapes_wait_for_nothing_and_padding_is_counted(truexec, sample
 
 def test_first_uses_that_compile_are_counted(truexec):
     inputs = save_folder(truexec, "in", [{"x": floats(1, side, side)} for side in LENGTHS])
-    report = truexec.json("bench", truexec.save(model(IMAGES)), "--inputs", inputs, *BRIEFLY, "--device", "cpu")
+    report = truexec.json(
+        "bench", truexec.save(model(IMAGES)), "--inputs", inputs, *BRIEFLY, "--device", "cpu"
+    )
     assert "recompiled" in codes(report) and report["compilations"]["first_uses"] == 2
 
 
 def test_more_shapes_than_are_kept_compile_again(truexec):
-    inputs = save_folder(truexec, "in", [{"x": floats(1, side, side)} for side in range(1, 21)])
+    inputs = save_folder(truexec, "in", [{"x": floats(1, side, side)} for side in range(1, 71)])
     path = truexec.save(model(IMAGES))
-    words = ["bench", path, "--inputs", inputs, "--iterations", 20, "--warm-up", 0, "--device", "cpu"]
+    words = ["bench", path, "--inputs", inputs, "--iterations", 70, "--warm-up", 0, "--device", "cpu"]
     assert truexec.json(*words)["compilations"]["while_timed"] > 10
-    assert "The commonest of 20 shapes" in truexec(*words).stdout
+    assert "The commonest of 70 shapes" in truexec(*words).stdout
 
 
 @pytest.mark.parametrize(("kept", "is_found"), [(4, True), (15, False)])

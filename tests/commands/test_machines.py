@@ -102,7 +102,18 @@ def test_each_architecture_builds_tunes_and_launches(truexec, architecture, driv
 def test_a_loaded_range_needs_neither_a_cache_nor_nvrtc(truexec, padding):
     machine = Machine(truexec, 90)
     sizes = ["--shapes", "*:2x16", "--max-shapes", "*:3x32"]
-    truexec("build", truexec.save(attention()), "--device", "cuda", "-o", "e", "--precision", "fp16", *sizes, *padding)
+    truexec(
+        "build",
+        truexec.save(attention()),
+        "--device",
+        "cuda",
+        "-o",
+        "e",
+        "--precision",
+        "fp16",
+        *sizes,
+        *padding,
+    )
     shutil.rmtree(truexec.folder / "cache")
     truexec.environment["TRUEXEC_NVRTC"] = "nowhere"
     report = machine.bench("e", "--mix", "*:1x1", "--mix", "*:2x21", "--mix", "*:3x32")

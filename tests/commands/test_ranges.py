@@ -1,4 +1,4 @@
-"""Engines for a range of shapes, and `--skip-padding`: right at every shape, and nothing compiles for a request."""
+"""Engines for a range of shapes, and `--skip-padding`: right at every shape, and no request compiles."""
 
 import numpy as np
 import pytest
@@ -20,14 +20,16 @@ def compiling(truexec):
 def text(lengths, length, left=False):
     mask = (np.arange(length) < np.array(lengths)[:, None]).astype(np.int64)
     ids = np.random.default_rng(0).integers(1000, 2000, mask.shape)
-    return {"input_ids": ids, "attention_mask": mask[:, :: -1 if left else 1].copy(), "token_type_ids": 0 * ids}
+    return {
+        "input_ids": ids,
+        "attention_mask": mask[:, :: -1 if left else 1].copy(),
+        "token_type_ids": 0 * ids,
+    }
 
 
 def with_zeros(outputs, mask):
     """The outputs of an engine that skips padding."""
-    return {
-        name: (y.T * (mask != 0).T).T if y.shape[:2] == mask.shape else y for name, y in outputs.items()
-    }
+    return {name: (y.T * (mask != 0).T).T if y.shape[:2] == mask.shape else y for name, y in outputs.items()}
 
 
 @pytest.mark.parametrize("name", [*RIGHT, *WRONG])
@@ -36,7 +38,9 @@ def test_every_shape_of_a_range_is_right(truexec, name):
     truexec("build", truexec.save(network), *RANGE)
     for inputs in [sample(1, 1), sample(3, 7), sample(2, 41)]:
         got, wanted = truexec.run("e", inputs)["y"], reference(network, inputs)["y"]
-        np.testing.assert_allclose(got, wanted, rtol=2e-3 if "lowered" in name else 1e-4, atol=1e-5, strict=True)
+        np.testing.assert_allclose(
+            got, wanted, rtol=2e-3 if "lowered" in name else 1e-4, atol=1e-5, strict=True
+        )
 
 
 def test_no_request_of_a_range_compiles(truexec, minilm):
@@ -77,7 +81,9 @@ def test_an_empty_batch_gives_empty_outputs(truexec):
 
 @pytest.mark.parametrize("name", ["additive mask", "causal without the mask", "mean pooling", "first token"])
 def test_skipped_padding_changes_no_unmasked_output(truexec, name):
-    network = masked(RIGHT[name].replace("MatMul(p, h)", "MatMul(p, g) ").replace("p = ", "g = MatMul(h, w) p = "))
+    network = masked(
+        RIGHT[name].replace("MatMul(p, h)", "MatMul(p, g) ").replace("p = ", "g = MatMul(h, w) p = ")
+    )
     truexec("build", truexec.save(network), *SKIPPING)
     mask = np.zeros((3, 24), np.int64)
     mask[0, :5], mask[1, 19:], mask[2, [3, 4, 9]] = 1, 1, 1
@@ -102,7 +108,9 @@ def test_eight_bits_give_the_same_with_skipped_padding(truexec, precision):
     words = ["--precision", precision, "--calib", truexec.save_arrays(inputs), "--shapes", "*:3x24"]
     truexec("build", path, "-o", "plain", *words)
     truexec("build", path, "-o", "e", "--skip-padding", *words)
-    assert error(truexec.run("e", inputs), with_zeros(truexec.run("plain", inputs), inputs["mask"])) < FP16_ERROR
+    assert (
+        error(truexec.run("e", inputs), with_zeros(truexec.run("plain", inputs), inputs["mask"])) < FP16_ERROR
+    )
 
 
 def test_minilm_skips_padding_on_either_side(truexec, minilm):
