@@ -183,7 +183,8 @@ impl Engine {
 
         let sizes = prepared.iter().chain(&buckets).map(|one| ArenaSize::of(&one.compiled.plan));
         let mut arena = sizes.fold(ArenaSize::default(), ArenaSize::max);
-        if buckets.is_empty() && prepared.iter().all(|one| one.shapes != source.range.max) {
+        let has_max = !buckets.is_empty() || prepared.iter().any(|one| one.shapes == source.range.max);
+        if !has_max && !source.range.is_unbounded() {
             let graph = source.import(&source.range.max, examples)?.graph;
             arena = arena.max(ArenaSize::of(&plan(&graph, &source.options, device.backend.architecture())?));
         }
@@ -193,7 +194,8 @@ impl Engine {
                 .chain(&mut buckets)
                 .for_each(|one| one.summary.arena_bytes = arena.bytes as u64);
         }
-        if let Some(compiling) = compiling.as_ref().filter(|_| !source.options.pad_to_prepared) {
+        let is_expected = source.options.pad_to_prepared || source.range.is_unbounded();
+        if let Some(compiling) = compiling.as_ref().filter(|_| !is_expected) {
             prepared[0].summary.notes.push(compiling.clone());
             prepared[0].notes.push(Message::new(compiling));
         }

@@ -7,6 +7,9 @@ use truexec_error::{ErrorKind, Opt};
 use truexec_onnx::ValueInfo;
 use truexec_tensor::Dims;
 
+/// The max of a size that has no bound.
+pub const ANY_SIZE: usize = i32::MAX as usize;
+
 /// The min and the max size on each axis of each input.
 #[derive(Clone, Debug, Default)]
 pub struct Range {
@@ -36,6 +39,11 @@ impl Range {
 
     pub fn is_one_point(&self) -> bool {
         self.min == self.max
+    }
+
+    /// Whether no plan and no memory could hold its max shapes.
+    pub fn is_unbounded(&self) -> bool {
+        self.max.0.values().flatten().any(|&size| size >= ANY_SIZE)
     }
 
     /// Fails unless `shapes`, which are those of all inputs, lie in the range.

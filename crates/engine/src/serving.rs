@@ -1,13 +1,12 @@
 //! What `truexec-serve` needs of an engine, to batch and pad requests outside it.
 
+use crate::buckets::UNBOUNDED;
 use crate::engine::Shared;
+use crate::range::ANY_SIZE;
 use crate::{Engine, Shapes};
 use anyhow::{Context, Result};
 use std::sync::Arc;
 use truexec_import::Imported;
-
-/// The max of a size that has no bound.
-const ANY_SIZE: usize = i32::MAX as usize;
 
 #[doc(hidden)]
 impl Engine {
@@ -43,13 +42,16 @@ impl Engine {
 
     /// Widens the range to all shapes that the model's inputs allow.
     pub fn accept_any_shapes(&mut self) -> Result<()> {
-        let source = &mut self.unshared()?.source;
+        let Shared { source, compiling, .. } = self.unshared()?;
         for input in &source.model.graph.inputs {
             let is_free = |axis: usize| input.shape.as_ref().is_none_or(|dims| dims[axis].size().is_none());
             for (end, size) in [(&mut source.range.min, 0), (&mut source.range.max, ANY_SIZE)] {
                 let sizes = end.0.get_mut(&input.name).into_iter().flatten().enumerate();
                 sizes.filter(|(axis, _)| is_free(*axis)).for_each(|(_, free)| *free = size);
             }
+        }
+        if source.range.is_unbounded() {
+            *compiling = Some(UNBOUNDED.into());
         }
         Ok(())
     }

@@ -99,7 +99,8 @@ impl Source {
 
     /// Plans for a sample of the shapes that requests may bring and that are not prepared.
     pub fn sample_plans(&self, values: &Values, gpu: Option<u32>) -> Vec<Plan> {
-        if self.range.is_one_point() || self.options.pad_to_prepared || self.options.skips_tuning {
+        let has_no_sample = self.range.is_one_point() || self.range.is_unbounded();
+        if has_no_sample || self.options.pad_to_prepared || self.options.skips_tuning {
             return Vec::new();
         }
         let plan_for =

@@ -71,6 +71,11 @@ impl Service {
         &self.engine
     }
 
+    /// Whether lengths vary, and no proof lets those that differ share an inference.
+    pub fn keeps_lengths_apart(&self) -> bool {
+        self.merges && self.max_length() > 0 && self.proof(self.engine.shape_range().0).is_none()
+    }
+
     /// What is left of `shapes` once the number of samples is set aside.
     pub(crate) fn sample(&self, shapes: &Shapes) -> Shapes {
         match batch_size(self.engine.shape_range().0).filter(|_| self.merges) {

@@ -74,6 +74,10 @@ impl Source {
         let (name, engine) = (&self.name, service.engine());
         let prepared = engine.prepared_shapes().join("; ");
         log(Level::Info, &format!("{name}: on {}, prepared for {prepared}", engine.device()));
+        if service.keeps_lengths_apart() {
+            let apart = "padding is not proved right, so only requests of equal shapes are batched";
+            log(Level::Warning, &format!("{name}: {apart}"));
+        }
         Ok(Arc::new(service))
     }
 }

@@ -18,6 +18,9 @@ use truexec_import::{BrokenAssumption, Imported, Liveness, NoRule, Symbol};
 use truexec_plan::{NearMiss, Packing};
 use truexec_tensor::Tensor;
 
+pub const UNBOUNDED: &str =
+    "shapes that are not prepared are planned at their first use, since no max is given";
+
 /// So many sizes of each symbol are tried against what the import assumed.
 const MAX_TRIED_SIZES: usize = 1024;
 
@@ -61,6 +64,9 @@ impl Coverage {
     pub fn of(source: &Source, device: &Device, opt: &Shapes, values: &Values) -> Result<Self> {
         if source.range.is_one_point() {
             return Ok(Self::default());
+        }
+        if source.range.is_unbounded() {
+            return Ok(Self { buckets: Vec::new(), compiling: Some(UNBOUNDED.into()) });
         }
         if source.options.pad_to_prepared {
             let compiling = "shapes that cannot be padded to a prepared one compile at their first use";
