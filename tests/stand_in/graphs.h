@@ -56,6 +56,12 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* ready, CUgraph graph, unsigned
   return create(ready, {graph->nodes});
 }
 
+CUresult cuGraphUpload(CUgraphExec graph, CUstream stream) {
+  IN_CONTEXT;
+  REQUIRE(is_ours(graph) && is_our_stream(stream), INVALID_HANDLE);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuGraphLaunch(CUgraphExec graph, CUstream stream) {
   IN_CONTEXT;
   REQUIRE(is_ours(graph) && is_our_stream(stream), INVALID_HANDLE);

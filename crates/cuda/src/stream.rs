@@ -91,6 +91,14 @@ impl Stream {
         self.gpu.call("filling memory", || unsafe { DRIVER.cuMemsetD8Async(to, byte, length, self.handle.0) })
     }
 
+    /// Sends `graph` to the GPU and waits, which its first run would otherwise have to.
+    pub fn upload(&self, graph: &Graph) -> Result<()> {
+        // SAFETY: the handles are alive, and nothing runs.
+        let upload = || unsafe { DRIVER.cuGraphUpload(graph.handle.0, self.handle.0) };
+        self.gpu.call("uploading a CUDA graph", upload)?;
+        self.synchronize()
+    }
+
     /// Enqueues one run of `graph`.
     ///
     /// # Safety

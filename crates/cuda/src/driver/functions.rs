@@ -68,6 +68,7 @@ function_table! {
         count: usize
     );
     cuGraphInstantiateWithFlags(ready: *mut CUgraphExec, graph: CUgraph, flags: u64);
+    cuGraphUpload(graph: CUgraphExec, stream: CUstream);
     cuGraphLaunch(graph: CUgraphExec, stream: CUstream);
     cuGraphExecDestroy(graph: CUgraphExec);
     cuGraphDestroy(graph: CUgraph);

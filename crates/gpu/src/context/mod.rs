@@ -116,6 +116,7 @@ impl Context {
             executable,
         };
         context.add_slot(context.workspace.ports.clone())?;
+        context.streams.compute.upload(&context.slots[0].graph)?;
         Ok(context)
     }
 
