@@ -293,11 +293,6 @@ impl Sites {
                 let (_, axis) = wished.max_by_key(|&(latest, _)| latest)?;
                 (axis <= last).then(|| along(axis))
             }
-            // Whoever samples a convolution's result, as RoiAlign does, takes a pixel's channels together.
-            Op::Gather { coordinates, .. } => {
-                let channels = wishes[node.inputs[0].0].filter(|&axis| axis + 1 < coordinates.len())?;
-                (0..=last).find(|&axis| coordinates[channels].stride(axis) == Some(1)).map(along)
-            }
             Op::View { coordinates, .. } => {
                 // A broadcast, such as that of a row's mean, says nothing of what it is combined with.
                 let is_read = |axis: usize| coordinates.iter().any(|index| index.uses(axis));
