@@ -215,7 +215,7 @@ impl<'a, 'source> Body<'a, 'source> {
                 lanes.extend(users.into_iter().map(|lane| (lane, Loaded { pack: pack.clone(), element })));
             }
         }
-        lanes.into_iter().sorted_by_key(|(lane, _)| *lane).map(|(_, loaded)| loaded).collect()
+        lanes.into_iter().sorted_by_cached_key(|(lane, _)| *lane).map(|(_, loaded)| loaded).collect()
     }
 
     /// Evaluates what `register` stores, and returns the statements that store it if `condition` holds.

@@ -127,7 +127,7 @@ pub fn tactics(machine: Machine, work: &Depthwise) -> Vec<Tactic> {
     });
     let fits =
         |config: &Config| config.registers(work) <= MAX_REGISTERS && config.fmas() <= MAX_UNROLLED_FMAS;
-    let ranked = configs.filter(fits).sorted_by_key(|config| config.cost(machine, work));
+    let ranked = configs.filter(fits).sorted_by_cached_key(|config| config.cost(machine, work));
     // Small tiles leave more threads in flight, which the cost does not show, so each size gets its turn.
     let best = ranked.unique_by(|config| (config.channels, config.accumulators().next_power_of_two()));
     best.take(CANDIDATES).map(Tactic::Depthwise).collect()

@@ -29,9 +29,9 @@ pub fn per_column_loads(program: &Program) -> Vec<Register> {
     let is_wanted = |&register: &Register| {
         let instruction = &program[register];
         let is_per_column = instruction.action.index().is_some_and(|at| at.uses(COLUMN) && !at.uses(ROW));
-        is_direct_load(program, register)
-            && is_per_column
+        is_per_column
             && ["float", "i32"].contains(&held_type(instruction.dtype))
+            && is_direct_load(program, register)
     };
     program.iter().map(|(register, _)| register).filter(is_wanted).take(MAX_PER_COLUMN).collect()
 }

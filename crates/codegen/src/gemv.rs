@@ -99,7 +99,7 @@ pub fn tactics(machine: Machine, gemv: &Gemv) -> Vec<Tactic> {
         100 * ctas.max(machine.sm_count) / ctas.min(machine.sm_count)
     };
     let fitted = configs.into_iter().filter_map(|config| config.with_rows(machine, gemv)).unique();
-    fitted.sorted_by_key(misfit).take(CANDIDATES).map(Tactic::Gemv).collect()
+    fitted.sorted_by_cached_key(misfit).take(CANDIDATES).map(Tactic::Gemv).collect()
 }
 
 pub fn launch(generator: &Generator, gemv: &Gemv, tactic: Tactic) -> Launch {

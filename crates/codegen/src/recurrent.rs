@@ -78,7 +78,7 @@ pub fn tactics(machine: Machine, work: &Recurrent) -> Vec<Tactic> {
         let warps = per_cta.div_ceil(per_cta.div_ceil(max_warps));
         Config { cluster, warps, sequences: sequences.min(work.sizes.sequences), uses_mma }
     });
-    let ranked = configs.unique().sorted_by_key(|config| config.estimated_cycles(machine, work));
+    let ranked = configs.unique().sorted_by_cached_key(|config| config.estimated_cycles(machine, work));
     ranked.take(CANDIDATES).map(Tactic::Recurrent).collect()
 }
 

@@ -121,7 +121,7 @@ pub fn tactics(machine: Machine, stem: &Stem) -> Vec<Tactic> {
             && config.shared_bytes(stem, staging) <= machine.shared_bytes
             && machine.has_mma(staging.precision)
     };
-    let ranked = configs.filter(fits).sorted_by_key(|config| config.cost(machine, stem, staging));
+    let ranked = configs.filter(fits).sorted_by_cached_key(|config| config.cost(machine, stem, staging));
     // Of each size, the best squat patch and the best flat one, whose loads coalesce better.
     ranked.unique_by(|config| (config.warps, config.mmas_m(), config.width > 16)).map(Tactic::Stem).collect()
 }

@@ -36,7 +36,7 @@ pub fn configs(machine: Machine, attention: &Attention) -> Vec<Config> {
     };
     let leaves_sms_idle =
         |tile: &Tile| tile.q > 64 && scored_batches(attention) * tile.per_head(attention) < machine.sm_count;
-    let fitting = tiles.into_iter().filter(fits).sorted_by_key(leaves_sms_idle).collect_vec();
+    let fitting = tiles.into_iter().filter(fits).sorted_by_cached_key(leaves_sms_idle).collect_vec();
     // The widest heads need this one where shared memory is small.
     let smallest = Some(Tile { q: 16, kv: 16, v }).filter(|tile| fitting.is_empty() && fits(tile));
     fitting.into_iter().chain(smallest).map(Config).collect()

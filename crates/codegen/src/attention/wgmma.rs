@@ -179,7 +179,7 @@ pub fn configs(machine: Machine, attention: &Attention) -> Vec<Config> {
             && (!config.evicts_first || is_streamed)
     };
     let ranked =
-        configs.filter(is_sensible).sorted_by_key(|config| config.estimated_cycles(machine, attention));
+        configs.filter(is_sensible).sorted_by_cached_key(|config| config.estimated_cycles(machine, attention));
     // The estimate is rough, so the best few of each schedule come before the runners-up of any.
     let mut ranks = std::collections::HashMap::<_, usize>::new();
     let mut rank = |config: &Config| {
@@ -191,7 +191,7 @@ pub fn configs(machine: Machine, attention: &Attention) -> Vec<Config> {
     };
     ranked
         .map(|config| (rank(&config), config))
-        .sorted_by_key(|(rank, _)| *rank)
+        .sorted_by_cached_key(|(rank, _)| *rank)
         .map(|(_, config)| config)
         .collect()
 }

@@ -57,7 +57,7 @@ pub fn configs(machine: Machine, gemm: &Gemm) -> Vec<Config> {
     let cost = |&Config { tile: Tile { m, n, .. }, .. }: &Config| {
         tile_count(gemm, m, n).div_ceil(machine.sm_count) * (m * n).max(64 * (m + n))
     };
-    TILES.into_iter().filter_map(fitted).sorted_by_key(cost).collect()
+    TILES.into_iter().filter_map(fitted).sorted_by_cached_key(cost).collect()
 }
 
 pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {

@@ -67,7 +67,7 @@ pub fn configs(generator: &Generator, gemm: &Gemm) -> Vec<Config> {
                 config.halo_stages(machine, gemm),
             )
         })
-        .sorted_by_key(|config| estimated_cycles(*config, machine, gemm) as u64);
+        .sorted_by_cached_key(|config| estimated_cycles(*config, machine, gemm) as u64);
     let mut halos = 0;
     let (leading, rest): (Vec<_>, Vec<_>) = ranked.partition(|config| {
         halos += usize::from(config.patch.is_some());
