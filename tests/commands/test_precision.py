@@ -37,8 +37,8 @@ def test_nothing_converts_between_quantized_blocks(truexec, channels, residual):
     quantize(truexec, source, {"x0": floats(2, channels, 14, 14)})
     kernels = bench(truexec, "q.onnx", "--precision", "int8")["plan"]["kernels"]
     assert [kernel["precision"] for kernel in kernels if kernel["flops"]] == ["int8"] * 4
-    # The input is quantized once. Eight channels are too few for tensor cores, so taps are gathered.
-    assert len(kernels) == (5 if channels == 64 else 8)
+    # The input is quantized once: by a kernel of its own, or by a stem as it loads its few channels.
+    assert len(kernels) == (5 if channels == 64 else 4)
 
 
 def test_another_tools_asymmetric_convolution_is_right_and_called_emulated(truexec):

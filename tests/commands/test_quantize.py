@@ -73,8 +73,8 @@ def test_a_residual_net_stores_each_activation_once(truexec):
     words = ["--precision", "int8", "--shapes", "x:1x3x16x16", "--dump-plan"]
     plan = truexec("build", "q.onnx", "-o", "e", *words).stdout
     # The one 16-bit tensor is what the average pool reads.
-    assert (plan.count("int8, arena"), plan.count("float16, arena")) == (6, 1)
-    assert "kernels  8, 100% int8" in plan
+    assert (plan.count("int8, arena"), plan.count("float16, arena")) == (5, 1)
+    assert "kernels  7, 100% int8" in plan
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("int8", "int8"), ("fp8", "float8_e4m3fn")])

@@ -53,13 +53,14 @@ pub fn rewritten(device: &Device) -> Result<()> {
         std::fs::rename(&file, &moved)?;
         std::fs::write(&moved, "shorter")?;
         if device.summary().index.is_some() {
-            look_up(&mut context, 1)?;
+            // Its buckets have their weights on the GPU.
+            [1, 2].into_iter().try_for_each(|length| look_up(&mut context, length))?;
         } else {
             ensure!(is_refused(context.submit(Default::default())), "it ran again on the CPU");
             ensure!(is_refused(context.profile()), "it was profiled on the CPU");
             ensure!(is_refused(look_up(&mut context, 1)), "it ran on the CPU");
+            ensure!(is_refused(look_up(&mut context, 2)), "it ran another shape on the CPU");
         }
-        ensure!(is_refused(look_up(&mut context, 2)), "it was compiled for a new shape");
         ensure!(is_refused(engine.save(folder.path().join("again"))), "it was saved");
     }
     Ok(())

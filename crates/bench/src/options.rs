@@ -61,7 +61,7 @@ pub struct Options {
 impl Options {
     /// The load as this kind of device runs it, so that a report never claims a copy or a graph on the CPU.
     pub fn load_on(&self, device: DeviceKind) -> Result<Load> {
-        self.check().or_kind(ErrorKind::BadOption)?;
+        self.check()?;
         let mut load = self.load;
         let on_cpu = device == DeviceKind::Cpu;
         if on_cpu {
@@ -73,7 +73,12 @@ impl Options {
         Ok(load)
     }
 
-    fn check(&self) -> Result<()> {
+    /// Fails if no run can have these options, which a caller may want to know before a long build.
+    pub fn check(&self) -> Result<()> {
+        self.check_limits().or_kind(ErrorKind::BadOption)
+    }
+
+    fn check_limits(&self) -> Result<()> {
         let load = &self.load;
         ensure!(load.streams > 0, "a run needs at least one stream");
         ensure!(

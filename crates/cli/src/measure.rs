@@ -123,6 +123,7 @@ impl RunArgs {
 
     /// Builds or loads the engine at `path`, and runs its first inference.
     pub fn open(&self, path: &Path, build: &ModelArgs) -> Result<Ready> {
+        self.options().check()?;
         let mut opened = build.open(path, self.inputs.as_deref())?;
         let (mut inputs, data) = (sizes_to_run(&opened, &build.sizes)?, opened.data.take());
         inputs.seed = self.load.seed;

@@ -178,8 +178,9 @@ pub fn configs(machine: Machine, attention: &Attention) -> Vec<Config> {
             && (!is_pipelined || steps > 1)
             && (!config.evicts_first || is_streamed)
     };
-    let ranked =
-        configs.filter(is_sensible).sorted_by_cached_key(|config| config.estimated_cycles(machine, attention));
+    let ranked = configs
+        .filter(is_sensible)
+        .sorted_by_cached_key(|config| config.estimated_cycles(machine, attention));
     // The estimate is rough, so the best few of each schedule come before the runners-up of any.
     let mut ranks = std::collections::HashMap::<_, usize>::new();
     let mut rank = |config: &Config| {

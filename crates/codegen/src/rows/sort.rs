@@ -132,7 +132,10 @@ pub fn tactics(generator: &Generator, sort: &Sort) -> Vec<Tactic> {
     let estimate = |config: &Config| pass.estimate(*config, generator.machine.sm_count);
     let best_of = |algorithm| {
         let configs = (0..=MAX_THREADS.ilog2()).map(|power| Config { algorithm, group: 1 << power });
-        configs.filter(|&config| pass.is_possible(config)).sorted_by_cached_key(estimate).take(MAX_PER_ALGORITHM)
+        configs
+            .filter(|&config| pass.is_possible(config))
+            .sorted_by_cached_key(estimate)
+            .take(MAX_PER_ALGORITHM)
     };
     let configs = [Algorithm::Bitonic, Algorithm::Few, Algorithm::Select].into_iter().flat_map(best_of);
     let configs = configs.sorted_by_cached_key(estimate).collect_vec();
