@@ -4,7 +4,7 @@ use crate::backend::{Backend, Cpu, Effort, Executable, Job};
 use crate::{BuildOptions, Device, KernelCheck, Request};
 use anyhow::{Result, ensure};
 use bytes::Bytes;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use truexec_error::{Error, ErrorKind, OrKind};
 use truexec_ir::Graph;
 use truexec_plan::{Buffer, Place, Plan, Port};
@@ -27,6 +27,8 @@ pub struct History<'a> {
     pub effort: Effort,
     /// See [`Job::samples`].
     pub samples: Option<&'a (dyn Fn() -> Vec<Plan> + Sync)>,
+    /// Taken after planning, by builds that run side by side and would disturb each other's tuning.
+    pub turn: Option<&'a Mutex<()>>,
 }
 
 impl Compiled {
@@ -41,9 +43,10 @@ impl Compiled {
         options: &BuildOptions,
         history: History,
     ) -> Result<Self> {
-        let History { saved, shares_weights, effort, samples } = history;
+        let History { saved, shares_weights, effort, samples, turn } = history;
         device.announce("Planning");
         let plan = Arc::new(plan(graph, options, device.backend.architecture())?);
+        let _turn = turn.map(Mutex::lock);
         check_memory(&plan, device, options.memory_limit, shares_weights)?;
         let job = Job {
             plan: plan.clone(),

@@ -175,6 +175,7 @@ impl Engine {
                 shares_weights: !prepared.is_empty(),
                 effort: source.effort(),
                 samples: (prepared.is_empty() && buckets.is_empty()).then_some(&samples),
+                turn: None,
             };
             let recipe = Recipe::exact(source.bindings(shapes, values));
             prepared.push(Specialization::from_recipe(&source, device, recipe, history)?);
@@ -351,24 +352,28 @@ impl Engine {
     }
 }
 
-/// Builds them one after the other, or all at once if there is nothing to tune.
+/// Plans them all at once. They take turns on the device, unless there is nothing to tune.
 fn build_buckets(
     source: &Source,
     device: &Device,
     recipes: Vec<Recipe>,
     saved: &[SavedBucket],
 ) -> Result<Vec<Specialization>> {
+    let turn = (saved.len() != recipes.len()).then(Mutex::default);
     let build = |recipe: Recipe| {
         let tokens = recipe.bucket.as_ref().and_then(|bucket| Some(bucket.packing.as_ref()?.tokens));
         let own =
             saved.iter().find(|saved| (&saved.bounds.0, saved.tokens) == (&recipe.bindings.shapes, tokens));
         let saved = own.map(|own| own.saved.clone());
-        let history = History { saved, shares_weights: true, effort: source.effort(), samples: None };
+        let history = History {
+            saved,
+            shares_weights: true,
+            effort: source.effort(),
+            samples: None,
+            turn: turn.as_ref(),
+        };
         Specialization::from_recipe(source, device, recipe, history)
     };
-    if saved.len() != recipes.len() {
-        return recipes.into_iter().map(build).collect();
-    }
     std::thread::scope(|scope| {
         let builders = recipes.into_iter().map(|recipe| scope.spawn(move || build(recipe))).collect_vec();
         builders
