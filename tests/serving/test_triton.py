@@ -78,6 +78,15 @@ def test_lengths_share_an_inference_only_if_padding_changes_nothing(server, mask
     assert (f"{name}: padding is not proved" in server.log.read_text()) != masked
 
 
+def test_a_batch_skips_its_padding(server):
+    graph, requests = attention(), [sentences(1, 7), sentences(2, 90), sentences(2, 3)]
+    server.load("skipping", graph, in_batches_of(5), max_shapes="*:8x200", skip_padding="true")
+    for inputs, outputs in zip(requests, outcomes(server, "skipping", requests), strict=True):
+        is_unmasked = inputs["mask"][..., None] == 1
+        assert error(outputs, {"y": reference(graph, inputs)["y"] * is_unmasked}) < 1e-5
+    assert server.statistics("skipping")["execution_count"] == 1
+
+
 def test_a_bad_request_fails_alone(server):
     server.load("faults", attention(), in_batches_of(5), max_shapes="ids:8x16")
     good = [sentences(1, 5), sentences(1, 16)]

@@ -318,3 +318,8 @@ def test_cupy(engine, device):
     if device == "cpu":
         pytest.skip("the device under test is the CPU")
     assert np.array_equal(engine.run({"x": cupy.asarray(X)})["y"].get(), expected(X))
+
+
+def test_skipping_padding_needs_a_mask(fixtures, device):
+    with pytest.raises(truexec.UnsupportedModelError, match=r"`mask` in its name.*without skip_padding"):
+        truexec.build(fixtures / "model.onnx", device=device, skip_padding=True)
