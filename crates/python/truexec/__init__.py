@@ -255,8 +255,8 @@ class Engine:
         """Continues `prompts` greedily by `tokens`, or until each has given an id of `stop`.
 
         Ids, as one list or an array or lists of any lengths, give the new ids as an array of batch x tokens.
-        So do tensors by name. Text, which needs a `tokenizer.json`, gives the new text. `inputs` are what else
-        the decoder takes, such as an encoder's result. `on_token` gets each sequence's next id as it comes.
+        So do tensors by name. Text, which needs a `tokenizer.json`, gives the new text. `inputs` are what
+        else the decoder takes, such as an encoder's result. `on_token` gets each sequence's next id at once.
         """
         words = None if tokenizer is None else _native.Tokenizer(tokenizer)
         ends = [int(stop)] if isinstance(stop, Integral | int) else list(stop)
