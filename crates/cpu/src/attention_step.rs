@@ -1,6 +1,6 @@
 //! Attention for the few queries of a decoder's step. It reads only the keys that the masks leave, where they lie.
 
-use crate::gemv::dot;
+use crate::gemv::dots;
 use crate::interpreter::{Routine, Tile, reduce_run};
 use crate::math::{exp, map_in_place};
 use crate::memory::Memory;
@@ -107,7 +107,7 @@ impl SimdOp for Dots<'_> {
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
         for (key, score) in (self.first..).zip(self.scores) {
-            *score = dot(isa, self.query, self.rows.row(key, self.widened));
+            [*score] = dots(isa, self.query, [self.rows.row(key, self.widened)]);
         }
     }
 }

@@ -15,6 +15,8 @@ use truexec_tensor::DType;
 
 /// The weights of one job: enough to be worth waking a thread for.
 const JOB_WEIGHTS: usize = 1 << 16;
+/// A thread reads this many distant columns side by side, since one stream keeps too few loads in flight.
+const STREAMS: usize = 4;
 /// Stands for the twins' accumulators of one job, which its epilogue loads.
 const TWINS: BufferId = BufferId(usize::MAX);
 
@@ -45,7 +47,7 @@ pub fn run(gemv: &Gemv, routines: &Routines, memory: &Memory) -> Result<()> {
     routines.prologue.run_on_accumulators(&all, cast_slice_mut(&mut activations), memory)?;
     (0..n.div_ceil(width)).into_par_iter().try_for_each(|job| {
         let tile = Tile { columns: nth_run(n, width, job), ..all.clone() };
-        with_scratch([k, k, 2 * m * width], |[widened, spare, sums]| {
+        with_scratch([STREAMS * k, k, 2 * m * width], |[widened, spare, sums]| {
             let (own, twins) = sums.split_at_mut(m * width);
             let targets = [(&mut *own, tile.columns.len()), (&mut *twins, width)];
             for (side, (weights, (accumulators, stride))) in gemv.sides().zip(targets).enumerate() {
@@ -156,27 +158,38 @@ impl SimdOp for Products<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
-        for (position, column) in self.columns.clone().enumerate() {
-            let weights = self.source.column(column, self.widened, self.spare);
-            for (row, activations) in self.activations.chunks_exact(weights.len()).enumerate() {
-                self.accumulators[row * self.stride + position] = dot(isa, activations, weights);
+        let (count, k) = (self.columns.len(), self.source.gemv.k);
+        let apart = count.div_ceil(STREAMS);
+        for first in 0..apart {
+            let positions: [_; STREAMS] =
+                std::array::from_fn(|stream| (first + stream * apart).min(count - 1));
+            let mut weights = [&[][..]; STREAMS];
+            for (stream, widened) in self.widened.chunks_exact_mut(k).enumerate() {
+                weights[stream] =
+                    self.source.column(self.columns.start + positions[stream], widened, self.spare);
+            }
+            for (row, activations) in self.activations.chunks_exact(k).enumerate() {
+                for (position, sum) in positions.into_iter().zip(dots(isa, activations, weights)) {
+                    self.accumulators[row * self.stride + position] = sum;
+                }
             }
         }
     }
 }
 
-/// The dot product of two runs of one length.
+/// The dot products of `left` with runs of its length.
 #[inline(always)]
-pub fn dot<I: Isa>(isa: I, left: &[f32], right: &[f32]) -> f32 {
-    const CHAINS: usize = 4;
+pub fn dots<I: Isa, const N: usize>(isa: I, left: &[f32], rights: [&[f32]; N]) -> [f32; N] {
     let ops = isa.f32();
-    let (lanes, mut sums) = (ops.len(), [ops.zero(); CHAINS]);
-    let (mut left, mut right) = (left.chunks_exact(CHAINS * lanes), right.chunks_exact(CHAINS * lanes));
-    for (left, right) in left.by_ref().zip(right.by_ref()) {
-        for (chain, sum) in sums.iter_mut().enumerate() {
-            *sum = ops.mul_add(ops.load(&left[chain * lanes..]), ops.load(&right[chain * lanes..]), *sum);
+    let (lanes, mut sums, mut totals) = (ops.len(), [ops.zero(); N], [0.0; N]);
+    for (step, vector) in left.chunks_exact(lanes).enumerate() {
+        for (sum, right) in sums.iter_mut().zip(rights) {
+            *sum = ops.mul_add(ops.load(vector), ops.load(&right[step * lanes..][..lanes]), *sum);
         }
     }
-    let rest = left.remainder().iter().zip(right.remainder()).map(|(x, y)| x * y);
-    ops.sum(ops.add(ops.add(sums[0], sums[1]), ops.add(sums[2], sums[3]))) + rest.sum::<f32>()
+    let done = left.len() / lanes * lanes;
+    for ((total, sum), right) in totals.iter_mut().zip(sums).zip(rights) {
+        *total = ops.sum(sum) + left[done..].iter().zip(&right[done..]).map(|(x, y)| x * y).sum::<f32>();
+    }
+    totals
 }
