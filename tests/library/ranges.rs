@@ -126,7 +126,8 @@ pub fn images_are_right_before_and_after_tuning(device: &Device) -> Result<()> {
         };
         check(context.run(&inputs)?)?;
         if request == REQUESTS {
-            (0..400).try_for_each(|_| check(context.run(&inputs)?))?;
+            let until_hot = if device.summary().index.is_some() { 400 } else { 0 };
+            (0..until_hot).try_for_each(|_| check(context.run(&inputs)?))?;
             context.tune()?;
             ensure!(!context.tune()?, "a shape was tuned twice");
             check(context.run(&inputs)?)?;
