@@ -44,7 +44,6 @@ INLINE void consume(const Params& p, const TileScheduler& scheduler, Mainloop ma
     Epilogue epilogue = {p, split_k, tile, TileRows(p, tile), own_row};
     // A bias comes from DRAM, which takes as long as a short mainloop. A residual is written by an earlier kernel.
     if (CONSTANT_COLUMNS) epilogue.prefetch_columns();
-    if (SPLIT_K > 1) cluster_wait();  // the others' mbarriers are then ready
     if (done == 0) pdl_wait();
     if (!CONSTANT_COLUMNS) epilogue.prefetch_columns();
     epilogue.prefetch_vectors();
@@ -77,7 +76,7 @@ KERNEL(THREADS, CTAS_PER_SM) {
   if (threadIdx.x == 128 * CONSUMERS) prefetch_tensor_map(p.a), prefetch_tensor_map(p.b);
   if (threadIdx.x < MAX_STAGES) {
     mainloop.init_stage(threadIdx.x);
-    if (SPLIT_K > 1 && threadIdx.x == 0) of_split_k.init(1), of_split_k.arrive_expect_tx(SplitKReduction::BYTES);
+    if (SPLIT_K > 1 && threadIdx.x == 0) of_split_k.init(1);
     fence_mbarrier_init();
   }
   pdl_trigger();
@@ -91,6 +90,7 @@ KERNEL(THREADS, CTAS_PER_SM) {
     if constexpr (SETMAXNREG) setmaxnreg_dec<PRODUCER_REGISTERS>();
     if (warp == 4 * CONSUMERS && elect_one()) mainloop.produce_a(p, scheduler);
     if (warp == 4 * CONSUMERS + 1 && elect_one()) mainloop.produce_b(p, scheduler);
+    if (SPLIT_K > 1) __syncwarp(), cluster_wait();  // no thread may exit between the barrier's halves
     
   } else {
     if constexpr (SETMAXNREG) setmaxnreg_inc<REGISTERS>();

@@ -32,6 +32,9 @@ struct SplitKReduction {
   }
 
   INLINE void exchange(const Fragments& fragments) const {
+    if (threadIdx.x == 0) received.arrive_expect_tx(BYTES);
+    __syncwarp();
+    cluster_wait();  // the others arrived when their mbarriers were ready, which is long ago
     #pragma unroll
     for (int vector = 0; vector < VECTORS; vector++) {
       const int owner = vector % SPLIT_K, sender = rank - (rank > owner);
