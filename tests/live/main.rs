@@ -45,6 +45,8 @@ const MODELS: &[&str] = &[
     "t = Transpose(x); y = Flatten(t) axis=1",
     "y = Concat(past, x, x) axis=1",
     "y = Concat(w2x4, rows, w1x4) axis=0",
+    "n = Shape(rows) end=1; k = Sub([18], n); s = Concat(k, [4]) axis=0; z = Expand(0.5, s); y = Concat(rows, z) axis=0",
+    "n = Shape(past) start=1 end=2; z = Slice(w5x4, n, [5]); p = ReduceSum(past, [0]) keepdims=0; y = Concat(p, z, p) axis=0",
     "j = Concat(past, x) axis=1; y = Mul(j, total)",
     "y = Slice(x, [-1,1], [9999,-1], [1,2])",
     "y = Slice(x, [-2], [-9999], [1], [-2])",

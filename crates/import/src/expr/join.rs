@@ -36,7 +36,10 @@ impl<'a> Expr<'a> {
     fn appended(self, axis: usize, new: Self) -> Result<Self> {
         let (start, mut sizes) = (self.size(axis)?, self.sizes());
         sizes[axis] = start + new.size(axis)?;
-        let (room, start) = (self.with_sizes(&sizes)?.at_bound(), start.scalar(self.session));
+        // All of `new`'s bound is written. The sum's own bound is less where the sizes cancel, as in padding.
+        let mut room = sizes.clone();
+        room[axis] = (start.bound() + new.bounds()[axis]).into();
+        let (room, start) = (self.with_sizes(&room)?.at_bound(), start.scalar(self.session));
         room.update(axis, start, new.at_bound())?.with_sizes(&sizes)
     }
 
