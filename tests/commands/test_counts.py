@@ -43,12 +43,13 @@ def test_a_detector_filters_suppresses_and_pads_on_the_device(truexec):
         kept = Gather(few, first)
         count = Shape<end = 1>(kept)   missing = Sub(limit, count)
         pads = Concat<axis = 0>(zero, zero, missing, zero)
-        padded = Pad(kept, pads)"""
+        padded = Pad(kept, pads)
+        rest = Concat<axis = 0>(missing, six)   filler = Expand(far, rest)
+        filled = Concat<axis = 0>(kept, filler)"""
     lists = dict(widths=ints(4, 3), parts=ints(4, 1, 1), zero=ints(0), one=ints(1), row=ints(1, 1, -1))
     numbers = dict(nothing=np.float32(0), far=np.float32(4096), overlap=reals(0.45), third=np.int64(2))
-    model = graph(
-        body, detections(0), "kept, padded, found", many=ints(2**62), limit=ints(50), **lists, **numbers
-    )
+    lists |= dict(many=ints(2**62), limit=ints(50), six=ints(6))
+    model = graph(body, detections(0), "kept, padded, filled, found", **lists, **numbers)
     assert assert_follows_the_data(truexec, model, map(detections, (0, 0.003, 0.1, 1))) == ""
 
 
@@ -156,6 +157,29 @@ def test_the_model_goes_back_to_the_device_after_the_host(truexec):
         (["choose"], 0)
     ]
     assert sum(kernel["flops"] for kernel in kernels) == 2 * 32 * (64 * 32 + 48 * 256)
+    assert len(report["profile"]["kernels"]) == len(kernels)
+
+
+def halving_loop():
+    """A layer that is applied until its result is small, with the greatest element of each."""
+    body = """[repeat] last, peaks = Loop<body = step (int64 i, bool c, float[8, 32] h)
+            => (bool more, float[8, 32] next, float peak) {
+            [layer] a = MatMul(h, w)   next = Tanh(a)
+            peak = ReduceMax<keepdims = 0>(next)   more = Greater(peak, small)
+        }>(most, yes, x)
+        y = Neg(last)"""
+    weights = dict(w=np.eye(32, dtype=np.float32) / 2, small=np.float32(0.01), most=np.int64(5))
+    return graph(body, {"x": floats(8, 32)}, "y, peaks", yes=np.array(True), **weights)
+
+
+def test_the_body_of_a_loop_that_the_data_ends_runs_on_the_device(truexec):
+    requests = [{"x": np.full((8, 32), start, np.float32)} for start in (0.01, 9, 0.1)]
+    assert "`repeat` (Loop)" in assert_follows_the_data(truexec, halving_loop(), requests)
+    report = truexec.json("bench", "e", "--inputs", truexec.save_arrays(requests[2]), "--profile", *BRIEFLY)
+    kernels = report["plan"]["kernels"]
+    [layer] = [kernel for kernel in kernels if kernel["flops"]]
+    assert "repeat/layer" in layer["nodes"] and layer["tactic"] != "host"
+    assert layer["flops"] == 4 * (2 * 8 * 32 * 32)
     assert len(report["profile"]["kernels"]) == len(kernels)
 
 

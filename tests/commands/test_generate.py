@@ -54,6 +54,49 @@ def test_prompts_of_different_lengths_go_on_as_each_would_alone(truexec, form, s
         assert regret(prompt[own == 1], new) <= 1e-3
 
 
+def keeping_logits(form, kept):
+    """A decoder that gives the logits of only the last `kept` positions, which is a number or an input."""
+    model = decoder(form, np.float32)
+    model.graph.node[-1].output[0] = "all"
+    model.graph.node.append(helper.make_node("Neg", ["logits_to_keep"], ["first"]))
+    model.graph.node.append(helper.make_node("Slice", ["all", "first", "end", "axis"], ["logits"]))
+    numbers = {"end": 2**62, "axis": 1} | ({"logits_to_keep": kept} if kept else {})
+    model.graph.initializer.extend(
+        helper.make_tensor(n, TensorProto.INT64, [1], [v]) for n, v in numbers.items()
+    )
+    if not kept:
+        model.graph.input.append(helper.make_tensor_value_info("logits_to_keep", TensorProto.INT64, [1]))
+    return model
+
+
+@pytest.mark.parametrize("kept", [1, None])
+def test_a_model_may_give_only_the_last_logits(truexec, kept):
+    tokens, _ = generate(truexec, truexec.save(keeping_logits("plain", kept)), {"input_ids": PROMPTS[:1]}, 4)
+    assert regret(PROMPTS[0], tokens[0]) <= 1e-3
+
+
+def test_padding_is_never_taken_for_the_last_token(truexec):
+    mask = (np.arange(21) < np.array([[21], [2], [13]])).astype(np.int64)
+    words = ("--inputs", truexec.save_arrays({"input_ids": PROMPTS, "attention_mask": mask}), "--tokens", 2)
+    truexec.fails(
+        "generate", truexec.save(keeping_logits("fused", 1)), *words, saying=["prompts of one length"]
+    )
+
+
+def test_the_memory_limit_counts_the_cache_of_an_engine(truexec):
+    truexec("build", truexec.save(decoder("fused")), "-o", "e")
+    words = (
+        "--inputs",
+        truexec.save_arrays({"input_ids": PROMPTS[:1]}),
+        "--tokens",
+        2,
+        "--memory-limit",
+        "4M",
+    )
+    truexec("generate", "e", *words)
+    truexec.fails("generate", "e", *words, "--capacity", 2**16, saying=["the limit is 4194304"])
+
+
 def test_a_sequence_repeats_its_stop_until_all_have_ended(truexec):
     model, inputs = truexec.save(decoder("plain", np.float32)), {"input_ids": PROMPTS[:2, :1]}
     free, _ = generate(truexec, model, inputs, 9)

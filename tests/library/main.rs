@@ -6,6 +6,7 @@ mod errors;
 mod files;
 mod leaks;
 mod ranges;
+mod state;
 
 use anyhow::{Context as _, Result, ensure};
 use libtest_mimic::{Arguments, Trial};
@@ -35,6 +36,9 @@ fn main() -> Result<()> {
         ("the_callers_memory_and_stream_on_a_gpu", the_callers_memory_and_stream, has_gpu),
         ("sizes_that_the_data_decides_stop_compiling", counts::stop_compiling, true),
         ("the_callers_memory_gets_counted_outputs_on_a_gpu", counts::in_the_callers_memory, has_gpu),
+        ("an_input_stays_data_at_other_shapes", counts::an_input_stays_data_at_other_shapes, true),
+        ("a_stateful_context_has_counted_outputs", state::has_counted_outputs, true),
+        ("a_stateful_context_is_reset_after_a_failure", state::is_reset_after_a_failure, true),
         ("a_rewritten_file_never_gives_wrong_results", files::rewritten, true),
         ("a_padding_engine_notices_a_rewritten_file", files::rewritten_under_padding, true),
         ("a_file_may_be_replaced_by_renaming_or_removed", files::renamed_over, true),

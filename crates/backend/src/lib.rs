@@ -19,6 +19,9 @@ use truexec_error::ErrorKind;
 use truexec_plan::{BufferId, Precision};
 use truexec_tensor::Tensor;
 
+/// See [`Session::take_counts`].
+pub const MAX_KEPT_COUNTS: usize = 64;
+
 /// A plan's weights and kernels on a device. Any number of sessions can run it at once.
 pub trait Executable: Send + Sync {
     /// The implementation of the plan's kernel at this position.
@@ -52,16 +55,18 @@ pub trait Executable: Send + Sync {
     /// Takes the memory for the plan's states, and fills it with zeros.
     fn state(&self) -> Result<Arc<dyn State>>;
 
-    /// Takes the memory for one more execution context. Its `state` is from this device, and for the same states.
-    fn session_on(self: Arc<Self>, state: Arc<dyn State>) -> Result<Box<dyn Session>>;
-
-    /// A session in an `arena` of this device that holds the plan's [`ArenaSize`].
-    fn session_in(self: Arc<Self>, arena: Arc<dyn Arena>) -> Result<Box<dyn Session>>;
+    /// A session on a `state` of this device that is for the same states. Its `arena` is of this device too, and holds
+    /// the plan's [`ArenaSize`]; without one, it takes memory of its own.
+    fn session_in(
+        self: Arc<Self>,
+        state: Arc<dyn State>,
+        arena: Option<Arc<dyn Arena>>,
+    ) -> Result<Box<dyn Session>>;
 
     /// One with a state and an arena of its own.
     fn session(self: Arc<Self>) -> Result<Box<dyn Session>> {
         let state = self.state()?;
-        self.session_on(state)
+        self.session_in(state, None)
     }
 }
 
@@ -92,7 +97,7 @@ pub trait Session: Send {
     /// buffers. No more of them is copied. No request is in flight.
     fn set_live_shapes(&mut self, inputs: &[Vec<usize>], outputs: &[Vec<usize>]);
 
-    /// Takes the plan's inputs, in order, and leaves them on the device. No request is in flight.
+    /// Takes the plan's inputs, in order, for all requests that follow. None is in flight.
     fn set_inputs(&mut self, inputs: &[Tensor]) -> Result<()>;
 
     /// Starts an inference. At most one other is in flight.
@@ -131,7 +136,7 @@ pub trait Session: Send {
 
     /// Queues an inference on the caller's CUDA stream and device memory, given in the plan's order.
     ///
-    /// The plan's last inputs are `small`, and come from the host. Its last outputs may be left out, for `read_buffer`.
+    /// The plan's last inputs are `small`, and come from the host. Its last output may be left out, for `take_counts`.
     ///
     /// # Safety
     /// The stream and the memory must be this GPU's, of the plan's sizes, and valid until the inference is done.
@@ -152,5 +157,11 @@ pub trait Session: Send {
     /// Waits for what `enqueue` queued, and fails if an index was out of range.
     fn synchronize(&mut self) -> Result<()> {
         Ok(())
+    }
+
+    /// After `synchronize`: the output that `enqueue` left out, of each inference since the last call, the oldest
+    /// first. Only the latest [`MAX_KEPT_COUNTS`] are kept.
+    fn take_counts(&mut self) -> Vec<Vec<u8>> {
+        Vec::new()
     }
 }

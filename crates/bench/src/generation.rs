@@ -4,7 +4,7 @@ use crate::telemetry::Sensors;
 use anyhow::{Context, Result};
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
-use truexec_engine::{Decoder, DeviceKind, GenerateOptions, KernelKind, Tensor};
+use truexec_engine::{Decoder, DeviceKind, GenerateOptions, Tensor};
 use truexec_report::{Generation, Profile, Report, Samples};
 
 /// Enough for a GPU to have launched every graph, and to have raised its clock.
@@ -47,13 +47,11 @@ pub fn generate(
     let mut facts = Generation::default();
     (facts.prompt_tokens, facts.tokens) = (generation.prompt_tokens, generation.tokens.shape()[1]);
     (facts.capacity, facts.cache_bytes) = (cache.capacity, cache.bytes);
-    let filled = ((facts.prompt_tokens + facts.tokens / 2) as f64 / cache.capacity as f64).min(1.0);
-    let moved = |kernel: &truexec_engine::KernelSummary| match kernel.kind {
-        KernelKind::Attention => (kernel.bytes as f64 * filled) as u64,
-        _ => kernel.bytes,
-    };
+    // Attention's bytes are those of a full cache.
+    let unfilled = cache.capacity.saturating_sub(facts.prompt_tokens + facts.tokens / 2) as u64;
+    let bytes: u64 = plan.kernels.iter().map(|kernel| kernel.bytes).sum();
     (facts.first_token_ms, facts.bytes_per_step) =
-        (ms(&generation.first_token), plan.kernels.iter().map(moved).sum());
+        (ms(&generation.first_token), bytes.saturating_sub(unfilled * cache.bytes_per_position));
     facts.copy_bytes_per_second = roofline.as_ref().map(|roofline| roofline.bytes_per_second);
     if profiles {
         let passes = (0..PROFILE_PASSES).map(|_| decoder.profile()).collect::<Result<Vec<_>>>()?;

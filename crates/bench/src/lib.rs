@@ -50,7 +50,5 @@ pub use inputs::Inputs;
 pub use interleave::interleave;
 pub use options::{Interrupt, Length, Options};
 pub use sweep::{Grid, sweep, sweep_adapted};
-pub use truexec_build::{
-    Agreement, Candidate, ChannelDeviation, Deviation, Gates, Overflow, Untuned, find_overflows,
-};
+pub use truexec_build::{Candidate, ChannelDeviation, Deviation, Gates, Overflow, Untuned, find_overflows};
 pub use verify::{Verification, Verifier, usual_error, verify};

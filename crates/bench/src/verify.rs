@@ -1,9 +1,10 @@
 //! Compares an engine's outputs with a reference, on one inference or on a stream of them.
 
 use crate::culprit::{Culprit, culprit};
-use crate::{Agreement, Deviation, Gates};
+use crate::{Deviation, Gates};
 use anyhow::Result;
 use serde::Serialize;
+use truexec_build::Agreement;
 use truexec_build::{Accuracy, WorstSample};
 use truexec_engine::{Context, PlanSummary, Precision, Tensor};
 use truexec_quant::{Batch, Feed};

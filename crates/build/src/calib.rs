@@ -35,7 +35,8 @@ impl Calib {
         }
     }
 
-    pub(crate) fn has_samples(&self) -> bool {
+    #[doc(hidden)]
+    pub fn has_samples(&self) -> bool {
         !matches!(self, Self::Synthetic) && self.cache().is_none()
     }
 
@@ -50,6 +51,7 @@ impl Calib {
     }
 
     /// The inputs of the first inference, if it has samples.
+    #[doc(hidden)]
     pub fn first_feed(&self, model: &Model) -> Result<Option<Feed>> {
         if self.has_samples() { self.pass(model)?.next().transpose() } else { Ok(None) }
     }

@@ -22,6 +22,7 @@ enum Side {
 
 impl IoTypes {
     /// `model` with these types. `notes` are told of each tensor that keeps its own.
+    #[doc(hidden)]
     pub fn apply(&self, mut model: Model, notes: &mut Vec<Message>) -> Result<Model> {
         for (side, types) in [(Side::Input, &self.inputs), (Side::Output, &self.outputs)] {
             cast(&mut model.graph, side, types, notes).or_kind(ErrorKind::BadOption)?;

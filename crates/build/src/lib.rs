@@ -41,7 +41,7 @@ mod sources;
 mod text_options;
 mod untuned;
 
-pub use agreement::{Accuracy, Agreement, Spread, WorstSample};
+pub use agreement::{Accuracy, Spread, WorstSample};
 pub use best::{Candidate, Search};
 pub use build::{Built, build, build_file};
 pub use calib::{Calib, Feeds};
@@ -51,15 +51,15 @@ pub use gates::Gates;
 pub use io_types::IoTypes;
 pub use options::{Options, PrecisionChoice};
 pub use overflow::{Overflow, find_overflows};
-#[doc(hidden)]
-pub use packing::{PackedModel, pack_weights};
-pub use sources::Sources;
 pub use untuned::Untuned;
 #[doc(hidden)]
 pub use {
+    agreement::Agreement,
     best::{Mix, best_mix, search},
     build::{Prepared, prepare},
     data::{data_reader, read_data, read_inputs, sized_inputs, take_extent},
+    packing::{PackedModel, pack_weights},
     scales::{Calibrated, calibrate, coverage, format_of},
+    sources::Sources,
     text_options::{parse_assignment, parse_bytes, parse_positive, parse_share},
 };

@@ -91,6 +91,7 @@ impl Options {
     }
 
     /// Whether any option for calibration was given.
+    #[doc(hidden)]
     pub fn asks_for_scales(&self) -> bool {
         self.calib.is_some() || !self.quantization.include.is_empty() || !self.quantization.exclude.is_empty()
     }

@@ -54,6 +54,7 @@ impl Options {
             "no_bias_correction" => quantization.corrects_bias = !parse_switch(value)?,
             "include" => quantization.include.push(value.into()),
             "exclude" => quantization.exclude.push(value.into()),
+            "preprocess" | "tokenizer" => bail!("only the command reads photographs and text; give arrays"),
             _ => bail!("there is no such option; the help of `truexec build` lists them"),
         }
         Ok(())

@@ -233,11 +233,10 @@ impl ModelArgs {
     }
 
     fn load(&self, path: &Path, inputs: Option<&str>, asked: &Options) -> Result<Opened> {
-        let file = EngineFile::open(path)?;
+        let file = EngineFile::open(path)?.within(self.memory_limit)?;
         let built_with = file.options()?;
         check_agreement(&asked.engine, &built_with)?;
         self.functions.note_unused(path);
-        self.memory_limit.map_or(Ok(()), |limit| file.check_memory(limit))?;
         ensure!(
             !asked.asks_for_scales() && !self.gates.are_given() && !asked.searches_precision,
             WrongUsage(

@@ -11,6 +11,7 @@ use truexec_plan::{Buffer, Place, Plan, Port};
 use truexec_tensor::Tensor;
 
 /// A graph that is ready to run. The back ends' test suite makes these of graphs that have no ONNX model.
+#[derive(Clone)]
 pub struct Compiled {
     /// What runs.
     pub plan: Arc<Plan>,

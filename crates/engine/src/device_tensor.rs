@@ -36,7 +36,7 @@ pub struct OutputLayout {
     /// The size of each axis.
     pub shape: Vec<usize>,
     /// Whether the data decides the sizes, and these are only their bounds.
-    pub is_bound: bool,
+    pub is_upper_bound: bool,
 }
 
 impl OutputLayout {

@@ -1,31 +1,30 @@
 //! An engine: a model, and its specializations: for the shapes that were prepared, for the buckets of its range, and
 //! for other shapes that were lately used.
 
+use crate::arena::GrowingArena;
 use crate::backend::{ArenaSize, Effort};
 use crate::buckets::Coverage;
 use crate::compiled::{History, plan};
-use crate::generate::generate;
+use crate::generated_inputs::generate;
 use crate::padding::Proofs;
 use crate::range::Range;
 use crate::source::Source;
 use crate::specialization::{Recipe, Specialization, Values};
+use crate::variants::{Plans, lock, remembered};
 use crate::{BuildOptions, Context, Device, EngineFile, GeneratedInput, Shapes, shapes};
 use anyhow::{Context as _, Result, ensure};
 use itertools::Itertools;
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::fmt;
 use std::panic::resume_unwind;
 use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use truexec_error::{ErrorKind, Message, Opt, OrKind};
 use truexec_onnx::{Graph, Model, ValueInfo};
 use truexec_plan::ALIGNMENT;
 use truexec_summary::PlanSummary;
 use truexec_tensor::identity;
-
-/// How many shapes that were not prepared stay compiled, in an engine and in each of its contexts.
-pub const CACHED_SHAPES: usize = 64;
 
 /// A model compiled for a device. Clones, and all contexts, share its weights.
 #[derive(Clone)]
@@ -42,8 +41,8 @@ pub struct Shared {
     pub compiling: Option<String>,
     /// What a context takes for any shapes of the range.
     pub arena: ArenaSize,
-    /// The most recently used comes first.
-    recent: Mutex<VecDeque<Arc<Specialization>>>,
+    /// Those for other shapes.
+    recent: Plans,
     pub proofs: Proofs,
     compilations: AtomicUsize,
 }
@@ -216,11 +215,13 @@ impl Engine {
 
     /// A new execution context, with memory of its own for one inference at any shapes of the range.
     pub fn context(&self) -> Result<Context> {
-        // One plan lays out its own memory more tightly.
-        let is_shared = !self.0.source.range.is_one_point();
-        // SAFETY: no memory is given.
-        let arena = is_shared.then(|| unsafe { self.0.device.backend.arena(self.0.arena, None) });
-        Context::new(self.clone(), arena.transpose()?)
+        let arena = match self.0.source.range.is_one_point() {
+            // One plan lays out its own memory more tightly.
+            true => GrowingArena::default(),
+            // SAFETY: no memory is given.
+            false => unsafe { GrowingArena::new(&self.0.device, self.0.arena, None) }?,
+        };
+        Context::new(self.clone(), arena)
     }
 
     /// The device memory that [`Engine::context_in`] needs.
@@ -230,7 +231,8 @@ impl Engine {
 
     /// A new execution context in `bytes` of the caller's memory on the engine's GPU, aligned to 256.
     ///
-    /// Nothing in it outlasts an inference, so contexts that never run at once may share it.
+    /// Nothing in it outlasts an inference, so contexts that never run at once may share it. If the data needs more room
+    /// than the engine was built with, the context moves to memory of its own.
     ///
     /// # Safety
     /// The memory must stay allocated until the context is dropped, and nothing else may use it during an inference.
@@ -245,7 +247,7 @@ impl Engine {
             refusal(format!("a context's memory must start at a multiple of {ALIGNMENT} other than zero"))
         );
         // SAFETY: the caller gives the same promise.
-        Context::new(self.clone(), Some(unsafe { self.0.device.backend.arena(self.0.arena, Some(address)) }?))
+        Context::new(self.clone(), unsafe { GrowingArena::new(&self.0.device, self.0.arena, Some(address)) }?)
     }
 
     /// Which shapes of its range wait for a compiler at their first use, and why, if any do.
@@ -400,17 +402,15 @@ impl Shared {
 
     /// The specialization for just these inputs, which is compiled unless it is cached.
     pub fn specialization(&self, shapes: &Shapes, values: &Values) -> Result<Arc<Specialization>> {
-        let Self { source, recent, .. } = self;
-        let recent = || recent.lock().unwrap_or_else(PoisonError::into_inner);
-        let cached = recent().iter().find(|known| known.serves(shapes, values)).cloned();
+        if let Some(cached) = lock(&self.recent).select(|known| known.serves(shapes, values)) {
+            return Ok(cached.clone());
+        }
+        // An input that the build took for data stays data, or each of its values would be planned for.
+        let mut bound = values.clone();
+        bound.retain(|name, _| self.prepared.iter().any(|prepared| prepared.bound.contains_key(name)));
         // The lock is not held meanwhile, so that other threads go on with the shapes that are ready.
-        let build = || self.build_for_a_request(Recipe::exact(source.bindings(shapes, values)));
-        let found = cached.map_or_else(build, Ok)?;
-        let mut recent = recent();
-        recent.retain(|known| !known.serves(shapes, values));
-        recent.truncate(CACHED_SHAPES - 1);
-        recent.push_front(found.clone());
-        Ok(found)
+        let built = self.build_for_a_request(Recipe::exact(self.source.bindings(shapes, &bound)))?;
+        Ok(remembered(&self.recent, built))
     }
 
     /// Builds while a request waits.

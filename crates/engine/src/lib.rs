@@ -22,6 +22,7 @@
 //! # anyhow::Ok(())
 //! ```
 
+mod arena;
 mod backend;
 mod buckets;
 mod check;
@@ -32,21 +33,22 @@ mod device;
 mod device_tensor;
 mod engine;
 mod file;
-mod generate;
+mod generated_inputs;
 mod host_memory;
 mod magnitudes;
 mod options;
 mod padding;
 mod range;
+mod recent;
 mod samples;
 mod serving;
 mod shapes;
 mod skipping;
-mod slot;
 mod source;
 mod specialization;
 mod state;
 mod summary;
+mod tensors;
 mod variants;
 
 pub use check::KernelCheck;
@@ -60,7 +62,7 @@ pub use engine::Engine;
 #[doc(hidden)]
 pub use file::StoredCoverage;
 pub use file::{EngineFile, Origin};
-pub use generate::GeneratedInput;
+pub use generated_inputs::GeneratedInput;
 #[doc(hidden)]
 pub use magnitudes::Magnitude;
 pub use options::BuildOptions;
@@ -69,7 +71,7 @@ pub use shapes::Settled;
 pub use shapes::Shapes;
 pub use state::{StateOptions, StatefulContext};
 pub use truexec_backend::{Progress, Request, Timing};
-pub use truexec_error::ErrorKind;
+pub use truexec_error::{ErrorKind, Message};
 pub use truexec_onnx::{Dim, Model, ValueInfo};
 pub use truexec_summary::{
     DeviceKind, DeviceSummary, KernelKind, KernelSummary, PlanSummary, Precision, Roofline, SkippedPadding,

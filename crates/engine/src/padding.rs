@@ -10,9 +10,8 @@ use itertools::{Itertools, iproduct, izip};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use truexec_error::{ErrorKind, Opt};
-use truexec_ir::{Graph, row_major_strides};
+use truexec_ir::Graph;
 use truexec_model::padding::{Filler, compared_sizes, first_changed_node, unchanged_outputs};
-use truexec_tensor::Tensor;
 
 /// Bounds the table of proofs, whose entries take a few dozen bytes.
 const MAX_REMEMBERED: usize = 1 << 12;
@@ -29,29 +28,6 @@ pub struct Padding {
 #[derive(Default)]
 pub struct Proofs(Mutex<HashMap<Shapes, Option<Padding>>>);
 
-/// The corner of `tensor` that `shape` covers, and zeros where `shape` reaches beyond it.
-pub fn resized(tensor: &Tensor, shape: &[usize]) -> Result<Tensor> {
-    let (from, size) = (tensor.shape(), tensor.dtype().size());
-    ensure!(from.len() == shape.len(), "padding changed the rank of an output");
-    let common = from.iter().zip(shape).map(|(old, new)| *old.min(new)).collect_vec();
-    let Some((&run, outer)) = common.split_last().filter(|_| from != shape) else {
-        return Ok(tensor.clone());
-    };
-    let mut bytes = vec![0; shape.iter().product::<usize>() * size];
-    let strides = [from, shape].map(row_major_strides);
-    for point in outer.iter().map(|&size| 0..size).multi_cartesian_product() {
-        let [source, target] = strides
-            .each_ref()
-            .map(|strides| point.iter().zip(strides).map(|(at, by)| at * by).sum::<usize>());
-        bytes[target * size..][..run * size].copy_from_slice(&tensor.bytes()[source * size..][..run * size]);
-    }
-    Tensor::from_bytes(tensor.dtype(), shape, bytes)
-}
-
-fn elements(shapes: &Shapes) -> usize {
-    shapes.0.values().map(|shape| shape.iter().product::<usize>()).sum()
-}
-
 impl Engine {
     /// The least prepared shapes that hold `shapes`, if the engine pads and these are not prepared themselves.
     pub(crate) fn padding(&self, shapes: &Shapes, values: &Values) -> Result<Option<Padding>> {
@@ -61,10 +37,9 @@ impl Engine {
         }
         source.range.check(shapes)?;
         let holds = |larger: &&Arc<Specialization>| {
-            let mut sizes = larger.shapes.0.values().flatten().zip(shapes.0.values().flatten());
-            sizes.all(|(larger, size)| larger >= size) && larger.serves(&larger.shapes, values)
+            larger.shapes.holds(shapes) && larger.serves(&larger.shapes, values)
         };
-        let least = prepared.iter().filter(holds).min_by_key(|larger| elements(&larger.shapes));
+        let least = prepared.iter().filter(holds).min_by_key(|larger| larger.shapes.elements());
         let Some(larger) = least.filter(|larger| larger.shapes != *shapes).cloned() else { return Ok(None) };
         let known = || self.0.proofs.0.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(padding) = known().get(shapes) {

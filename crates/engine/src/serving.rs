@@ -25,14 +25,14 @@ impl Engine {
         self.0.source.options.pad_to_prepared
     }
 
-    /// Whether values decide its shapes, so that a server cannot lay out its outputs on the device beforehand.
-    pub fn needs_host_tensors(&self) -> bool {
+    /// Whether values decide its shapes, so that a server cannot lay out its outputs beforehand.
+    pub fn depends_on_values(&self) -> bool {
         self.0.prepared.iter().any(|prepared| prepared.depends_on_data() || !prepared.bound.is_empty())
     }
 
     /// Whether it has a CPU segment or a bound input, and so cannot run on the caller's stream.
-    pub fn has_work_for_the_host(&self) -> bool {
-        self.0.prepared.iter().any(|prepared| prepared.tail.is_some() || !prepared.bound.is_empty())
+    pub fn needs_host_tensors(&self) -> bool {
+        self.0.prepared.iter().any(|prepared| prepared.needs_host_tensors())
     }
 
     /// Whether its range is served by plans whose sizes a run decides, so that padding a request gains nothing.

@@ -36,6 +36,21 @@ impl Shapes {
         }
         Ok(named)
     }
+
+    /// Whether both have the same inputs and ranks, and no size of `inner` is greater.
+    #[doc(hidden)]
+    pub fn holds(&self, inner: &Self) -> bool {
+        let holds = |(outer, inner): (&Vec<usize>, &Vec<usize>)| {
+            outer.len() == inner.len() && outer.iter().zip(inner).all(|(outer, inner)| outer >= inner)
+        };
+        self.0.keys().eq(inner.0.keys()) && self.0.values().zip(inner.0.values()).all(holds)
+    }
+
+    /// Those of all inputs together.
+    #[doc(hidden)]
+    pub fn elements(&self) -> usize {
+        self.0.values().map(|shape| shape.iter().product::<usize>()).sum()
+    }
 }
 
 impl FromStr for Shapes {

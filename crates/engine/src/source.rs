@@ -3,7 +3,7 @@
 use crate::backend::Effort;
 use crate::compiled::{Footprint, plan};
 use crate::range::Range;
-use crate::specialization::{Recipe, Values};
+use crate::specialization::{Recipe, Resumption, Values};
 use crate::{BuildOptions, Origin, Shapes, samples};
 use anyhow::{Context, Result};
 use rayon::prelude::*;
@@ -55,7 +55,7 @@ impl Source {
     pub fn import_recipe(&self, Recipe { bindings, resumes, .. }: &Recipe) -> Result<Imported> {
         self.check_files()?;
         match resumes {
-            Some((tail, types)) => tail.resume(types, bindings, &truexec_cpu::evaluate),
+            Some(Resumption { tail, types }) => tail.resume(types, bindings, &truexec_cpu::evaluate),
             None => import(&self.model, bindings, &truexec_cpu::evaluate),
         }
     }

@@ -2,7 +2,7 @@
 
 use crate::buckets::Bucket;
 use crate::compiled::{Compiled, Footprint, History};
-use crate::generate::{IntegerUse, integer_uses};
+use crate::generated_inputs::{IntegerUse, integer_uses};
 use crate::options::enclosing_labels;
 use crate::source::Source;
 use crate::variants::Variants;
@@ -47,10 +47,18 @@ pub struct Specialization {
 #[derive(Clone)]
 pub struct Recipe {
     pub bindings: Bindings,
-    /// If it is not the whole model: the tail that it resumes, and the types of its inputs.
-    pub resumes: Option<(Arc<Tail>, Vec<DType>)>,
+    /// If it is not the whole model.
+    pub resumes: Option<Resumption>,
     /// If it serves a part of the range, up to the shapes of `bindings`.
     pub bucket: Option<Bucket>,
+}
+
+/// A tail on the device.
+#[derive(Clone)]
+pub struct Resumption {
+    pub tail: Arc<Tail>,
+    /// Those of its inputs.
+    pub types: Vec<DType>,
 }
 
 impl Recipe {
@@ -119,6 +127,16 @@ impl Specialization {
     /// Whether the data decides any shape.
     pub fn depends_on_data(&self) -> bool {
         self.tail.is_some() || self.live.has_counts
+    }
+
+    /// Whether it has a CPU segment or a bound input, and so cannot run on the caller's stream.
+    pub fn needs_host_tensors(&self) -> bool {
+        self.tail.is_some() || !self.bound.is_empty()
+    }
+
+    /// Whether each run is the same launch, with nothing for the host to do before it or to check after it.
+    pub fn is_one_launch(&self) -> bool {
+        self.tail.is_none() && !self.live.has_seed && !self.live.checks_counts()
     }
 
     /// Whether it is for just these shapes.

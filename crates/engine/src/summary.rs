@@ -1,7 +1,7 @@
 //! Describes a plan as plain data, for reports.
 
+use crate::Shapes;
 use crate::compiled::Compiled;
-use crate::slot::Ports;
 use crate::specialization::Specialization;
 use itertools::{Itertools, izip};
 use truexec_import::Resolved;
@@ -9,6 +9,18 @@ use truexec_ir::ScalarOp;
 use truexec_plan::{Action, Kernel, Packing, Place, Port, Work};
 use truexec_summary::{KernelKind, KernelSummary, PlanSummary, TensorSummary};
 use truexec_tensor::Tensor;
+
+/// The model's inputs and outputs at a request's shapes. A size that the data decides is at its bound.
+pub struct Ports {
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
+}
+
+impl Ports {
+    fn shapes(&self) -> Shapes {
+        self.inputs.iter().map(|port| (&port.name, port.shape.clone())).collect()
+    }
+}
 
 pub fn tensors(ports: &[Port]) -> Vec<TensorSummary> {
     ports.iter().map(|port| TensorSummary::new(&port.name, port.dtype, &port.shape[..])).collect()

@@ -1,43 +1,48 @@
 //! What a specialization compiles once runs have shown the need, and then shares with every context: itself with more
-//! room, itself without assumptions, and its tail resumed on the device.
+//! room, itself without assumptions, and its tail on the device.
 
-use crate::engine::{CACHED_SHAPES, Shared};
-use crate::specialization::{Recipe, Specialization};
+use crate::engine::Shared;
+use crate::recent::Recent;
+use crate::specialization::{Recipe, Resumption, Specialization};
 use anyhow::{Result, ensure};
 use itertools::{Itertools, izip};
-use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use truexec_error::ErrorKind;
 use truexec_import::limits::MAX_SIZE;
-use truexec_import::{Bindings, BrokenAssumption, Tail};
+use truexec_import::{Bindings, BrokenAssumption, HostLoop, Tail};
 use truexec_tensor::Tensor;
+
+/// A list that a loop extends would else be compiled for at 2, 4 and 8.
+const MIN_BOUND: usize = 16;
+
+pub type Plans = Mutex<Recent<Arc<Specialization>>>;
 
 #[derive(Default)]
 pub struct Variants {
-    roomier: Mutex<Option<Arc<Specialization>>>,
-    unassuming: Mutex<Option<Arc<Specialization>>>,
-    course: OnceLock<Course>,
-    /// The most recently built comes first.
-    sequels: Mutex<VecDeque<Arc<Specialization>>>,
+    grown: Mutex<Option<Arc<Specialization>>>,
+    without_assumptions: Plans,
+    placement: OnceLock<Placement>,
 }
 
-/// How a tail is run.
-enum Course {
-    /// All on the host: it has too little work for the device, or cannot be resumed.
-    Host,
-    /// All on the device, now that the values which decide its shapes can be bound.
-    Device,
-    /// This, its first node, on the host, and the rest on the device.
-    HostFirst(Box<Tail>),
+/// How a tail that has work for the device is shared with the host.
+pub struct Placement {
+    /// Its first node, unless the host need only read the values that decide its shapes.
+    pub host_node: Option<Arc<Tail>>,
+    /// If that node is a loop with work for the device: what counts its iterations, and one of those.
+    pub host_loop: Option<(HostLoop, Resumable)>,
+    /// All other nodes.
+    pub rest: Resumable,
 }
 
-/// The rest of a run.
-pub struct Sequel {
-    pub specialization: Arc<Specialization>,
-    pub inputs: Vec<Tensor>,
+/// Nodes that run on the device once the host has their inputs, and their plans so far.
+pub struct Resumable {
+    nodes: Arc<Tail>,
+    /// How many of the inputs, from the first on, may be bound by their values.
+    bindable: usize,
+    plans: Plans,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -49,68 +54,38 @@ impl Specialization {
             needed <= MAX_SIZE / 2,
             ErrorKind::BadInput.error(format!("the data asks node `{node}` for a size of {needed}"))
         );
-        if let Some(known) = lock(&self.variants.roomier).clone() {
+        if let Some(known) = lock(&self.variants.grown).clone() {
             return Ok(known);
         }
         let mut recipe = self.recipe.clone();
         recipe.bindings.capacities.insert(node.clone(), needed.next_power_of_two());
         let built = engine.build_for_a_request(recipe)?;
-        Ok(lock(&self.variants.roomier).get_or_insert(built).clone())
+        Ok(lock(&self.variants.grown).get_or_insert(built).clone())
+    }
+
+    /// Whether this is `earlier`, or has only been given more room since.
+    pub fn grew_from(&self, earlier: &Self) -> bool {
+        std::ptr::eq(self, earlier)
+            || lock(&earlier.variants.grown).clone().is_some_and(|next| self.grew_from(&next))
     }
 
     /// The same at just the shapes of `inputs`, with all that the data decides left to its tail.
     pub fn without_assumptions(&self, engine: &Shared, inputs: &[Tensor]) -> Result<Arc<Self>> {
         let named = izip!(&self.compiled.plan.inputs, inputs);
         let shapes = named.map(|(port, input)| (port.name.clone(), input.shape().into())).collect();
-        if let Some(known) = lock(&self.variants.unassuming).clone().filter(|known| known.shapes.0 == shapes)
-        {
-            return Ok(known);
+        let plans = &self.variants.without_assumptions;
+        if let Some(known) = lock(plans).select(|known| known.shapes.0 == shapes) {
+            return Ok(known.clone());
         }
         let mut recipe = Recipe { bucket: None, ..self.recipe.clone() };
         recipe.bindings = Bindings { shapes, live: Vec::new(), waits_for_data: true, ..recipe.bindings };
-        let built = engine.build_for_a_request(recipe)?;
-        Ok(lock(&self.variants.unassuming).insert(built).clone())
+        Ok(remembered(plans, engine.build_for_a_request(recipe)?))
     }
 
-    /// Whether this is `earlier`, or has only been given more room since.
-    pub fn grew_from(&self, earlier: &Self) -> bool {
-        std::ptr::eq(self, earlier)
-            || lock(&earlier.variants.roomier).clone().is_some_and(|next| self.grew_from(&next))
-    }
-
-    /// The node that the host runs before the tail is resumed, if any.
-    pub fn host_node(&self) -> Option<&Tail> {
-        if let Some(Course::HostFirst(first)) = self.variants.course.get() { Some(first) } else { None }
-    }
-
-    /// What resumes the tail on the device, from the outputs that the head `handed` over, unless it stays on the host.
-    pub fn sequel(&self, engine: &Shared, handed: &[Tensor]) -> Result<Option<Sequel>> {
-        let Some(tail) = &self.tail else { return Ok(None) };
-        let mut inputs = handed.to_vec();
-        match self.variants.course.get_or_init(|| course(tail, handed)) {
-            Course::Host => return Ok(None),
-            Course::Device => {}
-            Course::HostFirst(first) => match first.run(handed, &truexec_cpu::evaluate) {
-                Ok(results) => inputs.extend(results),
-                // The whole tail has the error, or takes what is no tensor.
-                Err(_) => return Ok(None),
-            },
-        }
-        let (given, known) = (bindings_of(&inputs), lock(&self.variants.sequels).clone());
-        if let Some(found) = known.iter().find(|sequel| sequel.takes(&given)) {
-            return Ok(Some(Sequel { specialization: found.clone(), inputs }));
-        }
-        let resumes = Some((tail.clone(), inputs.iter().map(Tensor::dtype).collect_vec()));
-        let build = |bindings| {
-            engine.build_for_a_request(Recipe { bindings, resumes: resumes.clone(), bucket: None }).ok()
-        };
-        let widened = known.front().and_then(|last| build(widened(&given, &last.recipe.bindings)));
-        let built = widened.filter(|sequel| sequel.takes(&given)).or_else(|| build(given));
-        let Some(specialization) = built else { return Ok(None) };
-        let mut sequels = lock(&self.variants.sequels);
-        sequels.truncate(CACHED_SHAPES - 1);
-        sequels.push_front(specialization.clone());
-        Ok(Some(Sequel { specialization, inputs }))
+    /// That of its tail, which the first outputs that were `handed` over settle. It is `None` if all stays on the host.
+    pub fn placement(&self, handed: &[Tensor]) -> Option<&Placement> {
+        let tail = self.tail.as_ref().filter(|tail| tail.has_gemms())?;
+        Some(self.variants.placement.get_or_init(|| Placement::of(tail, handed)))
     }
 
     /// Whether it was built for the shapes and values of `given`, or has live axes that hold them.
@@ -127,25 +102,65 @@ impl Specialization {
     }
 }
 
-fn course(tail: &Tail, handed: &[Tensor]) -> Course {
-    if !tail.has_gemms() {
-        return Course::Host;
-    }
-    let types = handed.iter().map(Tensor::dtype).collect_vec();
-    match tail.resume(&types, &bindings_of(handed), &truexec_cpu::evaluate).map(|resumed| resumed.tail) {
-        Ok(Some(rest)) if rest.nodes().next() == tail.nodes().next() => {
-            Course::HostFirst(tail.first().into())
+/// `built`, which joins `plans`.
+pub fn remembered(plans: &Plans, built: Arc<Specialization>) -> Arc<Specialization> {
+    // Dropping a plan may wait for its tuner, so that happens after the lock is released.
+    let _evicted = lock(plans).add(built.clone());
+    built
+}
+
+impl Placement {
+    fn of(tail: &Arc<Tail>, handed: &[Tensor]) -> Self {
+        let types = handed.iter().map(Tensor::dtype).collect_vec();
+        let resumed = tail.resume(&types, &bindings_of(handed, handed.len()), &truexec_cpu::evaluate);
+        let left = resumed.ok().and_then(|resumed| resumed.tail);
+        let needs_the_host = left.is_some_and(|left| left.nodes().next() == tail.nodes().next());
+        // A loop's variables change with each iteration, and so would a plan that was bound to them.
+        let with_body = |(host_loop, body): (_, Tail)| (host_loop, Resumable::new(body.into(), handed.len()));
+        // One whose trip count alone is data could be unrolled, but anew for each count.
+        let host_loop = tail.first_as_loop().map(with_body);
+        Self {
+            host_node: (needs_the_host || host_loop.is_some()).then(|| tail.first().into()),
+            host_loop,
+            rest: Resumable::new(tail.clone(), usize::MAX),
         }
-        _ => Course::Device,
     }
 }
 
-fn bindings_of(inputs: &[Tensor]) -> Bindings {
-    let bind = |bindings: Bindings, (position, input): (usize, &Tensor)| {
-        let name = Tail::input_name(position);
-        bindings.with_shape(&name, input.shape()).with_value(name, input.clone())
-    };
-    inputs.iter().enumerate().fold(Bindings::default(), bind)
+impl Resumable {
+    fn new(nodes: Arc<Tail>, bindable: usize) -> Self {
+        Self { nodes, bindable, plans: Plans::default() }
+    }
+
+    /// A plan that takes `inputs`. Once a second size has come, it has a live axis for that.
+    ///
+    /// It is `None` if the nodes cannot be imported for them. The host then finds out why, or does without a plan.
+    pub fn plan_for(&self, engine: &Shared, inputs: &[Tensor]) -> Result<Option<Arc<Specialization>>> {
+        let (given, known) = (bindings_of(inputs, self.bindable), lock(&self.plans).clone());
+        if let Some(found) = known.iter().find(|plan| plan.takes(&given)) {
+            return Ok(Some(found.clone()));
+        }
+        let resumes =
+            Resumption { tail: self.nodes.clone(), types: inputs.iter().map(Tensor::dtype).collect() };
+        let build = |bindings| {
+            engine.build_for_a_request(Recipe { bindings, resumes: Some(resumes.clone()), bucket: None })
+        };
+        let widened = known.iter().next().and_then(|last| build(widened(&given, &last.recipe.bindings)).ok());
+        match widened.filter(|plan| plan.takes(&given)).map_or_else(|| build(given), Ok) {
+            Err(error) if ErrorKind::of(&error) == ErrorKind::BadInput => Ok(None),
+            built => Ok(Some(remembered(&self.plans, built?))),
+        }
+    }
+}
+
+/// The shapes of all `inputs`, and the values of the first `bindable`.
+fn bindings_of(inputs: &[Tensor], bindable: usize) -> Bindings {
+    let named = || inputs.iter().enumerate().map(|(position, input)| (Tail::input_name(position), input));
+    Bindings {
+        shapes: named().map(|(name, input)| (name, input.shape().into())).collect(),
+        values: named().take(bindable).map(|(name, input)| (name, input.clone())).collect(),
+        ..Bindings::default()
+    }
 }
 
 fn is_live(bindings: &Bindings, input: &str, axis: usize) -> bool {
@@ -162,7 +177,7 @@ fn widened(given: &Bindings, last: &Bindings) -> Bindings {
                 widened
                     .shapes
                     .entry(input.clone())
-                    .and_modify(|bounds| bounds[axis] = size.max(earlier).next_power_of_two());
+                    .and_modify(|bounds| bounds[axis] = size.max(earlier).max(MIN_BOUND).next_power_of_two());
                 widened = widened.with_live_axis(input, axis, &format!("{earlier}, then {size}"), 0);
             }
         }

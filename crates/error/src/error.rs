@@ -25,6 +25,8 @@ pub enum ErrorKind {
     Io,
     /// Calls came in the wrong order, such as asking for outputs before an inference.
     BadCall,
+    /// The data gave a size that nothing bounds, and it outgrew the caller's memory. Preparing again gives larger layouts.
+    CapacityExceeded,
     /// None of the others.
     Other,
 }
@@ -57,6 +59,7 @@ pub struct Error {
 
 impl Error {
     /// Adds what to do about it, as [`Message::remedy`] does.
+    #[doc(hidden)]
     pub fn remedy(self, template: &'static str, mentions: impl IntoIterator<Item: Into<Mention>>) -> Self {
         Self { message: self.message.remedy(template, mentions), ..self }
     }

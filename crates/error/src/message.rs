@@ -3,7 +3,7 @@
 use crate::{Neutral, Opt, Spelling, Tool};
 use std::fmt;
 
-/// What is the case, and perhaps what to do about it. It displays in the [`Neutral`] spelling.
+/// What is the case, and perhaps what to do about it. It names an option as Rust does.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Message {
     text: String,
@@ -70,6 +70,7 @@ impl Message {
     }
 
     /// Adds what to do about it, after a semicolon. Each `{}` of `template` takes the next of `mentions`.
+    #[doc(hidden)]
     pub fn remedy(self, template: &'static str, mentions: impl IntoIterator<Item: Into<Mention>>) -> Self {
         let mentions: Vec<_> = mentions.into_iter().map(Into::into).collect();
         debug_assert_eq!(template.matches("{}").count(), mentions.len(), "{template}");
@@ -77,6 +78,7 @@ impl Message {
     }
 
     /// The message in a front end's own words.
+    #[doc(hidden)]
     pub fn spell(&self, spelling: &dyn Spelling) -> String {
         let Some(Remedy { template, mentions }) = &self.remedy else { return self.text.clone() };
         let mut spelled = mentions.iter().map(|mention| mention.spell(spelling));

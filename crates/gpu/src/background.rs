@@ -14,9 +14,9 @@ const HOT_REQUESTS: usize = 256;
 const COMPILING_THREADS: usize = 2;
 
 /// The tuned kernels of a plan, and the thread that makes them.
-pub struct Successor {
+pub struct BackgroundTuner {
     shared: Arc<Shared>,
-    /// Without the background's leave, it never reaches [`HOT_REQUESTS`].
+    /// `None` if it is tuned only on demand.
     requests: Option<AtomicUsize>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
@@ -27,7 +27,7 @@ struct Shared {
     is_cancelled: AtomicBool,
 }
 
-impl Successor {
+impl BackgroundTuner {
     pub fn new(uploaded: &Arc<Uploaded>, tunes_in_background: bool) -> Self {
         let shared =
             Shared { uploaded: uploaded.clone(), kernels: OnceLock::new(), is_cancelled: false.into() };
@@ -89,7 +89,7 @@ impl Shared {
     }
 }
 
-impl Drop for Successor {
+impl Drop for BackgroundTuner {
     /// No thread may outlive the engine, whose library may be unloaded next.
     fn drop(&mut self) {
         self.shared.is_cancelled.store(true, Relaxed);

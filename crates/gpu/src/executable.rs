@@ -1,6 +1,6 @@
 //! One plan, built for one GPU.
 
-use crate::background::Successor;
+use crate::background::BackgroundTuner;
 use crate::build::{Kernels, Timing, Uploaded};
 use crate::context::Context;
 use crate::library::{Library, Module};
@@ -19,7 +19,7 @@ pub struct Executable {
     pub(crate) uploaded: Arc<Uploaded>,
     first: Kernels,
     /// If the first kernels are generic, the tuned ones that take their place.
-    pub(crate) successor: Option<Successor>,
+    pub(crate) tuner: Option<BackgroundTuner>,
     /// Keeps the generic kernels of an engine's range loaded.
     for_other_shapes: Vec<Arc<Module>>,
     has_compiled: bool,
@@ -40,11 +40,11 @@ impl Executable {
         let uploaded =
             Arc::new(Uploaded { device: device.clone(), machine, target, examples, weights, plan });
 
-        let (mut first, successor) = match effort {
+        let (mut first, tuner) = match effort {
             Effort::Tuned => (uploaded.specialized(&library, Timing::Kept, progress)?, None),
             Effort::Untuned => (uploaded.specialized(&library, Timing::None, progress)?, None),
             Effort::Immediate { tunes_in_background } => {
-                (uploaded.generic(&library)?, Some(Successor::new(&uploaded, tunes_in_background)))
+                (uploaded.generic(&library)?, Some(BackgroundTuner::new(&uploaded, tunes_in_background)))
             }
         };
         let for_other_shapes = match library.saved_generic().filter(|_| !first.is_stale) {
@@ -57,7 +57,7 @@ impl Executable {
         }
         first.notes.extend(device.cache.take_trouble());
         first.notes.extend(device.ptx_note.get().cloned());
-        Ok(Self { uploaded, first, successor, for_other_shapes, has_compiled: library.has_compiled() })
+        Ok(Self { uploaded, first, tuner, for_other_shapes, has_compiled: library.has_compiled() })
     }
 
     /// The best so far. Those before them stay loaded, since a context may still run them.
@@ -67,7 +67,7 @@ impl Executable {
 
     /// The kernels that have taken the place of generic ones.
     pub(crate) fn tuned(&self) -> Option<&Kernels> {
-        self.successor.as_ref()?.kernels()
+        self.tuner.as_ref()?.kernels()
     }
 }
 
@@ -95,7 +95,7 @@ impl truexec_backend::Executable for Executable {
     }
 
     fn tune(&self, progress: OnProgress) -> Result<bool> {
-        self.successor.as_ref().map_or(Ok(false), |successor| successor.finish(progress))
+        self.tuner.as_ref().map_or(Ok(false), |tuner| tuner.finish(progress))
     }
 
     fn save(&self) -> Vec<u8> {
@@ -119,13 +119,17 @@ impl truexec_backend::Executable for Executable {
         Ok(Arc::new(crate::state::State::new(&self.uploaded.device.gpu, &self.uploaded.plan)?))
     }
 
-    fn session_on(self: Arc<Self>, state: Arc<dyn State>) -> Result<Box<dyn Session>> {
-        let arena = Arena::new(&self.uploaded.device.gpu, ArenaSize::of(&self.uploaded.plan), None)?;
-        Ok(Box::new(Context::new(self, state.of_device()?, Arc::new(arena))?))
-    }
-
-    fn session_in(self: Arc<Self>, arena: Arc<dyn truexec_backend::Arena>) -> Result<Box<dyn Session>> {
-        let state = self.state()?.of_device()?;
-        Ok(Box::new(Context::new(self, state, arena.of_device()?)?))
+    fn session_in(
+        self: Arc<Self>,
+        state: Arc<dyn State>,
+        arena: Option<Arc<dyn truexec_backend::Arena>>,
+    ) -> Result<Box<dyn Session>> {
+        let arena = match arena {
+            Some(shared) => shared.of_device()?,
+            None => {
+                Arc::new(Arena::new(&self.uploaded.device.gpu, ArenaSize::of(&self.uploaded.plan), None)?)
+            }
+        };
+        Ok(Box::new(Context::new(self, state.of_device()?, arena)?))
     }
 }

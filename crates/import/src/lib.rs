@@ -47,7 +47,7 @@ pub use ops::operator_manual;
 pub use pattern::{is_mask, matches_pattern};
 pub use support::{Blocker, labels, nested_nodes, qualified_name, unsupported};
 pub use survey::{import, survey};
-pub use tail::Tail;
+pub use tail::{HostLoop, Tail};
 pub use walk::Walk;
 
 use anyhow::Result;

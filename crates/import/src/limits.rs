@@ -18,3 +18,9 @@ pub const MAX_COUNTED_ELEMENTS: usize = 1 << 29;
 pub const MAX_SIZE: usize = i32::MAX as usize;
 /// The most elements of an input whose values may be bound like a shape.
 pub const MAX_BOUND_ELEMENTS: usize = 2 * MAX_AXES;
+
+/// Fails if a loop or a recurrent layer of so many `steps` is beyond [`MAX_STEPS`].
+pub(crate) fn check_steps(steps: usize) -> anyhow::Result<()> {
+    anyhow::ensure!(steps <= MAX_STEPS, "it takes over {MAX_STEPS} steps, which is the limit for unrolling");
+    Ok(())
+}

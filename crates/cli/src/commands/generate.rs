@@ -11,6 +11,7 @@ use itertools::Itertools;
 use std::io::Write;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 use truexec_build::{data_reader, parse_assignment, parse_bytes};
 use truexec_data::Tokenizer;
 use truexec_engine::{
@@ -134,10 +135,9 @@ impl Arguments {
         if !EngineFile::is_engine(path) {
             return Decoder::new(self.functions.load(path)?, device, &self.options()?, &state);
         }
-        let file = EngineFile::open(path)?;
+        let file = EngineFile::open(path)?.within(self.memory_limit)?;
         check_agreement(&self.options()?, &file.options()?)?;
         self.functions.note_unused(path);
-        self.memory_limit.map_or(Ok(()), |limit| file.check_memory(limit))?;
         Decoder::from_file(&file, device, &state).with_context(|| format!("cannot load {}", path.display()))
     }
 
@@ -161,7 +161,10 @@ impl Arguments {
         (options.precision, options.skips_tuning) = (self.precision, true);
         let encoder = Engine::build(model, decoder.device(), &options)
             .with_context(|| format!("in {}", path.display()))?;
-        let (_, hidden) = encoder.context()?.run(&options.inputs)?.swap_remove(0);
+        let (mut context, started) = (encoder.context()?, Instant::now());
+        let (_, hidden) = context.run(&options.inputs)?.swap_remove(0);
+        let ms = 1e3 * started.elapsed().as_secs_f64();
+        note(format!("the encoder took {ms:.1} ms, untuned; the time to the first token leaves that out"));
 
         let mut inputs =
             decoder.inputs_for(&vec![&self.start; hidden.shape().first().copied().unwrap_or(1)])?;

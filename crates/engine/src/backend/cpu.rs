@@ -85,17 +85,15 @@ impl Executable for CpuExecutable {
         Ok(Arc::new(CpuState { memory, count: self.plan.states.len() }))
     }
 
-    fn session_on(self: Arc<Self>, state: Arc<dyn State>) -> Result<Box<dyn Session>> {
-        self.start(state, Arc::new(truexec_cpu::Arena::new(self.plan.arena_bytes)?))
-    }
-
-    fn session_in(self: Arc<Self>, arena: Arc<dyn Arena>) -> Result<Box<dyn Session>> {
-        self.start(self.state()?, arena.of_device::<CpuArena>()?.0.clone())
-    }
-}
-
-impl CpuExecutable {
-    fn start(&self, state: Arc<dyn State>, arena: Arc<truexec_cpu::Arena>) -> Result<Box<dyn Session>> {
+    fn session_in(
+        self: Arc<Self>,
+        state: Arc<dyn State>,
+        arena: Option<Arc<dyn Arena>>,
+    ) -> Result<Box<dyn Session>> {
+        let arena = match arena {
+            Some(shared) => shared.of_device::<CpuArena>()?.0.clone(),
+            None => Arc::new(truexec_cpu::Arena::new(self.plan.arena_bytes)?),
+        };
         let state = state.of_device::<CpuState>()?.memory.clone();
         let (context, kernels) =
             (truexec_cpu::Context::on(self.kernels.clone(), state, arena)?, self.plan.kernels.len());

@@ -5,7 +5,7 @@ mod cuda;
 
 pub use cpu::Cpu;
 pub use cuda::Cuda;
-pub use truexec_backend::{Arena, ArenaSize, Effort, Executable, Job, Session, State};
+pub use truexec_backend::{Arena, ArenaSize, Effort, Executable, Job, MAX_KEPT_COUNTS, Session, State};
 
 use anyhow::Result;
 use std::sync::Arc;

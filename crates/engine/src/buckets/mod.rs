@@ -12,7 +12,7 @@ use crate::source::Source;
 use crate::specialization::{Recipe, Values};
 use crate::{Device, Shapes, skipping};
 use anyhow::{Result, anyhow, ensure};
-use itertools::{Itertools, iproduct, izip};
+use itertools::{Itertools, iproduct};
 use symbols::{Symbols, set, size_in};
 use truexec_import::{BrokenAssumption, Imported, Liveness, NoRule, Symbol};
 use truexec_plan::{NearMiss, Packing};
@@ -48,8 +48,7 @@ impl Bucket {
             let leader = &shapes.0[&source.model.graph.inputs[packing.input].name];
             leader[0] * leader[1] <= packing.tokens
         };
-        izip!(bounds.0.values().flatten(), shapes.0.values().flatten()).all(|(bound, size)| size <= bound)
-            && self.packing.as_ref().is_none_or(has_room)
+        bounds.holds(shapes) && self.packing.as_ref().is_none_or(has_room)
     }
 
     /// The input that gives a plan with these symbols its typical sizes.

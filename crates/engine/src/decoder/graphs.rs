@@ -4,10 +4,11 @@
 
 use super::prompt::LAST;
 use crate::state::roles::Role;
-use crate::state::wiring::{LENGTH, Stateful, copy_graph, named};
+use crate::state::wiring::{LENGTH, Stateful, Wired, copy_graph, named};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use std::collections::HashMap;
+use truexec_import::Liveness;
 use truexec_ir::{Builder, Graph, Index, Op, ScalarOp, Value};
 use truexec_tensor::{DType, Dims};
 
@@ -21,8 +22,18 @@ pub const STATES: [&str; 2] = [TOKEN, STEPS];
 /// What the output has in the place of a token whose logit is not finite.
 pub const NOT_FINITE: i64 = -1;
 
-/// `wired`, with the next token of each sample as its only output.
-pub fn choosing(model: &Stateful, wired: &Graph, is_step: bool) -> Result<Graph> {
+/// A graph whose outputs are the next token of each sample, and any counts that the host must check.
+pub struct Choosing {
+    pub graph: Graph,
+    /// Whether each sample's last token may lie anywhere. Otherwise the model itself picks the last position.
+    pub takes_padding: bool,
+}
+
+pub fn choosing(
+    model: &Stateful,
+    Wired { graph: wired, live, .. }: &Wired,
+    is_step: bool,
+) -> Result<Choosing> {
     let mut builder = Builder::default();
     let as_input = |(name, value): &(String, Value)| {
         (*value, builder.input(name, wired[*value].dtype, &wired[*value].shape))
@@ -56,21 +67,30 @@ pub fn choosing(model: &Stateful, wired: &Graph, is_step: bool) -> Result<Graph>
         .find(|(name, _)| name == "logits")
         .or(others.first())
         .context("the model has no logits")?;
+    let position = model.source.model.graph.outputs.iter().position(|output| output.name == *name);
+    ensure!(position.is_some_and(|own| !live.is_counted(own)), "the data decides the shape of `{name}`");
+    let takes_padding = builder.shape(*logits).iter().rev().skip(1).product::<usize>() > sizes[0];
     let logits = last_logits(&mut builder, *logits, &sizes, last)
         .with_context(|| format!("in the output `{name}`"))?;
     let best = builder.sort_order(logits, 1, 1, true)?;
     let best = builder.reshape(best, &sizes[..1])?;
     let checked = unless_not_finite(&mut builder, logits, best)?;
     let counted = is_step.then(|| builder.map_scalar(ScalarOp::Add, steps, 1)).transpose()?;
-    let own = [("token", Some(checked)), (TOKEN, Some(best)), (STEPS, counted)];
-    Ok(builder
-        .finish(own.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).chain(states)))
+    let counts = others.iter().find(|(name, _)| name == Liveness::COUNTS).filter(|_| live.checks_counts());
+    let own = [
+        ("token", Some(checked)),
+        (Liveness::COUNTS, counts.map(|&(_, value)| value)),
+        (TOKEN, Some(best)),
+        (STEPS, counted),
+    ];
+    let own = own.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?)));
+    Ok(Choosing { graph: builder.finish(own.chain(states)), takes_padding })
 }
 
 /// `best`, or [`NOT_FINITE`] where its logit is. NaN sorts as the greatest.
 fn unless_not_finite(builder: &mut Builder, logits: Value, best: Value) -> Result<Value> {
-    let (batch, words) = (builder.shape(logits)[0], builder.shape(logits)[1]);
-    let logit = builder.gather(logits, &[batch], Index::axes(&[batch, words]), &[(best, words)])?;
+    let (batch, vocabulary) = (builder.shape(logits)[0], builder.shape(logits)[1]);
+    let logit = builder.gather(logits, &[batch], Index::axes(&[batch, vocabulary]), &[(best, vocabulary)])?;
     let magnitude = builder.map(ScalarOp::Abs, &[logit])?;
     let is_finite = builder.map_scalar(ScalarOp::Less, magnitude, f64::INFINITY)?;
     let mark = builder.scalar(DType::I64, NOT_FINITE);
@@ -105,17 +125,20 @@ fn advanced(builder: &mut Builder, role: Role, first: Value, counters: Counters)
     }
 }
 
-/// The logits of each sample's `last` position, as samples x words. `sizes` are the samples and the tokens.
+/// The logits of each sample's `last` position, as samples x vocabulary. `sizes` are the samples and the tokens.
 fn last_logits(builder: &mut Builder, logits: Value, sizes: &[usize], last: Option<Value>) -> Result<Value> {
     let (shape, batch) = (builder.shape(logits).to_vec(), sizes[0]);
-    let (words, rows) = shape.split_last().map_or((0, 0), |(&words, rows)| (words, rows.iter().product()));
+    let (vocabulary, rows) =
+        shape.split_last().map_or((0, 0), |(&vocabulary, rows)| (vocabulary, rows.iter().product()));
     ensure!(
-        builder.dtype(logits).is_float() && words > 0 && (rows == batch || rows == batch * sizes[1]),
-        "logits are floats of batch x tokens x words, but these are {} {}",
+        builder.dtype(logits).is_float() && vocabulary > 0 && (rows == batch || rows == batch * sizes[1]),
+        "logits are floats of batch x tokens x vocabulary, but these are {} {}",
         builder.dtype(logits),
         Dims(&shape)
     );
-    let Some(last) = last.filter(|_| rows > batch) else { return builder.reshape(logits, &[batch, words]) };
+    let Some(last) = last.filter(|_| rows > batch) else {
+        return builder.reshape(logits, &[batch, vocabulary]);
+    };
     let samples = builder.iota(batch)?;
     let firsts = builder.map_scalar(ScalarOp::Mul, samples, sizes[1] as i64)?;
     let rows = builder.map(ScalarOp::Add, &[firsts, last])?;

@@ -1,32 +1,32 @@
 //! Greedy decoding: one pass over the prompts, and then one plan for every step, on a cache that stays on the device.
 
 mod graphs;
+mod plans;
 mod prompt;
+mod sequences;
 
-use crate::backend::Effort;
-use crate::backend::State;
-use crate::compiled::{Compiled, Footprint, History};
-use crate::engine::CACHED_SHAPES;
+use crate::compiled::Footprint;
 use crate::source::Source;
-use crate::specialization::Values;
-use crate::state::Runner;
+use crate::state::pairs::Kind;
 use crate::state::roles::Role;
-use crate::state::wiring::{Run, Stateful, Wired};
+use crate::state::wiring::{Stateful, Wired};
 use crate::{BuildOptions, Device, Engine, EngineFile, Model, StateOptions, ValueInfo, summary};
 use anyhow::{Context, Result, ensure};
-use itertools::Itertools;
-use prompt::Prompts;
-use std::collections::BTreeMap;
+use itertools::{Itertools, izip};
+use plans::{OnlyLastLogits, Plans};
+use prompt::{Feeds, Prompts};
+use sequences::Sequences;
 use std::fmt;
 use std::ops::ControlFlow;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
-use truexec_error::{ErrorKind, Message, Opt, OrKind};
+use std::time::Duration;
+use truexec_error::{ErrorKind, Message, OrKind};
 use truexec_summary::PlanSummary;
 use truexec_tensor::{DType, Tensor};
 
 /// Caches have room for this many positions or for a greater power of two, so that generations share their plans.
 const MIN_CAPACITY: usize = 256;
+/// Transformers' inputs for how many of the last positions get logits. Zero means all.
+const LOGITS_TO_KEEP: [&str; 2] = ["logits_to_keep", "num_logits_to_keep"];
 
 /// How long a generation goes on.
 #[derive(Clone, Debug, Default)]
@@ -67,17 +67,9 @@ pub struct Decoder {
     capacity: Option<usize>,
     /// An engine's plans keep the weights on the device.
     engine: Option<Engine>,
-    loaded: Option<Loaded>,
-}
-
-/// The plans for one batch size and capacity, and their state.
-struct Loaded {
-    run: Run,
-    wired: Wired,
-    step: Runner,
-    /// By the tokens that each takes.
-    prompts: BTreeMap<usize, Runner>,
-    state: Arc<dyn State>,
+    plans: Option<Plans>,
+    /// Whether prompts are padded to share plans, until the model has shown that it cannot take that.
+    pads_prompts: bool,
 }
 
 impl Engine {
@@ -102,13 +94,27 @@ impl Decoder {
         Self::of(file.source().or_kind(ErrorKind::BadModel)?, device, state)
     }
 
-    fn of(source: Source, device: &Device, state: &StateOptions) -> Result<Self> {
+    fn of(mut source: Source, device: &Device, state: &StateOptions) -> Result<Self> {
+        // The plans pick each sample's last position themselves.
+        let graph = &mut source.model.graph;
+        for input in graph.inputs.extract_if(.., |input| LOGITS_TO_KEEP.contains(&&*input.name)) {
+            let shape = vec![1; input.shape.map_or(0, |dims| dims.len())];
+            graph
+                .initializers
+                .insert(input.name, Tensor::from_fn(input.dtype.unwrap_or(DType::I64), shape, |_| 0.into()));
+        }
         let model = Stateful::new(source, device.clone(), &state.pairs)?;
         ensure!(
             model.input(Role::Tokens).is_some(),
             ErrorKind::UnsupportedModel.error("the model has no input `input_ids` to take tokens")
         );
-        Ok(Self { capacity: model.capacity(state.capacity)?, model, engine: None, loaded: None })
+        Ok(Self {
+            capacity: model.capacity(state.capacity)?,
+            model,
+            engine: None,
+            plans: None,
+            pads_prompts: true,
+        })
     }
 
     /// The device that it runs on.
@@ -123,6 +129,7 @@ impl Decoder {
     }
 
     /// The same without the mask.
+    #[doc(hidden)]
     pub fn required_inputs(&self) -> Vec<&ValueInfo> {
         self.inputs_with(&[Role::Tokens, Role::Given])
     }
@@ -133,6 +140,7 @@ impl Decoder {
     }
 
     /// All of the model's own inputs for a pass over these prompts, with empty caches, as an [`Engine`] takes them.
+    #[doc(hidden)]
     pub fn first_inputs(&self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<Vec<(String, Tensor)>> {
         let model = &self.model;
         let prompts = model
@@ -182,101 +190,82 @@ impl Decoder {
         &mut self,
         inputs: &[(impl AsRef<str>, Tensor)],
         options: &GenerateOptions,
-        mut on_token: impl FnMut(&[i64]) -> ControlFlow<()>,
+        on_token: impl FnMut(&[i64]) -> ControlFlow<()>,
     ) -> Result<Generation> {
-        let Feeds { length, width, prompt, step } = self.begin(inputs, options)?;
-        let loaded = self.loaded.as_mut().expect("the plans were made");
-        let (mut steps, mut times, started) = (Vec::<Vec<i64>>::new(), Vec::new(), Instant::now());
-        let mut take = |outputs: Vec<Tensor>| {
-            times.push(started.elapsed());
-            let has_ended = |id: &&i64| options.stop.contains(id);
-            let next = |(sample, id): (usize, truexec_tensor::Scalar)| {
-                steps.last().map(|ids| &ids[sample]).filter(has_ended).copied().unwrap_or(id.to_int() as i64)
-            };
-            let ids = outputs[0].scalars().enumerate().map(next).collect_vec();
-            let goes_on = !ids.contains(&graphs::NOT_FINITE)
-                && on_token(&ids).is_continue()
-                && !ids.iter().all(|id| has_ended(&id));
-            steps.push(ids);
-            if goes_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-        };
-        loaded.state.clear()?;
-        loaded.step.set_inputs(&step)?;
-        let first = loaded.prompts.get_mut(&width).expect("the plans were made").run(&prompt);
-        if take(first.context("in the prompt, which may have a wrong id or be too long for the model")?)
-            .is_continue()
-        {
-            let outcome = loaded.step.session.repeat(options.tokens - 1, &mut take);
+        let Feeds { length, width, prompt: first_inputs, step: step_inputs, .. } =
+            self.begin(inputs, options)?;
+        let Plans { step, prompts, wired, .. } = self.plans.as_mut().expect("the plans were made");
+        let mut sequences = Sequences::new(&options.stop, on_token);
+        prompts.state.clear()?;
+        step.set_inputs(&step_inputs)?;
+        let (prompt, runner) = prompts.select(|prompt| prompt.width == width)?.expect("the plans were made");
+        let first = runner.run(&first_inputs);
+        let first = first.context("in the prompt, which may have a wrong id or be too long for the model")?;
+        if sequences.extend(&first, &prompt.live).is_continue() {
+            let outcome = step
+                .session
+                .repeat(options.tokens - 1, &mut |outputs| sequences.extend(&outputs, &wired.live));
             outcome.with_context(|| {
-                format!("after {} new tokens, which may be all that the model has positions for", steps.len())
+                format!(
+                    "after {} new tokens, which may be all that the model has positions for",
+                    sequences.steps()
+                )
             })?;
         }
-        let (batch, count) = (steps[0].len(), steps.len());
-        ensure!(
-            !steps[count - 1].contains(&graphs::NOT_FINITE),
-            ErrorKind::UnsupportedModel
-                .error(format!("the logits of new token {count} are not finite"))
-                .remedy("if FP16 overflows, use {} or {}", [Opt::Precision.set_to("bf16"), Opt::Pins.into()])
-        );
-        let tokens = (0..batch).flat_map(|sample| steps.iter().map(move |ids| ids[sample])).collect();
-        let token_times = times.iter().tuple_windows().map(|(earlier, later)| *later - *earlier).collect();
-        Ok(Generation {
-            tokens: Tensor::new([batch, count], tokens)?,
-            prompt_tokens: length,
-            first_token: times[0],
-            token_times,
-        })
+        sequences.finish(length)
     }
 
     /// What a step executes, once there has been one.
     pub fn summary(&self) -> Option<PlanSummary> {
-        let (Loaded { step, run, prompts, .. }, mut summary) =
-            (self.loaded.as_ref()?, PlanSummary::default());
+        let (Plans { step, run, prompts, .. }, mut summary) = (self.plans.as_ref()?, PlanSummary::default());
         let (plan, source) = (&step.compiled.plan, &self.model.source);
         (summary.device, summary.requested) = (self.model.device.summary(), source.options.precision);
         (summary.outputs, summary.kernels) =
-            (summary::tensors(&plan.outputs), summary::kernels(&step.compiled));
+            (summary::tensors(&plan.outputs[..1]), summary::kernels(&step.compiled));
         let given = plan.inputs.iter().filter(|port| run.shapes.0.contains_key(&port.name)).cloned();
         (summary.inputs, summary.batch) = (summary::tensors(&given.collect_vec()), plan.outputs[0].shape[0]);
         Footprint { weight_bytes: summary.weight_bytes, context_bytes: summary.arena_bytes } =
             Footprint::of(plan);
         summary.arena_bytes +=
-            prompts.values().map(|prompt| prompt.compiled.plan.arena_bytes as u64).sum::<u64>();
+            prompts.iter().map(|(_, prompt)| prompt.plan.arena_bytes as u64).max().unwrap_or(0);
         summary.notes = self.notes().iter().map(Message::to_string).collect();
         Some(summary)
     }
 
     /// The bytes of the caches and other states, and the positions that they have room for.
     pub fn cache(&self) -> Option<CacheSize> {
-        let Loaded { step, run, .. } = self.loaded.as_ref()?;
-        let bytes = step.compiled.plan.states.iter().map(|port| port.bytes() as u64).sum();
-        Some(CacheSize { capacity: run.capacity, bytes })
+        let Plans { step, run, .. } = self.plans.as_ref()?;
+        let sizes = step.compiled.plan.states.iter().map(|port| port.bytes() as u64);
+        let has_positions = |kind: Kind| matches!(kind, Kind::Cache(_) | Kind::StaticCache(_));
+        let of_positions =
+            izip!(sizes.clone(), &self.model.pairs).filter(|(_, pair)| has_positions(pair.kind));
+        let bytes_per_position = of_positions.map(|(bytes, _)| bytes).sum::<u64>() / run.capacity as u64;
+        Some(CacheSize { capacity: run.capacity, bytes: sizes.sum(), bytes_per_position })
     }
 
     /// What the user should know of the model and of the plans so far.
     pub fn notes(&self) -> Vec<Message> {
-        let of_plans = self.loaded.iter().flat_map(|loaded| {
-            let runners = loaded.prompts.values().chain([&loaded.step]);
-            runners.flat_map(|runner| runner.compiled.executable.notes()).chain(loaded.wired.notes.clone())
+        let of_plans = self.plans.iter().flat_map(|plans| {
+            plans.compiled().flat_map(|compiled| compiled.executable.notes()).chain(plans.wired.notes.clone())
         });
         self.model.source.notes.iter().cloned().chain(of_plans.unique().map(Message::new)).collect()
     }
 
     /// The milliseconds of each kernel of [`Decoder::summary`] by itself, on the cache as the last generation left it.
     pub fn profile(&mut self) -> Result<Vec<f64>> {
-        let loaded =
-            self.loaded.as_mut().with_context(|| ErrorKind::BadCall.error("nothing has been generated"))?;
+        let Plans { step, prompts, .. } =
+            self.plans.as_mut().with_context(|| ErrorKind::BadCall.error("nothing has been generated"))?;
         // The last step once more, since there may be no room for another.
-        let counter = loaded.step.compiled.plan.states.len() - 1;
-        let steps = i64::from_le_bytes(loaded.state.read(counter)?.as_slice().try_into()?);
-        loaded.state.write(counter, &(steps - 1).max(0).to_le_bytes())?;
-        loaded.step.session.profile()
+        let counter = step.compiled.plan.states.len() - 1;
+        let steps = i64::from_le_bytes(prompts.state.read(counter)?.as_slice().try_into()?);
+        prompts.state.write(counter, &(steps - 1).max(0).to_le_bytes())?;
+        step.session.profile()
     }
 
     /// The step's plan as text, for those who work on the compiler.
     #[doc(hidden)]
     pub fn dump_plan(&self) -> String {
-        self.loaded.as_ref().map_or(String::new(), |loaded| loaded.step.compiled.plan.to_string())
+        self.plans.as_ref().map_or(String::new(), |plans| plans.step.compiled.plan.to_string())
     }
 
     /// Checks a request, and has its plans ready.
@@ -289,32 +278,30 @@ impl Decoder {
             .or_kind(ErrorKind::BadInput)?;
         // The last token is never fed.
         let needed = prompts.length.saturating_add(options.tokens - 1);
-        let present = self.loaded.as_ref().map(|loaded| loaded.run.capacity).filter(|&room| room >= needed);
+        let present = self.plans.as_ref().map(|plans| plans.run.capacity).filter(|&room| room >= needed);
         let fresh = needed.checked_next_power_of_two().unwrap_or(needed).max(MIN_CAPACITY);
         let capacity = self.capacity.or(present).unwrap_or(fresh);
         let what = format!("a prompt of {} tokens and {} new ones", prompts.length, options.tokens);
         model.check_room(needed, capacity, &what)?;
         model.source.check_files()?;
 
-        let feeds = |width| Feeds {
-            length: prompts.length,
-            width,
-            prompt: prompts.first_inputs(width, capacity),
-            step: prompts.step_inputs(capacity),
-        };
-        let mut chosen = feeds(prompts.padded_length().min(capacity.max(prompts.length)));
+        let width = if self.pads_prompts { prompts.padded_length() } else { prompts.length };
+        let mut chosen = prompts.feeds(width.min(capacity.max(prompts.length)), capacity);
         model.check_complete(&chosen.step)?;
-        let has_weights = self.engine.is_some();
-        if let Err(error) = load(model, &mut self.loaded, &chosen, capacity, has_weights) {
-            // Padding may be more than the model has positions for.
-            ensure!(chosen.width > prompts.length, error);
-            chosen = feeds(prompts.length);
-            load(model, &mut self.loaded, &chosen, capacity, has_weights)?;
+        let mut provide =
+            |feeds: &_| Plans::provide(&mut self.plans, model, feeds, capacity, self.engine.is_some());
+        if let Err(error) = provide(&chosen) {
+            // Padding may also be more than the model has positions for.
+            self.pads_prompts &= !error.is::<OnlyLastLogits>();
+            let is_padded = chosen.width > prompts.length;
+            chosen = prompts.feeds(prompts.length, capacity);
+            let retried = if is_padded { provide(&chosen) } else { Err(error) };
+            retried.or_kind(ErrorKind::BadInput)?;
         }
-        let Loaded { wired, run, .. } = self.loaded.as_ref().expect("the plans were made");
+        let Plans { wired, run, .. } = self.plans.as_ref().expect("the plans were made");
         check_positions(model, wired, needed).with_context(|| format!("{what} are too many"))?;
         if options.tokens > 1 {
-            model.output_shapes(wired, run, needed - 1).with_context(|| format!("cannot take {what}"))?;
+            model.resolve(wired, run, needed - 1).with_context(|| format!("cannot take {what}"))?;
         }
         Ok(chosen)
     }
@@ -328,60 +315,8 @@ pub struct CacheSize {
     pub capacity: usize,
     /// The bytes of all of them.
     pub bytes: u64,
-}
-
-/// The inputs of one generation's plans.
-struct Feeds {
-    /// The tokens of the longest prompt.
-    length: usize,
-    /// Those of the first pass, padding included.
-    width: usize,
-    prompt: Values,
-    step: Values,
-}
-
-/// Makes the plans that `feeds` need, unless `loaded` has them.
-fn load(
-    model: &Stateful,
-    loaded: &mut Option<Loaded>,
-    feeds: &Feeds,
-    capacity: usize,
-    has_weights: bool,
-) -> Result<()> {
-    let first = model.run_of(&feeds.prompt, feeds.width, capacity, true);
-    let step = model.run_of(&feeds.step, 1, capacity, false);
-    let has_step = loaded.as_ref().is_some_and(|loaded| loaded.run == step);
-    if has_step && loaded.as_ref().is_some_and(|loaded| loaded.prompts.contains_key(&feeds.width)) {
-        return Ok(());
-    }
-    let compile = |wired: &Wired, is_step: bool, history: History| -> Result<Compiled> {
-        let graph = graphs::choosing(model, &wired.graph, is_step).or_kind(ErrorKind::UnsupportedModel)?;
-        model.compile(&graph, &graphs::STATES, history)
-    };
-    let prompt =
-        model.wire(&first, &[]).with_context(|| format!("cannot build the model for {:#}", first.shapes))?;
-    if !has_step {
-        let wired = model
-            .wire(&step, &prompt.states)
-            .context("cannot build one step for every length of the cache")?;
-        let compiled = compile(
-            &wired,
-            true,
-            History { shares_weights: has_weights || loaded.is_some(), ..History::default() },
-        )?;
-        let state = compiled.executable.state()?;
-        let runner = Runner::new(compiled, &state)?;
-        *loaded = Some(Loaded { run: step, wired, step: runner, prompts: BTreeMap::new(), state });
-    }
-    let Loaded { prompts, state, .. } = loaded.as_mut().expect("there is a step");
-    // A later length is compiled while a request waits.
-    let effort = if has_step { Effort::Untuned } else { Effort::Tuned };
-    let compiled = compile(&prompt, false, History { shares_weights: true, effort, ..History::default() })?;
-    if prompts.len() == CACHED_SHAPES {
-        prompts.pop_last();
-    }
-    prompts.insert(feeds.width, Runner::new(compiled, state)?);
-    Ok(())
+    /// The part of those that each position takes. An encoder's keys and values, and recurrent states, are besides.
+    pub bytes_per_position: u64,
 }
 
 /// Fails if the positions pick from a table that has fewer than `needed` rows.

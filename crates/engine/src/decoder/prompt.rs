@@ -29,6 +29,18 @@ pub struct Prompts<'a> {
     pads_right: bool,
 }
 
+/// The inputs of one generation's plans.
+pub struct Feeds {
+    /// The tokens of the longest prompt.
+    pub length: usize,
+    /// Those of the first pass, padding included.
+    pub width: usize,
+    /// Whether the last position of that pass is padding in any sample.
+    pub ends_in_padding: bool,
+    pub prompt: Values,
+    pub step: Values,
+}
+
 impl<'a> Prompts<'a> {
     /// `values` has the ids, and may have a mask that says which of them are padding.
     pub fn new(model: &'a Stateful, mut values: Values) -> Result<Self> {
@@ -94,6 +106,17 @@ impl<'a> Prompts<'a> {
         }
     }
 
+    /// All inputs, for a first pass over `width` tokens.
+    pub fn feeds(&self, width: usize, capacity: usize) -> Feeds {
+        Feeds {
+            length: self.length,
+            width,
+            ends_in_padding: (0..self.ids.len()).any(|sample| self.token(sample, width - 1).is_none()),
+            prompt: self.first_inputs(width, capacity),
+            step: self.step_inputs(capacity),
+        }
+    }
+
     /// The inputs of the pass over `width` tokens.
     pub fn first_inputs(&self, width: usize, capacity: usize) -> Values {
         let fill = |input: &Input| match input.role {
@@ -119,7 +142,7 @@ impl<'a> Prompts<'a> {
     }
 
     /// The inputs of the first step. The step's graph counts on from them, and has its own tokens.
-    pub fn step_inputs(&self, capacity: usize) -> Values {
+    fn step_inputs(&self, capacity: usize) -> Values {
         let cached = |sample: usize| self.ids[sample].len() as i64;
         self.inputs(self.length, |input| match input.role {
             Role::Mask => self.filled(input, capacity, |sample, at| {

@@ -30,6 +30,8 @@ pub struct EngineFile {
     payload: Bytes,
     summary: PlanSummary,
     file: Option<SourceFile>,
+    /// What engines and decoders that are made of it must keep to.
+    memory_limit: Option<u64>,
 }
 
 /// Where an engine came from.
@@ -121,7 +123,7 @@ impl EngineFile {
         ensure!(!header.prepared.is_empty(), "the engine's header is malformed: it names no shapes");
         let summary = serde_json::from_str(&header.summary).context("the engine's header is malformed")?;
         let start = end.next_multiple_of(PAGE);
-        let file = Self { header, payload: bytes.slice(start..), summary, file: None };
+        let file = Self { header, payload: bytes.slice(start..), summary, file: None, memory_limit: None };
         let ends = file.blobs().into_iter().map(|(_, blob)| blob.offset.saturating_add(blob.length));
         reach(ends.max().unwrap_or(0).saturating_add(start as u64))?;
         Ok(file)
@@ -194,14 +196,16 @@ impl EngineFile {
         self.blobs().par_iter().try_for_each(|(what, blob)| self.check(what, blob))
     }
 
-    /// Fails if the weights and one context take more than `limit` bytes, at the opt or the max shapes.
+    /// The same under a memory limit, if there is one. Fails if the opt or the max shapes exceed that.
     #[doc(hidden)]
-    pub fn check_memory(&self, limit: u64) -> Result<()> {
-        let mut source = self.source()?;
-        source.options.memory_limit = Some(limit);
-        source.check_ends_of_range(&self.tensors(&self.header.prepared[0].bound_inputs)?)?;
-        Footprint { weight_bytes: self.summary.weight_bytes, context_bytes: self.summary.arena_bytes }
-            .check_limit(limit)
+    pub fn within(self, memory_limit: Option<u64>) -> Result<Self> {
+        let file = Self { memory_limit, ..self };
+        if let Some(limit) = memory_limit {
+            file.source()?.check_ends_of_range(&file.tensors(&file.header.prepared[0].bound_inputs)?)?;
+            Footprint { weight_bytes: file.summary.weight_bytes, context_bytes: file.summary.arena_bytes }
+                .check_limit(limit)?;
+        }
+        Ok(file)
     }
 
     pub(crate) fn source(&self) -> Result<Source> {
@@ -215,7 +219,7 @@ impl EngineFile {
         }
         let (weight_types, origin) = (self.narrowed_weights()?, Some(self.origin()));
         Ok(Source {
-            options: options.suited_to(&model),
+            options: BuildOptions { memory_limit: self.memory_limit, ..options }.suited_to(&model),
             model,
             weight_types,
             range,

@@ -24,7 +24,7 @@ pub enum Kind {
     /// It starts empty, and grows along this axis.
     Cache(usize),
     /// A cache that has all its room along this axis from the start. The model is told where to write.
-    Buffer(usize),
+    StaticCache(usize),
     /// An encoder's keys or values, which the first run computes. It is given none along this axis.
     Encoder(usize),
 }
@@ -134,9 +134,9 @@ fn kind(input: &ValueInfo, output: &ValueInfo, extender: Option<&Node>) -> Resul
     let name = &input.name;
     let dims = input.shape.as_deref().with_context(|| format!("the state `{name}` has no declared shape"))?;
     if let Some(node) = extender.filter(|node| node.is("TensorScatter")) {
-        return Ok(
-            Kind::Buffer(node.int("axis").unwrap_or(-2).rem_euclid(dims.len().max(1) as i64) as usize),
-        );
+        return Ok(Kind::StaticCache(
+            node.int("axis").unwrap_or(-2).rem_euclid(dims.len().max(1) as i64) as usize
+        ));
     }
     let is_open = |&axis: &usize| dims[axis].size().is_none() && Some(axis) != input.batch_axis();
     let is_extended = |&axis: &usize| match extender {
@@ -145,7 +145,7 @@ fn kind(input: &ValueInfo, output: &ValueInfo, extender: Option<&Node>) -> Resul
     };
     let Some(axis) = (1..dims.len()).filter(is_extended).rfind(is_open) else {
         let is_shared = extender.is_some_and(|node| node.op_type == "GroupQueryAttention");
-        return Ok(if is_shared { Kind::Buffer(2) } else { Kind::Recurrent });
+        return Ok(if is_shared { Kind::StaticCache(2) } else { Kind::Recurrent });
     };
     let changes = matches!((&dims[axis], output.shape.as_ref().and_then(|dims| dims.get(axis))),
         (Dim::Named(before), Some(Dim::Named(after))) if before != after);

@@ -14,7 +14,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
 use std::collections::{BTreeMap, HashMap};
 use truexec_error::{ErrorKind, Opt, OrKind};
-use truexec_import::{Imported, InputAxis, Liveness};
+use truexec_import::{BrokenAssumption, Imported, InputAxis, Liveness, Resolved};
 use truexec_ir::{Builder, Graph, Index, Op, Value};
 use truexec_onnx::Dim;
 use truexec_plan::Port;
@@ -37,7 +37,7 @@ pub struct Run {
     /// Those of the inputs that are no states. After the first run, a mask that grows is as wide as the capacity.
     pub shapes: Shapes,
     /// The positions that it adds to each cache.
-    pub growth: usize,
+    pub new_tokens: usize,
     /// The positions that each cache has room for.
     pub capacity: usize,
     /// Whether the caches are empty.
@@ -80,17 +80,17 @@ impl Stateful {
     /// The room of its caches, if the model fixes that.
     pub fn fixed_capacity(&self) -> Option<usize> {
         let of_pair = |pair: &Pair| match pair.kind {
-            Kind::Buffer(axis) => pair.input.shape.as_ref()?[axis].size(),
+            Kind::StaticCache(axis) => pair.input.shape.as_ref()?[axis].size(),
             _ => None,
         };
         self.pairs.iter().find_map(of_pair)
     }
 
     /// The run that takes `values`.
-    pub fn run_of(&self, values: &Values, growth: usize, capacity: usize, is_first: bool) -> Run {
+    pub fn run_of(&self, values: &Values, new_tokens: usize, capacity: usize, is_first: bool) -> Run {
         let shapes =
             self.inputs.iter().map(|input| (&input.info.name, values[&input.info.name].shape().to_vec()));
-        Run { shapes: shapes.collect(), growth, capacity, is_first }
+        Run { shapes: shapes.collect(), new_tokens, capacity, is_first }
     }
 
     /// The graph of `run`. Any run but the first needs the `states` that the first one's graph has.
@@ -105,36 +105,51 @@ impl Stateful {
         Ok(Wired { graph, states, live: imported.live, notes: imported.notes })
     }
 
-    /// The shapes of the model's outputs in a later `run` on caches of `length`, where they are live.
-    pub fn output_shapes(
-        &self,
-        wired: &Wired,
-        run: &Run,
-        length: usize,
-    ) -> Result<HashMap<String, Vec<usize>>> {
+    /// The positions of the model's outputs that feed no state. A wired graph gives them in this order.
+    pub fn shown_outputs(&self) -> impl Iterator<Item = usize> {
+        let outputs = self.source.model.graph.outputs.iter();
+        outputs.positions(|output| self.pairs.iter().all(|pair| pair.output != output.name))
+    }
+
+    /// A run that is void cannot be repeated in another way, as one without state would be.
+    pub fn explain_void_run(error: anyhow::Error) -> anyhow::Error {
+        let error = match error.downcast::<BrokenAssumption>() {
+            Ok(broken) => ErrorKind::BadInput.error(broken.to_string()),
+            Err(other) => return other,
+        };
+        error
+            .remedy(
+                "with state, that room is settled in the build: give a larger example in {}",
+                [Opt::Inputs],
+            )
+            .into()
+    }
+
+    /// What the `length` of the caches decides in `run`.
+    pub fn resolve(&self, wired: &Wired, run: &Run, length: usize) -> Result<Resolved> {
         if wired.live.symbols.is_empty() {
-            return Ok(HashMap::new());
+            return Ok(Resolved::default());
         }
         let mut shapes = self.shapes(run, &wired.states)?;
         for at in wired.live.symbols.iter().flat_map(|symbol| &symbol.axes) {
             shapes.entry(at.input.clone()).and_modify(|shape| shape[at.axis] = length + at.excess);
         }
-        let too_long = || format!("the model cannot take {} positions", length + run.growth);
+        let too_long = || format!("the model cannot take {} positions", length + run.new_tokens);
         let resolved = wired.live.resolve(&shapes).with_context(too_long).or_kind(ErrorKind::BadInput)?;
-        let named = self.source.model.graph.outputs.iter().zip(resolved.outputs);
+        let named = self.source.model.graph.outputs.iter().zip(&resolved.outputs);
         let shapes: HashMap<_, _> =
-            named.filter_map(|(output, shape)| Some((output.name.clone(), shape?))).collect();
+            named.filter_map(|(output, shape)| Some((&output.name, shape.as_ref()?))).collect();
         for Pair { input, output, kind, .. } in &self.pairs {
             let Kind::Cache(axis) = *kind else { continue };
             ensure!(
-                shapes.get(output).is_some_and(|shape| shape[axis] == length + run.growth),
+                shapes.get(output).is_some_and(|shape| shape[axis] == length + run.new_tokens),
                 ErrorKind::UnsupportedModel.error(format!(
                     "`{output}` is not `{}` with {} more positions, as a cache's would be",
-                    input.name, run.growth
+                    input.name, run.new_tokens
                 ))
             );
         }
-        Ok(shapes)
+        Ok(resolved)
     }
 
     /// Plans and builds `graph`, whose states are those of the pairs and the `further` ones.
@@ -179,7 +194,7 @@ impl Stateful {
                 bindings = bindings.with_live_axis(&pair.input.name, axis, LENGTH, 1);
             }
             for mask in self.inputs.iter().filter(|input| input.grows()) {
-                let width = InputAxis { input: mask.info.name.clone(), axis: 1, excess: run.growth };
+                let width = InputAxis { input: mask.info.name.clone(), axis: 1, excess: run.new_tokens };
                 bindings = bindings.with_live(width, LENGTH, 1);
             }
         }
@@ -193,6 +208,17 @@ impl Stateful {
             !imported.live.has_seed,
             "a model that draws random numbers cannot keep its state on the device"
         );
+        let mut counted = self
+            .source
+            .model
+            .graph
+            .outputs
+            .iter()
+            .enumerate()
+            .filter(|(at, _)| imported.live.is_counted(*at));
+        if let Some((_, output)) = counted.find(|(at, _)| !self.shown_outputs().contains(at)) {
+            bail!("the data decides the shape of `{}`, so it cannot be state", output.name);
+        }
         Ok(imported)
     }
 
@@ -206,7 +232,7 @@ impl Stateful {
             };
             match pair.kind {
                 Kind::Cache(axis) | Kind::Encoder(axis) if run.is_first => shape[axis] = 0,
-                Kind::Cache(axis) => shape[axis] -= run.growth,
+                Kind::Cache(axis) => shape[axis] -= run.new_tokens,
                 _ => {}
             }
             shapes.insert(pair.input.name.clone(), shape);
@@ -221,12 +247,15 @@ impl Stateful {
         let sized: HashMap<_, _> = sized.filter(|(dim, _)| matches!(dim, Dim::Named(_))).collect();
         let size = |(axis, dim): (usize, &Dim)| match (pair.kind, dim) {
             (_, &Dim::Fixed(size)) => Ok(size),
-            (Kind::Cache(own) | Kind::Buffer(own) | Kind::Encoder(own), _) if own == axis => Ok(run.capacity),
+            (Kind::Cache(own) | Kind::StaticCache(own) | Kind::Encoder(own), _) if own == axis => {
+                Ok(run.capacity)
+            }
             _ if sized.contains_key(dim) => Ok(*sized[dim]),
             (_, Dim::Named(name)) if self.source.options.dims.contains_key(name) => {
                 Ok(self.source.options.dims[name])
             }
             _ if axis <= 1 => Ok(crate::shapes::batch(&infos, &run.shapes)),
+            _ if let Some(built_for) = self.source.range.max.0.get(&pair.input.name) => Ok(built_for[axis]),
             _ => Err(anyhow!(
                 ErrorKind::BadOption
                     .error(format!("the size of axis {axis} of the state `{}` is open", pair.input.name))
@@ -294,8 +323,7 @@ impl<'a> Splice<'a> {
         let mut builder = std::mem::take(&mut self.builder);
         let copies = copy_graph(&mut builder, self.old, |builder, value| self.replace(builder, value))?;
         let is_fed_back = |name: &str| self.model.pairs.iter().any(|pair| pair.output == name);
-        let shown =
-            self.old.outputs.iter().filter(|(name, _)| !is_fed_back(name) && name != Liveness::COUNTS);
+        let shown = self.old.outputs.iter().filter(|(name, _)| !is_fed_back(name));
         let mut outputs = shown.map(|(name, value)| (name.clone(), copies[value.0])).collect_vec();
         for Pair { input, output, kind, clears_the_rest } in &self.model.pairs {
             let (state, mut next) = (self.inputs[&*input.name], copies[named(&self.old.outputs, output)?.0]);

@@ -3,7 +3,8 @@
 use super::Context;
 use anyhow::Result;
 use std::ops::Range;
-use truexec_cuda::{Address, Stream};
+use truexec_backend::MAX_KEPT_COUNTS;
+use truexec_cuda::{Address, Gpu, PinnedBuffer, Stream};
 use truexec_tensor::Tensor;
 
 /// How many sets of a caller's addresses keep a graph of their own.
@@ -11,12 +12,35 @@ const REMEMBERED_CALLS: usize = 16;
 /// Kernels access memory in vectors of up to this many bytes.
 const VECTOR_BYTES: Address = 16;
 
+/// The counts of the latest inferences. They leave the arena at once, since the next user of that may be another context.
+pub(super) struct Counts {
+    /// Where they lie among the ports.
+    port: Range<usize>,
+    ring: PinnedBuffer,
+    queued: usize,
+}
+
+impl Counts {
+    pub fn new(gpu: &Gpu, port: Range<usize>) -> Result<Self> {
+        Ok(Self { ring: PinnedBuffer::new(gpu, MAX_KEPT_COUNTS * port.len())?, port, queued: 0 })
+    }
+
+    pub fn take(&mut self) -> Vec<Vec<u8>> {
+        let queued = std::mem::take(&mut self.queued);
+        let read = |number| self.ring.as_slice()[self.offset(number)..][..self.port.len()].to_vec();
+        (queued.saturating_sub(MAX_KEPT_COUNTS)..queued).map(read).collect()
+    }
+
+    fn offset(&self, number: usize) -> usize {
+        number % MAX_KEPT_COUNTS * self.port.len()
+    }
+}
+
 impl Context {
     /// Queues an inference on the caller's stream and device memory: the inputs, and then the outputs.
     ///
     /// Addresses that come back get a graph that works on them in place. Others are copied, and so are live
-    /// shapes: a kernel may read a tile beyond their end. The last inputs are
-    /// written from `small`.
+    /// shapes: a kernel may read a tile beyond their end. The last inputs are written from `small`.
     ///
     /// # Safety
     /// The stream and the memory must be this GPU's, of the plan's sizes, and valid until the inference is done.
@@ -60,6 +84,11 @@ impl Context {
                 inputs.zip(sources).try_for_each(|(range, &from)| copy(own(range), from, range.len()))?;
                 stream.replay(&slot.graph)?;
                 outputs.zip(targets).try_for_each(|(range, &to)| copy(to, own(range), range.len()))?;
+            }
+            if let Some(counts) = &mut self.counts {
+                let to = counts.ring.address() + counts.offset(counts.queued) as Address;
+                stream.copy(to, own(&counts.port), counts.port.len())?;
+                counts.queued += 1;
             }
             stream.record(&self.arena.call_done)
         }

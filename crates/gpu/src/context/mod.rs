@@ -84,10 +84,12 @@ pub struct Context {
     has_pinned_outputs: bool,
     /// Addresses that a caller gave, latest first, and their graph if they came twice.
     calls: VecDeque<(Vec<Address>, Option<Graph>)>,
+    /// Made when a caller first leaves the counts out.
+    counts: Option<callers::Counts>,
     /// Whether the graphs are of the tuned kernels that followed generic ones.
     has_caught_up: bool,
     /// Made when inferences are first repeated.
-    turns: Vec<repeat::Turn>,
+    repeats: Vec<repeat::Queued>,
     executable: Arc<Executable>,
 }
 
@@ -111,8 +113,9 @@ impl Context {
             has_pending_inputs: false,
             has_pinned_outputs: false,
             calls: VecDeque::new(),
+            counts: None,
             has_caught_up: executable.tuned().is_some(),
-            turns: Vec::new(),
+            repeats: Vec::new(),
             executable,
         };
         context.add_slot(context.workspace.ports.clone())?;
@@ -167,11 +170,11 @@ impl Context {
 
     /// Counts a request, and changes to tuned kernels once they are there. The driver keeps a graph that still runs.
     fn catch_up(&mut self) -> Result<()> {
-        let Some(successor) = self.executable.successor.as_ref().filter(|_| !self.has_caught_up) else {
+        let Some(tuner) = self.executable.tuner.as_ref().filter(|_| !self.has_caught_up) else {
             return Ok(());
         };
-        successor.count_request();
-        if successor.kernels().is_some() {
+        tuner.count_request();
+        if tuner.kernels().is_some() {
             for number in 0..self.slots.len() {
                 let (kernels, graph) = self.bind(&self.ports.addresses(&self.slots[number].block))?;
                 (self.slots[number].kernels, self.slots[number].graph) = (kernels, graph);
@@ -348,6 +351,9 @@ impl Session for Context {
         addresses[..inputs.len()].copy_from_slice(inputs);
         addresses[self.ports.inputs.len()..][..outputs.len()].copy_from_slice(outputs);
         self.latest_slot = 0;
+        if let Some(left_out) = self.ports.outputs.get(outputs.len()).filter(|_| self.counts.is_none()) {
+            self.counts = Some(callers::Counts::new(&self.executable.uploaded.device.gpu, left_out.clone())?);
+        }
         // SAFETY: the caller gives the same promise.
         unsafe { self.enqueue_for_caller(stream, &addresses, small) }
     }
@@ -355,6 +361,10 @@ impl Session for Context {
     fn synchronize(&mut self) -> Result<()> {
         self.arena.call_done.synchronize()?;
         self.workspace.take_fault(&self.executable.uploaded.plan)
+    }
+
+    fn take_counts(&mut self) -> Vec<Vec<u8>> {
+        self.counts.as_mut().map_or_else(Vec::new, callers::Counts::take)
     }
 }
 

@@ -130,6 +130,16 @@ impl Number {
     fn is_counted(&self) -> bool {
         matches!(self.source, Source::Counted(_))
     }
+
+    /// Its value, if that is among those that are known.
+    fn read(&self, computed: &[i64], counts: &[i64]) -> Option<usize> {
+        let value = match self.source {
+            Source::Fixed => return Some(self.bound),
+            Source::Computed(position) => computed.get(position),
+            Source::Counted(position) => counts.get(position),
+        };
+        value.map(|&value| value.max(0) as usize)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -192,9 +202,22 @@ impl Liveness {
         shapes.into_iter().collect::<Option<_>>().context("a count is missing")
     }
 
+    /// Fails with [`BrokenAssumption`] if the run that gave these `counts` is void.
+    pub fn check_counts(&self, counts: &Tensor) -> Result<()> {
+        self.check(&[], &counts.values()?)
+    }
+
     /// The greatest shapes that the model's outputs can have, unless a tail computes them.
     pub fn output_bounds(&self) -> Vec<Vec<usize>> {
         self.outputs.iter().map(|numbers| numbers.iter().map(|number| number.bound).collect()).collect()
+    }
+
+    /// The same with `None` for each size that only a run knows.
+    pub fn fixed_sizes(&self) -> Vec<Vec<Option<usize>>> {
+        self.outputs
+            .iter()
+            .map(|numbers| numbers.iter().map(|number| number.read(&[], &[])).collect())
+            .collect()
     }
 
     /// Whether the data decides the shape of the model's output at `position`.
@@ -213,19 +236,21 @@ impl Liveness {
     }
 
     fn checked_shapes(&self, computed: &[i64], counts: &[i64]) -> Result<Vec<Option<Vec<usize>>>> {
-        let read = |number: &Number| match number.source {
-            Source::Fixed => Some(number.bound),
-            Source::Computed(position) => Some(computed[position].max(0) as usize),
-            Source::Counted(position) => counts.get(position).map(|&count| count.max(0) as usize),
-        };
+        self.check(computed, counts)?;
+        let shape =
+            |numbers: &Vec<Number>| numbers.iter().map(|number| number.read(computed, counts)).collect();
+        Ok(self.outputs.iter().map(shape).collect())
+    }
+
+    fn check(&self, computed: &[i64], counts: &[i64]) -> Result<()> {
         for Check { node, number, is_capacity } in &self.checks {
-            let excess = read(number).filter(|&value| value > number.bound);
+            let excess = number.read(computed, counts).filter(|&value| value > number.bound);
             ensure!(
                 excess.is_none(),
                 BrokenAssumption { node: node.to_string(), needed: excess.filter(|_| *is_capacity) }
             );
         }
-        Ok(self.outputs.iter().map(|numbers| numbers.iter().map(read).collect()).collect())
+        Ok(())
     }
 
     /// Describes the import of `session`. Its `outputs` become dense where data decides their shape, and gain

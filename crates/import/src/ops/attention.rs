@@ -1,10 +1,10 @@
 //! Attention and its relatives, spelled out in the form that the planner fuses into one kernel.
 
-use super::control::check_steps;
 use super::convolution::with_bias;
 use super::{Operator, many, wide};
 use crate::call::{Call, size};
 use crate::expr::Expr;
+use crate::limits::check_steps;
 use anyhow::{Context, Result, ensure};
 use truexec_ir::{ReduceOp, WindowAxis};
 use truexec_tensor::{DType, Dims};

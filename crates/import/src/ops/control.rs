@@ -4,10 +4,10 @@ use super::{Operator, items};
 use crate::call::{Call, axis};
 use crate::expr::Expr;
 use crate::known::Deferred;
-use crate::limits::MAX_STEPS;
+use crate::limits::check_steps;
 use crate::live::Size;
 use crate::session::Item;
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use itertools::{Itertools, izip};
 use truexec_onnx::ValueInfo;
 use truexec_tensor::DType;
@@ -17,14 +17,9 @@ pub const OPERATORS: &[Operator] = &[
         "folded where shapes or bound inputs decide it; otherwise both branches run, and a select chooses",
     ),
     items("Loop", repeat)
-        .note("unrolled where shapes or bound inputs decide it, and otherwise run in the CPU segment"),
+        .note("unrolled where shapes or bound inputs decide it; otherwise the host repeats its body"),
     items("Scan", scan).note("unrolled; in opset 8, without sequence lengths"),
 ];
-
-pub fn check_steps(steps: usize) -> Result<()> {
-    ensure!(steps <= MAX_STEPS, "it takes over {MAX_STEPS} steps, which is the limit for unrolling");
-    Ok(())
-}
 
 fn branch<'a>(op: Call<'a>) -> Result<Vec<Item>> {
     let branches = [op.graph("else_branch")?, op.graph("then_branch")?];

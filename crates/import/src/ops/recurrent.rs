@@ -2,10 +2,10 @@
 //! others are unrolled.
 
 use super::activation::{elu, hard_sigmoid, leaky_relu, softplus, softsign, thresholded_relu};
-use super::control::check_steps;
 use super::{Operator, many};
 use crate::call::Call;
 use crate::expr::Expr;
+use crate::limits::check_steps;
 use anyhow::{Result, bail, ensure};
 use itertools::{Itertools, izip};
 use truexec_ir::{Cell, Recurrence};

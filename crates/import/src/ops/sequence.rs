@@ -1,10 +1,10 @@
 //! Sequences and optionals. They are lists of tensors while importing, and leave no trace in the graph.
 
-use super::control::check_steps;
 use super::{Operator, items, one};
 use crate::call::{Call, axis, missing, size};
 use crate::expr::Expr;
 use crate::known::Deferred;
+use crate::limits::check_steps;
 use crate::live::Size;
 use crate::session::Item;
 use anyhow::{Context, Result, bail, ensure};

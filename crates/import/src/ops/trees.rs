@@ -1,9 +1,9 @@
 //! Ensembles of decision trees. Every sample goes down every tree at once, a level at each step.
 
 use super::classical::{best_label, class_labels, list, samples, transformed};
-use super::control::check_steps;
 use crate::call::{Call, check_foldable, missing, size};
 use crate::expr::Expr;
+use crate::limits::check_steps;
 use anyhow::{Context, Result, ensure};
 use itertools::{Itertools, izip};
 use std::collections::HashMap;

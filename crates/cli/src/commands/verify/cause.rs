@@ -4,7 +4,8 @@ use super::reference::{Reference, in_fp32};
 use super::{Arguments, own_model};
 use anyhow::{Context, Result};
 use serde::Serialize;
-use truexec_bench::{Agreement, Deviation, Gates, Untuned};
+use truexec_bench::{Deviation, Gates, Untuned};
+use truexec_build::Agreement;
 use truexec_engine::{Engine, Precision, ValueInfo};
 use truexec_quant::{Batch, Feed, Runner, slice_of};
 

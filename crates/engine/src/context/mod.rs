@@ -2,22 +2,25 @@
 //!
 //! Names, types, shapes and byte counts are checked here, so a back end is never given wrong ones.
 
-use crate::backend::{Arena, ArenaSize};
+mod hosted;
+mod segment;
+mod slot;
+mod trace;
+
+use crate::arena::GrowingArena;
 use crate::device_tensor::addresses;
-use crate::engine::CACHED_SHAPES;
-use crate::padding::resized;
-use crate::slot::Slot;
-use crate::specialization::{Specialization, Values};
-use crate::{
-    DeviceTensor, Engine, KernelCheck, Magnitude, OutputLayout, Request, Shapes, Timing, ValueInfo, shapes,
-};
+use crate::specialization::Values;
+use crate::tensors::{check_complete, checked_shapes, described, resized};
+use crate::{DeviceTensor, Engine, KernelCheck, Magnitude, OutputLayout, Request, Shapes, Timing, ValueInfo};
 use anyhow::{Context as _, Result, ensure};
+use hosted::Finished;
 use itertools::Itertools;
+use segment::Segment;
+use slot::Slot;
 use std::collections::VecDeque;
 use std::fmt;
-use std::sync::Arc;
+use trace::Trace;
 use truexec_error::{ErrorKind, OrKind};
-use truexec_import::BrokenAssumption;
 use truexec_plan::Port;
 use truexec_summary::{DeviceKind, PlanSummary};
 use truexec_tensor::{DType, Tensor};
@@ -28,31 +31,31 @@ const MAX_IN_FLIGHT: usize = 2;
 /// Runs an engine. Each thread needs its own.
 pub struct Context {
     engine: Engine,
-    /// `None` if the engine was built for one set of shapes.
-    arena: Option<Arc<dyn Arena>>,
-    /// The first is for the present inputs.
-    slots: VecDeque<Slot>,
+    head: Segment,
     has_inputs: bool,
     /// A request that needs the host is finished when it is submitted, and has its timing here.
     in_flight: VecDeque<Option<Timing>>,
     has_outputs: bool,
-    /// Whether the last inference of the first slot was on the caller's memory.
+    /// The outputs of the last request, if the host saw it through.
+    hosted_outputs: Option<Vec<Tensor>>,
+    /// What that request went through.
+    trace: Trace,
+    /// Whether the last inference at the present shapes was on the caller's memory.
     has_enqueued: bool,
     /// What the outputs are cut back to, if the inputs were padded.
     output_shapes: Option<Vec<Vec<usize>>>,
 }
 
 impl Context {
-    /// Whatever is ready gets its slot now, so that no request waits for a CUDA graph to be made.
-    pub(crate) fn new(engine: Engine, arena: Option<Arc<dyn Arena>>) -> Result<Self> {
-        let slots = engine.0.ready().map(|ready| Slot::new(ready.clone(), arena.clone())).try_collect()?;
+    pub(crate) fn new(engine: Engine, arena: GrowingArena) -> Result<Self> {
         Ok(Self {
+            head: Segment::of_ready(&engine.0, arena)?,
             engine,
-            arena,
-            slots,
             has_inputs: false,
             in_flight: VecDeque::new(),
             has_outputs: false,
+            hosted_outputs: None,
+            trace: Trace::default(),
             has_enqueued: false,
             output_shapes: None,
         })
@@ -69,9 +72,8 @@ impl Context {
     /// Takes the inputs of the requests that follow. See [`Engine::compiling_shapes`] for those that compile.
     pub fn set_inputs(&mut self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<()> {
         self.ensure_idle()?;
-        let described = inputs.iter().map(|(name, tensor)| (name.as_ref(), tensor.dtype(), tensor.shape()));
         let mut values = self.engine.0.prepared[0].bound.clone();
-        let shapes = self.checked_shapes(described, &values).or_kind(ErrorKind::BadInput)?;
+        let shapes = self.checked_shapes(described(inputs), &values).or_kind(ErrorKind::BadInput)?;
         values.extend(inputs.iter().map(|(name, tensor)| (name.as_ref().to_owned(), tensor.clone())));
         let padding = self.engine.padding(&shapes, &values).or_kind(ErrorKind::BadInput)?;
         self.switch(padding.as_ref().map_or(&shapes, |padding| &padding.larger.shapes), &values)?;
@@ -79,7 +81,7 @@ impl Context {
         let input = |input: &ValueInfo| resized(&values[&input.name], &run.0[&input.name]);
         let ordered: Vec<_> = self.engine.inputs().iter().map(input).try_collect()?;
         self.output_shapes = padding.map(|padding| padding.outputs);
-        self.slots[0].set_inputs(ordered)?;
+        self.head.present_mut().set_inputs(ordered)?;
         self.has_inputs = true;
         Ok(())
     }
@@ -92,10 +94,20 @@ impl Context {
             self.in_flight.len() < MAX_IN_FLIGHT,
             ErrorKind::BadCall.error("two requests are in flight already; collect one first")
         );
-        self.has_outputs = false;
-        let finished = self.slots[0].submit(&self.engine.0, request)?;
+        (self.has_outputs, self.hosted_outputs) = (false, None);
+        let finished = match self.head.present().specialization.is_one_launch() {
+            true => self.head.present_mut().session.submit(request).map(|()| None)?,
+            false => Some(self.see_through(request)?),
+        };
         self.in_flight.push_back(finished);
         Ok(())
+    }
+
+    fn see_through(&mut self, request: Request) -> Result<Timing> {
+        self.trace = Trace::default();
+        let Finished { outputs, timing, trace } = hosted::run(&self.engine.0, &mut self.head, request)?;
+        (self.hosted_outputs, self.trace) = (Some(outputs), trace);
+        Ok(timing)
     }
 
     /// Waits for the oldest request in flight. The time of a CPU segment is part of its compute time.
@@ -104,7 +116,7 @@ impl Context {
             .in_flight
             .pop_front()
             .with_context(|| ErrorKind::BadCall.error("no request is in flight; submit one first"))?;
-        let timing = finished.map_or_else(|| self.slots[0].session.collect(), Ok);
+        let timing = finished.map_or_else(|| self.head.present_mut().session.collect(), Ok);
         self.has_outputs = timing.is_ok();
         timing
     }
@@ -119,7 +131,8 @@ impl Context {
         );
         // A file that was rewritten during the inference may have given it other weights.
         self.check_weights()?;
-        let mut tensors = self.slots[0].outputs()?;
+        let mut tensors =
+            self.hosted_outputs.clone().map_or_else(|| self.head.present_mut().outputs(), Ok)?;
         for (tensor, shape) in tensors.iter_mut().zip(self.output_shapes.iter().flatten()) {
             *tensor = resized(tensor, shape)?;
         }
@@ -131,21 +144,24 @@ impl Context {
         self.ensure_idle()?;
         self.ensure_inputs()?;
         self.check_weights()?;
-        self.slots[0].profile(&self.engine.0)
+        if !self.head.present().specialization.is_one_launch() {
+            self.see_through(Request::default())?;
+        }
+        self.trace.profile(self.head.present_mut())
     }
 
     /// Runs each kernel on the device, and on the CPU from the device's own inputs, and compares
     /// each buffer that they write.
     pub fn check_kernels(&self) -> Result<Vec<KernelCheck>> {
         self.engine.0.source.check_files()?;
-        self.slots[0].specialization.compiled.check_kernels(&self.present_inputs()?)
+        self.head.present().specialization.compiled.check_kernels(&self.present_inputs()?)
     }
 
     /// Runs the kernels one by one, and returns the largest value of each 16-bit buffer that they write.
     #[doc(hidden)]
     pub fn magnitudes(&self) -> Result<Vec<Magnitude>> {
         self.check_weights()?;
-        crate::magnitudes::magnitudes(&self.slots[0].specialization.compiled, &self.present_inputs()?)
+        crate::magnitudes::magnitudes(&self.head.present().specialization.compiled, &self.present_inputs()?)
     }
 
     /// Tunes the present shapes for every context, and waits for that. Returns whether they needed it.
@@ -153,18 +169,18 @@ impl Context {
     /// On a GPU, shapes that were not prepared run generic kernels at once. Without this call they are tuned in the
     /// background, once they have had a few hundred requests.
     pub fn tune(&self) -> Result<bool> {
-        self.slots[0].tune(&self.engine.0)
+        self.head.tune(&self.engine.0)
     }
 
     /// What is executed for the present shapes.
     pub fn summary(&self) -> &PlanSummary {
-        self.slots[0].summary()
+        self.trace.summary(self.head.present())
     }
 
     /// [`Context::summary`], with the FLOPs that a CPU segment did in the last request. They depend on the data.
     #[doc(hidden)]
-    pub fn executed(&mut self) -> Result<PlanSummary> {
-        if self.has_outputs { self.slots[0].executed() } else { Ok(self.summary().clone()) }
+    pub fn executed(&self) -> Result<PlanSummary> {
+        self.trace.executed(self.head.present())
     }
 
     /// Makes these the present input shapes, and returns the outputs that [`Context::enqueue`] then writes.
@@ -177,20 +193,19 @@ impl Context {
             .checked_shapes(inputs.iter().map(|input| (input.name, input.dtype, input.shape)), &Values::new())
             .or_kind(ErrorKind::BadInput)?;
         self.switch(&shapes, &bound)?;
-        let specialization = &self.slots[0].specialization;
         ensure!(
-            specialization.tail.is_none() && specialization.bound.is_empty(),
+            !self.head.present().specialization.needs_host_tensors(),
             ErrorKind::BadInput.error(
                 "this model's shapes depend on values that the host must see, so it needs host tensors"
             )
         );
-        self.slots[0].set_shapes(&shapes)?;
-        let Slot { specialization, ports, .. } = &self.slots[0];
+        self.head.present_mut().set_shapes(&shapes)?;
+        let Slot { specialization, ports, .. } = self.head.present();
         let layout = |(position, Port { name, dtype, shape })| OutputLayout {
             name,
             dtype,
             shape,
-            is_bound: specialization.live.is_counted(position),
+            is_upper_bound: specialization.live.is_counted(position),
         };
         Ok(ports.outputs.iter().cloned().enumerate().map(layout).collect())
     }
@@ -209,74 +224,49 @@ impl Context {
         inputs: &[DeviceTensor],
         outputs: &[DeviceTensor],
     ) -> Result<()> {
-        let present = &self.slots[0].specialization;
-        let is_ready = present.tail.is_none() && present.bound.is_empty() && self.in_flight.is_empty();
-        let sources = match addresses(&self.slots[0].ports.inputs, inputs, "input") {
+        let Slot { specialization, grown, ports, .. } = self.head.present();
+        let is_ready = !specialization.needs_host_tensors() && grown.is_none() && self.in_flight.is_empty();
+        let sources = match addresses(&ports.inputs, inputs, "input") {
             Ok(sources) if is_ready => sources,
             _ => {
                 self.prepare(inputs)?;
-                addresses(&self.slots[0].ports.inputs, inputs, "input").or_kind(ErrorKind::BadInput)?
+                addresses(&self.head.present().ports.inputs, inputs, "input").or_kind(ErrorKind::BadInput)?
             }
         };
-        let Slot { specialization, session, resolved, ports, .. } = &mut self.slots[0];
-        let targets = addresses(&ports.outputs, outputs, "output").or_kind(ErrorKind::BadInput)?;
+        let targets =
+            addresses(&self.head.present().ports.outputs, outputs, "output").or_kind(ErrorKind::BadInput)?;
         (self.has_inputs, self.has_outputs, self.has_enqueued) = (false, false, true);
         // SAFETY: the caller vouches for the stream and the memory, whose sizes are the plan's.
-        unsafe { session.enqueue(stream, &sources, &specialization.live.extra_inputs(resolved), &targets) }
+        unsafe { self.head.enqueue(&self.engine.0, stream, &sources, &targets) }
     }
 
-    /// Waits for all that [`Context::enqueue`] queued. Fails if an index was out of range, or as
-    /// [`Context::output_layouts`] does.
+    /// Waits for all that [`Context::enqueue`] queued, and fails if any of it met an index out of range.
+    ///
+    /// A size that the data decides and nothing bounds may outgrow its memory. This then fails with
+    /// [`ErrorKind::CapacityExceeded`], and [`Context::prepare`] has larger layouts for another try.
     pub fn synchronize(&mut self) -> Result<()> {
-        let waited = self.slots.iter_mut().try_for_each(|slot| slot.session.synchronize());
-        if self.has_enqueued && self.slots[0].specialization.live.checks_counts() {
-            self.enqueued_shapes()?;
-        }
+        let waited = self.head.synchronize(&self.engine.0);
+        self.has_enqueued &= waited.is_ok();
         waited
     }
 
-    /// Waits for the last [`Context::enqueue`], and returns its outputs at the sizes that the data gave them. Each lies
-    /// dense at the start of its memory, which [`Context::prepare`] sized for the most that it can hold.
-    ///
-    /// A size that nothing bounds may outgrow that memory. This then fails with [`ErrorKind::OutOfMemory`], and
-    /// `prepare` has larger layouts for another try.
+    /// Does what [`Context::synchronize`] does, and returns the outputs of the last inference at the sizes that the data
+    /// gave them. Each lies dense at the start of its memory.
     pub fn output_layouts(&mut self) -> Result<Vec<OutputLayout>> {
         ensure!(
             self.has_enqueued,
-            ErrorKind::BadCall.error("nothing was enqueued at these shapes; enqueue first")
+            ErrorKind::BadCall
+                .error("no inference has succeeded on the caller's memory at these shapes; enqueue first")
         );
         self.synchronize()?;
-        let shapes = self.enqueued_shapes()?;
         let layout = |(port, shape): (&Port, _)| OutputLayout {
             name: port.name.clone(),
             dtype: port.dtype,
             shape,
-            is_bound: false,
+            is_upper_bound: false,
         };
-        Ok(self.slots[0].specialization.outputs.iter().zip(shapes).map(layout).collect())
-    }
-
-    fn enqueued_shapes(&mut self) -> Result<Vec<Vec<usize>>> {
-        let shapes = self.slots[0].enqueued_shapes();
-        let Some(broken) = shapes.as_ref().err().and_then(|error| error.downcast_ref::<BrokenAssumption>())
-        else {
-            return shapes;
-        };
-        self.has_enqueued = false;
-        ensure!(
-            broken.needed.is_some(),
-            ErrorKind::BadInput.error(format!("{broken}; run this request on host tensors"))
-        );
-        self.slots[0].grow(&self.engine.0, broken)?;
-        shapes.context(
-            ErrorKind::OutOfMemory
-                .error("the context now has more room, so prepare and enqueue the request again"),
-        )
-    }
-
-    /// Whether `error` says that a size outgrew its room, and that another try will have more.
-    pub fn has_grown(error: &anyhow::Error) -> bool {
-        error.is::<BrokenAssumption>()
+        let slot = self.head.present();
+        Ok(slot.specialization.outputs.iter().zip(slot.enqueued_shapes()?).map(layout).collect())
     }
 
     fn ensure_idle(&self) -> Result<()> {
@@ -289,8 +279,8 @@ impl Context {
 
     /// The CPU reads weights where they are mapped. A GPU has its own, and goes on whatever becomes of the files.
     fn check_weights(&self) -> Result<()> {
-        let reads_files =
-            self.summary().device.kind == DeviceKind::Cpu || self.slots[0].specialization.tail.is_some();
+        let present = &self.head.present().specialization;
+        let reads_files = present.summary.device.kind == DeviceKind::Cpu || present.tail.is_some();
         if reads_files { self.engine.0.source.check_files() } else { Ok(()) }
     }
 
@@ -302,7 +292,7 @@ impl Context {
     /// As the plan takes them.
     fn present_inputs(&self) -> Result<Vec<Tensor>> {
         self.ensure_inputs()?;
-        self.slots[0].plan_inputs()
+        self.head.present().plan_inputs()
     }
 
     /// The shapes of all inputs. Those that have `defaults` need not be given.
@@ -311,65 +301,37 @@ impl Context {
         given: impl Iterator<Item = (&'a str, DType, &'a [usize])>,
         defaults: &Values,
     ) -> Result<Shapes> {
-        let (declared, mut shapes) = (self.engine.inputs(), Shapes::default());
-        for (name, dtype, shape) in given {
-            ensure!(!name.is_empty(), "an input has no name");
-            let wanted = shapes::find(declared, name)?;
-            let kind = wanted.type_name();
-            ensure!(
-                wanted.dtype == Some(dtype),
-                "the input `{name}` must be {kind}, but it is {dtype}; convert it"
-            );
-            ensure!(
-                shapes.0.insert(name.into(), shape.into()).is_none(),
-                "the input `{name}` is given twice"
-            );
-        }
+        let mut shapes = checked_shapes(self.engine.inputs(), given)?;
         for (name, tensor) in defaults {
             shapes.0.entry(name.clone()).or_insert_with(|| tensor.shape().into());
         }
-        let mut missing = declared
-            .iter()
-            .filter(|input| !shapes.0.contains_key(&input.name))
-            .map(|input| &input.name)
-            .peekable();
-        ensure!(
-            missing.peek().is_none(),
-            "no data was given for the input {}",
-            truexec_tensor::quoted_names(missing)
-        );
+        check_complete(self.engine.inputs(), |name| shapes.0.contains_key(name))?;
         Ok(shapes)
     }
 
     fn switch(&mut self, shapes: &Shapes, values: &Values) -> Result<()> {
-        let ready = self.engine.0.ready_for(shapes, values)?;
-        let serves = |Slot { specialization: own, .. }: &Slot| {
-            ready.map_or_else(|| own.serves(shapes, values), |ready| own.grew_from(ready))
-        };
-        let slot = match self.slots.iter().position(serves) {
-            Some(position) => self.slots.remove(position),
-            None => Some(self.new_slot(self.engine.0.specialization(shapes, values)?)?),
-        };
-        slot.into_iter().for_each(|slot| self.slots.push_front(slot));
-        (self.has_inputs, self.has_outputs, self.has_enqueued) = (false, false, false);
-        Ok(())
-    }
-
-    /// A slot for what was compiled while a request waited. The longest unused of those makes room for it.
-    fn new_slot(&mut self, specialization: Arc<Specialization>) -> Result<Slot> {
         let engine = &self.engine.0;
-        let fits = engine.arena.holds(ArenaSize::of(&specialization.compiled.plan));
-        let slot = Slot::new(specialization, self.arena.clone().filter(|_| fits))?;
-        let is_cached = |slot: &Slot| !engine.ready().any(|ready| slot.specialization.grew_from(ready));
-        if let Some(oldest) = self.slots.iter().positions(is_cached).nth(CACHED_SHAPES - 1) {
-            self.slots.remove(oldest);
+        let ready = engine.ready_for(shapes, values)?;
+        (self.has_inputs, self.has_outputs, self.has_enqueued) = (false, false, false);
+        (self.hosted_outputs, self.trace) = Default::default();
+        match ready {
+            Some(ready) => self.head.switch_to(engine, ready),
+            None => self.head.switch(
+                engine,
+                |own| own.serves(shapes, values),
+                || engine.specialization(shapes, values),
+            ),
         }
-        Ok(slot)
     }
 }
 
 impl fmt::Debug for Context {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "Context for {} on {}", self.slots[0].specialization.shapes, self.engine.device())
+        write!(
+            formatter,
+            "Context for {} on {}",
+            self.head.present().specialization.shapes,
+            self.engine.device()
+        )
     }
 }

@@ -3,6 +3,10 @@
 //! It can be run on the host, which imports it anew each time, or be resumed: imported once more, now with those
 //! results as inputs, for the device.
 
+mod host_loop;
+
+pub use host_loop::HostLoop;
+
 use crate::expr::Expr;
 use crate::known::{Need, copy_nodes, cut};
 use crate::live::{Interval, Size};
