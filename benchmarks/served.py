@@ -83,7 +83,7 @@ class BoundSession:
 
 def latency(arguments: argparse.Namespace, options: dict[str, str], folder: Path) -> bool:
     truexec, engine, example = arguments.truexec, folder / "engine", folder / "on_stream"
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    flags = [f"--{name.replace('_', '-')}={value}".removesuffix("=true") for name, value in options.items()]
     output(truexec, "build", arguments.model, "-o", engine, "--device", "cuda", *flags)
     compile_c_example(arguments.prefix, example)
     bench = [truexec, "bench", engine, "--device", "cuda", "--serial", "--no-transfers", "--json", "-"]

@@ -1,4 +1,4 @@
-"""Run by test_provider.py on the stand-in's two GPUs: LIBRARY MODEL, where the model takes batch x 256."""
+"""Run by test_provider.py on the stand-in's two GPUs: LIBRARY MODEL TOP_K, which take batch x 256."""
 
 import os
 import sys
@@ -11,13 +11,13 @@ NAME = "TruexecExecutionProvider"
 CALLS = Path(os.environ["STAND_IN_LOG"])
 
 
-def copies(job):
-    before = CALLS.read_text().count("copy ")
+def copies(job, size=""):
+    before = CALLS.read_text().count(f"copy bytes={size}")
     job()
-    return CALLS.read_text().count("copy ") - before
+    return CALLS.read_text().count(f"copy bytes={size}") - before
 
 
-def main(library, model):
+def main(library, model, top_k):
     onnxruntime.register_execution_provider_library(NAME, library)
     offered = [
         device.ep_options["device_id"] for device in onnxruntime.get_ep_devices() if device.ep_name == NAME
@@ -36,6 +36,18 @@ def main(library, model):
     # Addresses get a CUDA graph of their own when they come back.
     counts = [copies(lambda: runtime.run_with_iobinding(binding)) for _ in range(3)]
     assert counts[1:] == [0, 0] and copies(lambda: runtime.run(None, {"x": host})) >= 2, counts
+
+    # Where the data decides a size, the input still stays where it is, and `k` is data too.
+    runtime = onnxruntime.InferenceSession(top_k, providers=[(NAME, {"device_id": "1"})], enable_fallback=0)
+    binding = runtime.io_binding()
+    binding.bind_input("x", "cuda", 1, np.float32, x.shape(), x.data_ptr())
+    counts, k = [], onnxruntime.OrtValue.ortvalue_from_numpy(np.array([0]), "gpu", 1, 0x10DE)
+    binding.bind_ortvalue_input("k", k)
+    for value in (3, 4, 5):
+        k.update_inplace(np.array([value]))
+        binding.bind_output("y")
+        counts.append(copies(lambda: runtime.run_with_iobinding(binding), f"{host.nbytes}\n"))
+    assert counts[1:] == [0, 0], counts
 
     on_cpu = onnxruntime.InferenceSession(model, providers=[(NAME, {"device": "cpu"})], enable_fallback=0)
     plain = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])

@@ -92,6 +92,13 @@ def test_the_c_example_runs_on_its_own_stream(truexec):
     assert float(milliseconds) > 0 and unit == "ms"
 
 
+@pytest.mark.skipif(not stand_in.is_available(), reason=stand_in.NEEDS)
+def test_prepared_outputs_outlast_the_reading_of_their_sizes(truexec):
+    truexec.environment |= stand_in.environment([90], "13.0") | {"TRUEXEC_TUNING": "1"}
+    path = truexec.save(model("(float[8] x) => (int64[1, n] y) { y = NonZero(x) }"))
+    assert compiled(truexec, Path(__file__).with_name("counts.c"))(path).stdout == 3 * "y: 0 of 8\n"
+
+
 def test_the_library_exports_only_its_three_interfaces():
     symbols = subprocess.check_output(
         ["nm", "--dynamic", "--defined-only", "--format=posix", LIBRARY], text=True

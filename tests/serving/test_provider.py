@@ -77,6 +77,14 @@ def test_nodes_that_it_cannot_build_are_left_to_the_runtime_and_named(capfd, tmp
     assert agrees(session(cached, cpu_fallback=True), graph, {"x": floats(4, 3)})
 
 
+def test_options_for_the_whole_model_reach_its_parts_or_are_refused(tmp_path):
+    graph, cached = model(MIXED, opset=20), str(tmp_path / "cached.onnx")
+    config = {"ep.context_enable": "1", "ep.context_file_path": cached}
+    assert agrees(session(graph, config, cpu_fallback=True, shapes="*:2x3"), graph, {"x": floats(2, 3)})
+    with pytest.raises(Exception, match="skip_padding needs the whole model"):
+        session(graph, cpu_fallback=True, skip_padding="true")
+
+
 def test_an_attribute_that_it_lacks_is_found_behind_another(capfd):
     text = """(float[n, 3] x) => (float[n, 3] y) {
         [first] a = Cast<to = 17, saturate = 0>(x)
@@ -146,5 +154,12 @@ def test_bound_cuda_buffers_are_not_copied(truexec):
         "TRUEXEC_TUNING": "1",
     }
     script = Path(__file__).with_name("bound_buffers.py")
-    command = [sys.executable, script, LIBRARY, truexec.save(perceptron())]
+    text = "(float[n, 256] x, int64[1] k) => (float[n, found] y) { y, places = TopK(x, k) }"
+    command = [
+        sys.executable,
+        script,
+        LIBRARY,
+        truexec.save(perceptron()),
+        truexec.save(model(text), "k.onnx"),
+    ]
     subprocess.run(command, env=truexec.environment | variables, check=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from decoder_models import decoder
 from engine_models import attention, floats, model, perceptron, sentences
 
 import stand_in
@@ -126,7 +127,7 @@ def test_an_engine_is_served_with_the_shapes_that_it_has_prepared(server, truexe
 UNBATCHED = {
     "mixes_samples": "(float[n, 3] x) => (float[n, 3] y) { y = Softmax<axis = 0>(x) }",
     "fixed": "(float[2, 3] x) => (float[2, 3] y) { y = Neg(x) }",
-    "host_segment": "(float[n, 3] x) => (int64[2, found] y) { r = Relu(x) y = NonZero(r) }",
+    "counted": "(float[n, 3] x) => (int64[2, found] y) { r = Relu(x) y = NonZero(r) }",
 }
 
 
@@ -136,6 +137,16 @@ def test_a_model_that_is_not_proved_to_keep_samples_apart_is_not_batched(server,
     config = server.load(name, graph)
     assert config["max_batch_size"] == 0 and "dynamic_batching" not in config
     assert error(server.infer(name, inputs, ["y"]), reference(graph, inputs)) < 1e-5
+
+
+def test_a_size_that_the_data_decides_is_left_open_whatever_the_file_claims(server):
+    config = server.load("stale", model("(float[2, 3] x) => (int64[2, 4] y) { y = NonZero(x) }"))
+    assert list(map(int, config["output"][0]["dims"])) == [2, -1]
+
+
+def test_a_decoder_needs_its_range_like_any_other_model(server):
+    with pytest.raises(Refusal, match="leaves sizes open"):
+        server.load("decoder", decoder("plain"))
 
 
 def test_a_scalar_for_each_sample_and_only_the_outputs_that_are_asked_for(server):

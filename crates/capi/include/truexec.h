@@ -37,6 +37,8 @@ typedef enum truexec_error_kind {
   TRUEXEC_ERROR_KIND_IO = 9,
   // A pointer is null, an index or a `struct_size` is wrong, or calls came in the wrong order.
   TRUEXEC_ERROR_KIND_BAD_CALL = 10,
+  // A size that the data decides has outgrown the caller's memory. Prepare again, for larger outputs.
+  TRUEXEC_ERROR_KIND_CAPACITY_EXCEEDED = 11,
 } truexec_error_kind;
 
 // The type of a tensor's elements. The numbers are ONNX's.
@@ -108,7 +110,7 @@ typedef struct truexec_port {
   size_t struct_size;
   // The model's name for it.
   const char *name;
-  // A `truexec_dtype`. Only that of an output of a CPU segment can be unknown.
+  // A `truexec_dtype`. With a CPU segment or a bound input, an output's is the one that the model declares, if any.
   int32_t dtype;
   // The number of its axes, or -1 for an output where only a run can tell.
   int32_t rank;
@@ -178,8 +180,8 @@ struct truexec_error *truexec_context_get_output(struct truexec_context *context
 // Queues one inference on `stream`, a `cudaStream_t` or `CUstream`, and returns at once.
 //
 // The stream and the tensors' data must be of the engine's GPU, and stay valid until the inference is done.
-// No output may overlap another tensor. From their second use on, addresses that are multiples of 16 are
-// worked on in place.
+// No output may overlap another tensor. At a prepared shape, addresses that are multiples of 16 are worked on in
+// place from their second use on. At other shapes of a range, the tensors are copied within the GPU.
 struct truexec_error *truexec_context_enqueue(struct truexec_context *context,
                                               void *stream,
                                               const struct truexec_tensor *inputs,
@@ -188,13 +190,16 @@ struct truexec_error *truexec_context_enqueue(struct truexec_context *context,
                                               size_t output_count);
 
 // Waits for all that `truexec_context_enqueue` queued, and fails if an index was out of range.
+//
+// A size that the data decides and nothing bounds may outgrow its memory. The error is then
+// `TRUEXEC_ERROR_KIND_CAPACITY_EXCEEDED`: prepare again for the larger bounds, and queue the inference once more.
 struct truexec_error *truexec_context_synchronize(struct truexec_context *context);
 
 // Like `truexec_context_synchronize`, for a model whose data decides the sizes of its outputs.
 //
-// A preparation gives the bounds of such outputs. After this call `truexec_context_get_output` gives their sizes in
-// the last inference, and each lies dense at the start of its memory. If a size that has no bound outgrew its memory,
-// the error is `TRUEXEC_ERROR_KIND_OUT_OF_MEMORY`: prepare again for the larger bounds, and queue the inference once more.
+// A preparation gives the bounds of such outputs, which `truexec_context_enqueue` takes. From this call until the next
+// that runs, prepares, enqueues or reads shapes, `truexec_context_get_output` gives their sizes in the last inference.
+// Each lies dense at the start of its memory.
 struct truexec_error *truexec_context_read_output_shapes(struct truexec_context *context);
 
 // Waits for what it has queued, and frees `context`, which may be NULL.

@@ -18,6 +18,21 @@ struct State {
     context: Kind,
     /// Those of the latest run or preparation, if it succeeded.
     outputs: Option<Vec<Output>>,
+    /// The same at the sizes that the last inference gave them. The caller still has the others, to enqueue with.
+    live_outputs: Option<Vec<Output>>,
+}
+
+impl Context {
+    fn new(context: Kind) -> Self {
+        Self(Mutex::new(State { context, outputs: None, live_outputs: None }))
+    }
+}
+
+impl State {
+    /// The caller keeps them until its call ends, since its arguments may point into them.
+    fn take_outputs(&mut self) -> impl Sized + use<> {
+        (self.outputs.take(), self.live_outputs.take())
+    }
 }
 
 enum Kind {
@@ -94,8 +109,7 @@ pub unsafe extern "C" fn truexec_context_create(
     // SAFETY: the header asks for valid pointers.
     report(|| unsafe {
         create(context, "context", || {
-            let context = Kind::Plain(borrow(engine, "engine")?.opened.engine.context()?.into());
-            Ok(Context(Mutex::new(State { context, outputs: None })))
+            Ok(Context::new(Kind::Plain(borrow(engine, "engine")?.opened.engine.context()?.into())))
         })
     })
 }
@@ -128,8 +142,7 @@ pub unsafe extern "C" fn truexec_context_create_in(
     report(|| unsafe {
         create(context, "context", || {
             let context = borrow(engine, "engine")?.opened.engine.context_in(memory.addr() as u64, bytes)?;
-            let context = Kind::Plain(context.into());
-            Ok(Context(Mutex::new(State { context, outputs: None })))
+            Ok(Context::new(Kind::Plain(context.into())))
         })
     })
 }
@@ -153,9 +166,8 @@ pub unsafe extern "C" fn truexec_context_create_stateful(
             if !pairs.is_null() {
                 options.set_pairs(&CStr::from_ptr(pairs).to_string_lossy())?;
             }
-            let context =
-                Kind::Stateful(borrow(engine, "engine")?.opened.engine.stateful_context(&options)?.into());
-            Ok(Context(Mutex::new(State { context, outputs: None })))
+            let context = borrow(engine, "engine")?.opened.engine.stateful_context(&options)?;
+            Ok(Context::new(Kind::Stateful(context.into())))
         })
     })
 }
@@ -183,8 +195,7 @@ pub unsafe extern "C" fn truexec_context_run(
     // SAFETY: the header asks for valid pointers.
     report(|| unsafe {
         let mut state = lock(context)?;
-        // They may be this call's inputs.
-        let _earlier = state.outputs.take();
+        let _earlier = state.take_outputs();
         let inputs = Checked::all(inputs, input_count, "inputs")?.into_iter().map(|input| input.on_host());
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
         let outputs = match &mut state.context {
@@ -211,7 +222,7 @@ pub unsafe extern "C" fn truexec_context_prepare(
     // SAFETY: the header asks for valid pointers.
     report(|| unsafe {
         let mut state = lock(context)?;
-        let _earlier = state.outputs.take();
+        let _earlier = state.take_outputs();
         let inputs = Checked::all(inputs, input_count, "inputs")?;
         let layouts =
             state.context.plain()?.prepare(&inputs.iter().map(Checked::on_device).collect::<Vec<_>>())?;
@@ -233,19 +244,16 @@ pub unsafe extern "C" fn truexec_context_get_output(
     report(|| unsafe {
         let state = lock(context)?;
         let lacking = || ErrorKind::BadCall.error("the context has no outputs; run or prepare it first");
-        write_struct(
-            tensor,
-            "tensor",
-            nth(state.outputs.as_ref().with_context(lacking)?, index, "output")?.view(),
-        )
+        let outputs = state.live_outputs.as_ref().or(state.outputs.as_ref()).with_context(lacking)?;
+        write_struct(tensor, "tensor", nth(outputs, index, "output")?.view())
     })
 }
 
 /// Queues one inference on `stream`, a `cudaStream_t` or `CUstream`, and returns at once.
 ///
 /// The stream and the tensors' data must be of the engine's GPU, and stay valid until the inference is done.
-/// No output may overlap another tensor. From their second use on, addresses that are multiples of 16 are
-/// worked on in place.
+/// No output may overlap another tensor. At a prepared shape, addresses that are multiples of 16 are worked on in
+/// place from their second use on. At other shapes of a range, the tensors are copied within the GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn truexec_context_enqueue(
     context: *mut Context,
@@ -261,11 +269,16 @@ pub unsafe extern "C" fn truexec_context_enqueue(
             [Checked::all(inputs, input_count, "inputs")?, Checked::all(outputs, output_count, "outputs")?];
         let [inputs, outputs] =
             sides.each_ref().map(|side| side.iter().map(Checked::on_device).collect::<Vec<_>>());
-        lock(context)?.context.plain()?.enqueue(stream.addr(), &inputs, &outputs)
+        let mut state = lock(context)?;
+        let _earlier = state.live_outputs.take();
+        state.context.plain()?.enqueue(stream.addr(), &inputs, &outputs)
     })
 }
 
 /// Waits for all that `truexec_context_enqueue` queued, and fails if an index was out of range.
+///
+/// A size that the data decides and nothing bounds may outgrow its memory. The error is then
+/// `TRUEXEC_ERROR_KIND_CAPACITY_EXCEEDED`: prepare again for the larger bounds, and queue the inference once more.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn truexec_context_synchronize(context: *mut Context) -> *mut Error {
     // SAFETY: the header asks for valid pointers.
@@ -274,15 +287,15 @@ pub unsafe extern "C" fn truexec_context_synchronize(context: *mut Context) -> *
 
 /// Like `truexec_context_synchronize`, for a model whose data decides the sizes of its outputs.
 ///
-/// A preparation gives the bounds of such outputs. After this call `truexec_context_get_output` gives their sizes in
-/// the last inference, and each lies dense at the start of its memory. If a size that has no bound outgrew its memory,
-/// the error is `TRUEXEC_ERROR_KIND_OUT_OF_MEMORY`: prepare again for the larger bounds, and queue the inference once more.
+/// A preparation gives the bounds of such outputs, which `truexec_context_enqueue` takes. From this call until the next
+/// that runs, prepares, enqueues or reads shapes, `truexec_context_get_output` gives their sizes in the last inference.
+/// Each lies dense at the start of its memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn truexec_context_read_output_shapes(context: *mut Context) -> *mut Error {
     report(|| {
         // SAFETY: the header asks for valid pointers.
         let mut state = unsafe { lock(context) }?;
-        state.outputs =
+        state.live_outputs =
             Some(state.context.plain()?.output_layouts()?.iter().map(Output::of_layout).collect());
         Ok(())
     })

@@ -44,7 +44,7 @@ pub struct Port {
     pub struct_size: usize,
     /// The model's name for it.
     pub name: *const c_char,
-    /// A `truexec_dtype`. Only that of an output of a CPU segment can be unknown.
+    /// A `truexec_dtype`. With a CPU segment or a bound input, an output's is the one that the model declares, if any.
     pub dtype: i32,
     /// The number of its axes, or -1 for an output where only a run can tell.
     pub rank: i32,

@@ -37,6 +37,8 @@ pub enum ErrorKind {
     Io = 9,
     /// A pointer is null, an index or a `struct_size` is wrong, or calls came in the wrong order.
     BadCall = 10,
+    /// A size that the data decides has outgrown the caller's memory. Prepare again, for larger outputs.
+    CapacityExceeded = 11,
 }
 
 /// Runs the body of a function that can fail.
@@ -52,6 +54,7 @@ pub fn report(body: impl FnOnce() -> anyhow::Result<()>) -> *mut Error {
         Kind::DeviceLost => ErrorKind::DeviceLost,
         Kind::Io => ErrorKind::Io,
         Kind::BadCall => ErrorKind::BadCall,
+        Kind::CapacityExceeded => ErrorKind::CapacityExceeded,
         _ => ErrorKind::Other,
     };
     Box::into_raw(Box::new(Error { kind, message: c_string(format!("{error:#}")) }))

@@ -1,9 +1,9 @@
 //! How the engine of one partition is built from a session's options, which speak of the whole model.
 
 use crate::api::Log;
-use anyhow::Result;
-use truexec_build::{Options, build};
-use truexec_engine::{Device, Engine, Model, Shapes, Tensor, ValueInfo};
+use anyhow::{Result, ensure};
+use truexec_build::{Calib, Options, build};
+use truexec_engine::{Device, Engine, ErrorKind, Model, Shapes, Tensor, ValueInfo};
 use truexec_import::{labels, matches_pattern};
 
 pub struct Recipe {
@@ -35,11 +35,16 @@ impl Recipe {
         mut options: Options,
         cannot_wait: bool,
     ) -> Result<Self> {
+        let has_samples = options.calib.as_ref().is_some_and(Calib::has_samples);
+        for (name, is_given) in [("skip_padding", options.engine.skips_padding), ("calib", has_samples)] {
+            let why =
+                format!("{name} needs the whole model in one engine, and some nodes are left to the runtime");
+            ensure!(!is_given, ErrorKind::BadOption.error(why));
+        }
         let inferred = cannot_wait.then(|| inferred_shapes(&model, all, &options)).transpose()?;
         shape_options(&mut options).for_each(|shapes| shapes.0.clear());
         options.engine.shapes = inferred.unwrap_or_default();
-        (options.input_files, options.engine.pad_to_prepared, options.engine.skips_padding) =
-            (None, false, false);
+        (options.input_files, options.engine.pad_to_prepared) = (None, false);
         options.engine.dims.clear();
         options.engine.prepared_shapes.clear();
         let labels = labels(&model.graph.nodes);
@@ -62,7 +67,14 @@ impl Recipe {
     pub fn build(&self, examples: Vec<(String, Tensor)>, log: Log) -> Result<Engine> {
         let mut options = self.options.clone();
         options.engine.inputs = examples;
-        let built = build(self.model.clone(), &self.device, &options)?;
+        let mut built = build(self.model.clone(), &self.device, &options)?;
+        if built.engine.needs_host_tensors() && !options.engine.inputs.is_empty() {
+            // The first run's values may have been bound. An engine that takes them as data compiles for no others.
+            let examples = std::mem::take(&mut options.engine.inputs);
+            options.engine.shapes = examples.iter().map(|(name, tensor)| (name, tensor.shape())).collect();
+            let unbound = build(self.model.clone(), &self.device, &options).ok();
+            built = unbound.filter(|unbound| !unbound.engine.needs_host_tensors()).unwrap_or(built);
+        }
         built.notes.iter().for_each(|note| log.warn(&note.to_string()));
         let mut engine = built.engine;
         log.info(&format!("built an {engine:?}"));
@@ -82,9 +94,10 @@ fn inferred_shapes(part: &Model, all: &[ValueInfo], options: &Options) -> Result
     let mut both = part.clone();
     both.graph.inputs.extend(all.iter().filter(|input| !has(&part.graph.inputs, &input.name)).cloned());
     let mut options = options.clone();
-    // They may name the inputs of other parts.
-    shape_options(&mut options)
-        .for_each(|shapes| shapes.0.retain(|name, _| name.is_empty() || has(&both.graph.inputs, name)));
+    // A wildcard stands for the model's inputs, and not for the tensors between its parts.
+    for shapes in shape_options(&mut options) {
+        *shapes = shapes.named(all)?;
+    }
     let (mut shapes, _) = options.engine.input_shapes(&both)?;
     shapes.0.retain(|name, _| has(&part.graph.inputs, name));
     Ok(shapes)

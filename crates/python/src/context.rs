@@ -28,7 +28,7 @@ pub struct Context {
     inner: Mutex<truexec_engine::Context>,
     gpu: Option<usize>,
     #[pyo3(get)]
-    has_work_for_the_host: bool,
+    needs_host_tensors: bool,
 }
 
 impl Context {
@@ -36,7 +36,7 @@ impl Context {
         Ok(Self {
             inner: Mutex::new(engine.context()?),
             gpu: engine.summary().device.index,
-            has_work_for_the_host: engine.has_work_for_the_host(),
+            needs_host_tensors: engine.needs_host_tensors(),
         })
     }
 
@@ -69,12 +69,11 @@ impl Context {
             let outputs = context.prepare(&self.on_gpu(&inputs)?)?;
             Ok(outputs
                 .into_iter()
-                .map(|output| (output.name, output.dtype.name(), output.shape, output.is_bound))
+                .map(|output| (output.name, output.dtype.name(), output.shape, output.is_upper_bound))
                 .collect())
         })
     }
 
-    /// Returns false if the inference must be prepared and queued again, with more room.
     fn enqueue(
         &self,
         py: Python,
@@ -82,15 +81,12 @@ impl Context {
         inputs: Vec<Borrowed>,
         outputs: Vec<Borrowed>,
         wait: bool,
-    ) -> PyResult<bool> {
+    ) -> PyResult<()> {
         self.with(py, |context| {
             // SAFETY: DLPack described each tensor, and each is on the engine's GPU. The Python half
             // keeps them alive, and passes on the user's promise that the stream is one.
             unsafe { context.enqueue(stream, &self.on_gpu(&inputs)?, &self.on_gpu(&outputs)?)? };
-            match if wait { context.synchronize() } else { Ok(()) } {
-                Err(error) if truexec_engine::Context::has_grown(&error) => Ok(false),
-                waited => waited.map(|()| true),
-            }
+            if wait { context.synchronize() } else { Ok(()) }
         })
     }
 

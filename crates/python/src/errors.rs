@@ -39,6 +39,7 @@ exceptions! {
     OutOfMemory => OutOfMemoryError, "The device's memory, the host's, or the limit that was set is too small.";
     DeviceUnavailable => DeviceUnavailableError, "There is no such GPU, or its driver or NVRTC is missing or too old.";
     DeviceLost => DeviceLostError, "The GPU failed while in use. The process must be restarted.";
+    CapacityExceeded => CapacityError, "A size that the data decides has outgrown a binding's outputs.";
     Io => FileError, "A file could not be read or written.";
 }
 

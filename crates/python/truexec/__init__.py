@@ -21,6 +21,7 @@ from typing import Any
 
 from truexec import _native, _state, _tensors
 from truexec._native import (
+    CapacityError,
     DeviceLostError,
     DeviceUnavailableError,
     Error,
@@ -36,6 +37,7 @@ from truexec._state import StatefulContext
 
 __all__ = [
     "Binding",
+    "CapacityError",
     "Context",
     "DeviceLostError",
     "DeviceUnavailableError",
@@ -128,19 +130,22 @@ class Binding:
         }
         self.outputs: dict[str, Any] = made | self._given
         self._outputs = _tensors.borrow(self.outputs)
-        self._has_bounds = any(is_bound for *_, is_bound in layouts)
+        self._has_bounds = any(is_upper_bound for *_, is_upper_bound in layouts)
 
     def run(self) -> dict[str, Any]:
         """Runs one inference to its end, and returns its `results`."""
-        # A size that the data decides may outgrow its room. The context then has more.
-        while not self._context.enqueue(self._stream, self._inputs, self._outputs, True):
-            self._allocate()
-        return self.results()
+        while True:
+            try:
+                self._context.enqueue(self._stream, self._inputs, self._outputs, True)
+                return self.results()
+            except CapacityError:
+                self._allocate()
 
     def results(self) -> dict[str, Any]:
         """`outputs`. Where the data decides a size, this waits, and gives a view of that size."""
         if not self._has_bounds:
             return self.outputs
+        self.synchronize()
         shapes = zip(self.outputs.items(), self._context.output_shapes(), strict=True)
         return {
             name: tensor.reshape(-1)[: math.prod(shape)].reshape(shape) for (name, tensor), shape in shapes
@@ -151,8 +156,15 @@ class Binding:
         self._context.enqueue(self._stream, self._inputs, self._outputs, False)
 
     def synchronize(self) -> None:
-        """Waits for what was queued, and raises `InputError` if an index was out of range."""
-        self._context.synchronize()
+        """Waits for what was queued, and raises `InputError` if an index was out of range.
+
+        After a `CapacityError`, `outputs` are new and larger tensors, and the inference can be queued again.
+        """
+        try:
+            self._context.synchronize()
+        except CapacityError:
+            self._allocate()
+            raise
 
 
 class Context:
@@ -168,7 +180,7 @@ class Context:
         )
         if example is None:
             return _tensors.to_numpy(self._native.run(_tensors.borrow(inputs)))
-        if not self._native.has_work_for_the_host:
+        if not self._native.needs_host_tensors:
             return self.bind(inputs).run()
         outputs = self.run({name: _tensors.to_host(tensor) for name, tensor in inputs.items()})
         return {name: _tensors.copy_beside(example, array) for name, array in outputs.items()}

@@ -36,7 +36,10 @@ impl Service {
 
     /// The shapes at which `request` runs by itself.
     pub(crate) fn shapes_alone(&self, request: &Shapes) -> Shapes {
-        self.pads.then(|| self.shapes_for(&[request])).flatten().unwrap_or_else(|| request.clone())
+        (self.pads || self.merges)
+            .then(|| self.shapes_for(&[request]))
+            .flatten()
+            .unwrap_or_else(|| request.clone())
     }
 
     /// The least shapes that hold all of `requests`, or if it pads, the least prepared ones that do.
@@ -47,8 +50,8 @@ impl Service {
             samples == [self.sample(shapes)]
                 || samples.iter().chain([*shapes]).all(|one| self.proof(one).is_some())
         };
-        let prepared = self.engine.prepared_shapes().filter(|prepared| self.pads && holds(prepared, &needed));
-        prepared.sorted_by_key(|shapes| elements(shapes)).chain([&needed]).find(serves).cloned()
+        let prepared = self.engine.prepared_shapes().filter(|prepared| self.pads && prepared.holds(&needed));
+        prepared.sorted_by_key(|shapes| shapes.elements()).chain([&needed]).find(serves).cloned()
     }
 
     /// The least shapes of the range that hold all of `requests`.
@@ -56,7 +59,7 @@ impl Service {
         let (min, max) = self.engine.shape_range();
         let (mut envelope, mut samples) = (min.clone(), 0);
         for request in requests {
-            if !holds(max, request) || !holds(&self.sample(request), min) {
+            if !max.holds(request) || !self.sample(request).holds(min) {
                 return None;
             }
             izip!(envelope.0.values_mut().flatten(), request.0.values().flatten())
@@ -66,7 +69,7 @@ impl Service {
         if self.merges {
             envelope = with_batch(&envelope, samples.max(batch_size(min)?));
         }
-        holds(max, &envelope).then_some(envelope)
+        max.holds(&envelope).then_some(envelope)
     }
 
     /// The part of the output at `position` that belongs to `request`, if the inference gave the shape `whole`.
@@ -87,18 +90,6 @@ impl Service {
         }
         shape
     }
-}
-
-/// Whether both have the same inputs and ranks, and no size of `inner` is greater.
-fn holds(outer: &Shapes, inner: &Shapes) -> bool {
-    let holds = |(outer, inner): (&Vec<usize>, &Vec<usize>)| {
-        outer.len() == inner.len() && izip!(outer, inner).all(|(outer, inner)| outer >= inner)
-    };
-    outer.0.keys().eq(inner.0.keys()) && izip!(outer.0.values(), inner.0.values()).all(holds)
-}
-
-pub fn elements(shapes: &Shapes) -> usize {
-    shapes.0.values().map(|shape| shape.iter().product::<usize>()).sum()
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use itertools::{Itertools, izip};
-use truexec_cuda::{Address, Gpu, Stream};
+use truexec_cuda::{Address, Event, Gpu, Stream};
 use truexec_ir::row_major_strides;
 
 /// Bytes that someone else owns.
@@ -52,19 +52,43 @@ impl Window<'_> {
 /// Copies in order. It opens a GPU only once a copy involves one.
 #[derive(Default)]
 pub struct Copier {
-    stream: Option<Stream>,
+    queue: Option<Queue>,
     is_busy: bool,
+    /// Whether what it queues now comes after the callers' work.
+    follows_callers: bool,
+}
+
+struct Queue {
+    gpu: Gpu,
+    stream: Stream,
+    callers_work: Event,
 }
 
 impl Copier {
     /// The stream that copies are queued on, which is made on `gpu` if there is none yet.
     pub(crate) fn stream(&mut self, gpu: usize) -> Result<&Stream> {
-        let stream = match self.stream.take() {
-            Some(stream) => stream,
-            None => Stream::new(&Gpu::open(gpu)?)?,
+        self.queue(gpu).map(|queue| &queue.stream)
+    }
+
+    fn queue(&mut self, ordinal: usize) -> Result<&Queue> {
+        let open = || {
+            let gpu = Gpu::open(ordinal)?;
+            anyhow::Ok(Queue { stream: Stream::new(&gpu)?, callers_work: Event::new(&gpu)?, gpu })
         };
+        let queue = self.queue.take().map_or_else(open, Ok)?;
         self.is_busy = true;
-        Ok(self.stream.insert(stream))
+        Ok(self.queue.insert(queue))
+    }
+
+    /// If a caller's `buffer` is on a GPU, waits there for the default stream, on which most callers use their tensors.
+    pub fn follow_users_of(&mut self, buffer: Buffer) -> Result<()> {
+        let Some(ordinal) = buffer.gpu.filter(|_| !self.follows_callers) else { return Ok(()) };
+        let Queue { gpu, stream, callers_work } = self.queue(ordinal)?;
+        // SAFETY: the default stream always exists.
+        unsafe { Stream::from_raw(gpu, std::ptr::null_mut()) }.record(callers_work)?;
+        stream.wait(callers_work)?;
+        self.follows_callers = true;
+        Ok(())
     }
 
     /// Copies all of `from` to the start of `to`.
@@ -93,6 +117,7 @@ impl Copier {
         let whole = Buffer::of_mut(&mut bytes);
         let copied = pieces.iter().try_for_each(|&piece| {
             offset += piece.bytes;
+            self.follow_users_of(piece)?;
             // SAFETY: the caller vouches for the piece, and `bytes` outlives the wait.
             unsafe { self.copy(whole.part(offset - piece.bytes, piece.bytes), piece) }
         });
@@ -127,7 +152,8 @@ impl Copier {
     /// Waits until all that was queued is done.
     pub fn wait(&mut self) -> Result<()> {
         let was_busy = std::mem::take(&mut self.is_busy);
-        self.stream.iter().filter(|_| was_busy).try_for_each(Stream::synchronize)
+        self.follows_callers = false;
+        self.queue.iter().filter(|_| was_busy).try_for_each(|queue| queue.stream.synchronize())
     }
 }
 

@@ -10,7 +10,7 @@ use truexec_ir::Graph;
 pub struct Port {
     /// The model's name for it.
     pub name: String,
-    /// `None` for an output of a CPU segment whose type the model does not declare.
+    /// With a CPU segment or a bound input, an output has the type and the shape that the model declares, if any.
     pub dtype: Option<DType>,
     /// `None` for a size that varies, and for the whole if even the rank is unknown.
     pub shape: Option<Vec<Option<usize>>>,
@@ -20,9 +20,12 @@ impl Port {
     /// In the model's order.
     pub fn inputs(engine: &Engine) -> Vec<Self> {
         let (min, max) = engine.shape_range();
-        let port = |input: &ValueInfo| Self {
-            shape: Some(common_sizes(&min.0[&input.name], &max.0[&input.name])),
-            ..Self::declared(input)
+        let port = |input: &ValueInfo| {
+            let ends = izip!(&min.0[&input.name], &max.0[&input.name]);
+            Self {
+                shape: Some(ends.map(|(min, max)| (min == max).then_some(*max)).collect()),
+                ..Self::declared(input)
+            }
         };
         engine.inputs().iter().map(port).collect()
     }
@@ -33,24 +36,21 @@ impl Port {
             return Ok(engine.outputs().iter().map(Self::declared).collect());
         }
         let (min, max) = engine.shape_range();
-        let at_max = engine.import_at(max)?.graph;
-        let at_min = if min == max { output_shapes(&at_max) } else { output_shapes_at(engine, min)? };
-        let port = |((name, value), least): (&(String, _), Vec<usize>)| {
-            let node = &at_max[*value];
-            let shape = (least.len() == node.shape.len()).then(|| common_sizes(&least, &node.shape));
-            Self { name: name.clone(), dtype: Some(node.dtype), shape }
+        let at_max = engine.import_at(max)?;
+        let at_min =
+            if min == max { at_max.live.fixed_sizes() } else { engine.import_at(min)?.live.fixed_sizes() };
+        let port = |((name, value), least, most): (&(String, _), Vec<_>, Vec<_>)| {
+            let common = izip!(&least, &most).map(|(least, most)| if least == most { *most } else { None });
+            let shape = (least.len() == most.len()).then(|| common.collect());
+            Self { name: name.clone(), dtype: Some(at_max.graph[*value].dtype), shape }
         };
-        Ok(izip!(&at_max.outputs, at_min).map(port).collect())
+        Ok(izip!(&at_max.graph.outputs, at_min, at_max.live.fixed_sizes()).map(port).collect())
     }
 
     fn declared(info: &ValueInfo) -> Self {
         let shape = info.shape.as_ref().map(|dims| dims.iter().map(Dim::size).collect());
         Self { name: info.name.clone(), dtype: info.dtype, shape }
     }
-}
-
-fn common_sizes(one: &[usize], other: &[usize]) -> Vec<Option<usize>> {
-    izip!(one, other).map(|(one, other)| (one == other).then_some(*one)).collect()
 }
 
 pub fn output_shapes(graph: &Graph) -> Vec<Vec<usize>> {

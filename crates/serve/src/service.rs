@@ -36,13 +36,13 @@ pub struct Service {
 impl Service {
     /// Runs each request by itself, and pads it only if the engine was built to.
     pub fn new(engine: Engine) -> Self {
-        let pads = engine.pads() && !engine.needs_host_tensors();
+        let pads = engine.pads() && !engine.depends_on_values();
         Self { engine, merges: false, pads, at_max: OnceLock::new(), proofs: RwLock::default() }
     }
 
     /// With `max_batch` it merges requests. Where shapes would compile, it pads them to prepared ones if it can.
     pub fn batching(engine: Engine, max_batch: Option<usize>) -> Result<Self> {
-        if engine.needs_host_tensors() {
+        if engine.depends_on_values() {
             return Ok(Self::new(engine));
         }
         if let Some(max_batch) = max_batch {
@@ -60,7 +60,7 @@ impl Service {
     pub fn provable_batch(engine: &Engine) -> Option<usize> {
         let (min, max) = engine.shape_range();
         let max_batch = batch_size(max).filter(|&size| size > 1 && batch_size(min) == Some(1))?;
-        check_batch_axis(engine, max_batch).ok().filter(|()| !engine.needs_host_tensors())?;
+        check_batch_axis(engine, max_batch).ok().filter(|()| !engine.depends_on_values())?;
         let [one, all] = [1, max_batch].map(|size| engine.import_at(&with_batch(max, size)).ok());
         let verdicts = unchanged_outputs(&one?.graph, &all?.graph, Filler::Anything).ok()?;
         verdicts.into_iter().all(|is_unchanged| is_unchanged).then_some(max_batch)

@@ -11,7 +11,7 @@ use truexec_engine::{DeviceChoice, ErrorKind};
 use truexec_serve::{Port, Settings, shape_to_c};
 
 /// The options that name files, which may be given from the version's folder.
-const FILE_OPTIONS: [&str; 3] = ["calib", "inputs", "functions"];
+const FILE_OPTIONS: [&str; 4] = ["calib", "inputs", "functions", "labels"];
 const SCHEDULERS: [&str; 3] = ["dynamic_batching", "sequence_batching", "ensemble_scheduling"];
 
 pub struct Config {

@@ -2,11 +2,11 @@
 
 use crate::api::{Level, log};
 use crate::config::Config;
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use itertools::Itertools;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
-use truexec_engine::{DeviceChoice, Engine, EngineFile, ErrorKind, ValueInfo};
+use truexec_engine::{DeviceChoice, Dim, Engine, EngineFile, ErrorKind, ValueInfo};
 use truexec_error::Opt;
 use truexec_serve::{Port, Service, Settings};
 
@@ -91,16 +91,21 @@ fn settle_range(file: &Path, settings: &mut Settings, batch: Option<usize>) -> R
     }
     let model = truexec_engine::Model::load(file)?;
     let inputs = &model.graph.inputs;
-    let Ok((opt, _)) = options.input_shapes(&model) else {
-        // With any of these, the build either finds the sizes or has a better message.
-        let gives_sizes = has_examples || !options.shapes.0.is_empty() || !options.dims.is_empty();
+    let leaves_a_length_open = |input: &ValueInfo| {
+        let is_open =
+            |(axis, dim): (usize, &Dim)| dim.size().is_none() && axis != input.batch_axis().unwrap_or(0);
+        input.shape.as_ref().is_none_or(|dims| dims.iter().enumerate().any(is_open))
+    };
+    let gives_sizes = has_examples || !options.shapes.0.is_empty() || !options.dims.is_empty();
+    if !gives_sizes && inputs.iter().any(leaves_a_length_open) {
         let declared =
             inputs.iter().map(|input| format!("{}:{}", input.name, input.shape.iter().flatten().join(" x ")));
         let open =
             ErrorKind::BadOption.error(format!("the model leaves sizes open ({})", declared.format(", ")));
-        ensure!(gives_sizes, open.remedy("bound them with {}", [Opt::MaxShapes]));
-        return Ok(());
-    };
+        bail!(open.remedy("bound them with {}", [Opt::MaxShapes]));
+    }
+    // The build either finds the sizes in the examples, or has a better message.
+    let Ok((opt, _)) = options.input_shapes(&model) else { return Ok(()) };
     let has_free_batch =
         |input: &ValueInfo| input.shape.iter().flatten().next().is_some_and(|dim| dim.size().is_none());
     if let Some(batch) = batch.filter(|_| inputs.iter().all(has_free_batch)) {

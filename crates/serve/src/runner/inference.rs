@@ -8,7 +8,7 @@ use crate::{Buffer, Copier, Service};
 use anyhow::{Result, ensure};
 use itertools::{Itertools, izip};
 use std::time::Instant;
-use truexec_engine::{Context, DType, DeviceTensor, Shapes, Tensor};
+use truexec_engine::{Context, DType, DeviceTensor, ErrorKind, OutputLayout, Shapes, Tensor};
 
 pub struct Inference<'a, R> {
     pub service: &'a Service,
@@ -31,7 +31,11 @@ struct Whole<'a> {
     buffer: Buffer,
 }
 
-impl Whole<'_> {
+impl<'a> Whole<'a> {
+    fn of(layout: &'a OutputLayout, buffer: Buffer) -> Self {
+        Self { name: &layout.name, dtype: layout.dtype, shape: &layout.shape, buffer }
+    }
+
     fn on_device(&self) -> DeviceTensor<'_> {
         DeviceTensor::new(self.name, self.dtype, self.shape, self.buffer.address)
     }
@@ -43,6 +47,7 @@ impl Whole<'_> {
 
 impl<'a, R: Request> Inference<'a, R> {
     pub fn on_host(&mut self) -> Result<Vec<Result<()>>> {
+        self.follow_callers()?;
         let mut inputs = Vec::new();
         for (name, shape) in &self.run.0 {
             let dtype = input(&self.requests[0], name).dtype;
@@ -66,45 +71,75 @@ impl<'a, R: Request> Inference<'a, R> {
     }
 
     pub fn on_gpu(&mut self, staging: &mut Staging) -> Result<Vec<Result<()>>> {
+        loop {
+            return match self.try_on_gpu(staging) {
+                Err(error) if ErrorKind::of(&error) == ErrorKind::CapacityExceeded => continue,
+                // Sizes that break what the plan assumed need the host. A request that is at fault fails there too.
+                Err(error)
+                    if ErrorKind::of(&error) == ErrorKind::BadInput
+                        && self.service.engine.depends_on_values() =>
+                {
+                    self.on_host()
+                }
+                outcomes => outcomes,
+            };
+        }
+    }
+
+    fn try_on_gpu(&mut self, staging: &mut Staging) -> Result<Vec<Result<()>>> {
+        // Shapes that the engine refuses take no memory.
+        let unplaced = |(name, shape): (&'a String, &'a Vec<usize>)| {
+            DeviceTensor::new(name, input(&self.requests[0], name).dtype, shape, 0)
+        };
+        let mut layouts = self.context.prepare(&self.run.0.iter().map(unplaced).collect_vec())?;
         let (gpu, is_whole) = (staging.ordinal(), self.own == std::slice::from_ref(self.run));
         let inputs = self.inputs_on_gpu(staging, is_whole)?;
-        let sources = inputs.iter().map(Whole::on_device).collect_vec();
-        let layouts = self.context.prepare(&sources)?;
 
-        let (mut outputs, mut copies) = (Vec::new(), Vec::new());
+        // A request gives memory once, so it is not asked while the inference may have to be repeated.
+        let has_counts = self.service.engine.depends_on_values();
+        let (mut buffers, mut copies, is_direct) = (Vec::new(), Vec::new(), is_whole && !has_counts);
         for layout in &layouts {
-            let (name, dtype, shape) = (&*layout.name, layout.dtype, &*layout.shape);
-            let callers = if is_whole { output(&mut self.requests[0], name, dtype, shape)? } else { None };
+            let OutputLayout { name, dtype, shape, .. } = layout;
+            let callers = if is_direct {
+                output(&mut self.requests[0], self.copier, name, *dtype, shape)?
+            } else {
+                None
+            };
             let buffer = match callers {
                 Some(buffer) if buffer.gpu == Some(gpu) => buffer,
                 _ => staging.output(name, layout.bytes())?,
             };
             copies.extend(callers.filter(|&callers| callers != buffer).map(|callers| (callers, buffer)));
-            outputs.push(Whole { name, dtype, shape, buffer });
+            buffers.push(buffer);
         }
-        let targets = outputs.iter().map(Whole::on_device).collect_vec();
+        self.compute(gpu, &inputs, &placed(&layouts, &buffers))?;
+        if has_counts {
+            layouts = self.context.output_layouts()?;
+        }
+        if !is_direct {
+            return Ok(self.scatter(&placed(&layouts, &buffers)));
+        }
+        // SAFETY: the buffers are valid and of one size, and the runner waits before they go.
+        Ok(vec![copies.into_iter().try_for_each(|(to, from)| unsafe { self.copier.copy(to, from) })])
+    }
 
+    fn compute(&mut self, gpu: usize, inputs: &[Whole], outputs: &[Whole]) -> Result<()> {
+        let [sources, targets] =
+            [inputs, outputs].map(|side| side.iter().map(Whole::on_device).collect_vec());
         self.times.compute = Instant::now();
         let stream = self.copier.stream(gpu)?.as_raw().addr();
         // SAFETY: the buffers are this GPU's and of these sizes, and the runner waits before they go.
         let ran = unsafe { self.context.enqueue(stream, &sources, &targets) }
             .and_then(|()| self.context.synchronize());
         self.times.outputs = Instant::now();
-        ran?;
-        if !is_whole {
-            return Ok(self.scatter(&outputs));
-        }
-        // SAFETY: as above.
-        Ok(vec![copies.into_iter().try_for_each(|(to, from)| unsafe { self.copier.copy(to, from) })])
+        ran
     }
 
     fn inputs_on_gpu(&mut self, staging: &mut Staging, is_whole: bool) -> Result<Vec<Whole<'a>>> {
         let gpu = Some(staging.ordinal());
         // The first use of the copier settles its GPU, and an input may lie on another.
         self.copier.stream(staging.ordinal())?;
-        if self.requests.iter().flat_map(R::inputs).any(|input| input.buffer.gpu.is_some()) {
-            staging.follow_default_stream(self.copier)?;
-        }
+        self.follow_callers()?;
         let mut inputs = Vec::new();
         for (name, shape) in &self.run.0 {
             let &Input { dtype, buffer, .. } = input(&self.requests[0], name);
@@ -116,6 +151,13 @@ impl<'a, R: Request> Inference<'a, R> {
             inputs.push(whole);
         }
         Ok(inputs)
+    }
+
+    fn follow_callers(&mut self) -> Result<()> {
+        self.requests
+            .iter()
+            .flat_map(R::inputs)
+            .try_for_each(|input| self.copier.follow_users_of(input.buffer))
     }
 
     fn gather(&mut self, whole: &Whole) -> Result<()> {
@@ -132,7 +174,9 @@ impl<'a, R: Request> Inference<'a, R> {
         let answer = |(request, own, first_sample): (&mut R, &Shapes, usize)| {
             for (position, whole) in outputs.iter().enumerate() {
                 let shape = &self.service.own_shape(own, self.run, position, whole.shape);
-                let Some(buffer) = output(request, whole.name, whole.dtype, shape)? else { continue };
+                let Some(buffer) = output(request, self.copier, whole.name, whole.dtype, shape)? else {
+                    continue;
+                };
                 let to = Window { buffer, shape, first_sample: 0 };
                 // SAFETY: as in `gather`.
                 unsafe {
@@ -143,6 +187,10 @@ impl<'a, R: Request> Inference<'a, R> {
         };
         izip!(self.requests.iter_mut(), self.own, first_samples(self.own)).map(answer).collect()
     }
+}
+
+fn placed<'a>(layouts: &'a [OutputLayout], buffers: &[Buffer]) -> Vec<Whole<'a>> {
+    izip!(layouts, buffers).map(|(layout, &buffer)| Whole::of(layout, buffer)).collect()
 }
 
 /// Where in the batch the samples of each request start.
@@ -158,8 +206,15 @@ fn input<'r>(request: &'r impl Request, name: &str) -> &'r Input {
     request.inputs().iter().find(|input| input.name == name).expect("a group's requests have the same inputs")
 }
 
-fn output(request: &mut impl Request, name: &str, dtype: DType, shape: &[usize]) -> Result<Option<Buffer>> {
+fn output(
+    request: &mut impl Request,
+    copier: &mut Copier,
+    name: &str,
+    dtype: DType,
+    shape: &[usize],
+) -> Result<Option<Buffer>> {
     let (buffer, needed) = (request.output(name, dtype, shape)?, byte_count(dtype, shape));
     ensure!(buffer.is_none_or(|buffer| buffer.bytes == needed), "the output `{name}` needs {needed} bytes");
+    buffer.into_iter().try_for_each(|buffer| copier.follow_users_of(buffer))?;
     Ok(buffer)
 }

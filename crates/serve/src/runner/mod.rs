@@ -6,7 +6,7 @@
 mod inference;
 mod staging;
 
-use crate::batching::{Group, elements};
+use crate::batching::Group;
 use crate::{Buffer, Copier, Service, catching_panics};
 use anyhow::{Result, anyhow, ensure};
 use inference::Inference;
@@ -103,7 +103,7 @@ impl Runner {
         let prepared =
             engine.prepared_shapes().chain(max).unique().filter(|_| self.staging.is_some()).collect_vec();
         // The largest comes first, since staging memory that grows moves.
-        for shapes in prepared.into_iter().sorted_by_key(|shapes| elements(shapes)).rev() {
+        for shapes in prepared.into_iter().sorted_by_key(|shapes| shapes.elements()).rev() {
             let data = engine.generate_inputs_for(shapes, 0)?;
             let inputs = data.iter().map(|input| Input {
                 name: input.name.clone(),

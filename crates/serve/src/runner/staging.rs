@@ -3,31 +3,22 @@
 use crate::{Buffer, Copier};
 use anyhow::Result;
 use std::collections::HashMap;
-use truexec_cuda::{DeviceBuffer, Event, Gpu, Stream};
+use truexec_cuda::{DeviceBuffer, Gpu};
 
 /// A buffer for each input and each output. They only grow, so that CUDA graphs can keep their addresses.
 pub struct Staging {
     gpu: Gpu,
     inputs: HashMap<String, DeviceBuffer>,
     outputs: HashMap<String, DeviceBuffer>,
-    callers_work: Event,
 }
 
 impl Staging {
     pub fn new(ordinal: usize) -> Result<Self> {
-        let gpu = Gpu::open(ordinal)?;
-        Ok(Self { callers_work: Event::new(&gpu)?, gpu, inputs: HashMap::new(), outputs: HashMap::new() })
+        Ok(Self { gpu: Gpu::open(ordinal)?, inputs: HashMap::new(), outputs: HashMap::new() })
     }
 
     pub fn ordinal(&self) -> usize {
         self.gpu.properties().ordinal
-    }
-
-    /// Has `copier`'s stream wait for the default one, on which most callers fill their tensors.
-    pub fn follow_default_stream(&self, copier: &mut Copier) -> Result<()> {
-        // SAFETY: the default stream always exists.
-        unsafe { Stream::from_raw(&self.gpu, std::ptr::null_mut()) }.record(&self.callers_work)?;
-        copier.stream(self.ordinal())?.wait(&self.callers_work)
     }
 
     /// Memory for an input, which `copier` sets to zeros if `is_padded`.
