@@ -63,11 +63,13 @@ def summarize(rows: Iterable[Row]) -> bool:
     return len(good) == len(rows)
 
 
-def table(arguments: argparse.Namespace, card: str, measure: Callable[..., Row]) -> bool:
-    """Measures each named row on the GPU, saving the table as it grows, and returns whether all are right."""
+def table(
+    arguments: argparse.Namespace, card: str, measure: Callable[..., Row], device: str = "cuda"
+) -> bool:
+    """Measures each named row, saving the table as it grows, and returns whether all are right."""
     rows = {}
     for name in arguments.names:
-        rows[name] = attempt(arguments.truexec, "cuda", functools.partial(measure, name=name))
+        rows[name] = attempt(arguments.truexec, device, functools.partial(measure, name=name))
         show(name, rows[name])
         arguments.json.write_text(json.dumps({"device": card, "results": rows}, indent=1))
     return summarize(rows.values())

@@ -1,4 +1,4 @@
-"""Times PyTorch's fastest FP16 paths on the workloads, each replayed as one CUDA graph.
+"""Times the peers: PyTorch's fastest FP16 paths, each as one CUDA graph, and ONNX Runtime on the CPU.
 
 Workloads are prepared side by side, one process each, and a lock gives the GPU to one of them at a time.
 """
@@ -18,7 +18,10 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, MutableMapping
 from multiprocessing.synchronize import Barrier
+from pathlib import Path
 
+import numpy as np
+import onnxruntime
 import torch
 from torch import Tensor
 
@@ -26,6 +29,16 @@ import workloads
 
 warnings.filterwarnings("ignore")
 _holding_gpu = False
+
+
+def onnxruntime_ms(model: Path, feed: dict[str, np.ndarray]) -> float:
+    runtime = onnxruntime.InferenceSession(model)
+    times: list[float] = []
+    while len(times) < 6 or sum(times) < 1000:
+        started = time.perf_counter()
+        runtime.run(None, feed)
+        times.append(1e3 * (time.perf_counter() - started))
+    return statistics.median(times[1:])
 
 
 @contextlib.contextmanager

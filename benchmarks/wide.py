@@ -1,10 +1,10 @@
 """Builds, checks and times the network families of families.py in FP16 on a GPU, beside PyTorch.
 
-    python wide.py TRUEXEC [--json FILE] [--architecture SM] [NAME ...]
+    python wide.py TRUEXEC [--json FILE] [--architecture SM] [--device cpu] [NAME ...]
 
 The peer is the faster of eager and compiled PyTorch in FP16, each replayed as one CUDA graph, with
 channels-last inputs for free. Exports and the peer's figures stay in a scratch folder, so a long table can
-take several runs on one machine.
+take several runs on one machine. On the CPU it takes one sample in FP32, in turns with ONNX Runtime.
 
 A time counts only if the output is as near to PyTorch's FP32 result as 0.005 or twice the error of
 PyTorch's own FP16, and 85% of the arithmetic ran in FP16. Every build starts from an empty cache.
@@ -16,6 +16,7 @@ import argparse
 import copy
 import functools
 import json
+import statistics
 import sys
 from collections.abc import Callable
 from multiprocessing.synchronize import Barrier
@@ -30,10 +31,11 @@ import peers
 from families import CASES
 from workloads import SCRATCH
 
+CPU_ROUNDS = 5
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
-def network(name: str) -> tuple[nn.Module, dict[str, Tensor]]:
+def network(name: str, device: str) -> tuple[nn.Module, dict[str, Tensor]]:
     """The same weights and inputs on every call, with batch-norm statistics fitted to such inputs."""
     torch.manual_seed(0)
     make, draw = CASES[name]
@@ -46,7 +48,7 @@ def network(name: str) -> tuple[nn.Module, dict[str, Tensor]]:
     for module in net.modules():  # a zero bias would hide a dropped one
         if isinstance(module, nn.Linear | nn.LayerNorm | nn.GroupNorm) and module.bias is not None:
             module.bias.normal_(std=0.02)
-    net, inputs = net.cuda(), {key: x.cuda() for key, x in inputs.items()}
+    net, inputs = net.to(device), {key: x.to(device) for key, x in inputs.items()}
     if norms:
         net(*inputs.values())
     return net.eval(), inputs
@@ -69,7 +71,7 @@ def prepare(name: str, everyone: Barrier) -> None:
     """Writes the ONNX file, the inputs, the reference and the peer's figures."""
     torch.set_num_threads(2)
     torch.backends.cudnn.allow_tf32 = False
-    net, inputs = network(name)
+    net, inputs = network(name, "cuda")
     reference = net(*inputs.values()).cpu()
     np.savez(SCRATCH / f"{name}.inputs.npz", **{key: x.cpu() for key, x in inputs.items()})
     np.save(SCRATCH / f"{name}.reference.npy", reference)
@@ -121,16 +123,37 @@ def measure(truexec: command.Command, name: str, options: list[str]) -> command.
     return dict(speedup=peer_ms / ms, peer_ms=peer_ms, ms=ms, error=error, build_s=build_s, right=right)
 
 
+@torch.no_grad()
+def measure_on_cpu(truexec: command.Command, name: str) -> command.Row:
+    net, batch = network(name, "cpu")
+    inputs, model = {key: x[:1] for key, x in batch.items()}, truexec.folder / "model.onnx"
+    torch.onnx.export(
+        net, (*inputs.values(),), model, input_names=list(inputs), opset_version=17, dynamo=False
+    )
+    np.savez(data := truexec.folder / "x.npz", **inputs)
+    truexec.seconds("run", model, "--inputs", data, "--outputs", outputs := truexec.folder / "y.npz")
+    [got] = np.load(outputs).values()
+    error, ours, theirs = peers.error([torch.from_numpy(got)], [net(*inputs.values())]), [], []
+    for _ in range(CPU_ROUNDS):
+        ours.append(truexec.report("bench", model, "--inputs", data, "--duration", 1)["compute_ms"]["median"])
+        theirs.append(peers.onnxruntime_ms(model, dict(np.load(data))))
+    ms, peer_ms = statistics.median(ours), statistics.median(theirs)
+    return dict(speedup=peer_ms / ms, peer_ms=peer_ms, ms=ms, error=error, right=error <= 1e-4)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("truexec")
     parser.add_argument("names", nargs="*", default=list(CASES))
     parser.add_argument("--json", type=Path, default=SCRATCH / "wide.json")
     parser.add_argument("--architecture", help="keep the kernels to these instructions, such as sm_80")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     arguments = parser.parse_intermixed_args()
     options = ["--architecture", arguments.architecture] if arguments.architecture else []
 
     SCRATCH.mkdir(exist_ok=True)
+    if arguments.device == "cpu":
+        return int(not command.table(arguments, "cpu", measure_on_cpu, "cpu"))
     peers.side_by_side(
         prepare, [name for name in arguments.names if not (SCRATCH / f"{name}.peer.json").exists()]
     )
