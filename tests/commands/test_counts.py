@@ -73,6 +73,13 @@ def test_nms_stops_at_the_slice_that_follows_it(truexec, outputs, room):
     assert f"keeping up to {room}," in truexec("build", "model.onnx", "-o", "e", "--dump-plan").stdout
 
 
+def test_attention_over_no_keys_gives_zeros(truexec):
+    body = """few = Compress<axis = 0>(keys, passes)   columns = Transpose(few)   scores = MatMul(q, columns)
+        weights = Softmax(scores)   y = MatMul(weights, few)"""
+    inputs = {"q": floats(8, 16), "keys": floats(32, 16), "passes": np.zeros(32, bool)}
+    assert not truexec.run(truexec.save(graph(body, inputs)), inputs, "--precision", "fp16")["y"].any()
+
+
 def test_top_k_takes_a_counted_k(truexec):
     body = """passes = Greater(x, nothing)   few = Compress(x, passes)   count = Shape(few)
         k = Min(count, limit)

@@ -78,6 +78,9 @@ WRONG = {
         [culprit] y = LSTM<hidden_size = 4, direction = "reverse">(t, cell, cell)""",
     "zero times NaN": """n = ReduceL2<axes = [2]>(x) u = Div(x, n) k = Mul(u, column)
         [culprit] y = ReduceSum(k, ones)""",
+    "the best of all pairs": """g = MatMul(h, w) e = Exp(g) a = Slice(e, zeros, ones, twos)
+        b = Transpose<perm = [0, 2, 1]>(a) pairs = Add(a, b) [culprit] y = ReduceMin<axes = [1]>(pairs)""",
+    "the places of the best tokens": "[culprit] best, y = TopK<axis = 1>(h, ones)",
     "sorted tokens": "[culprit] y, order = TopK<axis = 1>(kept, ones)",
 }
 PADDED = ["-o", "e", "--pad", "--shapes", "x:3x24x4", "--max-shapes", "x:3x24x4"]

@@ -10,7 +10,13 @@ from driver import error, reference
 RANGE = ["-o", "e", "--min-shapes", "x:1x1x4", "--shapes", "x:2x9x4", "--max-shapes", "x:3x70x4"]
 SKIPPING = ["-o", "e", "--skip-padding", "--shapes", "x:3x24x4"]
 FP16_ERROR = 5e-3
-LEAKS = ["no mask", "a mask that is too mild", "an unmasked convolution", "a backward LSTM"]
+LEAKS = [
+    "no mask",
+    "a mask that is too mild",
+    "an unmasked convolution",
+    "a backward LSTM",
+    "the places of the best tokens",
+]
 
 
 def compiling(truexec):
@@ -95,6 +101,25 @@ def test_skipped_padding_changes_no_unmasked_output(truexec, name):
 def test_padding_that_may_show_is_not_skipped(truexec, name):
     saying = ["the padding cannot be skipped", "`culprit`", "without --skip-padding"]
     truexec.fails("build", truexec.save(masked(WRONG[name])), *SKIPPING, saying=saying)
+
+
+@pytest.mark.parametrize(
+    "quotient", ["k = Mul(g, column) u = Div(k, norm)", "k = Div(column, norm) u = Mul(k, g)"]
+)
+def test_a_skipped_token_is_never_divided_by(truexec, quotient):
+    network = masked(f"g = MatMul(h, w) norm = ReduceL2<axes = [2]>(g) {quotient} y = ReduceSum(u, ones)")
+    truexec("build", truexec.save(network), *SKIPPING)
+    assert error(truexec.run("e", sample(3, 24)), reference(network, sample(3, 24))) < 1e-5
+
+
+@pytest.mark.parametrize(("name", "length"), [("targets", "m"), ("decoder_x", "24")])
+def test_a_mask_is_not_taken_for_that_of_another_sequence(truexec, name, length):
+    ports = f"(float[batch, n, 4] x, int64[batch, n] mask, float[batch, {length}, 4] {name})"
+    body = f"""m = Cast<to = 1>(mask) column = Unsqueeze(m, twos) kept = Mul(x, column)
+        all = ReduceSum(kept, ones) h = Add({name}, all) y = MatMul(h, w)"""
+    path = truexec.save(model(f"{ports} => (y) {{ {body} }}", **WEIGHTS))
+    words = ("-o", "e", "--skip-padding", "--shapes", f"x:3x24x4,{name}:3x24x4")
+    truexec.fails("build", path, *words, saying=[f"`{name}` is a sequence of its own"])
 
 
 def test_skipping_needs_a_mask(truexec):

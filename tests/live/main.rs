@@ -53,6 +53,8 @@ const MODELS: &[&str] = &[
     "y = Slice(x, [1], [7], [1], [3])",
     "n = Shape(x) start=1 end=2; table = Slice(w18x4, [0], n); y = Add(x, table)",
     "n = Shape(past) start=1 end=2; short = Slice(x, [0], n, [1]); a = Exp(short); b = Exp(x); y = Concat(a, b) axis=1",
+    "n = Shape(past) start=1 end=2; e = Add(n, [1]); short = Slice(image, [1], e, [2]); all = Slice(image, [1], [9], [2]); a = Softmax(short); b = Softmax(all); y = Concat(a, b) axis=2",
+    "s = Cast([1,2,1]) to=1; y = Resize(past, , s) mode=linear",
     "a, b = Split(x) axis=1 num_outputs=2",
     "s = Shape(x); n = Gather(s, 1); r = Range(1, n, 2); y = Gather(x, r) axis=1",
     "s = Shape(x); n = Gather(s, 1); f = Cast(n) to=1; h = Div(f, 4.0); c = Ceil(h); y = Range(0.0, c, 1.0)",

@@ -1,17 +1,26 @@
 //! `skips_padding`: finds a model's mask of tokens, and has it proved that the masked ones change no output.
 
 use crate::Engine;
+use crate::source::Source;
+use crate::specialization::Recipe;
 use anyhow::{Context, Result, bail, ensure};
 use itertools::{Itertools, izip};
 use truexec_error::{ErrorKind, Opt};
-use truexec_import::{Imported, is_mask};
+use truexec_import::{Bindings, Imported, is_mask};
 use truexec_model::padding::ignored_padding;
+use truexec_onnx::{Dim, ValueInfo};
 use truexec_plan::{Packing, Port};
 use truexec_tensor::Tensor;
 
-/// How a graph without live sizes is packed. One without any token needs no packing.
-pub fn packing(imported: &Imported) -> Result<Option<Packing>> {
-    prove(imported).map_err(|error| {
+/// How the graph that `bindings` gave is packed. It has no live sizes. One without any token needs no packing.
+pub fn packing(source: &Source, bindings: &Bindings, imported: &Imported) -> Result<Option<Packing>> {
+    let checked = |packing: Option<_>| {
+        packing
+            .iter()
+            .try_for_each(|packing| check_one_sequence(source, bindings, imported, packing))
+            .map(|()| packing)
+    };
+    prove(imported).and_then(checked).map_err(|error| {
         let refusal = ErrorKind::UnsupportedModel.error(format!("the padding cannot be skipped: {error:#}"));
         refusal.remedy("build without {}", [Opt::SkipPadding]).into()
     })
@@ -35,6 +44,43 @@ fn prove(imported: &Imported) -> Result<Option<Packing>> {
     (tokens > 0)
         .then(|| Ok(Packing { input, tokens, padding: Some(ignored_padding(graph, input)?) }))
         .transpose()
+}
+
+/// Fails if an output that was taken to have the mask's tokens has those of another sequence, which is only as long.
+fn check_one_sequence(
+    source: &Source,
+    bindings: &Bindings,
+    imported: &Imported,
+    packing: &Packing,
+) -> Result<()> {
+    let (inputs, has_tokens) =
+        (&source.model.graph.inputs, packing.padding.iter().flat_map(|padding| &padding.has_tokens));
+    let (mask, bounds) = (&inputs[packing.input], imported.live.output_bounds());
+    let grid = &bindings.shapes[&mask.name];
+    let length_of = |input: &'_ ValueInfo| input.shape.as_ref().and_then(|dims| dims.get(1).cloned());
+    for input in inputs
+        .iter()
+        .filter(|input| input.name != mask.name && bindings.shapes[&input.name].starts_with(grid))
+    {
+        let changes_outputs = || {
+            let mut other = bindings.clone();
+            other.shapes.entry(input.name.clone()).and_modify(|shape| shape[1] += 1);
+            let changed = source.import_recipe(&Recipe::exact(other)).map(|other| other.live.output_bounds());
+            changed.is_ok_and(|changed| {
+                izip!(has_tokens.clone(), &bounds, changed).any(|(&has, old, new)| has && *old != new)
+            })
+        };
+        let is_tied = matches!(length_of(input), Some(Dim::Named(_))) && length_of(input) == length_of(mask);
+        // Where the model fixes both lengths, only the names tell.
+        let is_a_decoders = input.name.starts_with("decoder_") && !mask.name.starts_with("decoder_");
+        ensure!(
+            !is_a_decoders && (is_tied || !changes_outputs()),
+            "`{}` is a sequence of its own, which `{}` does not mask",
+            input.name,
+            mask.name
+        );
+    }
+    Ok(())
 }
 
 /// A mask to tune with, whose samples fill from a quarter to three quarters of their length.

@@ -163,7 +163,7 @@ fn planning_options(source: &Source, recipe: &Recipe, imported: &Imported) -> Re
         (options.packing, options.has_dense_ports) = (bucket.packing.clone(), true);
         options.inputs.push(bucket.typical_extents(&imported.live)?);
     } else if options.skips_padding {
-        options.packing = skipping::packing(imported)?;
+        options.packing = skipping::packing(source, &recipe.bindings, imported)?;
     }
     if let Some(packing) = options.packing.as_ref().filter(|packing| packing.padding.is_some()) {
         let (name, mask) = graph.inputs[packing.input].clone();

@@ -245,6 +245,7 @@ impl<'a> Session<'a> {
         inputs.iter().try_for_each(|input| self.check_rank(input, "its input"))?;
         let usage = Usage::default();
         let call = Call { session: self, node, label, scope, inputs: &inputs, usage: &usage, widens: false };
+        self.live.borrow_mut().built_whole.clear();
         let outputs = operator.import(call);
         let mut outputs = self.failure.take().map_or(outputs, Err)?;
         call.check_all_was_read()?;
@@ -252,6 +253,10 @@ impl<'a> Session<'a> {
             return Err(anyhow!("its output `{extra}` is not supported"));
         }
         outputs.iter().try_for_each(|output| self.check_rank(output, "its result"))?;
+        let is_fixed = |item: &Item| matches!(item, Item::Tensor(_) | Item::Narrow(..) | Item::Absent);
+        if node.subgraphs().next().is_none() && inputs.iter().chain(&outputs).all(is_fixed) {
+            self.live.borrow_mut().note_whole_uses();
+        }
         self.fold_shape_arithmetic(&inputs, &mut outputs)?;
         for output in &mut outputs {
             if let Some(live) = self.expr(output).filter(|output| output.is_live()) {

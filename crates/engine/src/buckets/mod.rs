@@ -159,8 +159,11 @@ impl Planner<'_> {
 
     /// What skips the padding at these `bounds`, if that is asked for. The proof takes a graph without live sizes.
     fn masked_packing(&self, bounds: &Shapes) -> Result<Option<Packing>> {
-        match self.source.options.skips_padding {
-            true => skipping::packing(&self.source.import(bounds, self.values)?),
+        let Self { source, values, .. } = *self;
+        match source.options.skips_padding {
+            true => {
+                skipping::packing(source, &source.bindings(bounds, values), &source.import(bounds, values)?)
+            }
             false => Ok(None),
         }
     }

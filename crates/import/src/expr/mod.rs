@@ -121,7 +121,9 @@ impl<'a> Expr<'a> {
     }
 
     fn build(self, make: impl FnOnce(&mut Builder) -> Result<Value>) -> Result<Self> {
-        Ok(Self::new(self.session, make(&mut self.session.builder.borrow_mut())?))
+        let node = make(&mut self.session.builder.borrow_mut())?;
+        self.session.live.borrow_mut().built_whole.insert(node);
+        Ok(Self::new(self.session, node))
     }
 
     /// The elementwise function that `make` builds of `operands`, once their live axes agree.

@@ -34,6 +34,8 @@ pub struct Ledger {
     pub axes: Vec<Vec<LiveAxis>>,
     /// The live axes that all uses of a node agree on.
     pub agreed: HashMap<Value, Vec<LiveAxis>>,
+    /// The nodes that the present operator has asked for, and given no live axis.
+    pub built_whole: HashSet<Value>,
     /// The source of each tensor whose first axis is several, of which an inner one is live.
     pub unmerged: HashMap<Value, Unmerged>,
     pub assumptions: Vec<Assumption>,
@@ -61,6 +63,13 @@ pub struct Assumption {
 impl Ledger {
     pub fn note_use(&mut self, value: Value, axes: &[LiveAxis]) {
         self.agreed.entry(value).or_insert_with(|| axes.to_vec()).retain(|live| axes.contains(live));
+        self.built_whole.remove(&value);
+    }
+
+    /// An operator on tensors of fixed shapes uses all of each node on its way. Equal nodes are one, so an operator on a
+    /// shorter run of the same elements must not have those skipped.
+    pub fn note_whole_uses(&mut self) {
+        std::mem::take(&mut self.built_whole).into_iter().for_each(|value| self.note_use(value, &[]));
     }
 }
 

@@ -80,7 +80,10 @@ fn resize(op: Call) -> Result<Expr> {
             if rule == "pytorch_half_pixel" {
                 stretch.size.equals(1).assume_false()?;
             }
-            x = x.take(stretch.axis, op.iota(stretch.from)?.min((x.size(stretch.axis)? - 1).max(0)))?;
+            let size = x.size(stretch.axis)?;
+            // An empty axis has no edge to repeat.
+            let source = if size.range().min == 0 { x.masked(&[stretch.axis], 0)? } else { x };
+            x = source.take(stretch.axis, op.iota(stretch.from)?.min((size - 1).max(0)))?;
         }
         x = filter.apply(op, x, &stretch, &sources)?.with_size(stretch.axis, stretch.size)?;
         if rule == "tf_crop_and_resize" {

@@ -15,7 +15,7 @@ use truexec_plan::IgnoredPadding;
 /// What the model ignores of the tokens that its input at position `mask` marks with zeros.
 ///
 /// It fails, naming the node, unless padding on the right is ignored. Sequences of one token, of a few, of half
-/// the length and of all but one token are proved: a size near either end finds every threshold between them.
+/// the length and of all but one token are proved.
 #[doc(hidden)]
 pub fn ignored_padding(graph: &Graph, mask: usize) -> Result<IgnoredPadding> {
     let graph = &*unrolled(graph)?;

@@ -159,7 +159,7 @@ impl<'a> Tracer<'a> {
                 Ok(terms.map(ScalarOp::Select, dtype, &[is_reached, element, nothing]))
             }),
             Op::Sort { descending } => {
-                let row = self.along(inputs[0], at, outer.len(), 0..node.shape[outer.len()] as i64)?;
+                let row = self.along(inputs[0], at, outer.len(), 0..shape_of(0)[outer.len()] as i64)?;
                 let rank = self.terms().position(dtype, last);
                 Ok(self.terms().opaque(Kind::Sort { descending: *descending }, dtype, vec![rank], row))
             }

@@ -135,7 +135,35 @@ impl Packer {
         let Some(form) = form else { return Ok(None) };
         pass.builder.declare_live(form.packed, vec![self.tokens.live()]);
         self.forms[value.0] = Some(form);
-        self.unpack(pass, value)
+        self.unpack(pass, value)?.map_or_else(|| self.without_nans(pass, value), |padded| Ok(Some(padded)))
+    }
+
+    /// The padded copy of a quotient of activations, or of a product with one, as in `mask * h / norm(h)`. The zeros that
+    /// stand for the tokens which are left out would make NaN of it, where the model's own values make zero.
+    fn without_nans(&self, pass: &mut Pass, value: Value) -> Result<Option<Value>> {
+        let (old, node) = (pass.old, &pass.old[value]);
+        let form_of = |value: Value| self.forms[value.0].as_ref().filter(|form| form.is_activation);
+        let is_computed_padded = |&input: &Value| {
+            form_of(viewed(old, input, &Index::axes(&node.shape)).0).is_some_and(|form| !form.is_droppable)
+        };
+        let may_be_nan = match node.op {
+            Op::Map(ScalarOp::Div) => true,
+            Op::Map(ScalarOp::Mul) => node.inputs.iter().any(is_computed_padded),
+            _ => false,
+        };
+        let Some(form) = form_of(value).filter(|_| may_be_nan && self.skips_padding && node.dtype.is_float())
+        else {
+            return Ok(None);
+        };
+        let inputs: Vec<_> = node.inputs.iter().map(|&input| pass.copy(input)).try_collect()?;
+        pass.stand_for(&[value]);
+        let (builder, at) = (&mut pass.builder, form.axes.in_grid(self.tokens.grid, &node.shape));
+        let is_packed = self.tokens.locate(builder, None)?.is_packed;
+        let is_packed = builder.view(is_packed, &node.shape, at[..2].to_vec())?;
+        let (own, zero) = (builder.copy(node, &inputs)?, builder.scalar(node.dtype, 0));
+        let is_nan = builder.map(ScalarOp::IsNan, &[own])?;
+        let cleared = builder.map(ScalarOp::Select, &[is_nan, zero, own])?;
+        builder.map(ScalarOp::Select, &[is_packed, own, cleared]).map(Some)
     }
 
     /// The padded copy of an activation, or of a view of one, as a gather from its packed form.
@@ -195,17 +223,22 @@ impl Packer {
         // A scan mixes tokens. It is computed padded, and only passes the axes on, as to RoBERTa's positions.
         let is_own = !matches!(node.op, Op::Scan(_));
         let (has_data, has_mask) = (has_data && is_own, has_mask && is_own);
-        let is_live = |own: &LiveAxis| self.live_axes[value.0].iter().any(|live| live.extent == own.extent);
+        // An axis of the token's own may have the same extent, as in the scores of all pairs of tokens.
+        let is_live = |own: &LiveAxis| {
+            self.live_axes[value.0]
+                .iter()
+                .any(|live| live.extent == own.extent && axes.packed_axis(live.axis).is_none())
+        };
+        let is_droppable = is_own
+            && (!self.skips_padding || has_data && !has_mask)
+            && (self.request.iter().all(is_live) || idle_mask.is_some_and(|mask| mask.fill.to_f64() == 0.0));
         Ok(Some(Form {
             axes,
             packed,
             is_activation: (is_activation || node.op == Op::MatMul) && is_own,
             has_data,
             has_mask,
-            is_droppable: is_own
-                && (!self.skips_padding || has_data && !has_mask)
-                && (self.request.iter().all(is_live)
-                    || idle_mask.is_some_and(|mask| mask.fill.to_f64() == 0.0)),
+            is_droppable,
         }))
     }
 
