@@ -1,8 +1,8 @@
 //! Depthwise convolutions, with a vector register of channels for each accumulator.
 
 use crate::convert::convert;
-use crate::im2col;
-use crate::interpreter::{Routine, Tile, even_share, nth_run, runs};
+use crate::im2col::for_each_pixel;
+use crate::interpreter::{EvenRuns, Routine, Tile, runs};
 use crate::memory::Memory;
 use crate::operand::with_scratch;
 use anyhow::Result;
@@ -29,22 +29,30 @@ pub fn run(work: &Depthwise, rows: usize, epilogue: &Routine, memory: &Memory) -
     let image = Widened::new(work.image, image_type, [pixels, channels], memory);
     let filter =
         Widened::new(work.filter, if is_integer { DType::I32 } else { DType::F32 }, [taps, channels], memory);
-    let height = even_share(rows, JOB_ELEMENTS.div_ceil(channels), 1);
-    (0..rows.div_ceil(height)).into_par_iter().try_for_each(|job| {
-        let rows = nth_run(rows, height, job);
+    let jobs = EvenRuns::new(rows, JOB_ELEMENTS.div_ceil(channels), 1, 1);
+    (0..jobs.parts).into_par_iter().try_for_each(|job| {
+        let rows = jobs.nth(job);
         with_scratch([rows.len() * channels, 0, 0], |[accumulators, ..]| {
             let (mut rest, mut row, mut strips) = (&mut *accumulators, rows.start, Vec::new());
             while row < rows.end {
-                let strip = Strip::at(&window, row, rows.end);
-                let sums =
-                    rest.split_off_mut(..strip.length * channels).expect("the strip ends with the job");
-                let operands = |&Tap { pixel, number }: &Tap| {
-                    let last = pixel + (strip.length - 1) * window.axes[2].stride;
-                    Operands { pixels: image.rows(pixel..=last), weights: filter.rows(number..=number) }
-                };
-                let taps = strip.taps.iter().map(operands).collect();
-                strips.push(Convolve { taps, step: window.axes[2].stride * image.stride, channels, sums });
-                row += strip.length;
+                let length = strip_length(&window, row, rows.end);
+                let sums = rest.split_off_mut(..length * channels).expect("the strip ends with the job");
+                let (mut inside, mut numbers) = (Vec::with_capacity(taps), 0..);
+                for_each_pixel(Some(&window), row..row + 1, |pixel| {
+                    let Some((number, pixel)) = numbers.next().zip(pixel) else { return };
+                    let last = pixel + (length - 1) * window.axes[2].stride;
+                    inside.push(Operands {
+                        pixels: image.rows(pixel..=last),
+                        weights: filter.rows(number..=number),
+                    });
+                });
+                strips.push(Convolve {
+                    taps: inside,
+                    step: window.axes[2].stride * image.stride,
+                    channels,
+                    sums,
+                });
+                row += length;
             }
             match is_integer {
                 true => strips.into_iter().for_each(Convolve::on_integers),
@@ -56,32 +64,13 @@ pub fn run(work: &Depthwise, rows: usize, epilogue: &Routine, memory: &Memory) -
     })
 }
 
-/// Neighbouring output pixels that have the same taps inside the image.
-struct Strip {
-    length: usize,
-    taps: Vec<Tap>,
-}
-
-/// A tap of the filter, and the pixel that it reads for the first of a strip.
-struct Tap {
-    number: usize,
-    pixel: usize,
-}
-
-impl Strip {
-    /// The longest one from `row` on that ends before `end`.
-    fn at(window: &Window, row: usize, end: usize) -> Self {
-        let (axis, x) = (window.axes[2], row % window.output[2]);
-        let reach = (window.taps[2] - 1) * axis.dilation;
-        let interior_end = (window.input[2] + axis.padding[0]).saturating_sub(reach).div_ceil(axis.stride);
-        let is_interior = x * axis.stride >= axis.padding[0] && x < interior_end;
-        let length = if is_interior { (interior_end.min(window.output[2]) - x).min(end - row) } else { 1 };
-        let pixels = im2col::addresses(Some(window), row..row + 1, |pixel| pixel).into_iter().enumerate();
-        Self {
-            length,
-            taps: pixels.filter_map(|(number, pixel)| Some(Tap { number, pixel: pixel? })).collect(),
-        }
-    }
+/// How many output pixels from `row` on, and before `end`, are neighbours that have the same taps inside the image.
+fn strip_length(window: &Window, row: usize, end: usize) -> usize {
+    let (axis, x) = (window.axes[2], row % window.output[2]);
+    let reach = (window.taps[2] - 1) * axis.dilation;
+    let interior_end = (window.input[2] + axis.padding[0]).saturating_sub(reach).div_ceil(axis.stride);
+    let is_interior = x * axis.stride >= axis.padding[0] && x < interior_end;
+    if is_interior { (interior_end.min(window.output[2]) - x).min(end - row) } else { 1 }
 }
 
 /// A matrix as `f32`: where it lies if it is that already, or else a copy.
@@ -220,8 +209,11 @@ impl SimdOp for Strips<'_> {
                 for pixel in (0..length / PIXELS).map(|block| block * PIXELS) {
                     strip.pixels::<I, PIXELS, 2>(isa, pixel, block.clone());
                 }
-                for pixel in length / PIXELS * PIXELS..length {
-                    strip.pixels::<I, 1, 4>(isa, pixel, block.clone());
+                match length % PIXELS {
+                    3 => strip.pixels::<I, 3, 4>(isa, length - 3, block.clone()),
+                    2 => strip.pixels::<I, 2, 4>(isa, length - 2, block.clone()),
+                    1 => strip.pixels::<I, 1, 4>(isa, length - 1, block.clone()),
+                    _ => {}
                 }
             }
         }

@@ -3,6 +3,7 @@
 use crate::kernel::{Runnable, buffers};
 use crate::memory::{Block, Memory, Span};
 use crate::panels::{Packing, Panels};
+use crate::threads::with_threads_awake;
 use crate::{Pool, WeightKey, Weights};
 use anyhow::{Result, bail, ensure};
 use bytes::{Bytes, BytesMut};
@@ -165,8 +166,7 @@ impl Context {
             runnable.run(&memory)?;
             Ok(started.elapsed())
         };
-        // From inside the pool, a kernel starts without waking a thread.
-        rayon::scope(|_| kernels.map(run).collect())
+        with_threads_awake(|| kernels.map(run).collect())
     }
 
     /// Copies of the plan's outputs.

@@ -1,11 +1,12 @@
 //! Matmuls and convolutions, a tile at a time, with the epilogue run while the tile is in the cache.
 
-use crate::interpreter::{Routine, Tile, even_share, nth_run};
+use crate::im2col::for_each_pixel;
+use crate::interpreter::{EvenRuns, Routine, Tile};
 use crate::memory::Memory;
 use crate::microkernel::{Packed, ROW_UNIT, TILE_ROWS};
 use crate::operand::{Operand, with_scratch};
 use crate::panels::{EXACT_K, Panels};
-use crate::{im2col, winograd};
+use crate::winograd;
 use anyhow::Result;
 use bytemuck::{cast_slice, cast_slice_mut};
 use rayon::prelude::*;
@@ -21,34 +22,39 @@ pub fn run(gemm: &Gemm, live: Domain, panels: &Panels, epilogue: &Routine, memor
         return winograd::run(gemm, live, &window, panels, epilogue, memory);
     }
     let (batches, rows, k) = (live.batches, live.rows, gemm.k());
-    let (height, width) = (even_share(rows, TILE_ROWS, ROW_UNIT), panels.widest());
-    let (down, across) = (rows.div_ceil(height), panels.of_batch(0).len());
+    let (width, across) = (panels.widest(), panels.of_batch(0).len());
+    let row_tiles = EvenRuns::new(rows, TILE_ROWS, ROW_UNIT, batches * across);
+    let (height, down) = (row_tiles.longest(), row_tiles.parts);
     // A job gathers its rows once, so it takes as many columns as leaves every thread enough jobs.
     let wanted = (rayon::current_num_threads() * JOBS_PER_THREAD).div_ceil(batches * down);
     let tiles_per_job = across.div_ceil(wanted);
     let groups = across.div_ceil(tiles_per_job);
-    let (span, zeros) = (memory[&gemm.a.buffer], vec![0.0; gemm.channels]);
+    let (span, zeros, window) = (memory[&gemm.a.buffer], vec![0.0; gemm.channels], gemm.window.as_ref());
     let is_in_place = gemm.precision == Precision::Fp32 && span.is_aligned_for::<f32>();
     let in_place = |address: usize| cast_slice(span.part(4 * address, 4 * gemm.channels).bytes());
 
     let job = |job: usize| {
-        let (batch, rows) = (job / down / groups, nth_run(rows, height, job % down));
+        let (batch, rows) = (job / down / groups, row_tiles.nth(job % down));
         let first = gemm.a.offset + batch * gemm.a.batch_stride;
-        let addresses =
-            im2col::addresses(gemm.window.as_ref(), rows.clone(), |pixel| first + pixel * gemm.a.row_stride);
+        let (taps, address) = (gemm.taps(), |pixel: usize| first + pixel * gemm.a.row_stride);
         let widened = if is_in_place { 0 } else { rows.len() * k };
         with_scratch([widened, height * width, height * width], |[widened, accumulators, part]| {
-            let operand = Operand { span, precision: gemm.precision };
-            for (run, address) in widened.chunks_exact_mut(gemm.channels).zip(&addresses) {
-                match address {
-                    Some(address) => operand.read(*address, run),
-                    None => run.fill(0.0),
-                }
+            let mut runs = Vec::with_capacity(rows.len() * taps);
+            if is_in_place {
+                for_each_pixel(window, rows.clone(), |pixel| {
+                    runs.push(pixel.map(address).map_or(&zeros[..], in_place))
+                });
+            } else {
+                let (operand, mut targets) =
+                    (Operand { span, precision: gemm.precision }, widened.chunks_exact_mut(gemm.channels));
+                for_each_pixel(window, rows.clone(), |pixel| {
+                    match (pixel, targets.next().unwrap_or_default()) {
+                        (Some(pixel), run) => operand.read(address(pixel), run),
+                        (None, run) => run.fill(0.0),
+                    }
+                });
+                runs.extend(widened.chunks_exact(k));
             }
-            let runs: Vec<_> = match is_in_place {
-                true => addresses.iter().map(|address| address.map_or(&zeros[..], in_place)).collect(),
-                false => widened.chunks_exact(k).collect(),
-            };
             let mut tiles =
                 panels.of_batch(batch).skip(job / down % groups * tiles_per_job).take(tiles_per_job);
             tiles.try_for_each(|(columns, parts)| {

@@ -3,18 +3,18 @@
 use std::ops::Range;
 use truexec_plan::Window;
 
-/// For each of `rows` and each of its taps, the `address` of the pixel there, or `None` in the padding.
-pub fn addresses(
-    window: Option<&Window>,
-    rows: Range<usize>,
-    address: impl Fn(usize) -> usize + Copy,
-) -> Vec<Option<usize>> {
+/// Shows `visit` each of `rows` and each of its taps in turn: the pixel there, or `None` in the padding.
+#[inline(always)]
+pub fn for_each_pixel(window: Option<&Window>, rows: Range<usize>, mut visit: impl FnMut(Option<usize>)) {
     let Some(window @ Window { input, taps, axes, .. }) = window else {
-        return rows.map(|row| Some(address(row))).collect();
+        return rows.map(Some).for_each(visit);
     };
-    let mut addresses = Vec::with_capacity(rows.len() * taps.iter().product::<usize>());
+    let (mut image, mut position) = output_pixel(window, rows.start);
     for row in rows {
-        let (image, position) = output_pixel(window, row);
+        // Divisions would take most of the time.
+        if position[2] == window.output[2] {
+            (image, position) = output_pixel(window, row);
+        }
         let descend = |outer: Option<usize>, axis: usize, tap: usize| {
             let padded = position[axis] * axes[axis].stride + tap * axes[axis].dilation;
             let inside = padded.checked_sub(axes[axis].padding[0]).filter(|&inside| inside < input[axis]);
@@ -22,11 +22,11 @@ pub fn addresses(
         };
         for plane in (0..taps[0]).map(|tap| descend(Some(image), 0, tap)) {
             for line in (0..taps[1]).map(|tap| descend(plane, 1, tap)) {
-                addresses.extend((0..taps[2]).map(|tap| descend(line, 2, tap).map(address)));
+                (0..taps[2]).for_each(|tap| visit(descend(line, 2, tap)));
             }
         }
+        position[2] += 1;
     }
-    addresses
 }
 
 /// The image that `row` belongs to, and its place in it.

@@ -32,6 +32,7 @@ mod recurrent;
 mod rows;
 mod selection;
 mod stem;
+mod threads;
 mod weights;
 mod winograd;
 

@@ -51,6 +51,29 @@ pub fn sigmoid(x: f32) -> f32 {
     1.0 / near_one.mul_add(power_of_two(exponent), 1.0)
 }
 
+/// Up to here, three parts of π reduce an angle exactly enough.
+pub const MAX_ANGLE: f32 = 1e5;
+
+/// The sine of `x` plus `half_turns` times π, which is 0 or 0.5.
+#[inline(always)]
+pub fn sine(x: f32, half_turns: f32) -> f32 {
+    const PI: [f32; 3] = [std::f32::consts::PI, -8.742_278e-8, -3.430_249e-15];
+    const TAYLOR: [f32; 7] = [
+        1.0,
+        -1.0 / 6.0,
+        1.0 / 120.0,
+        -1.0 / 5040.0,
+        1.0 / 362_880.0,
+        -1.0 / 39_916_800.0,
+        1.0 / 6_227_020_800.0,
+    ];
+    let shifted = x.mul_add(std::f32::consts::FRAC_1_PI, half_turns) + ROUNDER;
+    let turns = shifted - ROUNDER - half_turns;
+    let angle = turns.mul_add(-PI[2], turns.mul_add(-PI[1], turns.mul_add(-PI[0], x)));
+    // Each odd multiple of π turns the sign.
+    f32::from_bits((angle * polynomial(angle * angle, TAYLOR)).to_bits() ^ (shifted.to_bits() << 31))
+}
+
 /// Applies `function` to each of `values`, with the processor's widest instructions.
 pub fn map_in_place(values: &mut [f32], function: impl Fn(f32) -> f32) {
     struct Map<'a, F>(&'a mut [f32], F);
@@ -107,5 +130,17 @@ mod tests {
         check(tanh, f64::tanh);
         check(erf, libm::erf);
         check(sigmoid, |x| 1.0 / (1.0 + (-x).exp()));
+    }
+
+    #[test]
+    fn so_are_the_sine_and_the_cosine_up_to_the_max_angle() {
+        for x in (-100_000..=100_000).flat_map(|step| [1e-3, 0.999_37].map(|unit| step as f32 * unit)) {
+            for (got, wanted) in [(sine(x, 0.0), f64::from(x).sin()), (sine(x, 0.5), f64::from(x).cos())] {
+                assert!(
+                    (f64::from(got) - wanted).abs() <= 4e-7 * wanted.abs(),
+                    "at {x}: {got}, not {wanted}"
+                );
+            }
+        }
     }
 }

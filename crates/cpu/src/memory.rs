@@ -6,7 +6,7 @@
 
 use anyhow::{Result, anyhow};
 use bytes::Bytes;
-use std::collections::HashMap;
+use hashbrown::HashMap;
 use std::marker::PhantomData;
 use truexec_error::ErrorKind;
 use truexec_plan::BufferId;
@@ -115,6 +115,14 @@ impl<'a> Span<'a> {
     pub fn bytes(self) -> &'a [u8] {
         // SAFETY: the range is borrowed for `'a`, and a kernel never loads what it stores.
         unsafe { std::slice::from_raw_parts(self.start, self.length) }
+    }
+
+    /// The bytes, for a caller that is about to store to all of them.
+    #[inline(always)]
+    pub fn bytes_mut(self) -> &'a mut [u8] {
+        assert!(self.is_writable, "a kernel wrote to a constant");
+        // SAFETY: the range is borrowed mutably for `'a`, and no other point of the kernel stores there.
+        unsafe { std::slice::from_raw_parts_mut(self.start, self.length) }
     }
 
     /// Copies `bytes` to `offset`.

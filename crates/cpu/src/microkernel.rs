@@ -111,7 +111,8 @@ impl SimdOp for Multiplication<'_> {
                 macro_rules! for_rows {
                     ($($rows:literal)*) => {
                         match (rows - group * ROW_UNIT).min(ROW_UNIT) {
-                            $($rows if width == 2 * lanes => patch.sum::<I, $rows, 2>(isa),
+                            $($rows if patch.columns <= lanes => patch.sum::<I, $rows, 1>(isa),
+                            $rows if width == 2 * lanes => patch.sum::<I, $rows, 2>(isa),
                             $rows => patch.sum::<I, $rows, 4>(isa),)*
                             _ => unreachable!("a group has one to six rows"),
                         }
@@ -129,8 +130,8 @@ impl Patch<'_> {
     fn sum<I: Isa, const ROWS: usize, const VECTORS: usize>(self, isa: I) {
         let (ops, (mut ahead, advance)) = (isa.f32(), self.ahead);
         let (lanes, length, runs_per_row) = (ops.len(), self.runs[0].len(), self.runs.len() / ROWS);
-        let mut accumulators = [[ops.zero(); VECTORS]; ROWS];
-        for (run, weights) in self.panel.chunks_exact(length * VECTORS * lanes).enumerate() {
+        let (width, mut accumulators) = (panel_width(lanes), [[ops.zero(); VECTORS]; ROWS]);
+        for (run, weights) in self.panel.chunks_exact(length * width).enumerate() {
             let mut starts = [std::ptr::null(); ROWS];
             for row in 0..ROWS {
                 starts[row] = self.runs[row * runs_per_row + run][..length].as_ptr();
@@ -139,8 +140,8 @@ impl Patch<'_> {
                 ($k:expr) => {
                     let mut right = [ops.zero(); VECTORS];
                     for vector in 0..VECTORS {
-                        let at = ($k * VECTORS + vector) * lanes;
-                        // SAFETY: `k` is below `length`, and `weights` has that many rows of vectors.
+                        let at = $k * width + vector * lanes;
+                        // SAFETY: `k` is below `length`, and `weights` has that many rows, of `VECTORS` at least.
                         right[vector] = unsafe { ops.load_ptr(weights.as_ptr().add(at)) };
                     }
                     for row in 0..ROWS {

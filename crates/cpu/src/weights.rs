@@ -99,7 +99,7 @@ impl<'a> Weights<'a> {
         let mut blocks = HashMap::new();
         for kernel in recipe.iter().map(|&position| &plan.setup[position]) {
             let (runnable, written) = (Runnable::new(plan, kernel, None), kernel.writes());
-            let (mut memory, mut lent) = (Memory::new(), Vec::new());
+            let (mut lent, mut memory) = (Vec::new(), Memory::new());
             for &buffer in runnable.buffers.iter().unique() {
                 match ready.get(&buffer).filter(|_| !written.contains(&buffer)) {
                     Some(bytes) => _ = memory.insert(buffer, Span::readable(bytes)),

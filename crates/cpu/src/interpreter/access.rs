@@ -3,6 +3,9 @@
 use super::step::Axes;
 use crate::memory::Span;
 
+/// Fewer elements are moved one by one, which costs less than a call of `memcpy`.
+pub const MIN_COPIED_RUN: usize = 8;
+
 /// How an address goes on from the start of its row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Address {
@@ -24,16 +27,20 @@ pub struct Rows<'a> {
 
 impl Rows<'_> {
     #[inline(always)]
-    fn start(&self, row: usize) -> i64 {
+    pub fn start(&self, row: usize) -> i64 {
         self.starts[row.min(self.starts.len() - 1)]
     }
 
     /// The length of the runs that are contiguous both in the buffer and in the block, if rows are.
     #[inline(always)]
-    fn contiguous_run(&self) -> Option<usize> {
+    pub fn contiguous_run(&self) -> Option<usize> {
+        if self.address != Address::Linear(1) {
+            return None;
+        }
         let [height, width] = self.shape;
-        let are_adjacent = || (1..height).all(|row| self.start(row) == self.start(row - 1) + width as i64);
-        (self.address == Address::Linear(1)).then(|| if are_adjacent() { height * width } else { width })
+        let are_adjacent =
+            self.starts.len() == height && self.starts.windows(2).all(|two| two[1] == two[0] + width as i64);
+        Some(if are_adjacent { height * width } else { width })
     }
 
     /// Calls `visit` with each lane and its address, in the order that keeps to a cache line the longest.
@@ -42,7 +49,9 @@ impl Rows<'_> {
         let [height, width] = self.shape;
         let is_transposed = self.starts.len() > 1 && self.starts[1] == self.starts[0] + 1;
         match self.address {
-            Address::Linear(stride) if is_transposed || width == 1 && self.starts.len() == height => {
+            Address::Linear(stride)
+                if is_transposed || width < MIN_COPIED_RUN && self.starts.len() == height =>
+            {
                 for column in 0..width {
                     for (row, start) in self.starts.iter().enumerate() {
                         visit(row * width + column, (start + column as i64 * stride) as usize);
@@ -71,7 +80,7 @@ impl Rows<'_> {
 
 #[inline(always)]
 pub fn load<const N: usize>(rows: &Rows, buffer: Span, target: &mut [u8]) {
-    let Some(run) = rows.contiguous_run() else {
+    let Some(run) = rows.contiguous_run().filter(|&run| run >= MIN_COPIED_RUN) else {
         let (cells, _) = target.as_chunks_mut::<N>();
         return rows.for_each(|lane, address| cells[lane] = buffer.get(address));
     };
@@ -82,7 +91,7 @@ pub fn load<const N: usize>(rows: &Rows, buffer: Span, target: &mut [u8]) {
 
 #[inline(always)]
 pub fn store<const N: usize>(rows: &Rows, buffer: Span, source: &[u8]) {
-    let Some(run) = rows.contiguous_run() else {
+    let Some(run) = rows.contiguous_run().filter(|&run| run >= MIN_COPIED_RUN) else {
         let (cells, _) = source.as_chunks::<N>();
         return rows.for_each(|lane, address| buffer.set(address, cells[lane]));
     };

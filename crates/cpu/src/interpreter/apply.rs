@@ -9,13 +9,24 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use truexec_ir::{ReduceOp, ScalarOp};
 use truexec_tensor::{DType, Scalar};
 
-/// Applies `op` to operands of `dtype`. An operand that the operation lacks repeats the one before.
+/// What one pass over a block computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Function {
+    Scalar(ScalarOp),
+    /// An `F32` times its sigmoid. As one pass, its arithmetic hides the cache misses of the store that follows.
+    Silu,
+}
+
+/// Applies `function` to operands of `dtype`. An operand that it lacks repeats the one before.
 #[inline(always)]
 #[expect(clippy::redundant_closure, reason = "only a closure can be forced into the loop")]
 #[rustfmt::skip]
-pub fn apply(op: ScalarOp, dtype: DType, operands: [&[u8]; 3], result: DType, target: &mut [u8]) {
+pub fn apply(function: Function, dtype: DType, operands: [&[u8]; 3], result: DType, target: &mut [u8]) {
     use ScalarOp::*;
     let [a, b, _] = operands;
+    let Function::Scalar(op) = function else {
+        return unary(a, target, #[inline(always)] |x: f32| x * math::sigmoid(x));
+    };
     macro_rules! float {
         ($type:ty) => {
             match op {
@@ -70,6 +81,10 @@ pub fn apply(op: ScalarOp, dtype: DType, operands: [&[u8]; 3], result: DType, ta
         (Erf, DType::F32, _) => return unary(a, target, #[inline(always)] |x| math::erf(x)),
         (Tanh, DType::F32, _) => return unary(a, target, #[inline(always)] |x| math::tanh(x)),
         (Sigmoid, DType::F32, _) => return unary(a, target, #[inline(always)] |x| math::sigmoid(x)),
+        (Sin | Cos, DType::F32, _) if are_moderate_angles(cast_slice(a)) => {
+            let half_turns = if op == Sin { 0.0 } else { 0.5 };
+            return unary(a, target, #[inline(always)] |x| math::sine(x, half_turns));
+        }
         (Quantize, DType::F32, DType::I8) => return unary(a, target, |x| quantize(x, -128.0, 127.0)),
         (Quantize, DType::F32, DType::U8) => return unary(a, target, |x| quantize(x, 0.0, 255.0)),
         (Not, DType::Bool, _) => return unary(a, target, |x: u8| x ^ 1),
@@ -84,6 +99,12 @@ pub fn apply(op: ScalarOp, dtype: DType, operands: [&[u8]; 3], result: DType, ta
         _ => {}
     }
     one_by_one(op, dtype, [a, b], result, target);
+}
+
+#[inline(always)]
+fn are_moderate_angles(angles: &[f32]) -> bool {
+    // Without an early exit, it vectorizes.
+    angles.iter().fold(true, |all, x| all & (x.abs() <= math::MAX_ANGLE))
 }
 
 fn one_by_one(op: ScalarOp, dtype: DType, [a, b]: [&[u8]; 2], result: DType, target: &mut [u8]) {

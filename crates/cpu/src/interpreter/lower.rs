@@ -2,7 +2,8 @@
 //! explicit, and values that are never live together share a slot.
 
 use super::Routine;
-use super::access::Address;
+use super::access::{Address, MIN_COPIED_RUN};
+use super::apply::Function;
 use super::step::{Axes, Lanes, Operation, Step};
 use itertools::Itertools;
 use std::collections::HashMap;
@@ -23,13 +24,18 @@ struct Lowering {
 pub fn lower(program: &Program, reduced: Axes, writes_accumulators: bool) -> Routine {
     let mut lowering = Lowering::default();
     let mut registers = Vec::with_capacity(program.instructions.len());
+    let readers =
+        program.instructions.iter().flat_map(|one| one.action.operands()).counts_by(|register| register.0);
     for instruction in &program.instructions {
         let mut operands =
             instruction.action.operands().iter().map(|register| registers[register.0]).collect_vec();
         if let Action::Store(.., value) = instruction.action {
             operands.extend(program.unguarded(value).0.map(|condition| registers[condition.0]));
         }
-        registers.push(lowering.instruction(instruction, &operands, reduced));
+        let stores_in_passing =
+            matches!(instruction.action, Action::Store(.., value) if readers[&value.0] == 1);
+        let stored = stores_in_passing.then(|| lowering.apply_into(instruction, &operands)).flatten();
+        registers.push(stored.unwrap_or_else(|| lowering.instruction(instruction, &operands, reduced)));
     }
     if let Some(&last) = registers.last().filter(|_| writes_accumulators) {
         let result = lowering.spread(last, Axes::BOTH);
@@ -90,6 +96,28 @@ impl Lowering {
         }
     }
 
+    /// A store as a part of the step that computes its value, if it takes whole runs of that as they are.
+    fn apply_into(&mut self, store: &Instruction, operands: &[Lanes]) -> Option<Lanes> {
+        let (Action::Store(buffer, index, _), &[value]) = (&store.action, operands) else { return None };
+        let Step { operation: Operation::Apply(function, None), operands, .. } = &self.steps[value.slot]
+        else {
+            return None;
+        };
+        let (function, operands) = (*function, operands.clone());
+        let is_wide = index.vars().iter().any(|var| var.id == COLUMN && var.extent >= MIN_COPIED_RUN);
+        let (address, starts, axes) = self.address(index);
+        (address == Address::Linear(1) && is_wide && (axes, store.dtype) == (value.axes, value.dtype)).then(
+            || {
+                self.push(
+                    Operation::Apply(function, Some(*buffer)),
+                    &[operands, starts].concat(),
+                    value.dtype,
+                    axes,
+                )
+            },
+        )
+    }
+
     fn literal(&mut self, value: Scalar, dtype: DType) -> Lanes {
         let mut bytes = [0; 8];
         value.write(dtype, &mut bytes[..dtype.size()]);
@@ -99,7 +127,17 @@ impl Lowering {
     fn apply(&mut self, op: ScalarOp, operands: &[Lanes], dtype: DType) -> Lanes {
         let axes = joined(operands);
         let operands = operands.iter().map(|&operand| self.spread(operand, axes)).collect_vec();
-        self.push(Operation::Apply(op), &operands, dtype, axes)
+        let is_sigmoid_of = |gate: Lanes, x: Lanes| {
+            let Step { operation, operands, .. } = &self.steps[gate.slot];
+            *operation == Operation::Apply(Function::Scalar(ScalarOp::Sigmoid), None) && *operands == [x]
+        };
+        let (function, operands) = match (op, dtype, &operands[..]) {
+            (ScalarOp::Mul, DType::F32, &[x, gate] | &[gate, x]) if is_sigmoid_of(gate, x) => {
+                (Function::Silu, vec![x])
+            }
+            _ => (Function::Scalar(op), operands),
+        };
+        self.push(Operation::Apply(function, None), &operands, dtype, axes)
     }
 
     fn spread(&mut self, value: Lanes, axes: Axes) -> Lanes {
@@ -190,13 +228,8 @@ impl Lowering {
         *self.known.entry((operation.clone(), operands.to_vec(), dtype, axes)).or_insert_with(|| {
             let result = Lanes { slot: self.steps.len(), dtype, axes };
             let is_invariant = operands.iter().all(|operand| self.steps[operand.slot].is_invariant)
-                && !matches!(
-                    operation,
-                    Operation::Counter(ROW)
-                        | Operation::ReadAccumulators
-                        | Operation::WriteAccumulators
-                        | Operation::Store(..)
-                );
+                && !matches!(operation, Operation::Counter(ROW) | Operation::ReadAccumulators)
+                && !operation.writes();
             self.steps.push(Step { operation, operands: operands.to_vec(), result, is_invariant });
             result
         })
@@ -206,10 +239,7 @@ impl Lowering {
     fn finish(self) -> Routine {
         let mut last_uses = vec![None; self.steps.len()];
         for (position, step) in self.steps.iter().enumerate().rev() {
-            if matches!(
-                step.operation,
-                Operation::Store(..) | Operation::WriteAccumulators | Operation::Subscript(_)
-            ) {
+            if step.operation.writes() || matches!(step.operation, Operation::Subscript(_)) {
                 last_uses[position].get_or_insert(position);
             }
             if last_uses[position].is_some() {

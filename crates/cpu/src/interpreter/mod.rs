@@ -9,7 +9,7 @@ mod apply;
 mod lower;
 mod step;
 
-use crate::memory::{Block, Memory};
+use crate::memory::{Block, Memory, Span};
 use anyhow::Result;
 use itertools::Itertools;
 use lower::lower;
@@ -23,7 +23,7 @@ use truexec_plan::{BATCH, COLUMN, Fused, Program, ROW};
 pub use apply::reduce_run;
 
 /// The points of a block: its few live values then fit in the first-level cache.
-const LANES: usize = 1024;
+const LANES: usize = 2048;
 /// The rows of a block that is read or written across them: a cache line of `f32`.
 const TRANSPOSED_ROWS: usize = 16;
 /// Work of about this many cycles is worth waking another thread for.
@@ -69,7 +69,8 @@ impl Routine {
         self.with_slots(height * width, |slots| {
             runs(tile.rows.clone(), height).zip(accumulators.chunks_mut(4 * height * width)).try_for_each(
                 |(rows, accumulators)| {
-                    let follows = rows.start > tile.rows.start;
+                    let (follows, accumulators) =
+                        (rows.start > tile.rows.start, Span::writable(accumulators));
                     Frame { tile: Tile { rows, ..tile.clone() }, accumulators, slots, memory, follows }
                         .run(&self.steps)
                 },
@@ -192,7 +193,8 @@ impl Sweep {
                         columns: nth_run(domain[COLUMN], width, block % across),
                     };
                     let follows = across == 1 && tile.rows.start > 0 && block > job * per_job;
-                    Frame { tile, accumulators: &mut [], slots, memory, follows }.run(&self.routine.steps)
+                    Frame { tile, accumulators: Span::readable(&[]), slots, memory, follows }
+                        .run(&self.routine.steps)
                 })
             })
         })
@@ -227,6 +229,35 @@ fn run_lengths(fused: &Fused, unit: usize) -> Vec<usize> {
 /// The size of the fewest equal parts of `total` that are about `most` at most, as a multiple of `unit`.
 pub fn even_share(total: usize, most: usize, unit: usize) -> usize {
     total.div_ceil(total.div_ceil(most)).next_multiple_of(unit).min(total)
+}
+
+/// `0..total` in `parts` runs that start at multiples of `unit`, and whose lengths differ by one of those at most.
+#[derive(Clone, Copy)]
+pub struct EvenRuns {
+    total: usize,
+    unit: usize,
+    pub parts: usize,
+}
+
+impl EvenRuns {
+    /// Runs of about `most` at most. If each gives `jobs_each` jobs, the threads get equal numbers of those.
+    pub fn new(total: usize, most: usize, unit: usize, jobs_each: usize) -> Self {
+        let (fewest, threads) = (total.div_ceil(most), rayon::current_num_threads());
+        let shared = (fewest..=total.div_ceil(unit).min(2 * fewest))
+            .find(|parts| (parts * jobs_each).is_multiple_of(threads));
+        Self { total, unit, parts: shared.unwrap_or(fewest) }
+    }
+
+    pub fn nth(self, position: usize) -> Range<usize> {
+        let start = |position: usize| {
+            self.total.min(self.total.div_ceil(self.unit) * position / self.parts * self.unit)
+        };
+        start(position)..start(position + 1)
+    }
+
+    pub fn longest(self) -> usize {
+        self.total.min(self.total.div_ceil(self.unit).div_ceil(self.parts) * self.unit)
+    }
 }
 
 /// The run at `position` when `0..total` is cut into runs of `length`.

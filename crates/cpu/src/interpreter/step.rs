@@ -2,14 +2,14 @@
 
 use super::Tile;
 use super::access::{self, Address};
-use super::apply::{apply, reduce};
+use super::apply::{Function, apply, reduce};
 use crate::convert::convert;
-use crate::memory::{Block, Memory};
+use crate::memory::{Block, Memory, Span};
 use anyhow::Result;
 use bytemuck::{cast_slice, cast_slice_mut};
 use rten_simd::{Isa, SimdOp};
 use std::ops::BitOr;
-use truexec_ir::{ReduceOp, ScalarOp, resolve_subscript};
+use truexec_ir::{ReduceOp, resolve_subscript};
 use truexec_plan::{BATCH, BufferId, ROW};
 use truexec_tensor::DType;
 
@@ -49,6 +49,22 @@ pub struct Lanes {
     pub axes: Axes,
 }
 
+impl Lanes {
+    #[inline(always)]
+    fn bytes(self, block: [usize; 2]) -> usize {
+        let [height, width] = self.axes.within(block);
+        height * width * self.dtype.size()
+    }
+
+    #[inline(always)]
+    fn elements<'a>(self, block: [usize; 2], lent: &Lent<'a>, slots: &'a [Block]) -> &'a [u8] {
+        match lent.get(self.slot) {
+            Some(&Some(in_place)) => in_place,
+            _ => &slots[self.slot].as_ref()[..self.bytes(block)],
+        }
+    }
+}
+
 /// What a step does. Operands have the axes of the result unless it says otherwise.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Operation {
@@ -69,7 +85,8 @@ pub enum Operation {
     /// Repeats the operand along the axes that it lacks.
     Spread,
     Convert,
-    Apply(ScalarOp),
+    /// With a buffer, the result goes straight there, and a last operand has the start of each row.
+    Apply(Function, Option<BufferId>),
     /// Combines an operand of both axes along the one that the result lacks.
     Reduce(ReduceOp),
     ReadAccumulators,
@@ -78,6 +95,13 @@ pub enum Operation {
     Load(BufferId, Address),
     /// The operands are those of the address, any condition, and then the value.
     Store(BufferId, Address),
+}
+
+impl Operation {
+    /// Whether it has an effect beyond its result.
+    pub fn writes(&self) -> bool {
+        matches!(self, Self::Store(..) | Self::Apply(_, Some(_)) | Self::WriteAccumulators)
+    }
 }
 
 pub struct Step {
@@ -109,12 +133,15 @@ impl Step {
 /// One block while a routine runs on it.
 pub struct Frame<'a> {
     pub tile: Tile,
-    pub accumulators: &'a mut [u8],
+    pub accumulators: Span<'a>,
     pub slots: &'a mut [Block],
     pub memory: &'a Memory<'a>,
     /// Whether the slots are as the block just above left them, so that invariant steps need not run.
     pub follows: bool,
 }
+
+/// For each of the first slots, the memory that stands for it. What is dense where it lies is not copied.
+type Lent<'a> = [Option<&'a [u8]>; 16];
 
 /// The steps of one block, compiled once for each instruction set that the processor may have.
 struct Vectorized<'a>(Frame<'a>, &'a [Step]);
@@ -123,13 +150,14 @@ impl SimdOp for Vectorized<'_> {
     type Output = Result<()>;
 
     #[inline(always)]
-    fn eval<I: Isa>(mut self, _: I) -> Result<()> {
-        let follows = self.0.follows;
+    fn eval<I: Isa>(self, _: I) -> Result<()> {
+        let (follows, mut lent) = (self.0.follows, Lent::default());
         for step in self.1.iter().filter(|step| !(follows && step.is_invariant)) {
             let mut result = std::mem::take(&mut self.0.slots[step.result.slot]);
-            let outcome = self.0.take_step(step, &mut result);
+            let outcome = self.0.take_step(step, &lent, &mut result);
             self.0.slots[step.result.slot] = result;
-            outcome?;
+            let in_place = outcome?;
+            lent.get_mut(step.result.slot).into_iter().for_each(|own| *own = in_place);
         }
         Ok(())
     }
@@ -140,14 +168,15 @@ impl<'a> Frame<'a> {
         Vectorized(self, steps).dispatch()
     }
 
+    /// Fills `result`, or returns the memory that stands for it.
     #[inline(always)]
-    fn take_step(&mut self, step: &Step, result: &mut Block) -> Result<()> {
+    fn take_step(&self, step: &Step, lent: &Lent<'a>, result: &mut Block) -> Result<Option<&'a [u8]>> {
         let block = [self.tile.rows.len(), self.tile.columns.len()];
-        let size = |lanes: Lanes| lanes.axes.within(block).iter().product::<usize>() * lanes.dtype.size();
         let (Step { operands, result: lanes, .. }, slots) = (step, &*self.slots);
-        let operand = |k: usize| &slots[operands[k].slot].as_ref()[..size(operands[k])];
+        let operand = |k: usize| operands[k].elements(block, lent, slots);
+        let may_lend = !step.is_invariant && lanes.slot < lent.len();
         let integers = |k: usize| cast_slice::<_, i64>(operand(k));
-        let (target, shape) = (result.first::<u8>(size(*lanes)), lanes.axes.within(block));
+        let (target, shape) = (result.first::<u8>(lanes.bytes(block)), lanes.axes.within(block));
         macro_rules! by_element_size {
             ($function:ident $arguments:tt) => {
                 match lanes.dtype.size() {
@@ -189,20 +218,52 @@ impl<'a> Frame<'a> {
             }
             Operation::Spread => by_element_size!(spread(target, shape[1], operand(0), operands[0].axes)),
             Operation::Convert => convert(operands[0].dtype, operand(0), lanes.dtype, target),
-            &Operation::Apply(op) => {
-                let last = operands.len() - 1;
-                let arguments = [operand(0), operand(last.min(1)), operand(last)];
-                apply(op, operands[last].dtype, arguments, lanes.dtype, target);
+            &Operation::Apply(function, into) => {
+                let (last, points) = (operands.len() - 1 - usize::from(into.is_some()), shape[0] * shape[1]);
+                let stored = into.map(|buffer| {
+                    let starts = integers(last + 1);
+                    (
+                        self.memory[&buffer],
+                        access::Rows { address: Address::Linear(1), starts, table: &[], shape },
+                    )
+                });
+                let run = stored.as_ref().and_then(|(_, rows)| rows.contiguous_run()).unwrap_or(points);
+                for row in 0..points / run {
+                    let part = |k: usize| {
+                        &operand(k)[row * run * operands[k].dtype.size()..][..run * operands[k].dtype.size()]
+                    };
+                    let (arguments, size) = ([part(0), part(last.min(1)), part(last)], lanes.dtype.size());
+                    let target = match &stored {
+                        Some((buffer, rows)) => {
+                            buffer.part(rows.start(row) as usize * size, run * size).bytes_mut()
+                        }
+                        None => &mut *target,
+                    };
+                    apply(function, operands[last].dtype, arguments, lanes.dtype, target);
+                }
             }
             &Operation::Reduce(op) => reduce(op, lanes.dtype, operand(0), lanes.axes, target),
-            Operation::ReadAccumulators => target.copy_from_slice(self.accumulators),
-            Operation::WriteAccumulators => self.accumulators.copy_from_slice(operand(0)),
+            Operation::ReadAccumulators if may_lend => return Ok(Some(self.accumulators.bytes())),
+            Operation::ReadAccumulators => target.copy_from_slice(self.accumulators.bytes()),
+            Operation::WriteAccumulators if std::ptr::eq(operand(0), self.accumulators.bytes()) => {}
+            Operation::WriteAccumulators => self.accumulators.write(0, operand(0)),
             Operation::Load(buffer, address) | Operation::Store(buffer, address) => {
                 let table = if *address == Address::Table { integers(1) } else { &[] };
                 let rows = access::Rows { address: *address, starts: integers(0), table, shape };
                 let (buffer, last) = (self.memory[buffer], operands.len() - 1);
                 let condition = (last > 1 + usize::from(!table.is_empty())).then(|| operand(last - 1));
                 match (&step.operation, condition.filter(|condition| condition.contains(&0))) {
+                    (Operation::Load(..), _)
+                        if may_lend && rows.contiguous_run() == Some(shape[0] * shape[1]) =>
+                    {
+                        let (size, bytes) = (lanes.dtype.size(), target.len());
+                        let own = buffer.part(rows.start(0) as usize * size, bytes).bytes();
+                        // A tensor in a mapped file may lie at any address.
+                        if own.as_ptr().addr().is_multiple_of(size) {
+                            return Ok(Some(own));
+                        }
+                        target.copy_from_slice(own);
+                    }
                     (Operation::Load(..), _) => by_element_size!(load(&rows, buffer, target)),
                     (_, None) => by_element_size!(store(&rows, buffer, operand(last))),
                     (_, Some(condition)) => {
@@ -211,7 +272,7 @@ impl<'a> Frame<'a> {
                 }
             }
         }
-        Ok(())
+        Ok(None)
     }
 }
 
