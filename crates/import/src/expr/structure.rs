@@ -8,6 +8,7 @@ use crate::session::Session;
 use anyhow::{Result, ensure};
 use itertools::{Itertools, izip};
 use truexec_ir::{Blocks, Index, LiveAxis, Recurrence, RecurrentInputs, ReduceOp, WindowAxis};
+use truexec_tensor::DType;
 use truexec_tensor::{Dims, Scalar};
 
 /// Views.
@@ -249,8 +250,14 @@ impl<'a> Expr<'a> {
         let batch = Self::common_sizes(&[own, others])?;
         let within = |x: Self| x.fitted_to(&[&batch[..], &x.sizes()[x.rank() - 2..]].concat());
         let [a, b] = [within(self)?.masked(&[left.len() - 1], 0)?, within(other)?];
-        self.build(|builder| builder.matmul_transposed(a.node, b.node))?
-            .with_sizes(&[batch, vec![rows, columns]].concat())
+        let product = self
+            .build(|builder| builder.matmul_transposed(a.node, b.node))?
+            .with_sizes(&[batch, vec![rows, columns]].concat())?;
+        // A sum of nothing is zero, which fused attention would not know: its softmax of no keys is NaN.
+        Ok(match Size::Fixed(0).lt(left[left.len() - 1]) {
+            Size::Fixed(_) => product,
+            has_terms => product.when(has_terms.scalar(self.session).cast(DType::Bool), 0.0),
+        })
     }
 
     /// A recurrent layer, to whose gates each step of this adds. See [`RecurrentInputs`].

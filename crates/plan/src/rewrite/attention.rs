@@ -122,8 +122,6 @@ fn recognize(pass: &Pass, pv: Value) -> Result<Match, String> {
             return Err(format!("with a head dimension of {head_dim}, two matmuls are faster"));
         }
     }
-    // There may be no live key at all.
-    let zero_if_masked = zero_if_masked || live_keys.is_some();
     Ok(Match { qk, scores, narrow_v, zero_if_masked, inside: pattern.inside })
 }
 
@@ -163,7 +161,7 @@ struct Pattern<'a> {
 
 impl<'a> Pattern<'a> {
     /// `weights` before those beyond the live keys are made zero, and the number of these keys. A softmax of as many
-    /// has made them zero already, unless there are none.
+    /// has made them zero already.
     fn without_live_mask(&mut self, weights: Value) -> (Value, Option<Value>) {
         let Some(extent) = masked_keys(self.graph, weights, 0.0) else { return (weights, None) };
         self.inside.insert(weights);
