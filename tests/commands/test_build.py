@@ -255,3 +255,18 @@ def test_a_save_that_is_killed_leaves_no_file_for_good(truexec):
     assert killed.returncode == -signal.SIGXFSZ and not (truexec.folder / "e").exists()
     truexec("build", path, "-o", "e")
     assert sorted(file.name for file in truexec.folder.iterdir()) == ["e", "model.onnx"]
+
+
+@pytest.mark.parametrize(
+    ("words", "remedy"),
+    [(["--fp16"], "--precision fp16"), (["--precision", "int4"], "truexec quantize")],
+)
+def test_a_precision_asked_for_in_the_wrong_way_is_told_the_right_one(truexec, words, remedy):
+    truexec.fails("build", truexec.save(perceptron()), "-o", "e", *words, saying=[remedy], status=2)
+
+
+def test_a_model_that_cannot_take_a_size_of_one_is_told_of_min_shapes(truexec):
+    source = model("(float[1, 2, n] x) => (float[1, 2, m] y) { y = Conv(x, w) }", w=floats(2, 2, 8))
+    words = ("build", truexec.save(source), "-o", "e", "--shapes", "x:1x2x32", "--max-shapes", "x:1x2x64")
+    truexec.fails(*words, saying=["--min-shapes"])
+    truexec(*words, "--min-shapes", "x:1x2x8")

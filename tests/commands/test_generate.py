@@ -235,3 +235,36 @@ def test_a_decoder_is_calibrated_on_prompts_and_stays_packed(truexec):
     tokens, report = generate(truexec, "int4.onnx", {"input_ids": PROMPTS[:1]}, 2)
     assert tokens[0, 0] == logits[-1].argmax()
     assert sum("int4/32" in kernel["name"] for kernel in report["plan"]["kernels"]) == 4 * LAYERS + 1
+
+
+def test_large_weights_stay_packed(truexec):
+    x = np.random.default_rng(3).standard_normal((1, 512)).astype(np.float32)
+    model = graph("y = MatMul(x, w)", {"x": x}, w=np.outer(x, x))
+    truexec("quantize", truexec.save(model), "-o", "int4.onnx", "--precision", "int4")
+    plan = truexec.json("bench", "int4.onnx", "--iterations", 1, "--warm-up", 0)["plan"]
+    assert plan["weight_bytes"] < 512 * 512
+    assert error(truexec.run("int4.onnx", {"x": x}), reference(truexec.folder / "int4.onnx", {"x": x})) < 1e-5
+
+
+@pytest.mark.parametrize("precision", ["int4", "int8"])
+def test_a_decoder_is_quantized_and_verified_on_prompts_alone(truexec, precision):
+    source, prompts = truexec.save(decoder("plain", np.float32)), truexec.folder / "prompts"
+    prompts.mkdir()
+    for length, ids in zip((5, 13, 21), PROMPTS, strict=True):
+        np.savez(prompts / f"{length}.npz", input_ids=ids[None, :length])
+    truexec("quantize", source, "-o", "small.onnx", "--precision", precision, "--calib", prompts)
+    verdict = truexec.json("verify", "small.onnx", "--reference", source, "--inputs", prompts)
+    logits, *caches = verdict["outputs"]
+    assert 1e-3 < logits["relative_error"] < 0.2 and logits["top1_agreement"] > 0.5
+    assert len(caches) == 2 * LAYERS and all(cache["top1_agreement"] is None for cache in caches)
+
+
+def test_one_half_of_a_merged_decoder_is_refused(truexec):
+    model = decoder("plain")
+    model.graph.input.append(
+        helper.make_tensor_value_info("past_key_values.0.encoder.key", TensorProto.FLOAT, [1])
+    )
+    words = ("--inputs", truexec.save_arrays({"input_ids": PROMPTS[:1]}), "--tokens", 2)
+    truexec.fails(
+        "generate", truexec.save(model), *words, saying=["encoder.key", "decoder_model_merged.onnx"]
+    )

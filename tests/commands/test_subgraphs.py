@@ -86,3 +86,9 @@ def test_each_call_of_a_function_gets_its_own_scales(truexec):
         "bench", path, "--precision", "int8", *calib, "--pin", "two=fp32", "--iterations", 1
     )
     assert report["precision"]["flops_share"] == {"int8": 0.5, "fp32": 0.5}
+
+
+def test_a_layer_inside_a_branch_can_be_pinned(truexec):
+    words = ("--inputs", truexec.save_arrays(sample(2, 0)), "--precision", "fp16", "--pin", "choice/*up=fp32")
+    report = truexec.json("bench", truexec.save(two_rates()), *words, "--iterations", 1, "--warm-up", 0)
+    assert report["precision"]["flops_share"]["fp32"] > 0.5

@@ -107,7 +107,8 @@ fn test(pytest_arguments: &[String]) -> Result<()> {
     if library::has_triton_wheel() {
         pytest.env("TRUEXEC_TEST_TRITON", Environment::triton_server()?);
     }
-    pytest.env("TRUEXEC", truexec).args(["-m", "pytest"]).args(pytest_arguments).run()
+    let whole_suite = ["--numprocesses", "auto"].into_iter().filter(|_| pytest_arguments.is_empty());
+    pytest.env("TRUEXEC", truexec).args(["-m", "pytest"]).args(whole_suite).args(pytest_arguments).run()
 }
 
 fn lint() -> Result<()> {

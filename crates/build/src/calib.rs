@@ -1,10 +1,12 @@
 //! Calibration data in each form that it can be given in, as a stream of inferences' inputs.
 
+use crate::Prompts;
 use anyhow::{Result, bail};
 use itertools::Itertools;
 use std::fmt;
 use std::sync::Arc;
 use truexec_engine::Model;
+use truexec_onnx::Graph;
 use truexec_quant::{Batch, Cache, DataSet, Feed, InputRange, Samples};
 
 /// The inputs of one inference after another.
@@ -41,12 +43,19 @@ impl Calib {
     }
 
     pub(crate) fn pass(&self, model: &Model) -> Result<Pass> {
-        Ok(match self {
-            Self::Files(source) => Pass::Samples(Samples::open(model, source)?.into()),
-            Self::Arrays(arrays) => Pass::Samples(Samples::from_arrays(model, arrays)?.into()),
-            Self::DataSet(data_set) => Pass::Samples(data_set.samples(&model.graph)?.into()),
-            Self::Feeds(start) => Pass::Feeds(start()),
-            Self::Synthetic => bail!("made-up scales have no samples"),
+        let open = |graph: &Graph| match self {
+            Self::Files(source) => Samples::from_files(graph, source),
+            Self::Arrays(arrays) => Samples::from_arrays(&Model::new(graph.clone(), model.opset()), arrays),
+            Self::DataSet(data_set) => data_set.samples(graph),
+            Self::Feeds(_) | Self::Synthetic => bail!("made-up scales have no samples"),
+        };
+        Ok(match (self, Prompts::of(model)) {
+            (Self::Feeds(start), None) => Pass::Feeds(start()),
+            (Self::Feeds(start), Some(prompts)) => {
+                Pass::Feeds(Box::new(start().map(move |feed| prompts.complete(feed?))))
+            }
+            (_, None) => Pass::Samples(open(&model.graph)?.into()),
+            (_, Some(prompts)) => Pass::Samples(prompts.samples(&model.graph, open)?.into()),
         })
     }
 

@@ -1,5 +1,6 @@
 //! Reads files of data for a model's inputs and outputs.
 
+use crate::Prompts;
 use anyhow::{Result, ensure};
 use std::collections::BTreeMap;
 use truexec_engine::{BuildOptions, Dim, Model, Shapes, ValueInfo};
@@ -41,7 +42,11 @@ pub fn read_inputs(files: &str, model: &Model, options: &mut BuildOptions) -> Re
                 .remedy("leave {} out", [Opt::Shapes])
         );
     }
-    options.inputs.extend(data.tensors);
+    // Without sizes for them, a decoder's caches can only be empty.
+    let has_sizes = has_range || !options.shapes.0.is_empty() || !options.dims.is_empty();
+    let prompts = Prompts::of(model).filter(|_| !has_sizes);
+    let completed = prompts.and_then(|prompts| prompts.complete(data.tensors.clone()).ok());
+    options.inputs.extend(completed.unwrap_or(data.tensors));
     Ok(data.notes)
 }
 

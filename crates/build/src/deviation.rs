@@ -147,7 +147,9 @@ impl Deviation {
             return Ok(deviation);
         }
         deviation.relative_error = sums.error_over_spread();
-        deviation.top1_agreement = classes(shape).map(|row| top1_agreement(&values, &references, row));
+        // A decoder's caches hold no answers.
+        let classes = classes(shape).filter(|_| !(shape.len() == 4 && deviation.name.starts_with("present")));
+        deviation.top1_agreement = classes.map(|row| top1_agreement(&values, &references, row));
         let axes = (0..shape.len()).filter(|&axis| shape[axis] > 1 && (axis == 1 || axis == shape.len() - 1));
         let along = axes.map(|axis| ChannelDeviation::along(axis, shape, &values, &references, sums.amax));
         deviation.channels =

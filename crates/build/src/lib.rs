@@ -36,6 +36,7 @@ mod io_types;
 mod options;
 mod overflow;
 mod packing;
+mod prompts;
 mod scales;
 mod sources;
 mod text_options;
@@ -59,6 +60,7 @@ pub use {
     build::{Prepared, prepare},
     data::{data_reader, read_data, read_inputs, sized_inputs, take_extent},
     packing::{PackedModel, pack_weights},
+    prompts::Prompts,
     scales::{Calibrated, calibrate, coverage, format_of},
     sources::Sources,
     text_options::{parse_assignment, parse_bytes, parse_positive, parse_share},

@@ -2,11 +2,11 @@
 
 use crate::best::lacks_budget;
 use crate::{Calib, Gates, IoTypes};
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use std::path::PathBuf;
 use std::str::FromStr;
 use truexec_engine::{BuildOptions, Precision};
-use truexec_error::{ErrorKind, Opt};
+use truexec_error::{ErrorKind, Opt, Tool};
 use truexec_quant::Smoothing;
 
 /// The choices of a build. Set the fields, or give [`Options::set`] the text of the command's options.
@@ -52,6 +52,14 @@ impl FromStr for PrecisionChoice {
     fn from_str(text: &str) -> Result<Self> {
         if text.eq_ignore_ascii_case("best") {
             return Ok(Self::Best);
+        }
+        if text.eq_ignore_ascii_case("int4") {
+            let quantize = Tool::Quantize { precision: "int4".into() };
+            bail!(
+                ErrorKind::BadOption
+                    .error("4-bit weights are a model's own")
+                    .remedy("make them with {}", [quantize])
+            );
         }
         text.parse()
             .map(Self::Fixed)

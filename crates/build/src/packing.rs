@@ -3,7 +3,7 @@
 use crate::build::settle_from_samples;
 use crate::{Options, Untuned};
 use anyhow::{Result, ensure};
-use truexec_engine::{Decoder, Device, Model, StateOptions};
+use truexec_engine::{Device, Dim, Model};
 use truexec_error::{ErrorKind, Opt};
 use truexec_quant::{BlockOptions, Importance, Packed, Smoothing};
 
@@ -18,8 +18,6 @@ pub struct PackedModel {
 }
 
 /// Packs the weights of `model` in blocks, by default of 32. Any samples of `options` tell which weights matter.
-///
-/// A decoder's samples are prompts, without caches, masks or positions.
 pub fn pack_weights(
     model: &Model,
     device: &Device,
@@ -43,25 +41,27 @@ pub fn pack_weights(
         (block_size.unwrap_or(blocks.block_size), include, exclude);
     let (mut importance, mut origin, mut notes) = (Importance::default(), None, Vec::new());
     if let Some(calib) = options.samples() {
-        let (decoder, mut sampled) = (
-            Decoder::new(model.clone(), device, &options.engine, &StateOptions::default()).ok(),
-            model.clone(),
-        );
-        if let Some(decoder) = &decoder {
-            sampled.graph.inputs = decoder.required_inputs().into_iter().cloned().collect();
-        }
-        let mut pass = calib.pass(&sampled)?;
+        let mut pass = calib.pass(model)?;
         let feeds = (1..).zip(pass.by_ref()).map(|(number, feed)| {
             device.announce(&format!("Calibrating, inference {number}"));
-            feed.and_then(|feed| {
-                decoder.as_ref().map_or(Ok(feed.clone()), |decoder| decoder.first_inputs(&feed))
-            })
+            feed
         });
         importance = Importance::measure(model, feeds, &Untuned::new(device))?;
         (origin, notes) = (Some(pass.describe()), pass.notes());
     }
     device.announce("Packing weights");
     settle_from_samples(model, &mut options)?;
-    let shapes = options.engine.settle_shapes(model)?.shapes.0;
-    Ok(PackedModel { packed: truexec_quant::pack(model, &shapes, &importance, &blocks)?, origin, notes })
+    let pack = |options: &Options| {
+        truexec_quant::pack(model, &options.engine.settle_shapes(model)?.shapes.0, &importance, &blocks)
+    };
+    // Sizes serve only to find the layers, so the user is asked for them only if the model refuses a guess.
+    let mut guessed = options.clone();
+    let open = model.graph.inputs.iter().flat_map(|input| input.shape.iter().flatten());
+    guessed.engine.dims =
+        open.filter(|dim| matches!(dim, Dim::Named(_))).map(|dim| (dim.to_string(), 2)).collect();
+    let packed = match options.engine.settle_shapes(model) {
+        Ok(_) => pack(&options),
+        Err(open) => pack(&guessed).map_err(|_| open),
+    };
+    Ok(PackedModel { packed: packed?, origin, notes })
 }

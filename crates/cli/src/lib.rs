@@ -15,7 +15,9 @@ mod trtexec;
 
 use anyhow::Result;
 use clap::Parser;
+use clap::error::{ContextKind, ContextValue};
 use std::ffi::OsString;
+use truexec_build::PrecisionChoice;
 
 /// Inspects, builds, checks and measures inference engines for ONNX models.
 #[derive(Parser)]
@@ -86,12 +88,23 @@ fn run(command: Command) -> Result<Status> {
     }
 }
 
+/// Those who come from trtexec write `--fp16`.
+fn with_precision_tip(mut error: clap::Error) -> clap::Error {
+    let flag = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+    if let Some(name) = flag.strip_prefix("--").filter(|name| name.parse::<PrecisionChoice>().is_ok()) {
+        let tip = format!("write '--precision {name}'");
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+    }
+    error
+}
+
 /// Runs the command line `words`, the program's name first, and returns the exit status.
 pub fn main(words: Vec<OsString>) -> u8 {
     if let Some(words) = trtexec::command(&words) {
         return trtexec::main(&words);
     }
-    let outcome = run(Command::parse_from(words));
+    let outcome =
+        run(Command::try_parse_from(words).unwrap_or_else(|error| with_precision_tip(error).exit()));
     console::clear_progress();
     outcome.map_or_else(|error| console::report(&error), |status| status as u8)
 }

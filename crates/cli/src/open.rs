@@ -14,8 +14,8 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 use truexec_build::{
-    Built, Options, PrecisionChoice, Search, Sources, parse_assignment, parse_bytes, read_data, read_inputs,
-    sized_inputs, take_extent,
+    Built, Options, PrecisionChoice, Prompts, Search, Sources, parse_assignment, parse_bytes, read_data,
+    read_inputs, sized_inputs, take_extent,
 };
 use truexec_cuda::Architecture;
 use truexec_engine::{BuildOptions, Device, DeviceChoice, Engine, EngineFile, Precision, Settled, Shapes};
@@ -189,11 +189,18 @@ impl ModelArgs {
     }
 
     /// The data set that `inputs` names, if it does, for a model that takes the inputs of `graph`.
-    fn data_set(&self, inputs: Option<&str>, graph: Graph) -> Result<Option<Fitted>> {
+    fn data_set(
+        &self,
+        inputs: Option<&str>,
+        graph: Graph,
+        prompts: Option<Prompts>,
+    ) -> Result<Option<Fitted>> {
         self.data.check_used(&[inputs, self.scales.calib.as_deref()])?;
         let Some(source) = inputs.filter(|_| !graph.inputs.is_empty()) else { return Ok(None) };
         Ok(match self.data.data_set(source, &graph)? {
-            Some(data_set) => Some(Fitted::new(data_set, graph)),
+            Some(data_set) => {
+                Some(Fitted::new(prompts.into_iter().fold(data_set, |own, all| all.data_set(own)), graph))
+            }
             None => self.cuts_stacks.then(|| Fitted::of_stack(source, &graph)).flatten(),
         })
     }
@@ -213,8 +220,8 @@ impl ModelArgs {
         options.check().map_err(WrongUsage::of)?;
         let model = self.functions.load(path)?;
         self.data.decode_calib(&mut options)?;
-        let data =
-            self.data_set(inputs, sized_inputs(&model.graph, &options.engine.shapes, &options.engine.dims))?;
+        let sized = sized_inputs(&model.graph, &options.engine.shapes, &options.engine.dims);
+        let data = self.data_set(inputs, sized, Prompts::of(&model))?;
         match (&data, inputs) {
             (Some(data), _) => take_extent(data.extent()?, &mut options.engine),
             (None, Some(files)) => read_inputs(files, &model, &mut options.engine)?.iter().for_each(note),
@@ -249,7 +256,8 @@ impl ModelArgs {
         let load_ms = Some(1e3 * started.elapsed().as_secs_f64());
         let is_fixed = built_with.min_shapes == built_with.max_shapes;
         let shapes = if is_fixed { &built_with.shapes } else { &asked.engine.shapes };
-        let data = self.data_set(inputs, inputs_of(&engine, &asked.engine))?;
+        let prompts = if inputs.is_some() { Prompts::of(&file.model()?) } else { None };
+        let data = self.data_set(inputs, inputs_of(&engine, &asked.engine), prompts)?;
         let inputs = match (&data, inputs) {
             (Some(data), _) => data.samples()?.next().context("there are no samples")??,
             (None, Some(files)) => {

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::PathBuf;
 use truexec_error::{ErrorKind, Opt};
-use truexec_import::matches_pattern;
+use truexec_import::{matches_pattern, nested_nodes};
 use truexec_ir::Graph;
 use truexec_onnx::Model;
 use truexec_summary::Precision;
@@ -107,7 +107,7 @@ impl BuildOptions {
     }
 
     pub(crate) fn check_pins(&self, model: &Model) -> Result<()> {
-        let labels = truexec_import::labels(&model.graph.nodes);
+        let labels = nested_nodes(&model.graph.nodes).into_iter().map(|(label, _)| label).collect_vec();
         let known: HashSet<_> = labels.iter().map(String::as_str).collect();
         // Quantizing writes a function's call out as nodes of names such as `call/node`.
         let encloses =

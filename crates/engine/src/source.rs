@@ -5,10 +5,10 @@ use crate::compiled::{Footprint, plan};
 use crate::range::Range;
 use crate::specialization::{Recipe, Resumption, Values};
 use crate::{BuildOptions, Origin, Shapes, samples};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use rayon::prelude::*;
 use std::collections::BTreeMap;
-use truexec_error::{ErrorKind, Message, OrKind};
+use truexec_error::{ErrorKind, Message, Opt, OrKind};
 use truexec_import::limits::MAX_SIZE;
 use truexec_import::{Bindings, BrokenAssumption, Imported, Liveness, Resolved, import};
 use truexec_onnx::Model;
@@ -126,8 +126,14 @@ impl Source {
         };
         let ends = [("min", &self.range.min), ("max", &self.range.max)];
         for (end, shapes) in ends.into_iter().filter(|_| !self.range.is_one_point()) {
-            check(shapes)
-                .with_context(|| format!("cannot build the model for its {end} shapes, {shapes:#}"))?;
+            let cannot = format!("cannot build the model for its {end} shapes, {shapes:#}");
+            match check(shapes) {
+                Err(error) if end == "min" && self.options.min_shapes.0.is_empty() => {
+                    let refusal = ErrorKind::of(&error).error(format!("{cannot}: {error:#}"));
+                    bail!(refusal.remedy("free sizes go down to 1 without {}", [Opt::MinShapes]));
+                }
+                checked => checked.context(cannot)?,
+            }
         }
         Ok(())
     }

@@ -42,5 +42,7 @@ pub use inspect::{
 };
 pub use opset::raise_opset;
 pub use packed::PackedWeights;
+#[doc(hidden)]
+pub use packed::packed_weights;
 pub use rebatch::{Batch, Edit, Proof, RebatchOptions, Rebatched, rebatch};
 pub use shapes::InputShapes;

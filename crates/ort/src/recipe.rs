@@ -4,7 +4,7 @@ use crate::api::Log;
 use anyhow::{Result, ensure};
 use truexec_build::{Calib, Options, build};
 use truexec_engine::{Device, Engine, ErrorKind, Model, Shapes, Tensor, ValueInfo};
-use truexec_import::{labels, matches_pattern};
+use truexec_import::{matches_pattern, nested_nodes};
 
 pub struct Recipe {
     model: Model,
@@ -47,7 +47,7 @@ impl Recipe {
         (options.input_files, options.engine.pad_to_prepared) = (None, false);
         options.engine.dims.clear();
         options.engine.prepared_shapes.clear();
-        let labels = labels(&model.graph.nodes);
+        let labels: Vec<_> = nested_nodes(&model.graph.nodes).into_iter().map(|(label, _)| label).collect();
         options.engine.pins.retain(|pattern, _| labels.iter().any(|label| matches_pattern(pattern, label)));
         // A file's claims about inner tensors are often those of the shapes that it was exported at.
         if all.iter().any(|input| input.fixed_shape().is_none()) {

@@ -28,6 +28,7 @@ pub struct Samples {
     count: usize,
     ranges: Vec<InputRange>,
     notes: Vec<String>,
+    complete: AssertUnwindSafe<Box<dyn Fn(Feed) -> Result<Feed> + Send + Sync>>,
 }
 
 struct Sample {
@@ -92,7 +93,14 @@ impl Samples {
             ranges: inputs.iter().map(range).collect(),
             notes: Vec::new(),
             inputs: inputs.into(),
+            complete: AssertUnwindSafe(Box::new(Ok)),
         }
+    }
+
+    /// Has each inference get the inputs that follow from its samples.
+    #[doc(hidden)]
+    pub fn completed_by(self, complete: impl Fn(Feed) -> Result<Feed> + Send + Sync + 'static) -> Self {
+        Self { complete: AssertUnwindSafe(Box::new(complete)), ..self }
     }
 
     /// Whether all inferences are sure to have the same shapes.
@@ -185,7 +193,10 @@ impl Samples {
     #[doc(hidden)]
     pub fn next_batch(&mut self) -> Result<Option<Batch>> {
         let samples = self.next_samples().or_kind(ErrorKind::BadInput)?;
-        samples.map(|samples| joined(samples, self.batch)).transpose()
+        let Some(batch) = samples.map(|samples| joined(samples, self.batch)).transpose()? else {
+            return Ok(None);
+        };
+        Ok(Some(Batch { feed: (self.complete.0)(batch.feed)?, ..batch }))
     }
 
     fn next_samples(&mut self) -> Result<Option<Vec<Sample>>> {

@@ -57,11 +57,15 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
             return Ok(Status::Done);
         }
     }
+    let lacks_nvrtc =
+        parts.iter().any(|part| part.name.eq_ignore_ascii_case("NVRTC") && part.outcome.is_err());
     for Part { name, outcome } in parts {
         print(format!("{name:<9}{}", outcome.unwrap_or_else(|error| format!("missing: {error:#}"))))?;
     }
     let reason = device.why_no_gpu().filter(|_| !gpus.is_empty()).map(|reason| format!(", because {reason}"));
-    print(format!("\n--device auto takes {device}{}", reason.unwrap_or_default()))?;
+    let limit = (lacks_nvrtc && device.why_no_gpu().is_none())
+        .then(|| ", where it can only load engines that were built for it".into());
+    print(format!("\n--device auto takes {device}{}", reason.or(limit).unwrap_or_default()))?;
     Ok(Status::Done)
 }
 

@@ -5,19 +5,20 @@ use crate::console::{self, WrongUsage, note};
 use crate::measure::file_name;
 use crate::open::{DeviceArgs, FunctionArgs, check_agreement, each_once};
 use crate::results::{ResultArgs, check_output, sources};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use itertools::Itertools;
 use std::io::Write;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
-use truexec_build::{data_reader, parse_assignment, parse_bytes};
+use truexec_build::{Built, Options, build, data_reader, parse_assignment, parse_bytes};
 use truexec_data::Tokenizer;
 use truexec_engine::{
-    BuildOptions, DType, Decoder, Device, Engine, EngineFile, GenerateOptions, Precision, Shapes,
-    StateOptions, Tensor, ValueInfo,
+    BuildOptions, DType, Decoder, Device, EngineFile, GenerateOptions, Precision, Shapes, StateOptions,
+    Tensor, ValueInfo,
 };
+use truexec_onnx::Graph;
 use truexec_quant::Feed;
 use truexec_report::printable;
 
@@ -43,6 +44,9 @@ pub struct Arguments {
     /// An ONNX encoder, which then takes the inputs or the prompts, and gives the decoder its result
     #[arg(long, value_name = "FILE", requires = "start")]
     encoder: Option<PathBuf>,
+    /// Let the encoder's --inputs be a JPEG or PNG file: imagenet, clip, or a preprocessor_config.json
+    #[arg(long, value_name = "RECIPE", requires = "encoder", requires = "inputs")]
+    preprocess: Option<String>,
     /// The ids that the decoder starts from after an encoder, such as 0 for T5
     #[arg(long, value_name = "IDS", value_delimiter = ',', requires = "encoder")]
     start: Vec<i64>,
@@ -84,7 +88,8 @@ pub struct Arguments {
 pub fn run(arguments: &Arguments) -> Result<Status> {
     let Arguments { model, encoder, tokenizer, results, outputs, .. } = arguments;
     let read = [model].into_iter().chain(encoder).chain(tokenizer).chain(&arguments.functions.files);
-    let read = sources(&read.map(PathBuf::as_path).collect_vec(), &[&arguments.inputs]);
+    let read =
+        sources(&read.map(PathBuf::as_path).collect_vec(), &[&arguments.inputs, &arguments.preprocess]);
     outputs.iter().try_for_each(|path| check_output(path, &read))?;
     results.check(&[outputs], &read)?;
 
@@ -94,7 +99,16 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
     let inputs = match (encoder, &arguments.inputs) {
         (Some(encoder), _) => arguments.encode(encoder, &prompts, &decoder)?,
         (None, Some(files)) => read_inputs(files, &decoder.inputs().into_iter().cloned().collect_vec())?,
-        (None, None) => decoder.inputs_for(&prompts)?,
+        (None, None) => {
+            let lacking =
+                decoder.required_inputs().into_iter().find(|input| input.name.starts_with("encoder_"));
+            if let Some(ValueInfo { name, .. }) = lacking {
+                bail!(WrongUsage(format!(
+                    "the decoder takes `{name}`; name its encoder with --encoder and --start"
+                )));
+            }
+            decoder.inputs_for(&prompts)?
+        }
     };
     let mut options = GenerateOptions::new(arguments.tokens as usize);
     options.stop.clone_from(&arguments.stop);
@@ -119,6 +133,12 @@ fn read_inputs(files: &str, wanted: &[ValueInfo]) -> Result<Feed> {
     let data = data_reader(wanted, &Shapes::default()).read(files)?;
     data.notes.iter().for_each(note);
     Ok(data.tensors)
+}
+
+fn read_images(files: &str, recipe: &str, graph: &Graph) -> Result<Feed> {
+    let data_set = truexec_data::Decoder::Images(recipe.parse()?).data_set(files)?;
+    let samples = data_set.with_context(|| format!("{files} is no JPEG or PNG file"))?.samples(graph)?;
+    samples.exactly_one().ok().context(WrongUsage("give one image at a time".into()))?
 }
 
 impl Arguments {
@@ -153,14 +173,19 @@ impl Arguments {
 
     /// Runs the encoder at `path` once, and returns the decoder's inputs.
     fn encode(&self, path: &Path, prompts: &[Vec<i64>], decoder: &Decoder) -> Result<Feed> {
-        let (model, mut options) = (self.functions.load(path)?, BuildOptions::default());
-        options.inputs = match &self.inputs {
-            Some(files) => read_inputs(files, &model.graph.inputs)?,
-            None => model.graph.inputs.iter().map(|input| padded(input, prompts)).collect(),
+        let (model, mut asked) = (self.functions.load(path)?, Options::default());
+        let options = &mut asked.engine;
+        options.inputs = match (&self.inputs, &self.preprocess) {
+            (Some(files), Some(recipe)) => read_images(files, recipe, &model.graph)?,
+            (Some(files), None) => read_inputs(files, &model.graph.inputs)?,
+            (None, _) => model.graph.inputs.iter().map(|input| padded(input, prompts)).collect(),
         };
         (options.precision, options.skips_tuning) = (self.precision, true);
-        let encoder = Engine::build(model, decoder.device(), &options)
-            .with_context(|| format!("in {}", path.display()))?;
+        // This pins what would overflow FP16 on these inputs.
+        let Built { engine: encoder, notes, .. } =
+            build(model, decoder.device(), &asked).with_context(|| format!("in {}", path.display()))?;
+        notes.iter().for_each(console::relay);
+        let options = asked.engine;
         let (mut context, started) = (encoder.context()?, Instant::now());
         let (_, hidden) = context.run(&options.inputs)?.swap_remove(0);
         let ms = 1e3 * started.elapsed().as_secs_f64();

@@ -8,10 +8,10 @@ mod sequences;
 use crate::compiled::Footprint;
 use crate::source::Source;
 use crate::state::pairs::Kind;
-use crate::state::roles::Role;
+use crate::state::roles::{Input, Role};
 use crate::state::wiring::{Stateful, Wired};
 use crate::{BuildOptions, Device, Engine, EngineFile, Model, StateOptions, ValueInfo, summary};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use itertools::{Itertools, izip};
 use plans::{OnlyLastLogits, Plans};
 use prompt::{Feeds, Prompts};
@@ -70,6 +70,8 @@ pub struct Decoder {
     plans: Option<Plans>,
     /// Whether prompts are padded to share plans, until the model has shown that it cannot take that.
     pads_prompts: bool,
+    /// Whether the model had an input of [`LOGITS_TO_KEEP`], which is now a constant.
+    takes_logits_to_keep: bool,
 }
 
 impl Engine {
@@ -97,6 +99,7 @@ impl Decoder {
     fn of(mut source: Source, device: &Device, state: &StateOptions) -> Result<Self> {
         // The plans pick each sample's last position themselves.
         let graph = &mut source.model.graph;
+        let takes_logits_to_keep = graph.inputs.iter().any(|input| LOGITS_TO_KEEP.contains(&&*input.name));
         for input in graph.inputs.extract_if(.., |input| LOGITS_TO_KEEP.contains(&&*input.name)) {
             let shape = vec![1; input.shape.map_or(0, |dims| dims.len())];
             graph
@@ -108,18 +111,33 @@ impl Decoder {
             model.input(Role::Tokens).is_some(),
             ErrorKind::UnsupportedModel.error("the model has no input `input_ids` to take tokens")
         );
+        let is_unfed =
+            |input: &&Input| input.role == Role::Given && input.info.name.starts_with("past_key_values");
+        if let Some(Input { info, .. }) = model.inputs.iter().find(is_unfed) {
+            bail!(ErrorKind::UnsupportedModel.error(format!(
+                "no output gives the cache `{}`; take the merged decoder, which Optimum saves as \
+                 decoder_model_merged.onnx",
+                info.name
+            )));
+        }
         Ok(Self {
             capacity: model.capacity(state.capacity)?,
             model,
             engine: None,
             plans: None,
             pads_prompts: true,
+            takes_logits_to_keep,
         })
     }
 
     /// The device that it runs on.
     pub fn device(&self) -> &Device {
         &self.model.device
+    }
+
+    /// Each input that is state, with the output that feeds it.
+    pub fn pairs(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.model.pairs.iter().map(|pair| (&*pair.input.name, &*pair.output))
     }
 
     /// The inputs that a generation takes: the ids, the mask of their padding if the model has one, and then
@@ -157,7 +175,11 @@ impl Decoder {
             };
             (info.name.clone(), values.get(&info.name).cloned().unwrap_or_else(empty))
         };
-        Ok(model.source.model.graph.inputs.iter().map(input).collect())
+        let graph = &model.source.model.graph;
+        let kept = LOGITS_TO_KEEP
+            .iter()
+            .filter_map(|&name| Some((name.into(), graph.initializers.get(name)?.clone())));
+        Ok(graph.inputs.iter().map(input).chain(kept.filter(|_| self.takes_logits_to_keep)).collect())
     }
 
     /// The inputs for `prompts` of any lengths. A model may need [others](Decoder::inputs) besides.

@@ -124,7 +124,7 @@ pub fn quantize_to(op: Call, format: Format) -> Result<Expr> {
 pub fn dequantize_linear<'a>(op: Call<'a>) -> Result<Expr<'a>> {
     let ([x, scale], block) = (op.inputs()?, size(op.int("block_size").unwrap_or(0))?);
     let keeps_type = op.dtype("output_dtype")?.is_none_or(|dtype| dtype == scale.dtype());
-    if block > 0 && keeps_type && x.rank() == 2 && scale.rank() == 2 && x.stored().is_some() {
+    if block > 0 && keeps_type && x.rank() == 2 && scale.rank() == 2 && x.is_constant() {
         let axis = op.axis(1, 2)?;
         let rows = |x: Expr<'a>| x.move_axis(axis, 1);
         let zeros = zero_point(op, 2)?.map(rows).transpose()?;
