@@ -132,7 +132,8 @@ def test_masked_tokens_are_waste(truexec, kept, is_found):
 def test_a_host_segment_counts(truexec):
     text = """(float[64, 256] x) => (float[64, 16] y) { [head] h = MatMul(x, w1)
         none = SequenceEmpty()
-        [choose] y, all = Loop<body = b (i, c, v, s) => (d, u, t) { u = MatMul(v, w2)   t = SequenceInsert(s, u)
+        [choose] y, all = Loop<body = b (i, c, v, s) => (d, u, t) {
+            u = MatMul(v, w2)   t = SequenceInsert(s, u)
             m = ReduceMax<keepdims = 0>(u)   d = Less(m, never) }>("", yes, h, none) }"""
     weights = {"w1": floats(256, 16), "w2": floats(16, 16), "never": np.float32(-1e9), "yes": np.array(True)}
     path = truexec.save(model(text, **weights))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from engine_models import floats, perceptron
+from engine_models import floats, model, perceptron
 from graphs import graph, reals
 from onnx import numpy_helper
 from quantized_models import quantize, residual_net
@@ -115,3 +115,12 @@ def test_a_spoiled_scale_is_traced_to_its_kernel_and_node(truexec, factor, fault
     assert not {"first", "third"} & set(culprit["nodes"])
     text = truexec("verify", path, *words, status=3).stdout
     assert f"The first kernel to go wrong is {culprit['kernel']}" in text and "`second`" in text
+
+
+def test_many_outputs_that_are_alike_are_one_row(truexec):
+    names = [f"present.{layer}" for layer in range(12)]
+    ports, nodes = ", ".join(f'float[4] "{name}"' for name in names), [f'"{name}" = Neg(x)' for name in names]
+    source = truexec.save(model(f"(float[4] x) => ({ports}) {{ {' '.join(nodes)} }}"))
+    page = truexec("verify", source).stdout
+    assert page.count("present.") == 1 and "(worst of 12)" in page
+    assert len(truexec.json("verify", source)["outputs"]) == 12

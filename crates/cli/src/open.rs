@@ -12,6 +12,7 @@ use clap::Args;
 use std::collections::{BTreeMap, HashSet};
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 use std::time::Instant;
 use truexec_build::{
     Built, Options, PrecisionChoice, Prompts, Search, Sources, parse_assignment, parse_bytes, read_data,
@@ -117,11 +118,13 @@ impl DeviceArgs {
     /// Opens the device, and says which one `auto` took.
     pub fn open(&self) -> Result<Device> {
         let device = Device::open(self.device)?.with_progress(console::show_progress);
-        match (self.device, device.why_no_gpu()) {
+        // A command that builds several engines opens it for each.
+        static SAID: Once = Once::new();
+        SAID.call_once(|| match (self.device, device.why_no_gpu()) {
             (_, Some(reason)) => note(format!("using {device}, because no GPU can be used: {reason}")),
             (DeviceChoice::Auto, None) => note(format!("using {device}")),
             _ => {}
-        }
+        });
         Ok(device)
     }
 }

@@ -7,9 +7,11 @@ use truexec_bench::{Culprit, Deviation, Verification};
 use truexec_build::{Accuracy, Matches, Spread};
 use truexec_engine::Engine;
 use truexec_report::printable;
+use truexec_tensor::{Family, fold_names};
 
 pub fn text(outcome: &Outcome, engine: &Engine) -> String {
     let Verification { outputs, faults, warnings, max_error, samples, .. } = &outcome.verification;
+    let outputs = folded(outputs);
     let width = outputs.iter().map(|output| output.name.chars().count()).fold("output".len(), usize::max);
     let extent = if *samples > 1 { format!(", in the worst of {samples} samples") } else { String::new() };
     let mut lines = vec![
@@ -20,6 +22,7 @@ pub fn text(outcome: &Outcome, engine: &Engine) -> String {
         ),
     ];
     lines.extend(outputs.iter().map(|output| row(output, width)));
+    lines.extend(outputs.iter().filter_map(spread));
     lines.extend(over_all_samples(&outcome.verification));
     if outcome.synthetic_scales {
         lines.push("The 8-bit scales are made up: the engine is good for timing only.".into());
@@ -35,15 +38,31 @@ pub fn text(outcome: &Outcome, engine: &Engine) -> String {
     lines.iter().map(|line| printable(line)).join("\n")
 }
 
-fn over_all_samples(verification: &Verification) -> Vec<String> {
-    let spread = |output: &Deviation| {
-        let Spread { median, p90, p99, max, .. } = output.spread.as_ref()?;
-        Some(format!(
-            "The errors of `{}`: median {median:.2e}, p90 {p90:.2e}, p99 {p99:.2e}, max {max:.2e}.",
-            output.name
-        ))
+/// The outputs, with only the worst of many that are alike, as a decoder's caches are.
+fn folded(outputs: &[Deviation]) -> Vec<Deviation> {
+    let worst = |family: &Family<()>| {
+        let stem = family.name.strip_suffix('*').filter(|_| family.count > 1);
+        let is_member = |name: &str| stem.map_or(name == family.name, |stem| name.starts_with(stem));
+        let members = outputs.iter().filter(|output| is_member(&output.name));
+        let mut worst = members.max_by(|a, b| a.relative_error.total_cmp(&b.relative_error))?.clone();
+        if stem.is_some() {
+            worst.name = format!("{} (worst of {})", worst.name, family.count);
+        }
+        Some(worst)
     };
-    let mut lines = verification.outputs.iter().filter_map(spread).collect_vec();
+    fold_names(outputs.iter().map(|output| (&output.name, ()))).iter().filter_map(worst).collect()
+}
+
+fn spread(output: &Deviation) -> Option<String> {
+    let Spread { median, p90, p99, max, .. } = output.spread.as_ref()?;
+    Some(format!(
+        "The errors of `{}`: median {median:.2e}, p90 {p90:.2e}, p99 {p99:.2e}, max {max:.2e}.",
+        output.name
+    ))
+}
+
+fn over_all_samples(verification: &Verification) -> Vec<String> {
+    let mut lines = Vec::new();
     if verification.samples > 1 && !verification.worst_samples.is_empty() {
         lines.push("The worst samples:".into());
         lines.extend(
