@@ -67,8 +67,8 @@ def test_a_narrowed_engine_needs_the_very_model_that_it_came_from(truexec):
     inputs = {"x": floats(1, 256)}
     expected = truexec.save_arrays(reference(perceptron(), inputs), "y.npz")
     truexec("verify", "e", "--inputs", truexec.save_arrays(inputs), "--expected", expected)
-    for model in ("e", truexec.save(perceptron())):
-        truexec.fails("verify", model, "--expected", expected, saying=["--expected", "--inputs"], status=2)
+    for path in ("e", truexec.save(perceptron())):
+        truexec.fails("verify", path, "--expected", expected, saying=["--expected", "--inputs"], status=2)
 
 
 @pytest.mark.parametrize(
