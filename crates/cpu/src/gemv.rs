@@ -17,6 +17,8 @@ use truexec_tensor::DType;
 const JOB_WEIGHTS: usize = 1 << 16;
 /// A thread reads this many distant columns side by side, since one stream keeps too few loads in flight.
 const STREAMS: usize = 4;
+/// In floats. The processor's own prefetcher stops at the end of each page.
+const PREFETCH_DISTANCE: usize = 512;
 /// Stands for the twins' accumulators of one job, which its epilogue loads.
 const TWINS: BufferId = BufferId(usize::MAX);
 
@@ -184,6 +186,7 @@ pub fn dots<I: Isa, const N: usize>(isa: I, left: &[f32], rights: [&[f32]; N]) -
     let (lanes, mut sums, mut totals) = (ops.len(), [ops.zero(); N], [0.0; N]);
     for (step, vector) in left.chunks_exact(lanes).enumerate() {
         for (sum, right) in sums.iter_mut().zip(rights) {
+            ops.prefetch(right.as_ptr().wrapping_add(step * lanes + PREFETCH_DISTANCE));
             *sum = ops.mul_add(ops.load(vector), ops.load(&right[step * lanes..][..lanes]), *sum);
         }
     }
