@@ -44,7 +44,7 @@ pub fn read_inputs(files: &str, model: &Model, options: &mut BuildOptions) -> Re
     }
     // Without sizes for them, a decoder's caches can only be empty.
     let has_sizes = has_range || !options.shapes.0.is_empty() || !options.dims.is_empty();
-    let prompts = Prompts::of(model).filter(|_| !has_sizes);
+    let prompts = if has_sizes { None } else { Prompts::of(model) };
     let completed = prompts.and_then(|prompts| prompts.complete(data.tensors.clone()).ok());
     options.inputs.extend(completed.unwrap_or(data.tensors));
     Ok(data.notes)

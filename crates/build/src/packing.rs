@@ -3,7 +3,7 @@
 use crate::build::settle_from_samples;
 use crate::{Options, Untuned};
 use anyhow::{Result, ensure};
-use truexec_engine::{Device, Dim, Model};
+use truexec_engine::{Device, Dim, Model, Settled};
 use truexec_error::{ErrorKind, Opt};
 use truexec_quant::{BlockOptions, Importance, Packed, Smoothing};
 
@@ -51,17 +51,16 @@ pub fn pack_weights(
     }
     device.announce("Packing weights");
     settle_from_samples(model, &mut options)?;
-    let pack = |options: &Options| {
-        truexec_quant::pack(model, &options.engine.settle_shapes(model)?.shapes.0, &importance, &blocks)
-    };
+    let pack = |settled: Settled| truexec_quant::pack(model, &settled.shapes.0, &importance, &blocks);
     // Sizes serve only to find the layers, so the user is asked for them only if the model refuses a guess.
-    let mut guessed = options.clone();
-    let open = model.graph.inputs.iter().flat_map(|input| input.shape.iter().flatten());
-    guessed.engine.dims =
-        open.filter(|dim| matches!(dim, Dim::Named(_))).map(|dim| (dim.to_string(), 2)).collect();
     let packed = match options.engine.settle_shapes(model) {
-        Ok(_) => pack(&options),
-        Err(open) => pack(&guessed).map_err(|_| open),
+        Ok(settled) => pack(settled),
+        Err(error) => {
+            let dims = model.graph.inputs.iter().flat_map(|input| input.shape.iter().flatten());
+            let named = dims.filter(|dim| matches!(dim, Dim::Named(_)));
+            options.engine.dims = named.map(|dim| (dim.to_string(), 2)).collect();
+            options.engine.settle_shapes(model).and_then(pack).map_err(|_| error)
+        }
     };
     Ok(PackedModel { packed: packed?, origin, notes })
 }

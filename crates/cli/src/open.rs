@@ -196,13 +196,17 @@ impl ModelArgs {
         &self,
         inputs: Option<&str>,
         graph: Graph,
-        prompts: Option<Prompts>,
+        model: impl FnOnce() -> Result<Model>,
     ) -> Result<Option<Fitted>> {
         self.data.check_used(&[inputs, self.scales.calib.as_deref()])?;
         let Some(source) = inputs.filter(|_| !graph.inputs.is_empty()) else { return Ok(None) };
         Ok(match self.data.data_set(source, &graph)? {
             Some(data_set) => {
-                Some(Fitted::new(prompts.into_iter().fold(data_set, |own, all| all.data_set(own)), graph))
+                let completed = match Prompts::of(&model()?) {
+                    Some(prompts) => prompts.data_set(data_set),
+                    None => data_set,
+                };
+                Some(Fitted::new(completed, graph))
             }
             None => self.cuts_stacks.then(|| Fitted::of_stack(source, &graph)).flatten(),
         })
@@ -224,7 +228,7 @@ impl ModelArgs {
         let model = self.functions.load(path)?;
         self.data.decode_calib(&mut options)?;
         let sized = sized_inputs(&model.graph, &options.engine.shapes, &options.engine.dims);
-        let data = self.data_set(inputs, sized, Prompts::of(&model))?;
+        let data = self.data_set(inputs, sized, || Ok(model.clone()))?;
         match (&data, inputs) {
             (Some(data), _) => take_extent(data.extent()?, &mut options.engine),
             (None, Some(files)) => read_inputs(files, &model, &mut options.engine)?.iter().for_each(note),
@@ -259,8 +263,7 @@ impl ModelArgs {
         let load_ms = Some(1e3 * started.elapsed().as_secs_f64());
         let is_fixed = built_with.min_shapes == built_with.max_shapes;
         let shapes = if is_fixed { &built_with.shapes } else { &asked.engine.shapes };
-        let prompts = if inputs.is_some() { Prompts::of(&file.model()?) } else { None };
-        let data = self.data_set(inputs, inputs_of(&engine, &asked.engine), prompts)?;
+        let data = self.data_set(inputs, inputs_of(&engine, &asked.engine), || file.model())?;
         let inputs = match (&data, inputs) {
             (Some(data), _) => data.samples()?.next().context("there are no samples")??,
             (None, Some(files)) => {

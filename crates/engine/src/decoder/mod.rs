@@ -7,7 +7,6 @@ mod sequences;
 
 use crate::compiled::Footprint;
 use crate::source::Source;
-use crate::state::pairs::Kind;
 use crate::state::roles::{Input, Role};
 use crate::state::wiring::{Stateful, Wired};
 use crate::{BuildOptions, Device, Engine, EngineFile, Model, StateOptions, ValueInfo, summary};
@@ -258,9 +257,8 @@ impl Decoder {
     pub fn cache(&self) -> Option<CacheSize> {
         let Plans { step, run, .. } = self.plans.as_ref()?;
         let sizes = step.compiled.plan.states.iter().map(|port| port.bytes() as u64);
-        let has_positions = |kind: Kind| matches!(kind, Kind::Cache(_) | Kind::StaticCache(_));
         let of_positions =
-            izip!(sizes.clone(), &self.model.pairs).filter(|(_, pair)| has_positions(pair.kind));
+            izip!(sizes.clone(), &self.model.pairs).filter(|(_, pair)| pair.kind.has_positions());
         let bytes_per_position = of_positions.map(|(bytes, _)| bytes).sum::<u64>() / run.capacity as u64;
         Some(CacheSize { capacity: run.capacity, bytes: sizes.sum(), bytes_per_position })
     }

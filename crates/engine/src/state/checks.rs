@@ -1,6 +1,5 @@
 //! What a request to a model with state must satisfy.
 
-use super::pairs::Kind;
 use super::wiring::Stateful;
 use crate::specialization::Values;
 use crate::tensors::{check_complete, checked_shapes, described};
@@ -24,8 +23,7 @@ impl Stateful {
 
     /// Fails unless `needed` positions fit into `capacity`.
     pub fn check_room(&self, needed: usize, capacity: usize, what: &str) -> Result<()> {
-        let is_bounded =
-            self.pairs.iter().any(|pair| matches!(pair.kind, Kind::Cache(_) | Kind::StaticCache(_)));
+        let is_bounded = self.pairs.iter().any(|pair| pair.kind.has_positions());
         let error = ErrorKind::BadInput
             .error(format!("{what} need {needed} positions, and the cache has {capacity}"));
         match self.fixed_capacity() {

@@ -29,6 +29,13 @@ pub enum Kind {
     Encoder(usize),
 }
 
+impl Kind {
+    /// Whether each token takes a position of it.
+    pub fn has_positions(self) -> bool {
+        matches!(self, Self::Cache(_) | Self::StaticCache(_))
+    }
+}
+
 /// For each operator that extends a cache, the positions of the inputs that are one and of their outputs.
 const EXTENDERS: [(&str, &[[usize; 2]]); 5] = [
     ("Concat", &[[0, 0]]),
