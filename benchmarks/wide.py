@@ -1,13 +1,15 @@
-"""Builds, checks and times the network families of families.py in FP16 on a GPU, beside PyTorch.
+"""Builds, checks and times the network families of families.py on a GPU, beside PyTorch.
 
-    python wide.py TRUEXEC [--json FILE] [--architecture SM] [--device cpu] [NAME ...]
+    python wide.py TRUEXEC [--json FILE] [--precision fp16|int8|fp8] [--architecture SM] [--device cpu]
+                   [NAME ...]
 
 The peer is the faster of eager and compiled PyTorch in FP16, each replayed as one CUDA graph, with
 channels-last inputs for free. Exports and the peer's figures stay in a scratch folder, so a long table can
 take several runs on one machine. On the CPU it takes one sample in FP32, in turns with ONNX Runtime.
 
 A time counts only if the output is as near to PyTorch's FP32 result as 0.005 or twice the error of
-PyTorch's own FP16, and 85% of the arithmetic ran in FP16. Every build starts from an empty cache.
+PyTorch's own FP16, and 85% of the arithmetic ran in FP16. In 8 bits the limits are 0.25 and half, since
+attention stays in FP16, and the inputs are the calibration data. Every build starts from an empty cache.
 """
 
 from __future__ import annotations
@@ -98,29 +100,24 @@ def prepare(name: str, everyone: Barrier) -> None:
     (SCRATCH / f"{name}.peer.json").write_text(json.dumps(row))
 
 
-def measure(truexec: command.Command, name: str, options: list[str]) -> command.Row:
+def measure(truexec: command.Command, name: str, precision: str, options: list[str]) -> command.Row:
     peer = json.loads((SCRATCH / f"{name}.peer.json").read_text())
-    peer_ms, allowed = (
-        min(ms for key, ms in peer.items() if key.endswith("_ms")),
-        max(0.005, 2 * peer["error"]),
-    )
-    engine, outputs, inputs = (
-        truexec.folder / "engine",
-        truexec.folder / "y.npz",
-        SCRATCH / f"{name}.inputs.npz",
-    )
-    build_s = truexec.seconds(
-        "build", SCRATCH / f"{name}.onnx", "-o", engine, "--precision", "fp16", *options
-    )
+    peer_ms = min(ms for key, ms in peer.items() if key.endswith("_ms"))
+    model, inputs = SCRATCH / f"{name}.onnx", SCRATCH / f"{name}.inputs.npz"
+    engine, outputs = truexec.folder / "engine", truexec.folder / "y.npz"
+    allowed, min_share = max(0.005, 2 * peer["error"]), 0.85
+    if precision != "fp16":
+        source, model = model, truexec.folder / "quantized.onnx"
+        truexec.seconds("quantize", source, "-o", model, "--precision", precision, "--calib", inputs)
+        allowed, min_share = 0.25, 0.5
+    build_s = truexec.seconds("build", model, "-o", engine, "--precision", precision, *options)
     truexec.seconds("run", engine, "--inputs", inputs, "--outputs", outputs)
     report = truexec.report("bench", engine, "--inputs", inputs, "--no-transfers", "--duration", 0.6)
     [got], wanted = np.load(outputs).values(), np.load(SCRATCH / f"{name}.reference.npy")
-    error, ms = (
-        peers.error([torch.from_numpy(got)], [torch.from_numpy(wanted)]),
-        report["compute_ms"]["median"],
-    )
-    right = error <= allowed and report["precision"]["flops_share"].get("fp16", 0) >= 0.85
-    return dict(speedup=peer_ms / ms, peer_ms=peer_ms, ms=ms, error=error, build_s=build_s, right=right)
+    error = peers.error([torch.from_numpy(got)], [torch.from_numpy(wanted)])
+    ms, share = report["compute_ms"]["median"], report["precision"]["flops_share"].get(precision, 0)
+    row = dict(speedup=peer_ms / ms, peer_ms=peer_ms, ms=ms, error=error, share=share, build_s=build_s)
+    return row | {"right": error <= allowed and share >= min_share}
 
 
 @torch.no_grad()
@@ -146,6 +143,7 @@ def main() -> int:
     parser.add_argument("truexec")
     parser.add_argument("names", nargs="*", default=list(CASES))
     parser.add_argument("--json", type=Path, default=SCRATCH / "wide.json")
+    parser.add_argument("--precision", choices=["fp16", "int8", "fp8"], default="fp16")
     parser.add_argument("--architecture", help="keep the kernels to these instructions, such as sm_80")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     arguments = parser.parse_intermixed_args()
@@ -157,8 +155,8 @@ def main() -> int:
     peers.side_by_side(
         prepare, [name for name in arguments.names if not (SCRATCH / f"{name}.peer.json").exists()]
     )
-    card = torch.cuda.get_device_name()
-    return int(not command.table(arguments, card, functools.partial(measure, options=options)))
+    measured = functools.partial(measure, precision=arguments.precision, options=options)
+    return int(not command.table(arguments, torch.cuda.get_device_name(), measured))
 
 
 if __name__ == "__main__":
