@@ -4,11 +4,12 @@
 //! models are known to differ, and refuses the model if one fails. Any other is proved at its first use.
 
 use crate::specialization::{Specialization, Values};
+use crate::variants::lock;
 use crate::{Engine, Shapes};
 use anyhow::{Result, bail, ensure};
 use itertools::{Itertools, iproduct, izip};
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use truexec_error::{ErrorKind, Opt};
 use truexec_ir::Graph;
 use truexec_model::padding::{Filler, compared_sizes, first_changed_node, unchanged_outputs};
@@ -41,7 +42,7 @@ impl Engine {
         };
         let least = prepared.iter().filter(holds).min_by_key(|larger| larger.shapes.elements());
         let Some(larger) = least.filter(|larger| larger.shapes != *shapes).cloned() else { return Ok(None) };
-        let known = || self.0.proofs.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = || lock(&self.0.proofs.0);
         if let Some(padding) = known().get(shapes) {
             return Ok(padding.clone());
         }

@@ -70,6 +70,7 @@ impl Source {
     }
 
     fn serve(&self, engine: Engine, max_batch: Option<usize>) -> Result<Arc<Service>> {
+        log(Level::Info, &format!("{}: proving which requests may be batched and padded", self.name));
         let service = Service::batching(engine, max_batch)?;
         let (name, engine) = (&self.name, service.engine());
         let prepared = engine.prepared_shapes().join("; ");

@@ -91,7 +91,6 @@ KERNEL(THREADS, CTAS_PER_SM) {
     if (warp == 4 * CONSUMERS && elect_one()) mainloop.produce_a(p, scheduler);
     if (warp == 4 * CONSUMERS + 1 && elect_one()) mainloop.produce_b(p, scheduler);
     if (SPLIT_K > 1) __syncwarp(), cluster_wait();  // no thread may exit between the barrier's halves
-    
   } else {
     if constexpr (SETMAXNREG) setmaxnreg_inc<REGISTERS>();
     consume(p, scheduler, mainloop, {smem + p.pipeline_bytes, of_split_k, SPLIT_K > 1 ? scheduler.rank : 0}, warp);

@@ -6,6 +6,7 @@ mod reference;
 
 use crate::Status;
 use crate::console::{WrongUsage, note, print};
+use crate::gates::usual_error_beside_another;
 use crate::measure::{prepare, sizes_to_run};
 use crate::open::ModelArgs;
 use crate::results::{check_targets, write};
@@ -17,12 +18,9 @@ use serde::Serialize;
 use std::path::PathBuf;
 use truexec_bench::{Verification, Verifier, usual_error};
 use truexec_engine::{Engine, EngineFile, Model};
-use truexec_model::packed_weights;
 use truexec_quant::Batch;
 use truexec_report::to_json;
 
-/// Beside the float model. The weights' rounding is no kernel's, so a plan does not show it.
-const USUAL_4_BIT_ERROR: f64 = 0.5;
 const INVENTS_NONE: &str = "--expected needs all the inputs that gave those outputs";
 
 #[derive(Args)]
@@ -89,9 +87,8 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
             (Reference::of_model(&runner, model)?, format!("{} in FP32 on the CPU", source.display()))
         }
     };
-    let is_rounded =
-        reference.is_some() && packed_weights(engine.graph()).iter().any(|packed| packed.bits <= 4);
-    let usual = if is_rounded { USUAL_4_BIT_ERROR } else { usual_error(engine.summary()) };
+    let usual =
+        if reference.is_some() { usual_error_beside_another(&engine) } else { usual_error(engine.summary()) };
     let (max_error, mut context) = (build.gates.max_error.unwrap_or(usual), engine.context()?);
     let mut verifier = Verifier::new(&mut context, max_error, &gates);
     let mut check = |batch: Batch| {
