@@ -213,3 +213,10 @@ def test_gates_that_no_mix_meets_write_nothing(truexec):
     truexec.fails("quantize", *words, "--max-error", 1e-5, saying=["no mix"], status=3)
     assert not (truexec.folder / "out").exists()
     assert "top-1 agreement 100.0%" in truexec("build", *words, "--min-top1", 1).stdout
+
+
+def test_compare_allows_for_the_rounding_of_4_bit_weights(truexec):
+    source = truexec.save(graph("y = MatMul(x, w)", {"x": floats(1, 512)}, w=floats(512, 512)))
+    truexec("quantize", source, "-o", "int4.onnx", "--precision", "int4")
+    result = truexec.json("compare", source, "int4.onnx", *BRIEFLY, status=4)
+    assert 0.01 < result["outputs"]["relative_error"] < result["outputs"]["max_error"] == 0.5

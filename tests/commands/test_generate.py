@@ -246,14 +246,6 @@ def test_large_weights_stay_packed(truexec):
     assert error(truexec.run("int4.onnx", {"x": x}), reference(truexec.folder / "int4.onnx", {"x": x})) < 1e-5
 
 
-def test_compare_allows_for_the_rounding_of_4_bit_weights(truexec):
-    x = np.random.default_rng(3).standard_normal((1, 512)).astype(np.float32)
-    source = truexec.save(graph("y = MatMul(x, w)", {"x": x}, w=np.outer(x, x)))
-    truexec("quantize", source, "-o", "int4.onnx", "--precision", "int4")
-    outputs = truexec.json("compare", source, "int4.onnx", "--iterations", 10, "--warm-up", 0)["outputs"]
-    assert 0.01 < outputs["relative_error"] < outputs["max_error"] == 0.5
-
-
 @pytest.mark.parametrize("precision", ["int4", "int8"])
 def test_a_decoder_is_quantized_and_verified_on_prompts_alone(truexec, precision):
     source, prompts = truexec.save(decoder("plain", np.float32)), truexec.folder / "prompts"

@@ -190,6 +190,20 @@ def test_a_flag_and_a_typed_file_give_the_same_fp16(truexec):
 
 
 @pytest.mark.parametrize(
+    ("excess", "words", "wanted"),
+    [(0, [], "fp16"), (2**-6, [], "fp32"), (0, ["--precision", "fp32"], "fp32")],
+)
+def test_widened_operands_take_tensor_cores_only_if_nothing_is_lost(truexec, excess, words, wanted):
+    inputs, weights = {"x": np.full((16, 64), 100, np.float16)}, np.full((64, 64), 200, np.float32)
+    weights[-1] += excess
+    source = truexec.save(graph("f = Cast<to = 1>(x) [product] y = MatMul(f, w)", inputs, w=weights))
+    truexec("build", source, "-o", "model.engine", *words)
+    assert precisions(bench(truexec, "model.engine"))["product"] == wanted
+    found = truexec.run("model.engine", inputs)["y"]
+    np.testing.assert_allclose(found, 100 * (64 * 200 + excess), rtol=2e-7)
+
+
+@pytest.mark.parametrize(
     ("words", "wanted"),
     [([], 64.015625), (["--precision", "fp32"], 64.015625), (["--precision", "tf32"], 64)],
 )

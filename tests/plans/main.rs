@@ -171,6 +171,20 @@ fn respelled_gemms_and_recurrences() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn layers_share_one_sine() -> Result<()> {
+    let plan = plan(&[1, 64], |sketch, x| {
+        let angles = sketch.floats(&[1, 64]);
+        let sines = sketch.map(ScalarOp::Sin, &[angles])?;
+        (0..3).try_fold(x, |x, _| {
+            let y = sketch.linear(x, 64)?;
+            sketch.map(ScalarOp::Mul, &[y, sines])
+        })
+    })?;
+    ensure!(plan.to_string().matches("Sin(").count() == 1, "{plan}");
+    Ok(())
+}
+
 /// No GEMM or attention runs on more than what is live.
 #[test]
 fn live_kernels() -> Result<()> {

@@ -2,7 +2,7 @@
 
 use crate::positions::{Positions, Source};
 use crate::{Options, Precision};
-use truexec_ir::{Graph, Op, ReduceOp, ScalarOp, Value};
+use truexec_ir::{Graph, Node, Op, ReduceOp, ScalarOp, Value};
 use truexec_tensor::DType;
 
 /// The precisions that the options give the nodes of one graph.
@@ -28,7 +28,7 @@ impl<'a> Precisions<'a> {
                 Some(Precision::Fp32)
             }
             dtype @ (DType::F32 | DType::F16 | DType::Bf16) => {
-                Some(self.options.float_precision(node, dtype))
+                Some(self.options.float_precision(node, self.narrow_operands(node).unwrap_or(dtype)))
             }
             _ => None,
         }
@@ -97,8 +97,28 @@ impl<'a> Precisions<'a> {
         false
     }
 
+    /// The type that a layer's input and weights were both widened from. Its products are exact, and summed in FP32.
+    fn narrow_operands(&self, node: &Node) -> Option<DType> {
+        let &[x, weights] = &node.inputs[..] else { return None };
+        let of_weights = widened_from(self.graph, weights).filter(|_| self.graph[weights].is_constant);
+        widened_from(self.graph, x).filter(|&narrow| Some(narrow) == of_weights)
+    }
+
     /// A pin is the last word, here too.
     fn is_kept_exact(&self, value: Value) -> bool {
         self.positions.is_exact_gemm(self.graph, value) && self.options.pin(&self.graph[value]).is_none()
+    }
+}
+
+/// The 16-bit type that `value` is an FP32 copy of.
+pub fn widened_from(graph: &Graph, value: Value) -> Option<DType> {
+    let node = &graph[value];
+    match node.op {
+        _ if node.dtype != DType::F32 => None,
+        Op::Map(ScalarOp::Cast) => {
+            Some(graph[node.inputs[0]].dtype).filter(|dtype| matches!(dtype, DType::F16 | DType::Bf16))
+        }
+        Op::View { fill: None, .. } => widened_from(graph, node.inputs[0]),
+        _ => None,
     }
 }

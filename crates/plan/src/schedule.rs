@@ -367,7 +367,9 @@ impl Scheduler<'_, '_> {
         }
         // A compiler contracts to FMAs as it sees fit, so two kernels need not get the same last bit.
         let is_arithmetic = matches!(node.op, Op::Map(ScalarOp::Add | ScalarOp::Sub | ScalarOp::Mul));
-        if is_arithmetic && self.storage.is_compared[value.0] {
+        // Their range reduction is long, and would delay every layer that shares a rotary embedding.
+        let is_slow = matches!(node.op, Op::Map(ScalarOp::Sin | ScalarOp::Cos | ScalarOp::Tan));
+        if is_slow || is_arithmetic && self.storage.is_compared[value.0] {
             let anchors = demands.iter().map(|demand| &demand.site).chain(self.sites.get(value));
             if !anchors.map(|site| site.anchor).all_equal() {
                 return false;

@@ -19,6 +19,7 @@ mod split_k;
 mod unfold;
 mod updates;
 mod upsampled;
+mod widened;
 
 pub use unfold::MIN_GROUP_CHANNELS;
 
@@ -64,6 +65,7 @@ pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Resul
     graph = run(&graph, &mut elementwise::map_before_concat)?;
     graph = run(&graph, &mut elementwise::widen_after_gather)?;
     graph = run(&graph, &mut attention::fuse)?;
+    graph = run(&graph, &mut widened::mark_weights)?;
     if let Some(packing) = &options.packing {
         graph = packing::pack(Pass::new(&graph, options, &mut near_misses), packing)?;
     } else if options.has_dense_ports {
