@@ -121,6 +121,12 @@ class Triton:
         return memory
 
 
+def is_listening(port: int) -> bool:
+    """Triton logs that a service has started before that listens."""
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextmanager
 def started_triton(arguments: argparse.Namespace, options: dict[str, str], folder: Path) -> Iterator[Triton]:
     version, log = folder / "models/model/1", folder / "server.log"
@@ -143,7 +149,7 @@ def started_triton(arguments: argparse.Namespace, options: dict[str, str], folde
         file = stack.enter_context(log.open("w"))
         server = stack.enter_context(subprocess.Popen(command, env=variables, stdout=file, stderr=file))
         stack.callback(server.terminate)
-        while "Started HTTPService" not in log.read_text():
+        while not is_listening(port):
             if server.poll() is not None:
                 sys.exit(log.read_text())
             time.sleep(0.1)

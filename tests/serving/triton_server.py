@@ -25,6 +25,11 @@ def free_ports(count):
         return [listener.getsockname()[1] for listener in sockets]
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 class Server:
     """It loads a model when it is asked to."""
 
@@ -44,7 +49,7 @@ class Server:
         own = {"AWS_EC2_METADATA_DISABLED": "true", "TRUEXEC_CACHE": str(folder / "cache")}
         with self.log.open("w") as log:
             self.process = subprocess.Popen(command, env=os.environ | own | variables, stdout=log, stderr=log)
-        while "Started Metrics Service" not in self.log.read_text():
+        while not all(map(is_listening, self.ports.values())):
             assert self.process.poll() is None, self.log.read_text()
             time.sleep(0.05)
 
