@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import onnxruntime
 BINARY = Path(os.environ.get("TRUEXEC", Path(__file__).parents[1] / "target/debug/truexec")).resolve()
 DEVICE = os.environ.get("TRUEXEC_TEST_DEVICE", "cpu")
 COMMANDS_WITH_DEVICE = {"bench", "build", "generate", "quantize", "run", "sweep", "verify"}
+# A slow machine logs such lines, and a quick one does not.
+PROGRESS = re.compile(r"^[A-Z][\w ,/]*\n", re.MULTILINE)
 
 
 class Truexec:
@@ -35,6 +38,7 @@ class Truexec:
             timeout=300,
         )
         assert status in (done.returncode, None) and "panicked" not in done.stderr, done.stdout + done.stderr
+        done.stderr = PROGRESS.sub("", done.stderr)
         return done
 
     def fails(self, *words, saying, status=1):

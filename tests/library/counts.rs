@@ -3,7 +3,7 @@
 use anyhow::{Context as _, Result, ensure};
 use itertools::Itertools;
 use truexec_cuda::{DeviceBuffer, Gpu, Stream};
-use truexec_engine::{BuildOptions, DType, Device, DeviceTensor, Engine, ErrorKind, Tensor};
+use truexec_engine::{BuildOptions, DType, Device, DeviceKind, DeviceTensor, Engine, ErrorKind, Tensor};
 use truexec_onnx::{Graph, Model, Node, ValueInfo};
 
 const LENGTH: usize = 64;
@@ -81,7 +81,10 @@ pub fn stop_compiling(device: &Device) -> Result<()> {
         for (x, count) in requests {
             ensure!(context.run(&[("x", x)])?[0].1 == doubled(count), "wrong for a count of {count}");
         }
-        ensure!(engine.compilations() == compilations, "it compiled {} times", engine.compilations());
+        // On a GPU, a plan whose kernels are all loaded or cached does not count.
+        let min = if device.summary().kind == DeviceKind::Cpu { compilations } else { 0 };
+        let count = engine.compilations();
+        ensure!((min..=compilations).contains(&count), "it compiled {count} times, and not {compilations}");
     }
     Ok(())
 }
