@@ -29,13 +29,13 @@ pub fn generate(
     profiles: bool,
     on_token: impl FnMut(&[i64]) -> ControlFlow<()>,
 ) -> Result<Generated> {
+    // Before the weights are loaded, so that the copy's buffers do not add to the peak of memory.
+    let copy_rate = decoder.device().roofline(&[])?.map(|roofline| roofline.bytes_per_second);
     let (ms, mut report, started) =
         (|time: &Duration| 1e3 * time.as_secs_f64(), Report::default(), Instant::now());
     decoder.prepare(inputs, options)?;
     report.cold_start.build_ms = Some(ms(&started.elapsed()));
     let (plan, cache) = decoder.summary().zip(decoder.cache()).context("the decoder has no plan")?;
-    let precisions: Vec<_> = plan.flops_share().into_keys().filter(|_| profiles).collect();
-    let roofline = decoder.device().roofline(&precisions)?;
     let (generation, telemetry) = Sensors::open(&plan.device).watch(|| {
         if plan.device.kind != DeviceKind::Cpu {
             let warm_up = GenerateOptions::new(options.tokens.min(WARM_UP_TOKENS));
@@ -52,8 +52,9 @@ pub fn generate(
     let bytes: u64 = plan.kernels.iter().map(|kernel| kernel.bytes).sum();
     (facts.first_token_ms, facts.bytes_per_step) =
         (ms(&generation.first_token), bytes.saturating_sub(unfilled * cache.bytes_per_position));
-    facts.copy_bytes_per_second = roofline.as_ref().map(|roofline| roofline.bytes_per_second);
+    facts.copy_bytes_per_second = copy_rate;
     if profiles {
+        let roofline = decoder.device().roofline(&plan.flops_share().into_keys().collect::<Vec<_>>())?;
         let passes = (0..PROFILE_PASSES).map(|_| decoder.profile()).collect::<Result<Vec<_>>>()?;
         report.profile = Some(Profile::of_passes(&passes, roofline));
     }

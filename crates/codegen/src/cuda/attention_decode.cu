@@ -58,7 +58,8 @@ struct alignas(16) Partial {
   }
 };
 
-KERNEL(THREADS, 2) {
+// A cluster stays within one GPC. With only two CTAs an SM, the last clusters of a full grid would wait for a second wave.
+KERNEL(THREADS, 3) {
   __shared__ Partial of_warps[SPLIT * WARPS][LANES];
   pdl_trigger();
   const int query = blockIdx.x / SPLIT, rank = blockIdx.x % SPLIT, batch = query / p.rows, row = query % p.rows;
