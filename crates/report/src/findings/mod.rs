@@ -112,6 +112,7 @@ pub(crate) fn of_run(report: &Report) -> Vec<Finding> {
         pace::impossible_throughput,
         precision::without_scales,
         precision::fallback,
+        precision::promoted,
         kernels::host_segment,
         kernels::slow_kernel,
         shapes::recompiled,

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::{Code, Finding};
 use crate::report::Report;
 use crate::words::{self, percent};
-use truexec_summary::{KernelSummary, PlanSummary, Precision};
+use truexec_summary::{DeviceKind, KernelSummary, PlanSummary, Precision};
 
 /// Attention and a network's first and last layers keep a wider precision by design, and come to less than this.
 const NOTABLE_SHARE: f64 = 0.10;
@@ -78,6 +78,27 @@ pub(super) fn fallback(report: &Report) -> Option<Finding> {
         format!("{} of the {measure} ran wider than the {requested} asked for.", percent(wider)),
         evidence,
         advice,
+    ))
+}
+
+/// A model that was exported in 16 bits, and whose file says FP32 for much of it.
+pub(super) fn promoted(report: &Report) -> Option<Finding> {
+    let plan = report.plan.as_ref().filter(|plan| plan.device.kind != DeviceKind::Cpu)?;
+    let shares = &report.precision.flops_share;
+    let narrow = *shares.keys().find(|precision| precision.bits() == 16)?;
+    let wide = *shares.get(&Precision::Fp32).filter(|&&share| share >= NOTABLE_SHARE)?;
+    let first = wider_kernels(plan, narrow).next().filter(|_| report.precision.requested.is_none())?;
+    Some(Finding::new(
+        Code::PrecisionFallback,
+        format!(
+            "{} of the FLOPs ran in fp32, without tensor cores, though the model is partly {narrow}.",
+            percent(wide)
+        ),
+        format!(
+            "The file's own types say so, first at {}. After an FP32 mask, PyTorch's exporter promotes all that follows.",
+            first.label()
+        ),
+        format!("Unless that is meant, give --precision {narrow}."),
     ))
 }
 

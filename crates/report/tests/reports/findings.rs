@@ -146,3 +146,15 @@ fn work_that_ran_wider_than_asked_is_named_with_its_reason() {
     let no_scales = with_plan(steady(0.3), Some(Precision::Int8), &kernels[1..]);
     assert_eq!(codes(&no_scales.findings), [Code::Int8WithoutQdq, Code::PrecisionFallback]);
 }
+
+#[test]
+fn a_16_bit_model_that_its_exporter_promoted_is_told_from_an_fp32_one() {
+    let kernels = [("first", Precision::Fp16, 1, 0.1), ("second", Precision::Fp32, 3, 0.2)];
+    expect![[r#"
+        precision-fallback: 75% of the FLOPs ran in fp32, without tensor cores, though the model is partly fp16.
+          The file's own types say so, first at second. After an FP32 mask, PyTorch's exporter promotes all that follows.
+    "#]].assert_eq(&told(&with_plan(steady(0.3), None, &kernels).findings));
+    for alike in kernels.chunks(1) {
+        assert_eq!(codes(&with_plan(steady(alike[0].3), None, alike).findings), []);
+    }
+}
