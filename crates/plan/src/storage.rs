@@ -215,12 +215,15 @@ fn huge(precisions: &Precisions, is_activation: &[bool], feeds_a_softmax: &[bool
 
 /// The constants that a kernel's program reads. The others are weights and tables, too large to be searched.
 fn read_elementwise(graph: &Graph) -> Vec<bool> {
+    let is_small = |value: Value| graph[value].elements() < MIN_TABLE_ELEMENTS;
     let mut is_read = vec![false; graph.nodes.len()];
     for value in graph.values().rev() {
         let node = &graph[value];
         let marks = match node.op {
             Op::MatMul | Op::Conv { .. } | Op::Recurrent(_) => false,
-            Op::Gather { .. } => is_read[value.0] && graph[node.inputs[0]].elements() < MIN_TABLE_ELEMENTS,
+            Op::Gather { .. } => is_read[value.0] && is_small(node.inputs[0]),
+            // Such as the bias that a folded norm makes of a layer's weights.
+            Op::Reduce(_) if node.is_constant => is_read[value.0] && is_small(node.inputs[0]),
             _ => is_read[value.0] || !node.is_constant,
         };
         node.inputs.iter().for_each(|input| is_read[input.0] |= marks);
