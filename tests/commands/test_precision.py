@@ -196,7 +196,8 @@ def test_a_flag_and_a_typed_file_give_the_same_fp16(truexec):
 def test_widened_operands_take_tensor_cores_only_if_nothing_is_lost(truexec, excess, words, wanted):
     inputs, weights = {"x": np.full((16, 64), 100, np.float16)}, np.full((64, 64), 200, np.float32)
     weights[-1] += excess
-    source = truexec.save(graph("f = Cast<to = 1>(x) [product] y = MatMul(f, w)", inputs, w=weights))
+    siblings = "f = Cast<to = 1>(x) [product] y = MatMul(f, w) z = MatMul(f, v)"
+    source = truexec.save(graph(siblings, inputs, "y, z", w=weights, v=-weights))
     truexec("build", source, "-o", "model.engine", *words)
     assert precisions(bench(truexec, "model.engine"))["product"] == wanted
     found = truexec.run("model.engine", inputs)["y"]

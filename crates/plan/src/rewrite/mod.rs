@@ -45,11 +45,15 @@ pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Resul
     let mut run = |graph: &Graph, rule: &mut Rule| apply(graph, options, &mut near_misses, rule);
     // Assigned and not shadowed, so that each graph is freed as soon as the next is made.
     let mut graph = run(graph, &mut requantize::cancel)?;
-    if graph.nodes.iter().any(|node| matches!(node.op, Op::Update(_))) {
+    // A pass copies the whole graph, and a new shape waits for that.
+    let has = |graph: &Graph, is_wanted: fn(&Op) -> bool| graph.nodes.iter().any(|node| is_wanted(&node.op));
+    if has(&graph, |op| matches!(op, Op::Update(_))) {
         graph = run(&graph, &mut updates::select_unless_in_place)?;
         graph = run(&graph, &mut updates::unmask_caches)?;
     }
-    graph = run(&graph, &mut recurrent::unroll_large)?;
+    if has(&graph, |op| matches!(op, Op::Recurrent(_))) {
+        graph = run(&graph, &mut recurrent::unroll_large)?;
+    }
     graph = run(&graph, &mut scales::hoist)?;
     if !divides_exactly {
         graph = run(&graph, &mut elementwise::multiply_by_reciprocal)?;
@@ -58,14 +62,16 @@ pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Resul
     graph = run(&graph, &mut rotary::swap_halves_by_view)?;
     graph = run(&graph, &mut siblings::merge)?;
     graph = run(&graph, &mut projections::merge)?;
-    if graph.nodes.iter().any(|node| matches!(node.op, Op::Dequantize(_))) {
+    if has(&graph, |op| matches!(op, Op::Dequantize(_))) {
         graph = run(&graph, &mut packed::keep_for_matmuls)?;
     }
     graph = run(&graph, &mut gated::split_halves)?;
     graph = run(&graph, &mut elementwise::map_before_concat)?;
     graph = run(&graph, &mut elementwise::widen_after_gather)?;
     graph = run(&graph, &mut attention::fuse)?;
-    graph = run(&graph, &mut widened::mark_weights)?;
+    if options.precision.is_none() {
+        graph = run(&graph, &mut widened::mark_weights)?;
+    }
     if let Some(packing) = &options.packing {
         graph = packing::pack(Pass::new(&graph, options, &mut near_misses), packing)?;
     } else if options.has_dense_ports {
