@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 Row = dict[str, Any]
 
 
@@ -39,6 +41,20 @@ class Command:
         self.seconds(*words, "--json", file)
         return dict(json.loads(file.read_text()))
 
+    def save(self, inputs: dict[str, Any]) -> Path:
+        np.savez(self.folder / "inputs.npz", **inputs)
+        return self.folder / "inputs.npz"
+
+    def run(self, model: Path, inputs: dict[str, Any]) -> dict[str, np.ndarray]:
+        self.seconds("run", model, "--inputs", self.save(inputs), "--outputs", self.folder / "outputs.npz")
+        return dict(np.load(self.folder / "outputs.npz"))
+
+    def compute_ms(
+        self, model: Path, inputs: dict[str, Any], *options: object, seconds: float = 0.5
+    ) -> float:
+        words = ("bench", model, "--inputs", self.save(inputs), "--no-transfers", "--duration", seconds)
+        return float(self.report(*words, *options)["compute_ms"]["median"])
+
 
 def attempt(binary: str, device: str, measure: Callable[[Command], Row]) -> Row:
     """What `measure` gives in a fresh folder, or else why it failed."""
@@ -57,10 +73,13 @@ def show(name: str, row: Row) -> None:
 def summarize(rows: Iterable[Row]) -> bool:
     """Prints the geometric mean and the worst of the right rows, and returns whether all are right."""
     rows = list(rows)
-    good = [row["speedup"] for row in rows if row["right"]]
-    summary = f", {statistics.geometric_mean(good):.2f}x the peer, worst {min(good):.2f}x" if good else ""
-    print(f"{len(good)} of {len(rows)} right{summary}")
-    return len(good) == len(rows)
+    right = [row for row in rows if row["right"]]
+    summary = f"{len(right)} of {len(rows)} right"
+    if right and all("speedup" in row for row in right):
+        speedups = [row["speedup"] for row in right]
+        summary += f", {statistics.geometric_mean(speedups):.2f}x the peer, worst {min(speedups):.2f}x"
+    print(summary)
+    return len(right) == len(rows)
 
 
 def table(

@@ -14,7 +14,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as f
@@ -74,20 +73,15 @@ def measure(truexec: command.Command, name: str) -> command.Row:
     make, *shapes = CASES[name]
     net = make().eval().half().cuda()
     inputs = {f"x{i}": torch.randn(shape).half().cuda() for i, shape in enumerate(shapes)}
-    model, engine, given, outputs = (truexec.folder / file for file in ("m.onnx", "engine", "x.npz", "y.npz"))
-    values = tuple(inputs.values())
+    model, engine = truexec.folder / "model.onnx", truexec.folder / "engine"
+    values, given = tuple(inputs.values()), {key: x.cpu() for key, x in inputs.items()}
     torch.onnx.export(net, values, model, input_names=list(inputs), opset_version=17, dynamo=False)
-    np.savez(given, **{key: x.cpu() for key, x in inputs.items()})
     peer_ms = peers.replay_ms(lambda: net(*values), 0.15)
     reference = net.float()(*(x.float() for x in values)).cpu()
 
     truexec.seconds("build", model, "-o", engine)
-    truexec.seconds("run", engine, "--inputs", given, "--outputs", outputs)
-    error = peers.error([torch.from_numpy(y) for y in np.load(outputs).values()], [reference])
-    report = truexec.report(
-        "bench", engine, "--inputs", given, "--no-transfers", "--warm-up", 0.05, "--duration", 0.15
-    )
-    ms = report["compute_ms"]["median"]
+    error = peers.error([torch.from_numpy(y) for y in truexec.run(engine, given).values()], [reference])
+    ms = truexec.compute_ms(engine, given, "--warm-up", 0.05, seconds=0.15)
     return dict(speedup=peer_ms / ms, peer_ms=peer_ms, ms=ms, error=error, right=error <= 0.005)
 
 

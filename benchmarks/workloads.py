@@ -244,6 +244,14 @@ def export(name: str, path: Path) -> None:
     )
 
 
+def exported(name: str) -> Path:
+    """The network's file in the scratch folder. An export that was cut short leaves none."""
+    if not (model := SCRATCH / f"{name}.onnx").exists():
+        export(name, model.with_suffix(".partial"))
+        model.with_suffix(".partial").rename(model)
+    return model
+
+
 WORKLOADS = [
     Workload.parse(name)
     for name in (

@@ -16,6 +16,8 @@ use process::{Run, root};
 use python::Environment;
 use std::path::PathBuf;
 
+const SUITES: [&str; 6] = ["speed", "wide", "operators", "roofline", "traffic", "generation"];
+
 /// Development tasks for truexec.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -59,7 +61,7 @@ enum Task {
     /// Time networks and operators beside PyTorch (GPU) or ONNX Runtime (CPU), or against the roofline
     Benchmark {
         /// Which script of benchmarks/ to run
-        #[arg(long, default_value = "speed", value_parser = ["speed", "wide", "operators", "roofline"])]
+        #[arg(long, default_value = "speed", value_parser = SUITES)]
         suite: String,
         /// An interpreter that has benchmarks/requirements.txt [default: install them under target/]
         #[arg(long)]
