@@ -5,9 +5,20 @@ import json
 import numpy as np
 import onnx
 import pytest
-from decoder_models import FORMS, LAYERS, POSITIONS, STATIC_CACHE, WIDTH, WORDS, decoder, logits_of, regret
+from decoder_models import (
+    FORMS,
+    HIDDEN,
+    LAYERS,
+    POSITIONS,
+    STATIC_CACHE,
+    WIDTH,
+    WORDS,
+    decoder,
+    logits_of,
+    regret,
+)
 from graphs import graph
-from onnx import TensorProto, helper
+from onnx import TensorProto, helper, numpy_helper
 
 from driver import error, reference
 
@@ -187,6 +198,19 @@ def test_logits_that_overflow_are_an_error(truexec):
     model.graph.initializer.append(helper.make_tensor("huge", TensorProto.FLOAT16, [], [np.inf]))
     words = ("--inputs", truexec.save_arrays({"input_ids": PROMPTS[:1]}), "--tokens", 2)
     truexec.fails("generate", truexec.save(model), *words, saying=["not finite", "bf16"])
+
+
+def test_a_build_with_prompts_pins_a_residual_that_overflows(truexec):
+    model, inputs = decoder("plain", np.float32), {"input_ids": PROMPTS[:1]}
+    down = next(weights for weights in model.graph.initializer if weights.dims == [HIDDEN, WIDTH])
+    down.CopyFrom(numpy_helper.from_array(1e5 * numpy_helper.to_array(down), down.name))
+    source, prompts = truexec.save(model), truexec.save_arrays(inputs)
+    words = ("--inputs", prompts, "--tokens", 2, "--precision", "fp16")
+    truexec.fails("generate", source, *words, saying=["not finite", "--calib"])
+    truexec("build", source, "-o", "model.engine", "--precision", "fp16", "--calib", prompts)
+    tokens, report = generate(truexec, "model.engine", inputs, 8)
+    assert np.array_equal(tokens, generate(truexec, source, inputs, 8)[0])
+    assert report["precision"]["flops_share"]["fp16"] > 0.5
 
 
 def test_inspect_counts_packed_weights_and_folds_the_caches(truexec):

@@ -153,6 +153,8 @@ def test_each_of_many_overflows_is_pinned(truexec):
     path = truexec.save(graph(body, inputs, outputs="x300", eye=np.eye(8, dtype=np.float32)))
     outputs = truexec.run(path, inputs, "--precision", "fp16", "--calib", "inputs.npz")
     assert np.array_equal(outputs["x300"], inputs["x0"])
+    notes = truexec("build", path, "-o", "e", "--precision", "fp16", "--calib", "inputs.npz").stderr
+    assert len(notes.splitlines()) < 10 and "295 more" in notes
 
 
 def test_looking_for_an_infinity_does_not_make_it_go_away(truexec):

@@ -14,6 +14,8 @@ use truexec_quant::Feed;
 
 /// Half of FP16's maximum, since other data may go somewhat further than the samples.
 const MAX_SAFE: f64 = 32752.0;
+/// A residual that overflows does so in every later layer.
+const MAX_NAMED: usize = 5;
 
 /// A tensor that is too large, or nearly too large, for FP16.
 #[derive(Clone, Debug, PartialEq)]
@@ -51,7 +53,7 @@ fn patterns(options: &BuildOptions) -> Vec<String> {
     options.pins.keys().filter(|name| name.contains('*')).cloned().collect()
 }
 
-/// Pins what would overflow on `feeds`, with a note for each tensor, and returns whether that added any pins.
+/// Pins what would overflow on `feeds`, with a note for each of the first tensors, and returns whether that added any pins.
 pub fn pin_overflows(
     model: &Model,
     device: &Device,
@@ -61,9 +63,14 @@ pub fn pin_overflows(
 ) -> Result<bool> {
     device.announce("Looking for values beyond FP16");
     let (patterns, earlier) = (patterns(options), options.pins.len());
-    for overflow in find_overflows(model, device, options, feeds)? {
+    let overflows = find_overflows(model, device, options, feeds)?;
+    for (number, overflow) in overflows.iter().enumerate() {
         let outcome = if overflow.pin_unless(&patterns, options) { ", so it is pinned to tf32" } else { "" };
-        notes.push(format!("{overflow}{outcome}").into());
+        notes.extend((number < MAX_NAMED).then(|| format!("{overflow}{outcome}").into()));
+    }
+    if let more @ 1.. = overflows.len().saturating_sub(MAX_NAMED) {
+        notes
+            .push(format!("the same holds for {more} more; a profile shows which kernels are pinned").into());
     }
     Ok(options.pins.len() > earlier)
 }

@@ -64,7 +64,10 @@ impl<'a, OnToken: FnMut(&[i64]) -> ControlFlow<()>> Sequences<'a, OnToken> {
             !ids.contains(&NOT_FINITE),
             ErrorKind::UnsupportedModel
                 .error(format!("the logits of new token {} are not finite", self.steps.len() + 1))
-                .remedy("if FP16 overflows, use {} or {}", [Opt::Precision.set_to("bf16"), Opt::Pins.into()])
+                .remedy(
+                    "if FP16 overflows, use {}, or build an engine with prompts in {}, which pins what does",
+                    [Opt::Precision.set_to("bf16"), Opt::Calib.into()]
+                )
         );
         Ok(ids)
     }
