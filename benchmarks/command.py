@@ -56,6 +56,16 @@ class Command:
         return float(self.report(*words, *options)["compute_ms"]["median"])
 
 
+def parser(description: str, names: Iterable[str], results: Path) -> argparse.ArgumentParser:
+    """The arguments that every table takes. It makes the scratch folder, where `results` go by default."""
+    results.parent.mkdir(exist_ok=True)
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("truexec")
+    parser.add_argument("names", nargs="*", default=list(names))
+    parser.add_argument("--json", type=Path, default=results)
+    return parser
+
+
 def attempt(binary: str, device: str, measure: Callable[[Command], Row]) -> Row:
     """What `measure` gives in a fresh folder, or else why it failed."""
     with tempfile.TemporaryDirectory() as folder:

@@ -10,9 +10,7 @@ rate. `--tiny` only checks the tokens of a small network, on the CPU.
 
 from __future__ import annotations
 
-import argparse
 import sys
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -80,14 +78,10 @@ def generate(truexec: command.Command, net: Llama, form: str) -> command.Row:
 
 @torch.no_grad()
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("truexec")
-    parser.add_argument("names", nargs="*", default=llama.FORMS)
-    parser.add_argument("--json", type=Path, default=SCRATCH / "generation.json")
+    parser = command.parser(__doc__, llama.FORMS, SCRATCH / "generation.json")
     parser.add_argument("--tiny", action="store_true")
     arguments = parser.parse_intermixed_args()
 
-    SCRATCH.mkdir(exist_ok=True)
     torch.set_default_device("cpu" if arguments.tiny else "cuda")
     torch.manual_seed(0)
     net = Llama(llama.TINY if arguments.tiny else llama.Sizes()).eval().half().requires_grad_(False)

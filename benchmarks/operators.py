@@ -8,10 +8,8 @@ FP32 result on the same inputs. Each row takes about four seconds.
 
 from __future__ import annotations
 
-import argparse
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -86,13 +84,7 @@ def measure(truexec: command.Command, name: str) -> command.Row:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("truexec")
-    parser.add_argument("names", nargs="*", default=list(CASES))
-    parser.add_argument("--json", type=Path, default=SCRATCH / "operators.json")
-    arguments = parser.parse_intermixed_args()
-
-    SCRATCH.mkdir(exist_ok=True)
+    arguments = command.parser(__doc__, CASES, SCRATCH / "operators.json").parse_intermixed_args()
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     return int(not command.table(arguments, torch.cuda.get_device_name(), measure))
 

@@ -16,7 +16,6 @@ two-stage  torchvision's Faster R-CNN at 800x800, against eager PyTorch under au
 
 from __future__ import annotations
 
-import argparse
 import statistics
 import sys
 import time
@@ -168,13 +167,7 @@ ROWS = {row.__name__.replace("_", "-"): row for row in (lengths, images, padding
 
 @torch.no_grad()
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("truexec")
-    parser.add_argument("names", nargs="*", default=list(ROWS))
-    parser.add_argument("--json", type=Path, default=SCRATCH / "traffic.json")
-    arguments = parser.parse_intermixed_args()
-
-    SCRATCH.mkdir(exist_ok=True)
+    arguments = command.parser(__doc__, ROWS, SCRATCH / "traffic.json").parse_intermixed_args()
     torch.backends.cudnn.allow_tf32 = False
     card = torch.cuda.get_device_name()
     return int(not command.table(arguments, card, lambda truexec, name: ROWS[name](truexec)))

@@ -14,7 +14,6 @@ attention stays in FP16, and the inputs are the calibration data. Every build st
 
 from __future__ import annotations
 
-import argparse
 import copy
 import functools
 import json
@@ -22,7 +21,6 @@ import statistics
 import sys
 from collections.abc import Callable
 from multiprocessing.synchronize import Barrier
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -139,17 +137,13 @@ def measure_on_cpu(truexec: command.Command, name: str) -> command.Row:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("truexec")
-    parser.add_argument("names", nargs="*", default=list(CASES))
-    parser.add_argument("--json", type=Path, default=SCRATCH / "wide.json")
+    parser = command.parser(__doc__, CASES, SCRATCH / "wide.json")
     parser.add_argument("--precision", choices=["fp16", "int8", "fp8"], default="fp16")
     parser.add_argument("--architecture", help="keep the kernels to these instructions, such as sm_80")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     arguments = parser.parse_intermixed_args()
     options = ["--architecture", arguments.architecture] if arguments.architecture else []
 
-    SCRATCH.mkdir(exist_ok=True)
     if arguments.device == "cpu":
         return int(not command.table(arguments, "cpu", measure_on_cpu, "cpu"))
     peers.side_by_side(

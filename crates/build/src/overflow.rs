@@ -53,7 +53,7 @@ fn patterns(options: &BuildOptions) -> Vec<String> {
     options.pins.keys().filter(|name| name.contains('*')).cloned().collect()
 }
 
-/// Pins what would overflow on `feeds`, with a note for each of the first tensors, and returns whether that added any pins.
+/// Pins what would overflow on `feeds`, with notes on the first tensors, and returns whether that added any pins.
 pub fn pin_overflows(
     model: &Model,
     device: &Device,
@@ -69,8 +69,8 @@ pub fn pin_overflows(
         notes.extend((number < MAX_NAMED).then(|| format!("{overflow}{outcome}").into()));
     }
     if let more @ 1.. = overflows.len().saturating_sub(MAX_NAMED) {
-        notes
-            .push(format!("the same holds for {more} more; a profile shows which kernels are pinned").into());
+        let rest = format!("the same holds for {more} more; a profile shows which kernels are pinned");
+        notes.push(rest.into());
     }
     Ok(options.pins.len() > earlier)
 }
