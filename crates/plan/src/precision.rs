@@ -110,15 +110,24 @@ impl<'a> Precisions<'a> {
     }
 }
 
-/// The 16-bit type that `value` is an FP32 copy of.
-pub fn widened_from(graph: &Graph, value: Value) -> Option<DType> {
-    let node = &graph[value];
-    match node.op {
-        _ if node.dtype != DType::F32 => None,
-        Op::Map(ScalarOp::Cast) => {
-            Some(graph[node.inputs[0]].dtype).filter(|dtype| matches!(dtype, DType::F16 | DType::Bf16))
-        }
-        Op::View { fill: None, .. } => widened_from(graph, node.inputs[0]),
-        _ => None,
+/// The 16-bit floats that `operand` is a cast of, or a view of such a cast. An FP32 mask in a 16-bit model makes
+/// PyTorch's exporter promote all that follows it, though the model itself ran in 16 bits.
+pub fn before_widening(graph: &Graph, operand: Value) -> Option<Value> {
+    let is_view = matches!(graph[operand].op, Op::View { fill: None, .. });
+    let narrow = uncast(graph, if is_view { graph[operand].inputs[0] } else { operand });
+    (graph[narrow].dtype.size() == 2 && graph[operand].dtype == DType::F32).then_some(narrow)
+}
+
+/// Their type.
+pub fn widened_from(graph: &Graph, operand: Value) -> Option<DType> {
+    before_widening(graph, operand).map(|narrow| graph[narrow].dtype)
+}
+
+/// What `value` is a cast of, from one float of at least 16 bits to another. Any other cast changes the numbers.
+pub fn uncast(graph: &Graph, value: Value) -> Value {
+    let is_wide_float = |value: Value| graph[value].dtype.is_float() && graph[value].dtype.size() > 1;
+    match (&graph[value].op, &graph[value].inputs[..]) {
+        (Op::Map(ScalarOp::Cast), &[source]) if is_wide_float(value) && is_wide_float(source) => source,
+        _ => value,
     }
 }

@@ -2,6 +2,7 @@
 
 use super::masks::key_ranges;
 use super::{Pass, uncast, viewed_in_order};
+use crate::precision::before_widening;
 use crate::{Attention, Precision, register_type};
 use anyhow::Result;
 use std::collections::BTreeSet;
@@ -129,14 +130,6 @@ fn recognize(pass: &Pass, pv: Value) -> Result<Match, String> {
 fn masked_keys(graph: &Graph, value: Value, fill: f64) -> Option<Value> {
     let mask = graph.as_mask(value)?;
     (mask.live.axis + 1 == graph[value].shape.len() && mask.fill.to_f64() == fill).then_some(mask.live.extent)
-}
-
-/// The 16-bit floats that `operand` is a cast of, or a view of such a cast. An FP32 mask in a 16-bit model makes
-/// PyTorch's exporter promote all that follows it, though the model itself ran attention in 16 bits.
-fn before_widening(graph: &Graph, operand: Value) -> Option<Value> {
-    let is_view = matches!(graph[operand].op, Op::View { fill: None, .. });
-    let narrow = uncast(graph, if is_view { graph[operand].inputs[0] } else { operand });
-    (graph[narrow].dtype.size() == 2 && graph[operand].dtype == DType::F32).then_some(narrow)
 }
 
 /// Whether a few elementwise steps lead to `value` from the division of a softmax, over whatever axis.

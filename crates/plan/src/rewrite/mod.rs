@@ -23,14 +23,14 @@ mod widened;
 
 pub use unfold::MIN_GROUP_CHANNELS;
 
-use crate::precision::Precisions;
+use crate::precision::{Precisions, uncast};
 use crate::{NearMiss, Options};
 use anyhow::Result;
 use itertools::Itertools;
 use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::sync::Arc;
-use truexec_ir::{Builder, Graph, Index, Op, ScalarOp, Value};
+use truexec_ir::{Builder, Graph, Index, Op, Value};
 
 /// A graph that is ready to be planned.
 pub struct Rewritten {
@@ -157,15 +157,6 @@ fn is_vector_along(graph: &Graph, value: Value, axis: usize) -> bool {
         _ => node.shape[other] == 1,
     };
     node.is_constant && (0..node.shape.len()).filter(|&other| other != axis).all(is_repeated)
-}
-
-/// What `value` is a cast of, from one float of at least 16 bits to another. Any other cast changes the numbers.
-fn uncast(graph: &Graph, value: Value) -> Value {
-    let is_wide_float = |value: Value| graph[value].dtype.is_float() && graph[value].dtype.size() > 1;
-    match (&graph[value].op, &graph[value].inputs[..]) {
-        (Op::Map(ScalarOp::Cast), &[source]) if is_wide_float(value) && is_wide_float(source) => source,
-        _ => value,
-    }
 }
 
 impl<'a> Pass<'a> {
