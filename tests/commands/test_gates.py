@@ -220,3 +220,5 @@ def test_compare_allows_for_the_rounding_of_4_bit_weights(truexec):
     truexec("quantize", source, "-o", "int4.onnx", "--precision", "int4")
     result = truexec.json("compare", source, "int4.onnx", *BRIEFLY, status=4)
     assert 0.01 < result["outputs"]["relative_error"] < result["outputs"]["max_error"] == 0.5
+    alike = truexec.json("compare", "int4.onnx", "int4.onnx", *BRIEFLY, status=4)
+    assert alike["outputs"]["max_error"] == 0.001

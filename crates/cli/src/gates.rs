@@ -3,13 +3,13 @@
 use anyhow::Result;
 use clap::Args;
 use std::path::PathBuf;
-use truexec_bench::usual_error;
 use truexec_build::{Gates, parse_positive, parse_share};
 use truexec_engine::Engine;
 use truexec_model::packed_weights;
 
 const HEADING: &str = "Gates, for verify, compare and --precision best";
-const USUAL_4_BIT_ERROR: f64 = 0.5;
+/// Beside the float model. The weights' rounding is no kernel's, so a plan does not show it.
+pub const USUAL_4_BIT_ERROR: f64 = 0.5;
 
 #[derive(Args, Clone, Debug, Default)]
 pub struct GateArgs {
@@ -40,8 +40,6 @@ impl GateArgs {
     }
 }
 
-/// The usual error beside another file of the network. It includes the weights' rounding, which no plan shows.
-pub fn usual_error_beside_another(engine: &Engine) -> f64 {
-    let has_4_bits = packed_weights(engine.graph()).iter().any(|packed| packed.bits <= 4);
-    if has_4_bits { USUAL_4_BIT_ERROR } else { usual_error(engine.summary()) }
+pub fn has_4_bit_weights(engine: &Engine) -> bool {
+    packed_weights(engine.graph()).iter().any(|packed| packed.bits <= 4)
 }

@@ -3,7 +3,7 @@
 use super::explain;
 use crate::Status;
 use crate::console::{WrongUsage, note};
-use crate::gates::{GateArgs, usual_error_beside_another};
+use crate::gates::{GateArgs, USUAL_4_BIT_ERROR, has_4_bit_weights};
 use crate::measure::{Ready, RunArgs, catch_ctrl_c};
 use crate::open::ModelArgs;
 use crate::results::ResultArgs;
@@ -12,7 +12,7 @@ use clap::Args;
 use itertools::Itertools;
 use std::io::Read;
 use std::path::{Path, PathBuf};
-use truexec_bench::interleave;
+use truexec_bench::{interleave, usual_error};
 use truexec_build::Agreement;
 use truexec_build::PrecisionChoice;
 use truexec_engine::{EngineFile, Tensor, ValueInfo};
@@ -184,8 +184,11 @@ fn compare_outputs(base: &Ready, new: &Ready, gates: &GateArgs) -> Result<Output
     }
     agreement.check_complete()?;
     let mut comparison = OutputComparison::default();
-    comparison.max_error =
-        gates.max_error.unwrap_or(usual_error_beside_another(ours).max(usual_error_beside_another(theirs)));
+    let usual = match has_4_bit_weights(ours) == has_4_bit_weights(theirs) {
+        true => usual_error(ours.summary()).max(usual_error(theirs.summary())),
+        false => USUAL_4_BIT_ERROR,
+    };
+    comparison.max_error = gates.max_error.unwrap_or(usual);
     comparison.relative_error =
         agreement.outputs().iter().map(|output| output.relative_error).fold(0.0, f64::max);
     (comparison.samples, comparison.top1_agreement) = (agreement.samples(), agreement.top1_agreement());

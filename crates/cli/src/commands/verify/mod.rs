@@ -6,7 +6,7 @@ mod reference;
 
 use crate::Status;
 use crate::console::{WrongUsage, note, print};
-use crate::gates::usual_error_beside_another;
+use crate::gates::{USUAL_4_BIT_ERROR, has_4_bit_weights};
 use crate::measure::{prepare, sizes_to_run};
 use crate::open::ModelArgs;
 use crate::results::{check_targets, write};
@@ -87,8 +87,8 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
             (Reference::of_model(&runner, model)?, format!("{} in FP32 on the CPU", source.display()))
         }
     };
-    let usual =
-        if reference.is_some() { usual_error_beside_another(&engine) } else { usual_error(engine.summary()) };
+    let is_rounded = reference.is_some() && has_4_bit_weights(&engine);
+    let usual = if is_rounded { USUAL_4_BIT_ERROR } else { usual_error(engine.summary()) };
     let (max_error, mut context) = (build.gates.max_error.unwrap_or(usual), engine.context()?);
     let mut verifier = Verifier::new(&mut context, max_error, &gates);
     let mut check = |batch: Batch| {
