@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import statistics
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -46,6 +47,12 @@ def error(outputs: dict[str, np.ndarray], wanted: Tensor, kept: object = ...) ->
     return peers.error([torch.from_numpy(outputs["output0"])[kept]], [wanted[kept]])
 
 
+def static_ms(truexec: Command, model: Path, inputs: dict[str, Tensor]) -> float:
+    """From a cache of its own, or it would take the tactics of the engine that it is compared with."""
+    with tempfile.TemporaryDirectory() as folder:
+        return Command(truexec.binary, truexec.device, Path(folder)).compute_ms(model, inputs, *FP16)
+
+
 def ranged(truexec: Command, loads: list[Workload], *, min_shape: str, opt_shape: str, max_shape: str) -> Row:
     network, first, engine = loads[0].network, next(iter(loads[0].inputs())), truexec.folder / "engine"
     model = workloads.exported(network)
@@ -61,7 +68,7 @@ def ranged(truexec: Command, loads: list[Workload], *, min_shape: str, opt_shape
         outputs = truexec.run(engine, inputs)
         bytes_per_element = sum(x.nbytes for x in (*inputs.values(), *outputs.values())) / np.prod(load.shape)
         errors.append(error(outputs, reference(network, inputs, truexec.device)))
-        ratios.append(truexec.compute_ms(engine, full) / truexec.compute_ms(model, full, *FP16))
+        ratios.append(truexec.compute_ms(engine, full) / static_ms(truexec, model, full))
     stalls, overheads = [], []
     for load, row in zip(loads, rows, strict=True):
         copies_ms = float(bytes_per_element * np.prod(load.shape) / COPIED_BYTES_PER_MS)

@@ -145,6 +145,8 @@ def main() -> int:
     options = ["--architecture", arguments.architecture] if arguments.architecture else []
 
     if arguments.device == "cpu":
+        if arguments.precision != "fp16" or options:
+            parser.error("the CPU is measured in FP32; leave out --precision and --architecture")
         return int(not command.table(arguments, "cpu", measure_on_cpu, "cpu"))
     peers.side_by_side(
         prepare, [name for name in arguments.names if not (SCRATCH / f"{name}.peer.json").exists()]

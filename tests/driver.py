@@ -14,7 +14,10 @@ BINARY = Path(os.environ.get("TRUEXEC", Path(__file__).parents[1] / "target/debu
 DEVICE = os.environ.get("TRUEXEC_TEST_DEVICE", "cpu")
 COMMANDS_WITH_DEVICE = {"bench", "build", "generate", "quantize", "run", "sweep", "verify"}
 # A slow machine logs such lines, and a quick one does not.
-PROGRESS = re.compile(r"^[A-Z][\w ,/]*\n", re.MULTILINE)
+STAGES = (
+    "Calibrating|Compiling|Importing|Loading|Looking|Packing|Planning|Preparing|Proving|Running|Saving|Tuning"
+)
+PROGRESS = re.compile(rf"^({STAGES})[\w ,/]*\n", re.MULTILINE)
 
 
 class Truexec:
