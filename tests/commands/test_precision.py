@@ -178,6 +178,15 @@ def test_a_pin_is_obeyed_after_saving_and_loading(truexec):
     assert [found[name] for name in "abc"] == ["int8", "fp32", "int8"]
 
 
+def test_a_pin_in_a_typed_file_is_the_reason_and_the_file_is_not_blamed(truexec):
+    body = "[a] p = MatMul(x, w) [b] y = MatMul(p, w)"
+    source = graph(body, {"x": floats(16, 32).astype(np.float16)}, w=(floats(32, 32) / 6).astype(np.float16))
+    report = bench(truexec, truexec.save(source), "--pin", "b=fp32")
+    kernels = [kernel for kernel in report["plan"]["kernels"] if kernel["flops"]]
+    assert [kernel.get("wider_because") for kernel in kernels] == [None, "it is pinned to fp32"]
+    assert "precision-fallback" not in codes(report)
+
+
 def test_a_flag_and_a_typed_file_give_the_same_fp16(truexec):
     inputs, gain, weights = {"x": floats(16, 64)}, floats(64), floats(64, 64) * 20
     flagged = graph("h = MatMul(x, w) y = LayerNormalization(h, g)", inputs, w=weights, g=gain)

@@ -77,9 +77,12 @@ pub(crate) fn note_compilation(report: &mut Report, has_compiled: bool, ms: f64)
     }
 }
 
-/// What to tell someone who measures a GPU without its tensor cores, and did not ask for that.
+/// What to tell someone who measures an FP32 file on a GPU, without its tensor cores. A file that is partly in 16
+/// bits gets a finding instead.
 pub(crate) fn tensor_core_note(plan: &PlanSummary) -> Option<String> {
-    let share = plan.flops_share().get(&Precision::Fp32).copied().filter(|&share| share > 0.5)?;
+    let shares = plan.flops_share();
+    let has_16_bits = shares.keys().any(|precision| precision.bits() == 16);
+    let share = shares.get(&Precision::Fp32).filter(|&&share| share > 0.5 && !has_16_bits)?;
     let has_gemms = plan.kernels.iter().any(|kernel| kernel.kind.is_heavy());
     (plan.device.kind == DeviceKind::Cuda && plan.requested.is_none() && has_gemms).then(|| {
         format!(

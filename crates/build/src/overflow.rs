@@ -66,7 +66,9 @@ pub fn pin_overflows(
     let overflows = find_overflows(model, device, options, feeds)?;
     for (number, overflow) in overflows.iter().enumerate() {
         let outcome = if overflow.pin_unless(&patterns, options) { ", so it is pinned to tf32" } else { "" };
-        notes.extend((number < MAX_NAMED).then(|| format!("{overflow}{outcome}").into()));
+        if number < MAX_NAMED {
+            notes.push(format!("{overflow}{outcome}").into());
+        }
     }
     if let more @ 1.. = overflows.len().saturating_sub(MAX_NAMED) {
         let rest = format!("the same holds for {more} more; a profile shows which kernels are pinned");

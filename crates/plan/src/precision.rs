@@ -34,9 +34,14 @@ impl<'a> Precisions<'a> {
         }
     }
 
-    /// Why a kernel that does the arithmetic of `value` in `executed` is not what was requested.
+    /// Why a kernel that does the arithmetic of `value` in `executed` is not what was requested. Without a request,
+    /// only a pin can make it wider than the file says.
     pub fn fallback(&self, value: Value, executed: Option<Precision>) -> Option<String> {
         let (graph, options, node) = (self.graph, self.options, &self.graph[value]);
+        let pinned = |precision: Precision| format!("it is pinned to {}", precision.name());
+        if options.precision.is_none() {
+            return options.pin(node).filter(|pin| pin.operand_type().size() > node.dtype.size()).map(pinned);
+        }
         let requested = options.precision.filter(|&requested| Some(requested) != executed)?;
         let is_dequantized = |operand: &Value| {
             let first_inputs = std::iter::successors(Some(*operand), |&at| graph[at].inputs.first().copied());
@@ -50,9 +55,7 @@ impl<'a> Precisions<'a> {
                 return (requested > executed)
                     .then(|| format!("the model computes it in {}", executed.name()));
             }
-            (_, Some(executed)) if options.pin(node).is_some() => {
-                format!("it is pinned to {}", executed.name())
-            }
+            (_, Some(executed)) if options.pin(node).is_some() => pinned(executed),
             _ if self.is_kept_exact(value) => {
                 format!("it works on positions or coordinates, which {} would round", requested.name())
             }

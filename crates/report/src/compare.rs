@@ -140,6 +140,8 @@ impl Comparison {
 
     fn new(base: &Report, new: &Report, ratio: Ratio, threshold: f64, rounds: Option<usize>) -> Result<Self> {
         let changes = plan_difference::between(base, new);
+        let widening = widened(base, new, &changes);
+        let own = own_findings(base, new, rounds.is_some(), widening.is_some());
         Ok(Self {
             schema: Schema::default(),
             verdict: ratio.verdict(threshold),
@@ -150,12 +152,12 @@ impl Comparison {
             base: side(base, "base")?,
             new: side(new, "new")?,
             warnings: warnings(base, new),
-            findings: widened(base, new, &changes)
+            findings: widening
                 .or_else(|| no_longer_asked(base, new))
                 .or_else(|| slower_in_eight_bits(base, new))
                 .or_else(|| slower_in_eight_bits(new, base))
                 .into_iter()
-                .chain(own_findings(base, new, rounds.is_some()))
+                .chain(own)
                 .collect(),
             changes,
             outputs: None,
@@ -164,15 +166,18 @@ impl Comparison {
 }
 
 /// The findings of the two runs that bear on the verdict. It rests on medians, so a thin tail does not;
-/// and taking turns cancels jitter.
-fn own_findings(base: &Report, new: &Report, took_turns: bool) -> Vec<Finding> {
+/// taking turns cancels jitter; and if the new run is found wider than the base, that is said once.
+fn own_findings(base: &Report, new: &Report, took_turns: bool, is_widened: bool) -> Vec<Finding> {
     let is_relevant = |finding: &&Finding| match finding.code {
         Code::TooFewSamples => false,
         Code::Bimodal | Code::Outliers | Code::Drift => !took_turns,
         _ => true,
     };
     let of_base = base.findings.iter().filter(is_relevant);
-    let of_new = new.findings.iter().filter(is_relevant).filter(|finding| !base.findings.contains(finding));
+    let is_said = |finding: &Finding| {
+        base.findings.contains(finding) || is_widened && finding.code == Code::PrecisionFallback
+    };
+    let of_new = new.findings.iter().filter(is_relevant).filter(|finding| !is_said(finding));
     (of_base
         .map(|finding| finding.about(if new.findings.contains(finding) { "Both runs" } else { "Base run" })))
     .chain(of_new.map(|finding| finding.about("New run")))

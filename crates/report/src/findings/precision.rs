@@ -84,10 +84,11 @@ pub(super) fn fallback(report: &Report) -> Option<Finding> {
 /// A model that was exported in 16 bits, and whose file says FP32 for much of it.
 pub(super) fn promoted(report: &Report) -> Option<Finding> {
     let plan = report.plan.as_ref().filter(|plan| plan.device.kind != DeviceKind::Cpu)?;
-    let shares = &report.precision.flops_share;
-    let narrow = *shares.keys().find(|precision| precision.bits() == 16)?;
-    let wide = *shares.get(&Precision::Fp32).filter(|&&share| share >= NOTABLE_SHARE)?;
-    let first = wider_kernels(plan, narrow).next().filter(|_| report.precision.requested.is_none())?;
+    let narrow = *report.precision.flops_share.keys().find(|precision| precision.bits() == 16)?;
+    // A pinned layer has a reason of its own.
+    let by_file = || wider_kernels(plan, narrow).filter(|kernel| kernel.wider_because.is_none());
+    let wide = flops(by_file()) as f64 / flops(plan.arithmetic_kernels()) as f64;
+    let first = by_file().next().filter(|_| report.precision.requested.is_none() && wide >= NOTABLE_SHARE)?;
     Some(Finding::new(
         Code::PrecisionFallback,
         format!(

@@ -47,12 +47,6 @@ fn a_silent_change_to_fp32_is_named_with_its_layers() {
           The FLOPs were 100% fp16, and are 94% fp32, 6.2% fp16. Wider now: up, qkv.
           > Both asked for the same, so the model's own types changed: check its export, or set --precision.
 
-        ! precision-fallback: New run: 94% of the FLOPs ran in fp32, without tensor cores, though the model
-          is partly fp16.
-          The file's own types say so, first at qkv. After an FP32 mask, PyTorch's exporter promotes all
-          that follows.
-          > Unless that is meant, give --precision fp16.
-
                 batch  compute ms    p99  samples/s  batches/s  ran in
           base      1       1.500  1.507        667        667  100% fp16
           new       1       4.101  4.120        244        244  94% fp32, 6.2% fp16

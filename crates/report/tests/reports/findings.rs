@@ -154,6 +154,10 @@ fn a_16_bit_model_that_its_exporter_promoted_is_told_from_an_fp32_one() {
         precision-fallback: 75% of the FLOPs ran in fp32, without tensor cores, though the model is partly fp16.
           The file's own types say so, first at second. After an FP32 mask, PyTorch's exporter promotes all that follows.
     "#]].assert_eq(&told(&with_plan(steady(0.3), None, &kernels).findings));
+    let mut pinned = with_plan(steady(0.3), None, &kernels);
+    pinned.plan.as_mut().unwrap().kernels[1].wider_because = Some("it is pinned to fp32".into());
+    pinned.analyze();
+    assert_eq!(codes(&pinned.findings), []);
     for alike in kernels.chunks(1) {
         assert_eq!(codes(&with_plan(steady(alike[0].3), None, alike).findings), []);
     }
