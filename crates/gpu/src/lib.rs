@@ -21,6 +21,7 @@ mod region;
 mod roofline;
 mod saved;
 mod settings;
+mod staging;
 mod state;
 mod timer;
 mod tune;

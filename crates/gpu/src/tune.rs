@@ -58,14 +58,10 @@ impl<'a> Tuner<'a> {
             notes: vec![],
         };
         let keys: Vec<_> = plan.kernels.par_iter().map(|kernel| tuner.key(kernel)).collect();
-        let mut numbers = HashMap::new();
-        for (position, key) in keys.into_iter().enumerate() {
-            let number = *numbers.entry(key).or_insert(tuner.problems.len());
-            if number == tuner.problems.len() {
-                tuner.problems.push(tuner.problem(position, key));
-            }
-            tuner.problem_of.push(number);
-        }
+        let firsts = (0..keys.len()).unique_by(|&position| keys[position]).collect_vec();
+        tuner.problems = firsts.par_iter().map(|&position| tuner.problem(position, keys[position])).collect();
+        let numbers: HashMap<_, _> = tuner.problems.iter().map(|problem| problem.key).zip(0..).collect();
+        tuner.problem_of = keys.iter().map(|key| numbers[key]).collect();
         tuner
     }
 

@@ -8,7 +8,7 @@ use crate::region::Block;
 use crate::state::State;
 use crate::timer::Timer;
 use crate::workspace::{Ports, Workspace};
-use crate::{Arena, Executable};
+use crate::{Arena, Executable, staging};
 use anyhow::{Context as _, Result, bail};
 use itertools::{Itertools, izip};
 use std::collections::VecDeque;
@@ -213,8 +213,10 @@ impl Session for Context {
     fn set_inputs(&mut self, inputs: &[Tensor]) -> Result<()> {
         self.arena.call_done.synchronize()?;
         for (range, input) in self.ports.inputs.iter().zip(inputs) {
-            self.arena.pinned().as_mut_slice()[range.clone()][..input.bytes().len()]
-                .copy_from_slice(input.bytes());
+            staging::copy(
+                &mut self.arena.pinned().as_mut_slice()[range.clone()][..input.bytes().len()],
+                input.bytes(),
+            )?;
         }
         self.pageable.clear();
         self.has_pending_inputs = true;
@@ -290,7 +292,7 @@ impl Session for Context {
     fn outputs(&mut self) -> Result<Vec<Tensor>> {
         let output = |(port, range, shape): (&truexec_plan::Port, &Range<usize>, &Vec<usize>)| {
             let bytes = match self.has_pinned_outputs {
-                true => self.arena.pinned().as_slice()[range.clone()].to_vec(),
+                true => staging::to_vec(&self.arena.pinned().as_slice()[range.clone()])?,
                 false => self.slots[self.latest_slot].block.read(&self.streams.compute, range.clone())?,
             };
             Tensor::from_bytes(port.dtype, shape.clone(), bytes)

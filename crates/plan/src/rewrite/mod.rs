@@ -30,7 +30,7 @@ use itertools::Itertools;
 use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::sync::Arc;
-use truexec_ir::{Builder, Graph, Index, Op, Value};
+use truexec_ir::{Builder, Graph, Index, Op, ScalarOp, Value};
 
 /// A graph that is ready to be planned.
 pub struct Rewritten {
@@ -42,11 +42,12 @@ pub struct Rewritten {
 
 pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Result<Rewritten> {
     let (mut model_flops, mut near_misses) = (HashMap::new(), Vec::new());
+    // A pass copies the whole graph, and a new shape waits for that. So one is left out if its operator is absent.
+    let has = |graph: &Graph, is_wanted: fn(&Op) -> bool| graph.nodes.iter().any(|node| is_wanted(&node.op));
+    let has_matmuls = |graph: &Graph| has(graph, |op| *op == Op::MatMul);
     let mut run = |graph: &Graph, rule: &mut Rule| apply(graph, options, &mut near_misses, rule);
     // Assigned and not shadowed, so that each graph is freed as soon as the next is made.
     let mut graph = run(graph, &mut requantize::cancel)?;
-    // A pass copies the whole graph, and a new shape waits for that.
-    let has = |graph: &Graph, is_wanted: fn(&Op) -> bool| graph.nodes.iter().any(|node| is_wanted(&node.op));
     if has(&graph, |op| matches!(op, Op::Update(_))) {
         graph = run(&graph, &mut updates::select_unless_in_place)?;
         graph = run(&graph, &mut updates::unmask_caches)?;
@@ -55,7 +56,7 @@ pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Resul
         graph = run(&graph, &mut recurrent::unroll_large)?;
     }
     graph = run(&graph, &mut scales::hoist)?;
-    if !divides_exactly {
+    if !divides_exactly && has(&graph, |op| *op == Op::Map(ScalarOp::Div)) {
         graph = run(&graph, &mut elementwise::multiply_by_reciprocal)?;
     }
     graph = run(&graph, &mut elementwise::merge_factors)?;
@@ -67,8 +68,12 @@ pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Resul
     }
     graph = run(&graph, &mut gated::split_halves)?;
     graph = run(&graph, &mut elementwise::map_before_concat)?;
-    graph = run(&graph, &mut elementwise::widen_after_gather)?;
-    graph = run(&graph, &mut attention::fuse)?;
+    if has(&graph, |op| matches!(op, Op::Gather { .. })) {
+        graph = run(&graph, &mut elementwise::widen_after_gather)?;
+    }
+    if has_matmuls(&graph) {
+        graph = run(&graph, &mut attention::fuse)?;
+    }
     if options.precision.is_none() {
         graph = run(&graph, &mut widened::mark_weights)?;
     }
@@ -90,11 +95,15 @@ pub fn rewrite(graph: &Graph, options: &Options, divides_exactly: bool) -> Resul
         // The earlier count is the model's.
         model_flops = counted.into_iter().chain(model_flops).collect();
     }
-    let folder = norms::Folder::default();
-    graph = run(&graph, &mut |pass, value| folder.fold(pass, value))?;
-    graph = run(&graph, &mut split_k::split)?;
-    let splitter = split::Splitter::default();
-    graph = run(&graph, &mut |pass, value| splitter.split(pass, value))?;
+    if has_matmuls(&graph) {
+        let folder = norms::Folder::default();
+        graph = run(&graph, &mut |pass, value| folder.fold(pass, value))?;
+        graph = run(&graph, &mut split_k::split)?;
+    }
+    if has(&graph, |op| matches!(op, Op::Reduce(_))) {
+        let splitter = split::Splitter::default();
+        graph = run(&graph, &mut |pass, value| splitter.split(pass, value))?;
+    }
     graph.outputs.sort_by_key(|(name, _)| options.states.contains_key(name));
     Ok(Rewritten { graph, model_flops, near_misses: near_misses.into_iter().unique().collect() })
 }
