@@ -1,4 +1,4 @@
-//! Runs the text of the kernels that use no tensor cores on the host, against the naive evaluator.
+//! Runs kernels' text on the host, against the naive evaluator: those without tensor cores, and attention on `mma.sync`.
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
@@ -16,6 +16,12 @@ const BATCH: usize = 12;
 const SAMPLED: usize = 3;
 /// No scan, sort or scatter has more tactics.
 const MAX_ROW_TACTICS: usize = 9;
+/// No attention has more tactics on `mma.sync`.
+const MAX_MMA_TACTICS: usize = 6;
+const MMA_SYNC: &str = include_str!("../../crates/codegen/src/cuda/mma_sync.cu");
+
+/// The launches of a plan, with the tactics that a number picks.
+type Launches = fn(&Plan, usize) -> Vec<Launch>;
 
 /// Memory that is aligned as a GPU's is, since the kernels' vector accesses rely on it.
 #[derive(Clone, Copy)]
@@ -24,7 +30,8 @@ struct Chunk([u8; 16]);
 
 pub fn trials() -> Vec<Trial> {
     let missing = Command::new("c++").arg("--version").output().is_err().then_some("a C++ compiler");
-    let sampled = if std::env::var_os("TRUEXEC_TEST_ALL_KERNELS").is_some() { 1 } else { SAMPLED };
+    let runs_all = std::env::var_os("TRUEXEC_TEST_ALL_KERNELS").is_some();
+    let sampled = if runs_all { 1 } else { SAMPLED };
     let (rows, cases): (Vec<_>, Vec<_>) = truexec_tests::cases().into_iter().partition(is_of_rows);
     let count = cases.len().div_ceil(BATCH);
     // Cases are dealt like cards, so that every batch has some of each kind.
@@ -32,17 +39,41 @@ pub fn trials() -> Vec<Trial> {
     let batches = batches.into_iter().sorted_by_key(|(number, _)| *number).step_by(sampled);
     let batches = batches.map(|(number, cases)| {
         crate::trial(format!("host/{number:02}"), missing, move || {
-            run_batch(cases.iter().enumerate().map(|(position, (number, case))| (case, number + position)))
+            let picks = cases.iter().enumerate().map(|(position, (number, case))| (case, number + position));
+            run_batch(picks, without_tensor_cores)
         })
     });
-    let picks = if sampled == 1 { 0..2 * MAX_ROW_TACTICS } else { 0..2 };
+    let picks = if runs_all { 0..2 * MAX_ROW_TACTICS } else { 0..2 };
     let rows = rows.into_iter().map(|case| {
         let picks = picks.clone().filter(|&pick| pick == 0 || pick % 2 == 1);
         crate::trial(format!("host/{}", case.name), missing, move || {
-            run_batch(picks.map(|pick| (&case, pick)))
+            run_batch(picks.map(|pick| (&case, pick)), without_tensor_cores)
         })
     });
-    batches.chain(rows).collect()
+    let attentions = truexec_tests::cases().into_iter().filter(has_mma_attention).enumerate();
+    let attentions = attentions.map(|(number, case)| {
+        let picks = number..number + if runs_all { MAX_MMA_TACTICS } else { 1 };
+        crate::trial(format!("host/mma/{}", case.name), missing, move || {
+            run_batch(picks.map(|pick| (&case, pick)), with_mma_attention)
+        })
+    });
+    batches.chain(rows).chain(attentions).collect()
+}
+
+fn has_mma_attention(case: &Case) -> bool {
+    let families = ["attention/", "packed/", "live/attention/", "live/queries/"];
+    families.iter().any(|family| case.name.starts_with(family)) && !case.name.ends_with("/fp32")
+}
+
+/// Attention gets one of its tactics on `mma.sync`, and the rest plain kernels.
+fn with_mma_attention(plan: &Plan, number: usize) -> Vec<Launch> {
+    let generator = Generator::new(plan, Machine::new(80, 2));
+    let launch = |kernel: &truexec_plan::Kernel| {
+        let tactics = generator.tactics(kernel).into_iter();
+        let tactic = tactics.filter(|tactic| matches!(tactic, Tactic::AttentionMma(_))).cycle().nth(number);
+        generator.launch(kernel, tactic.unwrap_or(Tactic::Plain))
+    };
+    plan.kernels.iter().map(launch).collect()
 }
 
 /// These kernels use no tensor cores, so a host can check each of them: plain, and with the best tactic or with all.
@@ -52,7 +83,7 @@ fn is_of_rows(case: &Case) -> bool {
 
 /// Every other case gets plain kernels, and the rest one of the other tactics that a host can run.
 /// Those of every third case are generic.
-fn launches(plan: &Plan, number: usize) -> Vec<Launch> {
+fn without_tensor_cores(plan: &Plan, number: usize) -> Vec<Launch> {
     let generator = Generator::new(plan, Machine::new(75, 2));
     let generator = if number.is_multiple_of(3) { generator.generic() } else { generator };
     let launch = |kernel: &truexec_plan::Kernel| {
@@ -65,7 +96,7 @@ fn launches(plan: &Plan, number: usize) -> Vec<Launch> {
 }
 
 /// Each case comes with the number that picks its tactics.
-fn run_batch<'a>(cases: impl Iterator<Item = (&'a Case, usize)>) -> Result<()> {
+fn run_batch<'a>(cases: impl Iterator<Item = (&'a Case, usize)>, launches: Launches) -> Result<()> {
     let prelude = truexec_codegen::prelude();
     let (mut text, mut runs) = ([include_str!("shim.h"), &prelude].concat(), Vec::new());
     for (number, (case, pick)) in cases.enumerate() {
@@ -75,6 +106,7 @@ fn run_batch<'a>(cases: impl Iterator<Item = (&'a Case, usize)>) -> Result<()> {
         for (kernel, launch) in launches.iter().enumerate() {
             let (name, own) =
                 (format!("k{number}_{kernel}"), launch.source.strip_prefix(&prelude).context("no prelude")?);
+            let own = own.replace(MMA_SYNC, include_str!("mma_sync.h"));
             text += &format!("namespace {name} {{\n{own}}}\nEXPORT({name})\n");
         }
         runs.push((number, case, truexec_ir::evaluate(&graph, &inputs)?, inputs, plan, launches));

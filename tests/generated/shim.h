@@ -1,5 +1,4 @@
-// Lets the kernels that use no tensor cores compile and run on the host. A CTA's threads are fibers
-// that take turns wherever one would wait for another.
+// Lets kernels compile and run on the host. A CTA's threads are fibers that take turns wherever one would wait for another.
 
 #undef _FORTIFY_SOURCE  // it forbids jumps between stacks
 #include <math.h>
@@ -180,6 +179,8 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
   for (int distance = 1; distance < 32; distance *= 2) votes |= __shfl_xor_sync(mask, votes, distance);
   return votes;
 }
+
+inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
 
 #define EXPORT(name)                                                                                  \
   extern "C" unsigned launch_##name(const void* parameter, unsigned blocks, unsigned threads) {       \

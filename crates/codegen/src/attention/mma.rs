@@ -9,11 +9,15 @@ use truexec_plan::Attention;
 
 /// One variant of the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Config(Tile);
+pub struct Config {
+    tile: Tile,
+    /// Each takes 16 queries, or 32 with half as many loads from shared memory for each MMA.
+    warps: usize,
+}
 
 impl fmt::Display for Config {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "flash mma {}x{}", self.0.q, self.0.kv)
+        write!(formatter, "flash mma {}x{}, {} warps", self.tile.q, self.tile.kv, self.warps)
     }
 }
 
@@ -21,25 +25,28 @@ impl fmt::Display for Config {
 pub fn configs(machine: Machine, attention: &Attention) -> Vec<Config> {
     let max_v = if attention.qk_dim > 256 { 128 } else { 256 };
     let v = attention.v_dim.div_ceil(attention.v_dim.div_ceil(max_v)).next_multiple_of(32);
-    let tiles = [
-        Tile { q: 128, kv: 64, v },
-        Tile { q: 64, kv: 64, v },
-        Tile { q: 64, kv: 32, v },
-        Tile { q: 32, kv: 16, v },
+    let configs = [
+        Config { tile: Tile { q: 128, kv: 64, v }, warps: 4 },
+        Config { tile: Tile { q: 128, kv: 32, v }, warps: 4 },
+        Config { tile: Tile { q: 64, kv: 64, v }, warps: 4 },
+        Config { tile: Tile { q: 128, kv: 64, v }, warps: 8 },
+        Config { tile: Tile { q: 64, kv: 32, v }, warps: 4 },
+        Config { tile: Tile { q: 32, kv: 16, v }, warps: 2 },
     ];
-    let fits = |tile: &Tile| {
-        let registers = tile.kv / 2 + tile.preloaded_registers(attention) + tile.v / 2 + 32;
+    let fits = |&Config { tile, warps }: &Config| {
+        let per_16_queries = tile.kv / 2 + tile.preloaded_registers(attention) + tile.v / 2;
         machine.has_mma(attention.precision)
-            && shared_bytes(*tile, attention) + 256 <= machine.shared_bytes
-            && registers <= 256
+            && shared_bytes(tile, attention) + 256 <= machine.shared_bytes
+            && tile.q / (16 * warps) * per_16_queries + 32 <= 256
             && tile.suits(attention)
     };
-    let leaves_sms_idle =
-        |tile: &Tile| tile.q > 64 && scored_batches(attention) * tile.per_head(attention) < machine.sm_count;
-    let fitting = tiles.into_iter().filter(fits).sorted_by_cached_key(leaves_sms_idle).collect_vec();
+    let leaves_sms_idle = |Config { tile, .. }: &Config| {
+        tile.q > 64 && scored_batches(attention) * tile.per_head(attention) < machine.sm_count
+    };
+    let fitting = configs.into_iter().filter(fits).sorted_by_cached_key(leaves_sms_idle).collect_vec();
     // The widest heads need this one where shared memory is small.
-    let smallest = Some(Tile { q: 16, kv: 16, v }).filter(|tile| fitting.is_empty() && fits(tile));
-    fitting.into_iter().chain(smallest).map(Config).collect()
+    let smallest = Config { tile: Tile { q: 16, kv: 16, v }, warps: 1 };
+    if fitting.is_empty() && fits(&smallest) { vec![smallest] } else { fitting }
 }
 
 /// Q, and two stages of K and V. Each row has 16 bytes to spare.
@@ -49,11 +56,12 @@ fn shared_bytes(tile: Tile, attention: &Attention) -> usize {
     tile.q * k_pitch + 2 * tile.kv * (k_pitch + v_pitch)
 }
 
-pub fn launch(mut source: Source, attention: &Attention, Config(tile): Config) -> Launch {
+pub fn launch(mut source: Source, attention: &Attention, Config { tile, warps }: Config) -> Launch {
+    source.constants([("THREADS", 32 * warps)]);
     describe_operands(&mut source, attention);
     tile.define_softmax(&mut source, attention, true);
     source.include_mma_sync(attention.precision);
     source.append(include_str!("../cuda/attention_mma.cu"));
-    let grid = Grid::new(scored_batches(attention) * tile.per_head(attention), 2 * tile.q);
+    let grid = Grid::new(scored_batches(attention) * tile.per_head(attention), 32 * warps);
     source.finish(Grid { shared_bytes: shared_bytes(tile, attention), ..grid })
 }

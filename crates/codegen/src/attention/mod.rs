@@ -7,6 +7,7 @@ pub mod wgmma;
 use crate::scalar::storage_type;
 use crate::source::Source;
 use crate::{Field, Generator, Grid, Launch, Machine, Tactic, epilogue};
+use itertools::Itertools;
 use truexec_ir::ScalarOp;
 use truexec_plan::{Action, Attention, Heads, KvParts, Precision, Problem, Program, ROW, Register};
 use truexec_tensor::DType;
@@ -19,7 +20,8 @@ pub fn tactics(machine: Machine, attention: &Attention) -> Vec<Tactic> {
     if attention.precision == Precision::Fp32 {
         return vec![Tactic::AttentionSimt, Tactic::Plain];
     }
-    flash_tactics(machine, attention).into_iter().chain(decode).collect()
+    // `decode` comes second, since the tuner times only the head of a long list.
+    flash_tactics(machine, attention).into_iter().interleave(decode).collect()
 }
 
 fn flash_tactics(machine: Machine, attention: &Attention) -> Vec<Tactic> {
