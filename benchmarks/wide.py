@@ -8,8 +8,9 @@ channels-last inputs for free. Exports and the peer's figures stay in a scratch 
 take several runs on one machine. On the CPU it takes one sample in FP32, in turns with ONNX Runtime.
 
 A time counts only if the output is as near to PyTorch's FP32 result as 0.005 or twice the error of
-PyTorch's own FP16, and 85% of the arithmetic ran in FP16. In 8 bits the limits are 0.25 and half, since
-attention stays in FP16, and the inputs are the calibration data. Every build starts from an empty cache.
+PyTorch's own FP16, and 85% of the arithmetic ran in FP16. In 8 bits the error may be 0.25, attention is
+left out of the share since it stays in FP16, and the inputs are the calibration data. Every build starts from
+an empty cache.
 """
 
 from __future__ import annotations
@@ -98,24 +99,30 @@ def prepare(name: str, everyone: Barrier) -> None:
     (SCRATCH / f"{name}.peer.json").write_text(json.dumps(row))
 
 
+def share_in(precision: str, kernels: list[command.Row]) -> float:
+    """The share of the FLOPs that ran in `precision`, among those that can."""
+    able = [kernel for kernel in kernels if precision == "fp16" or kernel["kind"] != "attention"]
+    flops = sum(kernel["flops"] for kernel in able if kernel["precision"] == precision)
+    return float(flops / sum(kernel["flops"] for kernel in able))
+
+
 def measure(truexec: command.Command, name: str, precision: str, options: list[str]) -> command.Row:
     peer = json.loads((SCRATCH / f"{name}.peer.json").read_text())
     peer_ms = min(ms for key, ms in peer.items() if key.endswith("_ms"))
     model, inputs = SCRATCH / f"{name}.onnx", SCRATCH / f"{name}.inputs.npz"
     engine, outputs = truexec.folder / "engine", truexec.folder / "y.npz"
-    allowed, min_share = max(0.005, 2 * peer["error"]), 0.85
+    allowed = max(0.005, 2 * peer["error"]) if precision == "fp16" else 0.25
     if precision != "fp16":
         source, model = model, truexec.folder / "quantized.onnx"
         truexec.seconds("quantize", source, "-o", model, "--precision", precision, "--calib", inputs)
-        allowed, min_share = 0.25, 0.5
     build_s = truexec.seconds("build", model, "-o", engine, "--precision", precision, *options)
     truexec.seconds("run", engine, "--inputs", inputs, "--outputs", outputs)
     report = truexec.report("bench", engine, "--inputs", inputs, "--no-transfers", "--duration", 0.6)
     [got], wanted = np.load(outputs).values(), np.load(SCRATCH / f"{name}.reference.npy")
     error = peers.error([torch.from_numpy(got)], [torch.from_numpy(wanted)])
-    ms, share = report["compute_ms"]["median"], report["precision"]["flops_share"].get(precision, 0)
+    ms, share = report["compute_ms"]["median"], share_in(precision, report["plan"]["kernels"])
     row = dict(speedup=peer_ms / ms, peer_ms=peer_ms, ms=ms, error=error, share=share, build_s=build_s)
-    return row | {"right": error <= allowed and share >= min_share}
+    return row | {"right": error <= allowed and share >= 0.85}
 
 
 @torch.no_grad()
