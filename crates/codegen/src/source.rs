@@ -56,8 +56,9 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// Includes `mma_sync.cu`, and defines `MmaType`, which picks its instructions. `Operand` must be defined.
+    /// Includes `cp.async` and `mma.sync`, and defines `MmaType`, which picks the MMA. `Operand` must be defined.
     pub fn include_mma_sync(&mut self, precision: Precision) {
+        self.append(include_str!("cuda/cp_async.cu"));
         self.append(include_str!("cuda/mma_sync.cu"));
         self.alias("MmaType", if precision == Precision::Tf32 { "tf32" } else { "Operand" });
     }

@@ -267,6 +267,7 @@ pub fn launch(mut source: Source, attention: &Attention, config: Config) -> Laun
     source.flag("SETMAXNREG", config.uses_setmaxnreg());
     tile.define_softmax(&mut source, attention, !config.is_pipelined);
     source.append(include_str!("../cuda/sm90.cu"));
+    source.append(include_str!("../cuda/pipeline.cu"));
     source.append(wgmma::function("wgmma_qk_first", precision, tile.kv, Form::SharedAOverwriting));
     source.append(wgmma::function("wgmma_qk", precision, tile.kv, Form::SharedA));
     source.append(wgmma::function("wgmma_pv", precision, tile.v, Form::RegisterA));

@@ -52,13 +52,12 @@ struct Loader {
 };
 
 KERNEL(THREADS, 1) {
-  extern __shared__ Pack<u32, 4> smem[];
   pdl_trigger();
   const Tile tile = tile_of_cta<TILE_M, TILE_N>(p);
   if (IS_LIVE && tile.batch >= live_batches(p)) return skip_cta();
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int warp_row = warp / WARPS_N * WARP_M, warp_column = warp % WARPS_N * WARP_N;
-  const u32 stages = shared_address(smem);
+  const u32 stages = shared_address(dynamic_shared());
   Loader loader(p, tile);
 
   pdl_wait();

@@ -5,7 +5,8 @@
 //   intrinsics.cu           PDL
 //   im2col.cu               where a convolution's rows and taps lie: Origin, Tap
 //   epilogue.cu             Tile, and how vectors of accumulators reach the generated epilogue
-//   sm90.cu                 Pipeline, Mbarrier, TMA, clusters and wgmma's descriptors
+//   sm90.cu                 Mbarrier, TMA, clusters and wgmma's descriptors
+//   pipeline.cu             Pipeline: how producers and consumers pass stages to each other
 //   gemm_wgmma_tiles.cu     the tile scheduler, and the loads of B
 //   gemm_wgmma_mainloop.cu  the pipeline and the wgmmas; or conv_wgmma_mainloop.cu, for a convolution with a halo
 //   gemm_wgmma_epilogue.cu  the epilogue, and split-K's reduction

@@ -36,20 +36,6 @@ struct Shared {
   float sums[WARPS][SIDES][ROWS * COLUMNS];
 };
 
-// The copy has no eviction hint: with one, ptxas 13.0 may emit an LDGSTS that Hopper refuses as illegal.
-template <int BYTES> INLINE void stream(void* to, const void* from, bool exists) {
-#if __CUDA_ARCH__ >= 800
-  const u32 address = shared_address(to), bytes = exists ? BYTES : 0;
-  if constexpr (BYTES == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" :: "r"(address), "l"(from), "r"(bytes) : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" :: "r"(address), "l"(from), "r"(bytes) : "memory");
-  }
-#else
-  *(Pack<u32, BYTES / 4>*)to = exists ? load<BYTES / 4>((const u32*)from) : Pack<u32, BYTES / 4>{};
-#endif
-}
-
 // Where a lane's weights start along K.
 INLINE int first_k(int step) { return (step * THREADS / 8 + threadIdx.x / 32 * 4 + threadIdx.x % 4) * PER_LANE; }
 

@@ -61,6 +61,27 @@ INLINE unsigned narrow_halves(float low, float high) {
   return word;
 }
 
+INLINE unsigned subtract_halves(unsigned x, unsigned y) {
+  asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  return x;
+}
+
+INLINE unsigned multiply_halves(unsigned x, unsigned y) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
+  return x;
+}
+
+INLINE unsigned multiply_add_halves(unsigned x, unsigned y, unsigned z) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
+  return x;
+}
+
+// (word & mask) | set, in one instruction.
+INLINE unsigned mask_and_set(unsigned word, unsigned mask, unsigned set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(set));
+  return word;
+}
+
 // Opaque to the compiler, which would otherwise convert bytes to floats on the slow unit.
 INLINE int signed_byte(unsigned word, int lane) {
   int value;

@@ -1,37 +1,6 @@
-// cp.async, ldmatrix and mma.sync, with stand-ins for what Turing lacks. An MMA is 16 x 8, over 32 bytes of K.
+// ldmatrix and mma.sync, with stand-ins for what Turing lacks. An MMA is 16 x 8, over 32 bytes of K.
 
 struct tf32 { u32 bits; };
-
-// Copies `bytes`, and fills the rest of 16 with zeros.
-INLINE void cp_async(u32 to, const char* from, int bytes) {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(bytes) : "memory");
-#else
-  Pack<u32, 4> chunk = {};
-  if (bytes == 16) chunk = load<4>((const u32*)from);
-  #pragma unroll
-  for (int i = 0; i < 16; i++) {
-    if (i < bytes && bytes < 16) chunk.words[i / 4] |= (u8)from[i] << i % 4 * 8;
-  }
-  *(Pack<u32, 4>*)__cvta_shared_to_generic(to) = chunk;
-#endif
-}
-
-INLINE void cp_async_commit() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.commit_group;" ::: "memory");
-#endif
-}
-
-// Waits for all of the thread's committed copies but the PENDING latest.
-template <int PENDING> INLINE void cp_async_wait() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
-#endif
-}
-
-// The same for those of the whole CTA.
-template <int PENDING> INLINE void cp_async_wait_and_sync() { cp_async_wait<PENDING>(), __syncthreads(); }
 
 // Four matrices of 8 rows of 16 bytes. Each lane names one row.
 INLINE void ldmatrix(u32 (&m)[4], u32 row) {

@@ -6,27 +6,6 @@
 // The code at each place of the four pairs.
 constexpr int unpacked_order(int place) { return BITS == 4 ? place / 2 + place % 2 * 4 : place; }
 
-INLINE u32 subtract_halves(u32 x, u32 y) {
-  asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
-  return x;
-}
-
-INLINE u32 multiply_halves(u32 x, u32 y) {
-  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y));
-  return x;
-}
-
-INLINE u32 multiply_add_halves(u32 x, u32 y, u32 z) {
-  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
-  return x;
-}
-
-// (word & mask) | set, in one instruction.
-INLINE u32 mask_and_set(u32 word, u32 mask, u32 set) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(set));
-  return word;
-}
-
 // `scale` and `zero` have their number in both halves. A code below the exponent of 1024 is its own value.
 INLINE void unpack(f16, u32 (&pairs)[4], const u32* codes, u32 scale, u32 zero) {
   constexpr u32 BOTH = 0x10001, FROM_1024 = 0x6400 * BOTH, MINUS_64 = 0xd400 * BOTH, SIXTEENTH = 0x2c00 * BOTH;

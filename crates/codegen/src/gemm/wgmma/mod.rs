@@ -255,6 +255,7 @@ pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
     let width = if transposes { 1 } else { epilogue::VEC };
     epilogue::define_up_to(width, &mut source, &gemm.epilogue, gemm.domain(), accumulator, &per_column);
     source.append(include_str!("../../cuda/sm90.cu"));
+    source.append(include_str!("../../cuda/pipeline.cu"));
     source.append(wgmma::function("wgmma", gemm.precision, config.tile_n, Form::SharedA));
     source.append(include_str!("../../cuda/gemm_wgmma_tiles.cu"));
     match patched {

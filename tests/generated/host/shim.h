@@ -3,6 +3,7 @@
 #undef _FORTIFY_SOURCE  // it forbids jumps between stacks
 #include <math.h>
 #include <setjmp.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
@@ -13,7 +14,7 @@
 #define KERNEL(threads, resident) void kernel(const Params p)
 
 struct Coordinate { unsigned x; };
-static Coordinate threadIdx, blockIdx;
+static Coordinate threadIdx, blockIdx, gridDim;
 
 // Under PDL, a store before the wait would race with the kernel before.
 constexpr int MAX_THREADS = 1024;
@@ -54,10 +55,17 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   return word;
 }
 
+constexpr int MAX_SHARED_BYTES = 256 << 10;
+
 inline char* dynamic_shared() {
-  alignas(16) static char bytes[256 << 10];
+  alignas(16) static char bytes[MAX_SHARED_BYTES];
   return bytes;
 }
+
+// Static shared memory lies near the dynamic one, on either side.
+inline unsigned shared_address(const void* pointer) { return (const char*)pointer - dynamic_shared(); }
+inline char* __cvta_shared_to_generic(unsigned address) { return dynamic_shared() + (int)address; }
+inline void __builtin_assume(bool) {}
 
 inline void pdl_trigger() {}
 inline void pdl_wait() { has_waited[threadIdx.x] = true; }
@@ -70,6 +78,13 @@ inline float widen_half(unsigned word, int lane) {
 }
 inline unsigned half_bits(float x) { return with_bits_of<unsigned short>((_Float16)x); }
 inline unsigned narrow_halves(float low, float high) { return half_bits(low) | half_bits(high) << 16; }
+template <class Function> unsigned on_halves(Function at) { return narrow_halves(at(0), at(1)); }
+inline unsigned multiply_add_halves(unsigned x, unsigned y, unsigned z) {
+  return on_halves([&](int i) { return widen_half(x, i) * widen_half(y, i) + widen_half(z, i); });
+}
+inline unsigned multiply_halves(unsigned x, unsigned y) { return multiply_add_halves(x, y, 0x80008000); }
+inline unsigned subtract_halves(unsigned x, unsigned y) { return multiply_add_halves(y, 0xbc00bc00, x); }
+inline unsigned mask_and_set(unsigned word, unsigned mask, unsigned set) { return word & mask | set; }
 inline int signed_byte(unsigned word, int lane) { return (signed char)(word >> 8 * lane); }
 inline unsigned quantized(float x) { return x != x ? 0 : (int)fminf(fmaxf(rintf(x), -128), 127) & 0xff; }
 inline unsigned quantize_pair(float low, float high, unsigned rest) {
@@ -85,8 +100,8 @@ namespace fibers {
 
 constexpr int STACK_BYTES = 256 << 10;
 static jmp_buf places[MAX_THREADS], scheduler;
-static bool is_done[MAX_THREADS];
-static unsigned count;
+static bool is_done[MAX_THREADS], has_moved;
+static unsigned count, threads, ctas_run;
 static void (*kernel)(const void*);
 static const void* parameter;
 static unsigned long long lanes[MAX_THREADS];
@@ -95,13 +110,28 @@ inline void yield() {
   if (!_setjmp(places[threadIdx.x])) _longjmp(scheduler, 1);
 }
 
+// For a fault after which the fibers cannot go on.
+inline void fail(const char* reason) {
+  fprintf(stderr, "in CTA %u of a kernel on the host, %s\n", blockIdx.x, reason);
+  abort();
+}
+
+template <class Condition> void wait_until(Condition holds) {
+  while (!holds()) yield();
+  has_moved = true;
+}
+
 struct Barrier {
   unsigned arrived, generation;
 
+  void arrive(unsigned members) {
+    if (++arrived == members) arrived = 0, generation++;
+  }
+
   void wait(unsigned members) {
     const unsigned mine = generation;
-    if (++arrived == members) arrived = 0, generation++;
-    while (generation == mine) yield();
+    arrive(members);
+    wait_until([&] { return generation != mine; });
   }
 };
 
@@ -125,22 +155,32 @@ inline void resume(unsigned number) {
   if (!_setjmp(scheduler)) _longjmp(places[number], 1);
 }
 
-inline void launch(void (*function)(const void*), const void* argument, unsigned blocks, unsigned threads) {
-  kernel = function, parameter = argument;
-  for (; count < threads; count++) start(count);
-  for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
-    memset(is_done, 0, sizeof is_done);
-    memset(has_waited, 0, sizeof has_waited);
-    for (bool goes_on = true; goes_on;) {
-      goes_on = false;
-      for (unsigned number = 0; number < threads; number++) {
-        if (!is_done[number]) resume(number), goes_on = true;
-      }
+inline void run_cta() {
+  memset(is_done, 0, sizeof is_done);
+  memset(has_waited, 0, sizeof has_waited);
+  ctas_run++;
+  for (int turn = 0; memchr(is_done, false, threads); turn++) {
+    has_moved = false;
+    for (unsigned number = 0; number < threads; number++) {
+      if (!is_done[number]) resume(number);
     }
+    if (turn > 0 && !has_moved) fail("all threads wait for each other");
   }
 }
 
-static unsigned threads;
+struct Grid { unsigned ctas, threads, shared_bytes; };
+
+// Returns what the kernel did wrong, or null. Shared memory starts out as NaNs.
+inline const char* launch(void (*function)(const void*), const void* argument, Grid grid) {
+  kernel = function, parameter = argument, threads = grid.threads, gridDim.x = grid.ctas, early_stores = 0;
+  memset(dynamic_shared(), 0xff, MAX_SHARED_BYTES);
+  for (; count < threads; count++) start(count);
+  for (blockIdx.x = 0; blockIdx.x < grid.ctas; blockIdx.x++) run_cta();
+  for (int at = grid.shared_bytes; at < MAX_SHARED_BYTES; at++) {
+    if (dynamic_shared()[at] != (char)0xff) return "writes beyond its shared memory";
+  }
+  return early_stores ? "stores before it waits" : nullptr;
+}
 
 }  // namespace fibers
 
@@ -182,9 +222,9 @@ inline unsigned __ballot_sync(unsigned mask, bool vote) {
 
 inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote); }
 
-#define EXPORT(name)                                                                                  \
-  extern "C" unsigned launch_##name(const void* parameter, unsigned blocks, unsigned threads) {       \
-    fibers::threads = threads, early_stores = 0;                                                                      \
-    fibers::launch([](const void* p) { name::kernel(*(const name::Params*)p); }, parameter, blocks, threads); \
-    return early_stores;                                                                              \
+#define EXPORT(name)                                                                                             \
+  extern "C" const char* launch_##name(const void* parameter, fibers::Grid grid) {                               \
+    static name::Params aligned;                                                                                 \
+    memcpy(&aligned, parameter, sizeof aligned);                                                                 \
+    return fibers::launch([](const void* p) { name::kernel(*(const name::Params*)p); }, &aligned, grid);         \
   }
