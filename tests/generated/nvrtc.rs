@@ -18,7 +18,10 @@ const FROM_ADA: [&str; 8] = [
     "attention/plain/tf32",
     "recurrent/lstm/fp16",
 ];
-const OF_DECODERS: [&str; 5] = [
+const OF_DECODERS: [&str; 8] = [
+    "mixed/int4/fp16",
+    "mixed/int8_zeros/bf16",
+    "mixed/int4_short_blocks/tf32",
     "gemv/gated_dense/fp16",
     "gemv/rotated_neighbours/fp16",
     "gemv/int8/bf16",
@@ -48,6 +51,7 @@ pub fn trials() -> Vec<Trial> {
     })];
     let schedules = [
         ("matmul/long_sum/fp16", "split-K"),
+        ("mixed/int4_many_tiles/fp16", "wgmma 128x256"),
         ("conv/many_patches/fp16", "halo"),
         ("conv/stem/fp16", "direct mma"),
         ("conv/stem/int8", "direct mma"),

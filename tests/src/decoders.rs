@@ -38,10 +38,20 @@ const LINEARS: &[(&str, Linear)] = &[
     ("int4_long", dense(2, 17, 9216).packed(4, 128).with_zeros()),
     ("int4_short_blocks", dense(5, 40, 96).packed(4, 16).with_zeros()),
     ("int4_odd_blocks", dense(19, 33, 160).packed(4, 32)),
-    ("int4_many_rows", dense(70, 45, 192).packed(4, 64).with_zeros()),
     ("int8", dense(1, 70, 608).packed(8, 32)),
-    ("int8_many_rows", dense(40, 24, 96).packed(8, 16)),
     ("int8_zeros", dense(4, 36, 96).packed(8, 32).with_zeros()),
+];
+
+/// Too many rows for a GEMV, or too long ones.
+const MIXED_INPUTS: &[(&str, Linear)] = &[
+    ("int4", dense(70, 45, 192).packed(4, 64).with_zeros()),
+    ("int4_odd_blocks", dense(33, 97, 160).packed(4, 32)),
+    ("int4_short_blocks", dense(65, 40, 32).packed(4, 16).with_zeros()),
+    ("int4_many_tiles", dense(260, 264, 384).packed(4, 128)),
+    ("int4_long", dense(40, 72, 2080).packed(4, 32).with_zeros()),
+    ("int4_longest", dense(1, 5, 30_016).packed(4, 64)),
+    ("int8", dense(40, 24, 96).packed(8, 16)),
+    ("int8_zeros", dense(130, 136, 224).packed(8, 32).with_zeros()),
 ];
 
 /// Samples, queries, keys, and the channels of a head.
@@ -54,11 +64,13 @@ const STEPS: &[(&str, [usize; 4])] = &[
 
 pub fn cases() -> Vec<Case> {
     let (mut cases, floats) = (Vec::new(), [Precision::Fp32, Precision::Fp16, Precision::Bf16]);
-    for (&(name, linear), precision) in iproduct!(LINEARS, floats) {
+    let gemvs = iproduct!(["gemv"], LINEARS, floats);
+    let gemms = iproduct!(["mixed"], MIXED_INPUTS, floats.into_iter().chain([Precision::Tf32]));
+    for (family, &(name, linear), precision) in gemvs.chain(gemms) {
         // The weights are exact in every precision, but for 8-bit codes in BF16.
         let is_exact = precision != Precision::Bf16 || linear.blocks.is_none_or(|blocks| blocks.bits == 4);
         let tolerance = if is_exact { 1e-4 } else { rounded_tolerance(precision) };
-        cases.push(Case::new(&format!("gemv/{name}"), precision, tolerance, move |sketch| {
+        cases.push(Case::new(&format!("{family}/{name}"), precision, tolerance, move |sketch| {
             let x = sketch.operand(&[linear.rows, linear.k], false)?;
             let y = multiply(sketch, x, linear)?;
             Ok(vec![sketch.per_channel(ScalarOp::Add, y, 1)?])
@@ -80,6 +92,8 @@ pub fn cases() -> Vec<Case> {
             let draw = move |sketch: &mut Sketch| rotation(sketch, linear, distance);
             cases.push(Case::new(&format!("gemv/rotated_{name}"), precision, tolerance, draw));
         }
+        let draw = |sketch: &mut Sketch| gated_layer(sketch, dense(50, 96, 128).packed(4, 32));
+        cases.push(Case::new("mixed/gated", precision, tolerance, draw));
         cases.push(Case::new("gemv/siblings", precision, tolerance, siblings));
         cases.push(Case::new("gemv/tied_table", precision, tolerance, tied_table));
     }
@@ -110,6 +124,12 @@ fn weights(sketch: &mut Sketch, linear: Linear) -> Result<Value> {
     let scales = table(DType::F32, count, &|share| (1.0 + (4.0 * share).floor()) * size / middle / 4.0);
     let zeros = has_zeros.then(|| table(DType::F32, count, &|share| (middle * (0.5 + share)).floor()));
     sketch.dequantize(blocks, codes, scales, zeros)
+}
+
+/// A matmul of `x` with 4-bit weights.
+pub fn packed_linear(sketch: &mut Sketch, x: Value, columns: usize) -> Result<Value> {
+    let k = sketch.shape(x)[sketch.shape(x).len() - 1];
+    multiply(sketch, x, dense(0, columns, k).packed(4, 32))
 }
 
 fn multiply(sketch: &mut Sketch, x: Value, linear: Linear) -> Result<Value> {

@@ -27,6 +27,7 @@ const LAYERS: &[Live] = &[
     batch("norm", &[300, 96], 131, |sketch, x| sketch.norm(x, &[1], 1e-5)),
     batch("pool", &[4, 8, 12, 12], 3, |sketch, x| sketch.pool(ReduceOp::Max, x, 3, 2)),
     batch("matmul", &[700, 64], 333, |sketch, x| sketch.linear(x, 96)),
+    batch("mixed", &[700, 64], 333, |sketch, x| crate::decoders::packed_linear(sketch, x, 96)),
     batch("nothing", &[200, 64], 0, |sketch, x| sketch.linear(x, 32)),
     batch("long_sum", &[130, 1024], 3, |sketch, x| sketch.linear(x, 32)),
     batch("batched_matmul", &[6, 70, 32], 4, |sketch, x| sketch.matmul_transposed(x, x)),

@@ -118,10 +118,12 @@ pub fn launch(generator: &Generator, gemv: &Gemv, tactic: Tactic) -> Launch {
     epilogue::define_up_to(1, &mut source, &gemv.epilogue, gemv.domain(), DType::F32, &[]);
     define_prologue(&mut source, gemv, config.threads());
     source.append(include_str!("cuda/gemv.cu"));
+    if gemv.packed.is_some() || config.uses_mma() {
+        source.append(include_str!("cuda/unpack.cu"));
+    }
     if let Some(stages) = config.stages {
         source.constants([("STAGES", stages)]);
         source.include_mma_sync(gemv.precision);
-        source.append(include_str!("cuda/unpack.cu"));
         source.append(include_str!("cuda/gemv_mma.cu"));
     } else {
         source.append(include_str!("cuda/gemv_simt.cu"));
@@ -149,8 +151,8 @@ fn describe_weights(source: &mut Source, gemv: &Gemv) {
         }
     }
     let has_zeros = gemv.packed.is_some_and(|packed| packed.zeros.is_some());
-    source.append(format!("#define IS_PACKED {}", u8::from(gemv.packed.is_some())));
-    source.append(format!("#define HAS_ZEROS {}", u8::from(has_zeros)));
+    source.switch("IS_PACKED", gemv.packed.is_some());
+    source.switch("HAS_ZEROS", has_zeros);
     let distance = if let Some(Twin::Partner(distance)) = gemv.twin { distance } else { 0 };
     source.constants([("SIDES", gemv.sides().count()), ("PARTNER_DISTANCE", distance)]);
 }

@@ -108,11 +108,8 @@ pub fn launch(generator: &Generator, work: &Recurrent, tactic: Tactic) -> Launch
         ("GROUPS", config.groups_per_warp(work)),
         ("RESIDENT", config.resident_chunks(work)),
     ]);
-    source.append(format!(
-        "#define CLUSTER {}\n#define USES_MMA {}",
-        config.cluster,
-        u8::from(config.uses_mma)
-    ));
+    source.append(format!("#define CLUSTER {}", config.cluster));
+    source.switch("USES_MMA", config.uses_mma);
     if config.uses_mma {
         source.include_mma_sync(work.precision);
     }

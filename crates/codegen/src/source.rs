@@ -35,6 +35,11 @@ impl<'a> Source<'a> {
         self.append(format!("constexpr bool {name} = {value};"));
     }
 
+    /// A flag for `#if`, around text that names parameters which exist only with it.
+    pub fn switch(&mut self, name: &str, value: bool) {
+        self.append(format!("#define {name} {}", u8::from(value)));
+    }
+
     pub fn alias(&mut self, name: &str, kind: impl Display) {
         self.append(format!("typedef {kind} {name};"));
     }

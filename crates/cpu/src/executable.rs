@@ -52,10 +52,10 @@ impl Executable {
     }
 }
 
-/// The GEMM of `kernel`, if its `b` can be packed once for all runs.
+/// The GEMM of `kernel`, if its `b` is put into panels once for all runs. Codes would grow eightfold there.
 fn packable<'a>(plan: &Plan, kernel: &'a Kernel) -> Option<&'a Gemm> {
     match &kernel.work {
-        Work::Gemm(gemm) if plan[gemm.b.buffer].is_constant() => Some(gemm),
+        Work::Gemm(gemm) if plan[gemm.b.buffer].is_constant() && gemm.packed.is_none() => Some(gemm),
         _ => None,
     }
 }

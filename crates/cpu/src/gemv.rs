@@ -1,6 +1,6 @@
 //! GEMVs: each column's weights are widened once, into the first-level cache, and meet every row there.
 
-use crate::convert::convert;
+use crate::columns::Columns;
 use crate::interpreter::{Routine, Tile, nth_run};
 use crate::memory::{Memory, Span};
 use crate::operand::with_scratch;
@@ -10,8 +10,7 @@ use rayon::prelude::*;
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 use std::ops::Range;
-use truexec_plan::{Action, BufferId, Gemv, Matrix, Packed, Problem, Side};
-use truexec_tensor::DType;
+use truexec_plan::{Action, BufferId, Gemv, Problem, Side};
 
 /// The weights of one job: enough to be worth waking a thread for.
 const JOB_WEIGHTS: usize = 1 << 16;
@@ -52,9 +51,12 @@ pub fn run(gemv: &Gemv, routines: &Routines, memory: &Memory) -> Result<()> {
         with_scratch([STREAMS * k, k, 2 * m * width], |[widened, spare, sums]| {
             let (own, twins) = sums.split_at_mut(m * width);
             let targets = [(&mut *own, tile.columns.len()), (&mut *twins, width)];
-            for (side, (weights, (accumulators, stride))) in gemv.sides().zip(targets).enumerate() {
-                let (source, columns) = (Source::new(gemv, side, weights, memory), tile.columns.clone());
-                Products { source, columns, activations: &activations, widened, spare, accumulators, stride }
+            for (side, (Side { weights, packed }, (accumulators, stride))) in
+                gemv.sides().zip(targets).enumerate()
+            {
+                let weights = Columns::new(gemv.precision.operand_type(), weights, packed, memory);
+                let (columns, activations) = (tile.columns.clone(), &activations);
+                Products { gemv, side, weights, columns, activations, widened, spare, accumulators, stride }
                     .dispatch();
             }
             let mut memory = memory.clone();
@@ -68,84 +70,11 @@ pub fn run(gemv: &Gemv, routines: &Routines, memory: &Memory) -> Result<()> {
     })
 }
 
-/// The weights of one side of a GEMV, where they lie.
-struct Source<'a> {
-    gemv: &'a Gemv,
-    side: usize,
-    dtype: DType,
-    matrix: Matrix,
-    weights: Span<'a>,
-    scales: Option<Span<'a>>,
-    zeros: Option<Span<'a>>,
-}
-
-impl<'a> Source<'a> {
-    fn new(gemv: &'a Gemv, side: usize, Side { weights: matrix, packed }: Side, memory: &Memory<'a>) -> Self {
-        Self {
-            gemv,
-            side,
-            dtype: gemv.precision.operand_type(),
-            matrix,
-            weights: memory[&matrix.buffer],
-            scales: packed.map(|packed| memory[&packed.scales]),
-            zeros: packed.and_then(|packed| packed.zeros).map(|zeros| memory[&zeros]),
-        }
-    }
-
-    /// The weights of `column`, in place or in `widened`.
-    #[inline(always)]
-    fn column<'b>(&self, column: usize, widened: &'b mut [f32], spare: &mut [f32]) -> &'b [f32]
-    where
-        'a: 'b,
-    {
-        let (gemv, width) = (self.gemv, if self.gemv.packed.is_some() { 1 } else { self.dtype.size() });
-        let column = gemv.weight_row(column, self.side);
-        let start = (self.matrix.offset + column * self.matrix.row_stride) * width;
-        let bytes = self.weights.part(start, gemv.column_bytes()).bytes();
-        match (gemv.packed, bytemuck::try_cast_slice(bytes)) {
-            (None, Ok(floats)) if self.dtype == DType::F32 => return floats,
-            (None, _) => convert(self.dtype, bytes, DType::F32, cast_slice_mut(widened)),
-            (Some(packed), _) => self.unpack(packed, column, bytes, widened, spare),
-        }
-        widened
-    }
-
-    #[inline(always)]
-    fn unpack(&self, packed: Packed, column: usize, bytes: &[u8], weights: &mut [f32], spare: &mut [f32]) {
-        let (blocks, count, size) = (packed.blocks, weights.len() / packed.blocks.size, self.dtype.size());
-        let (scales, rest) = spare.split_at_mut(count);
-        let (zeros, rest) = rest.split_at_mut(count);
-        for (numbers, span) in [(&mut *scales, self.scales), (&mut *zeros, self.zeros)] {
-            match span.map(|span| span.part(column * count * size, count * size).bytes()) {
-                Some(stored) => convert(self.dtype, stored, DType::F32, cast_slice_mut(numbers)),
-                None => numbers.fill(blocks.middle()),
-            }
-        }
-        let codes = if blocks.bits == 8 {
-            bytes
-        } else {
-            let pairs = &mut cast_slice_mut::<_, u16>(rest)[..bytes.len()];
-            for (pair, &byte) in pairs.iter_mut().zip(bytes) {
-                *pair = ((u16::from(byte) | u16::from(byte) << 4) & 0x0f0f).to_le();
-            }
-            cast_slice(pairs)
-        };
-        let runs = weights.as_chunks_mut::<16>().0.iter_mut().zip(codes.as_chunks::<16>().0);
-        for (run, (weights, codes)) in runs.enumerate() {
-            let block = (16 * run) >> blocks.size.trailing_zeros();
-            *weights = codes.map(|code| (f32::from(code) - zeros[block]) * scales[block]);
-        }
-        if self.dtype != DType::F32 {
-            let narrow = &mut cast_slice_mut(spare)[..weights.len() * size];
-            convert(DType::F32, cast_slice(weights), self.dtype, narrow);
-            convert(self.dtype, narrow, DType::F32, cast_slice_mut(weights));
-        }
-    }
-}
-
 /// All rows times some columns.
 struct Products<'a> {
-    source: Source<'a>,
+    gemv: &'a Gemv,
+    side: usize,
+    weights: Columns<'a>,
     columns: Range<usize>,
     activations: &'a [f32],
     widened: &'a mut [f32],
@@ -160,15 +89,15 @@ impl SimdOp for Products<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
-        let (count, k) = (self.columns.len(), self.source.gemv.k);
+        let (count, k) = (self.columns.len(), self.gemv.k);
         let apart = count.div_ceil(STREAMS);
         for first in 0..apart {
             let positions: [_; STREAMS] =
                 std::array::from_fn(|stream| (first + stream * apart).min(count - 1));
             let mut weights = [&[][..]; STREAMS];
             for (stream, widened) in self.widened.chunks_exact_mut(k).enumerate() {
-                weights[stream] =
-                    self.source.column(self.columns.start + positions[stream], widened, self.spare);
+                let row = self.gemv.weight_row(self.columns.start + positions[stream], self.side);
+                weights[stream] = self.weights.get(row, widened, self.spare);
             }
             for (row, activations) in self.activations.chunks_exact(k).enumerate() {
                 for (position, sum) in positions.into_iter().zip(dots(isa, activations, weights)) {

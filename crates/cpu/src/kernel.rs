@@ -3,7 +3,9 @@
 use crate::interpreter::{Routine, Sweep};
 use crate::memory::Memory;
 use crate::panels::{Packing, Panels};
-use crate::{attention, attention_step, depthwise, gemm, gemv, recurrent, rows, selection, stem};
+use crate::{
+    attention, attention_step, depthwise, gemm, gemm_packed, gemv, recurrent, rows, selection, stem,
+};
 use anyhow::{Context, Result};
 use std::sync::Arc;
 use truexec_plan::{BufferId, Domain, Kernel, Live, Plan, Work};
@@ -45,6 +47,10 @@ fn function(plan: &Plan, kernel: &Kernel, panels: Option<Arc<Panels>>) -> Box<Fu
         Work::Fused(fused) => {
             let sweep = Sweep::new(&fused, kernel.live.map_or(fused.rows, |live| live.scale));
             Box::new(move |domain, memory| sweep.run(domain.rows, memory))
+        }
+        Work::Gemm(work) if work.packed.is_some() => {
+            let epilogue = Routine::epilogue(&work.epilogue);
+            Box::new(move |domain, memory| gemm_packed::run(&work, domain.rows, &epilogue, memory))
         }
         Work::Gemm(work) => {
             let epilogue = Routine::epilogue(&work.epilogue);

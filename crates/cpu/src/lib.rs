@@ -7,6 +7,7 @@
 //! |---|---|
 //! | `interpreter` | fused kernels and epilogues, on blocks of about a thousand points |
 //! | `gemm`, `attention` | matmuls, convolutions and attention, a tile at a time, on `microkernel` |
+//! | `gemm_packed` | matmuls whose weights stay packed, on the same |
 //! | `gemv`, `attention_step` | the same for the few rows of a decoder's step, on weights and keys as they lie |
 //! | `depthwise` | depthwise convolutions |
 //! | `winograd` | 3x3 convolutions in FP32, with fewer multiplications |
@@ -14,10 +15,12 @@
 
 mod attention;
 mod attention_step;
+mod columns;
 mod convert;
 mod depthwise;
 mod executable;
 mod gemm;
+mod gemm_packed;
 mod gemv;
 mod im2col;
 mod interpreter;

@@ -18,8 +18,8 @@ const WIDEST: usize = 32;
 const UNROLLED: usize = 4;
 
 /// A packed B: panels of columns, each with K rows.
-pub struct Packed {
-    panels: Block,
+pub struct Packed<Bytes = Block> {
+    panels: Bytes,
     k: usize,
     columns: usize,
 }
@@ -28,6 +28,11 @@ pub struct Packed {
 #[inline(always)]
 fn panel_width(lanes: usize) -> usize {
     (2 * lanes).max(16)
+}
+
+/// The same on this processor.
+pub fn panel_columns() -> usize {
+    panel_width(Lanes.dispatch())
 }
 
 struct Lanes;
@@ -43,7 +48,7 @@ impl SimdOp for Lanes {
 impl Packed {
     /// Packs a matrix of `shape`: the elements that are summed, and the columns.
     pub fn new(elements: &[f32], [k, columns]: [usize; 2], strides: [usize; 2]) -> Result<Self> {
-        let width = panel_width(Lanes.dispatch());
+        let width = panel_columns();
         let count = columns.next_multiple_of(width) * k;
         let mut panels = Block::zeroed(count * size_of::<f32>())?;
         for (panel, first) in panels.first(count).chunks_exact_mut(width * k).zip((0..columns).step_by(width))
@@ -56,7 +61,16 @@ impl Packed {
         }
         Ok(Self { panels, k, columns })
     }
+}
 
+impl<'a> Packed<&'a [u8]> {
+    /// Panels that the caller has filled.
+    pub fn over(panels: &'a [f32], k: usize, columns: usize) -> Self {
+        Self { panels: cast_slice(panels), k, columns }
+    }
+}
+
+impl<Bytes: AsRef<[u8]>> Packed<Bytes> {
     /// Fills the dense `target` with the product of `rows`, which are `stride` apart, and this matrix.
     pub fn multiply(&self, rows: &[f32], stride: usize, target: &mut [f32]) {
         let runs: Vec<_> =
@@ -66,12 +80,13 @@ impl Packed {
 
     /// The same for rows that each come as an equal number of equally long runs.
     pub fn multiply_runs(&self, runs: &[&[f32]], target: &mut [f32]) {
-        Multiplication { right: self, runs, target }.dispatch();
+        let right = Packed { panels: self.panels.as_ref(), k: self.k, columns: self.columns };
+        Multiplication { right, runs, target }.dispatch();
     }
 }
 
 struct Multiplication<'a> {
-    right: &'a Packed,
+    right: Packed<&'a [u8]>,
     runs: &'a [&'a [f32]],
     target: &'a mut [f32],
 }
@@ -93,10 +108,10 @@ impl SimdOp for Multiplication<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
-        let (&Packed { ref panels, k, columns }, lanes) = (self.right, isa.f32().len());
+        let (Packed { panels, k, columns }, lanes) = (self.right, isa.f32().len());
         let (width, rows) = (panel_width(lanes), self.target.len() / columns);
         let (runs_per_row, groups) = (self.runs.len() / rows, rows.div_ceil(ROW_UNIT));
-        for (position, panel) in cast_slice::<_, f32>(panels.as_ref()).chunks_exact(width * k).enumerate() {
+        for (position, panel) in cast_slice::<_, f32>(panels).chunks_exact(width * k).enumerate() {
             for (group, runs) in self.runs.chunks(ROW_UNIT * runs_per_row).enumerate() {
                 // Weights come from main memory, so each group fetches its share of the next panel.
                 let ahead = panel.as_ptr().wrapping_add(panel.len() + panel.len() / groups * group);

@@ -26,6 +26,11 @@ pub fn with_scratch<T>(lengths: [usize; 3], run: impl FnOnce([&mut [f32]; 3]) ->
     outcome
 }
 
+pub fn round_to_tf32(values: &mut [f32]) {
+    let finite = values.iter_mut().filter(|x| x.is_finite());
+    finite.for_each(|x| *x = f32::from_bits((x.to_bits() + 0x1000) & !0x1fff));
+}
+
 /// A buffer of a GEMM's or attention's operands.
 #[derive(Clone, Copy)]
 pub struct Operand<'a> {
@@ -40,8 +45,7 @@ impl Operand<'_> {
         let source = self.span.part(start * dtype.size(), target.len() * dtype.size());
         convert(dtype, source.bytes(), DType::F32, cast_slice_mut(target));
         if self.precision == Precision::Tf32 {
-            let finite = target.iter_mut().filter(|x| x.is_finite());
-            finite.for_each(|x| *x = f32::from_bits((x.to_bits() + 0x1000) & !0x1fff));
+            round_to_tf32(target);
         }
     }
 

@@ -37,6 +37,7 @@ impl Steps {
             window: Some(Window { input, output, taps, axes }),
             a,
             b,
+            packed: None,
             epilogue: stem.epilogue.clone(),
         };
         let image = Sweep::new(&padded_image(&stem, a.buffer, input[2]), stem.pixel_domain().rows);

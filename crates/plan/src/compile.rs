@@ -53,9 +53,7 @@ pub fn compile(graph: &Graph, options: &Options) -> Result<Plan> {
     drop_unread(&mut setup, &mut read, &layout);
     kernels.iter().try_for_each(check_extents)?;
     let mut buffers = layout.buffers.clone();
-    let kernels = kernels.into_iter().flat_map(|kernel| gemv::unpack_for_many_rows(kernel, &mut buffers));
-    let kernels =
-        kernels.collect_vec().into_iter().flat_map(|kernel| passes::split(kernel, options, &mut buffers));
+    let kernels = kernels.into_iter().flat_map(|kernel| passes::split(kernel, options, &mut buffers));
     let kernels = kernels.flat_map(with_few_stores).collect();
     let ports = |named: &[(String, Value)], are_states: bool| {
         let port = |(name, value): &(String, Value)| Port {

@@ -13,7 +13,7 @@
 //! | `schedule` | which other nodes are stored, and which are computed again where they are read |
 //! | `emit`, `lower`, `live` | the programs, the kernels, and what each may skip |
 //! | `merge`, `passes`, `split_kv` | which kernels become one, and which become several |
-//! | `gemv` | which kernels a GEMV takes over, and which packed weights are unpacked for a GEMM |
+//! | `gemv` | which kernels a GEMV takes over |
 //! | `state` | how the tensors that stay on the device get their next values |
 //! | `arena` | which buffers share memory |
 

@@ -86,25 +86,31 @@ impl Operands<'_, '_> {
             Arrangement::Aligned(left.len() - 1),
         );
         let b = need(b, matrix_coordinates(right, Domain { batches, rows: n, columns: channels }), weights);
-        let (a, epilogue) = (self.satisfy(&a).matrix, Program::default());
-        let gemv = |weights, packed| {
-            let prologue = gemv::loading(a, m, channels, precision.operand_type());
-            let epilogue = Program::default();
-            Work::Gemv(Gemv { precision, m, n, k: channels, weights, packed, twin: None, prologue, epilogue })
-        };
-        if let Some((codes, packed)) = self.packed(b.value, b.dtype) {
-            return gemv(codes, Some(packed));
-        }
-        let is_gemv = self.precisions.options.is_decoder
+        let is_step = self.precisions.options.is_decoder
             && (right.len(), graph[b.value].is_constant, graph[anchor].is_constant) == (2, true, false)
             && !precision.is_quantized()
             && m <= gemv::MAX_DENSE_ROWS
-            && channels.is_multiple_of(8)
-            && channels * b.dtype.size() <= Gemv::MAX_ROW_BYTES;
-        match self.satisfy_weights(&b, n) {
-            b if is_gemv => gemv(b, None),
-            b => Work::Gemm(Gemm { precision, batches, m, n, channels, window: None, a, b, epilogue }),
+            && channels.is_multiple_of(8);
+        let (a, dtype, epilogue) = (self.satisfy(&a).matrix, b.dtype, Program::default());
+        let (b, packed, has_few_rows) = match self.packed(b.value, dtype) {
+            Some((codes, packed)) => (codes, Some(packed), m <= gemv::MAX_PACKED_ROWS),
+            None => (self.satisfy_weights(&b, n), None, is_step),
+        };
+        if has_few_rows && channels * dtype.size() <= Gemv::MAX_ROW_BYTES {
+            let (k, prologue) = (channels, gemv::loading(a, m, channels, dtype));
+            return Work::Gemv(Gemv {
+                precision,
+                m,
+                n,
+                k,
+                weights: b,
+                packed,
+                twin: None,
+                prologue,
+                epilogue,
+            });
         }
+        Work::Gemm(Gemm { precision, batches, m, n, channels, window: None, a, b, packed, epilogue })
     }
 
     /// The codes of `weights` and what unpacks them to `dtype`, if they are packed. The model's own bytes serve.
@@ -141,7 +147,8 @@ impl Operands<'_, '_> {
         let is_pointwise = taps == 1 && axes.iter().all(|axis| axis.stride == 1 && axis.padding == [0, 0]);
         let window = (!is_pointwise).then(|| window(graph, anchor, axes));
         let (a, b) = (self.satisfy(&a).matrix, self.filter(anchor, precision));
-        Gemm { precision, batches: groups, m, n, channels, window, a, b, epilogue: Program::default() }
+        let epilogue = Program::default();
+        Gemm { precision, batches: groups, m, n, channels, window, a, b, packed: None, epilogue }
     }
 
     fn stem(&mut self, anchor: Value, precision: Precision, axes: &[WindowAxis]) -> Stem {

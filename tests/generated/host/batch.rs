@@ -41,7 +41,9 @@ pub fn run<'a>(
         let plan = case.plan(&graph)?;
         let launches = launches(&plan, pick);
         for (kernel, launch) in launches.iter().enumerate() {
-            let own = launch.source.strip_prefix(&prelude).context("no prelude")?.to_owned();
+            let own = launch.source.strip_prefix(&prelude).context("no prelude")?;
+            let own =
+                own.replace("extern __shared__ Pack<u32, 4> smem[]", "char* const smem = dynamic_shared()");
             let own = EMULATED.iter().fold(own, |own, (template, _)| own.replace(template, ""));
             text += &format!("namespace k{number}_{kernel} {{\n{own}}}\nEXPORT(k{number}_{kernel})\n");
         }

@@ -28,7 +28,9 @@ struct Emulated {
     sampled: usize,
 }
 
-const EMULATED: [Emulated; 3] = [
+const EMULATED: [Emulated; 5] = [
+    Emulated { architecture: 86, families: &["mixed/", "live/mixed/"], sampled: 2 },
+    Emulated { architecture: 90, families: &["mixed/", "live/mixed/"], sampled: 1 },
     Emulated {
         architecture: 80,
         families: &["attention/", "packed/", "live/attention/", "live/queries/"],

@@ -35,6 +35,7 @@ struct Mbarrier {
 };
 
 inline void fence_mbarrier_init() {}
+inline void fence_proxy_async() {}
 inline void prefetch_tensor_map(const TensorMap&) {}
 inline void prefetch_to_l2(const char*, int) {}
 

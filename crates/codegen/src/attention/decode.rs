@@ -57,7 +57,7 @@ pub fn launch(mut source: Source, attention: &Attention, Config { warps, split }
     }
     describe_operands(&mut source, attention);
     source.constants([("THREADS", 32 * warps), ("LANES", lanes(attention)), ("V_DIM", attention.v_dim)]);
-    source.append(format!("#define HAS_KEY_RANGES {}", u8::from(attention.has_key_ranges())));
+    source.switch("HAS_KEY_RANGES", attention.has_key_ranges());
     source.append(format!("#define SPLIT {split}"));
     if split > 1 {
         source.append(include_str!("../cuda/sm90.cu"));

@@ -38,12 +38,12 @@ pub fn launch(generator: &Generator, attention: &Attention, tactic: Tactic) -> L
     let &Attention { batches, heads, kv_group, kv_len, .. } = attention;
     source.parameters.divisors([("heads", heads), ("kv_group", kv_group)]);
     source.parameters.ints([("batches", batches), ("q_len", attention.q_len), ("kv_len", kv_len)]);
-    source.append(format!("#define IS_PACKED {}", u8::from(attention.varlen.is_some())));
+    source.switch("IS_PACKED", attention.varlen.is_some());
     if let Some(packed) = attention.varlen {
         source.parameters.ints([("samples", attention.samples())]);
         source.parameters.add("sequences", source.parameters.pointer(packed.table, 0, false));
     }
-    source.append(format!("#define HAS_KV_PARTS {}", u8::from(attention.kv_parts.is_some())));
+    source.switch("HAS_KV_PARTS", attention.kv_parts.is_some());
     if let Some(KvParts { length, log_means }) = attention.kv_parts {
         source.parameters.ints([("part_length", length)]);
         source.parameters.add("log_means", source.parameters.pointer(log_means, 0, true));
@@ -131,7 +131,7 @@ impl Tile {
         source.constants([("TILE_Q", self.q), ("TILE_KV", self.kv), ("TILE_V", self.v)]);
         source.constants([("V_TILES", self.v_tiles(attention))]);
         source.constants([("SCORE_ACCESS", epilogue::vector_width(attention.kv_len, 2))]);
-        source.append(format!("#define HAS_KEY_RANGES {}", u8::from(has_ranges)));
+        source.switch("HAS_KEY_RANGES", has_ranges);
         epilogue::define_score(source, "score", &attention.score, domain, 2);
         if has_ranges {
             epilogue::define_score(source, "unmasked_score", &attention.unmasked_score, domain, 2);

@@ -1,6 +1,6 @@
 // A multistage GEMM on mma.sync, fed by cp.async, for every GPU with tensor cores from Turing on. A convolution's
 // taps and channels form one sequence of 16-byte chunks along K, so pixels of few channels waste nothing.
-// The host defines Operand, MmaType, TILE_M, TILE_N, TILE_K_BYTES, WARPS_M, WARPS_N, STAGES and IS_CONVOLUTION.
+// The host defines Operand, MmaType, TILE_M, TILE_N, TILE_K_BYTES, WARPS_M, WARPS_N, STAGES, IS_CONVOLUTION and IS_PACKED.
 
 constexpr int THREADS = 32 * WARPS_M * WARPS_N, CHUNKS = TILE_K_BYTES / 16, ROWS_PER_PASS = THREADS / CHUNKS;
 constexpr int WARP_M = TILE_M / WARPS_M, WARP_N = TILE_N / WARPS_N;
@@ -14,9 +14,9 @@ struct Loader {
   const char *rows[TILE_M / ROWS_PER_PASS], *columns[TILE_N / ROWS_PER_PASS];
   Point corners[TILE_M / ROWS_PER_PASS];
   Tap tap;
-  int byte = threadIdx.x % CHUNKS * 16;
+  int byte = threadIdx.x % CHUNKS * 16, first_column;
 
-  INLINE Loader(const Params& p, Tile tile) {
+  INLINE Loader(const Params& p, Tile tile) : first_column(tile.column) {
     #pragma unroll
     for (int i = 0; i < TILE_M / ROWS_PER_PASS; i++) {
       const int row = imin(tile.row + threadIdx.x / CHUNKS + i * ROWS_PER_PASS, p.rows - 1);
@@ -24,11 +24,13 @@ struct Loader {
       corners[i] = origin.corner;
       rows[i] = (const char*)(p.a + tile.batch * p.a_batch_stride + (IS_CONVOLUTION ? origin.pixel(p) : row) * p.a_row_stride);
     }
+#if !IS_PACKED
     #pragma unroll
     for (int i = 0; i < TILE_N / ROWS_PER_PASS; i++) {
       const i64 column = imin(tile.column + permuted_column(threadIdx.x / CHUNKS + i * ROWS_PER_PASS), p.columns - 1);
       columns[i] = (const char*)(p.b + tile.batch * p.b_batch_stride + column * p.taps * p.b_row_stride);
     }
+#endif
   }
 
   INLINE void load(const Params& p, u32 stage) {
@@ -36,28 +38,42 @@ struct Loader {
     while (IS_CONVOLUTION && byte >= padded) byte -= padded, tap.advance(p);
     const int bytes = tap.number < p.taps ? clamped(pixel_bytes - byte, 17) : 0;
     const i64 a = bytes ? tap.pixels(p) * p.a_row_stride * (i64)sizeof(Operand) + byte : 0;
-    const i64 b = bytes ? tap.number * p.b_row_stride * (i64)sizeof(Operand) + byte : 0;
     const u32 to = stage + swizzled(threadIdx.x / CHUNKS, threadIdx.x % CHUNKS);
     #pragma unroll
     for (int i = 0; i < TILE_M / ROWS_PER_PASS; i++) {
       const bool is_inside = !IS_CONVOLUTION || tap.is_inside(p, corners[i]);
       cp_async(to + i * ROWS_PER_PASS * TILE_K_BYTES, rows[i] + a, is_inside ? bytes : 0);
     }
+#if IS_PACKED
+    PackedTile<TILE_N, THREADS>().fetch(p, stage + TILE_M * TILE_K_BYTES, first_column, byte / TILE_K_BYTES);
+#else
+    const i64 b = bytes ? tap.number * p.b_row_stride * (i64)sizeof(Operand) + byte : 0;
     #pragma unroll
     for (int i = 0; i < TILE_N / ROWS_PER_PASS; i++) {
       cp_async(to + (TILE_M + i * ROWS_PER_PASS) * TILE_K_BYTES, columns[i] + b, bytes);
     }
+#endif
     byte += TILE_K_BYTES;
+  }
+
+  // After this the whole CTA may read the oldest stage in flight, which holds `k_tile`.
+  INLINE void await(const Params& p, u32 stage, int k_tile) const {
+    cp_async_wait<STAGES - 2>();
+#if IS_PACKED
+    if (k_tile < p.k_tiles) PackedTile<TILE_N, THREADS>().unpack(p, stage + TILE_M * TILE_K_BYTES, k_tile);
+#endif
+    __syncthreads();
   }
 };
 
 KERNEL(THREADS, 1) {
+  extern __shared__ Pack<u32, 4> smem[];
   pdl_trigger();
   const Tile tile = tile_of_cta<TILE_M, TILE_N>(p);
   if (IS_LIVE && tile.batch >= live_batches(p)) return skip_cta();
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int warp_row = warp / WARPS_N * WARP_M, warp_column = warp % WARPS_N * WARP_N;
-  const u32 stages = shared_address(dynamic_shared());
+  const u32 stages = shared_address(smem);
   Loader loader(p, tile);
 
   pdl_wait();
@@ -85,7 +101,7 @@ KERNEL(THREADS, 1) {
   };
 
   Accumulator fragments[WARP_M / 16][WARP_N / 2] = {};
-  cp_async_wait_and_sync<STAGES - 2>();
+  loader.await(p, stages, 0);
   read_operands(0, 0);
   for (int k_tile = 0, reading = 0, writing = STAGES - 1; k_tile < p.k_tiles; k_tile++) {
     if (k_tile + STAGES - 1 < p.k_tiles) loader.load(p, stages + writing * STAGE_BYTES);
@@ -93,9 +109,9 @@ KERNEL(THREADS, 1) {
     #pragma unroll
     for (int k = 0; k < TILE_K_BYTES / 32; k++) {
       if (k + 1 == TILE_K_BYTES / 32) {
-        cp_async_wait_and_sync<STAGES - 2>();
-        writing = reading;
-        reading = reading + 1 == STAGES ? 0 : reading + 1;
+        const int next = reading + 1 == STAGES ? 0 : reading + 1;
+        loader.await(p, stages + next * STAGE_BYTES, k_tile + 1);
+        writing = reading, reading = next;
       }
       read_operands(reading, (k + 1) % (TILE_K_BYTES / 32));
       #pragma unroll

@@ -1,5 +1,5 @@
 // A GEMM on CUDA cores (SIMT): it takes every problem, runs FP32, and is the reference for the
-// other tactics. The host defines TILE (rows and columns of a CTA), Operand, IS_ALIGNED and `as_operand`.
+// other tactics. The host defines TILE (rows and columns of a CTA), Operand, IS_ALIGNED, IS_PACKED and `as_operand`.
 
 constexpr int THREADS = 2 * TILE, TILE_K = 16, THREAD_M = TILE / 16;
 
@@ -21,6 +21,32 @@ struct Channels {
   }
 };
 
+#if IS_PACKED
+// The same of a column's packed weights. They all exist, since K is a multiple of TILE_K.
+struct Weights {
+  int column;
+  u32 codes;
+  float scale, zero;
+
+  INLINE void start(const Params&, int, int own) { column = own; }
+
+  INLINE void read_at(const Params& p, Tap, int first) {
+    codes = load<BITS / 2>(codes_of(p, column, first)).words[0];
+    scale = get(load<1>(p.scales + block_of(p, column, first)), 0);
+    zero = HAS_ZEROS ? get(load<1>(p.zeros + block_of(p, column, first)), 0) : 0;
+  }
+
+  INLINE float operator[](int i) const { return as_operand(rounded_to<Operand>(weight_of(&codes, i, scale, zero))); }
+};
+#else
+struct Weights : Channels {
+  const Operand* column;
+
+  INLINE void start(const Params& p, int batch, i64 own) { column = p.b + batch * p.b_batch_stride + own * p.taps * p.b_row_stride; }
+  INLINE void read_at(const Params& p, Tap tap, int first) { read(column + tap.number * p.b_row_stride + first, p.channels - first); }
+};
+#endif
+
 // The two halves of a vector lie apart, so that neighbouring threads read neighbouring banks.
 constexpr int place_of_four(int four) { return four / 2 + four % 2 * (TILE / VEC); }
 
@@ -32,25 +58,25 @@ KERNEL(THREADS, 2) {
 
   // A thread fetches four channels of two rows and of two columns.
   const int part = threadIdx.x % 4 * 4, lines[2] = {(int)threadIdx.x / 4, (int)threadIdx.x / 4 + TILE / 2};
-  const Operand *a[2], *b[2];
+  const Operand* a[2];
   Point corners[2];
+  Channels next_a[2] = {};
+  Weights next_b[2] = {};
   #pragma unroll
   for (int i = 0; i < 2; i++) {
     const Origin origin = origin_of(p, imin(tile.row + lines[i], p.rows - 1));
-    const i64 column = imin(tile.column + lines[i], p.columns - 1);
     corners[i] = origin.corner;
     a[i] = p.a + tile.batch * p.a_batch_stride + origin.pixel(p) * p.a_row_stride;
-    b[i] = p.b + tile.batch * p.b_batch_stride + column * p.taps * p.b_row_stride;
+    next_b[i].start(p, tile.batch, imin(tile.column + lines[i], p.columns - 1));
   }
   Tap tap;
   int channel = 0;
-  Channels next_a[2] = {}, next_b[2] = {};
   auto read_next = [&] {
     const int first = channel + part, count = p.channels - first;
     #pragma unroll
     for (int i = 0; i < 2; i++) {
       next_a[i].read(a[i] + tap.pixels(p) * p.a_row_stride + first, tap.is_inside(p, corners[i]) ? count : 0);
-      next_b[i].read(b[i] + tap.number * p.b_row_stride + first, count);
+      next_b[i].read_at(p, tap, first);
     }
     if ((channel += TILE_K) >= p.channels) channel = 0, tap.advance(p);
   };

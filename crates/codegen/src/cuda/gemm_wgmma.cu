@@ -9,6 +9,7 @@
 //   pipeline.cu             Pipeline: how producers and consumers pass stages to each other
 //   gemm_wgmma_tiles.cu     the tile scheduler, and the loads of B
 //   gemm_wgmma_mainloop.cu  the pipeline and the wgmmas; or conv_wgmma_mainloop.cu, for a convolution with a halo
+//   gemm_wgmma_unpacker.cu  if the weights are packed: the warpgroup that takes the place of both producers
 //   gemm_wgmma_epilogue.cu  the epilogue, and split-K's reduction
 //
 // The host (gemm/wgmma/mod.rs) defines `wgmma`, the members of Params, which it explains, and:
@@ -21,11 +22,11 @@
 //   MAP_UNIT        the bytes of one element of the tensor maps
 //   TRANSPOSES      whether an epilogue's vector is 8 rows of one column, so that a warp stores 32 columns of a row
 //   CONSTANT_COLUMNS  whether the per-column values, such as a bias, are weights
-//   SETMAXNREG      whether the producers give up registers, so that each consumer thread has REGISTERS
-//   THREADS, CTAS_PER_SM, MAX_STAGES
+//   SETMAXNREG      whether the producers keep only PRODUCER_REGISTERS, so that each consumer thread has REGISTERS
+//   THREADS, CTAS_PER_SM, MAX_STAGES, IS_PACKED
 
 constexpr int PING_PONG_BARRIER = 3;  // and 4
-constexpr int BOTH_CONSUMERS = 2 * 128, PRODUCER_REGISTERS = 40;
+constexpr int BOTH_CONSUMERS = 2 * 128;
 
 INLINE void consume(const Params& p, const TileScheduler& scheduler, Mainloop mainloop, const SplitKReduction& split_k,
                     int warp) {
@@ -74,7 +75,12 @@ KERNEL(THREADS, CTAS_PER_SM) {
   const u32 smem = aligned_dynamic_smem();
   Mainloop mainloop(p, smem, of_stages);
   const int warp = warp_index();
-  if (threadIdx.x == 128 * CONSUMERS) prefetch_tensor_map(p.a), prefetch_tensor_map(p.b);
+  if (threadIdx.x == 128 * CONSUMERS) {
+    prefetch_tensor_map(p.a);
+#if !IS_PACKED
+    prefetch_tensor_map(p.b);
+#endif
+  }
   if (threadIdx.x < MAX_STAGES) {
     mainloop.init_stage(threadIdx.x);
     if (SPLIT_K > 1 && threadIdx.x == 0) of_split_k.init(1);
@@ -89,8 +95,12 @@ KERNEL(THREADS, CTAS_PER_SM) {
 
   if (warp >= 4 * CONSUMERS) {
     if constexpr (SETMAXNREG) setmaxnreg_dec<PRODUCER_REGISTERS>();
+#if IS_PACKED
+    produce_unpacked(p, scheduler, mainloop, warp == 4 * CONSUMERS);
+#else
     if (warp == 4 * CONSUMERS && elect_one()) mainloop.produce_a(p, scheduler);
     if (warp == 4 * CONSUMERS + 1 && elect_one()) mainloop.produce_b(p, scheduler);
+#endif
     if (SPLIT_K > 1) __syncwarp(), cluster_wait();  // no thread may exit between the barrier's halves
   } else {
     if constexpr (SETMAXNREG) setmaxnreg_inc<REGISTERS>();

@@ -20,10 +20,12 @@ struct Mainloop {
       : pipeline{smem, mbarriers, mbarriers[MAX_STAGES], p.stages} {}
 
   INLINE void init_stage(int stage) const {
-    pipeline.full[stage].init(1);                                    // B's producer, which expects A's bytes too
+    // B's producer, which expects A's bytes too; or the thread that loads A, and the four warps that unpack B.
+    pipeline.full[stage].init(IS_PACKED ? 1 + 4 : 1);
     pipeline.empty[stage].init(4 * CONSUMERS_PER_TILE * MULTICAST);  // every warp that reads the stage
   }
 
+#if !IS_PACKED
   INLINE void produce_a(const Params& p, const TileScheduler& scheduler) {
     if (p.is_im2col) load_a<true>(p, scheduler);
     else load_a<false>(p, scheduler);
@@ -80,6 +82,7 @@ struct Mainloop {
     // The other CTA's consumers release our stages too, so one of our threads must stay until they have.
     if (MULTICAST > 1) pipeline.producer_tail();
   }
+#endif
 
   // Moves a consumer past the stages of tiles that are not its own.
   INLINE void skip_tiles(const Params&, const TileScheduler& scheduler, int count) {

@@ -58,11 +58,13 @@ struct WeightLoader {
     column_group = tile.batch * p.column_groups_per_batch + (tile.column + part * (TILE_N / MULTICAST)) / 32;
   }
 
+#if !IS_PACKED
   // B is loaded in whole groups of 32 columns. The map's three middle axes permute each group so that a thread's
   // accumulators are 8 neighbouring columns of the result; see `of_b` in tensor_maps.rs.
   INLINE void load(u32 stage, Mbarrier full, int k) const {
     tma_load<MULTICAST>(stage + part * (TILE_N / MULTICAST * TILE_K_BYTES), p.b, full, k, 0, 0, 0, column_group);
   }
+#endif
 
   // Brings this CTA's share of the next GEMM's weights into L2. Our own first stages should go before them.
   INLINE void prefetch_next_weights() const {

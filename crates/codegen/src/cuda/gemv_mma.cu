@@ -71,8 +71,8 @@ struct Weights {
   // The 8 of them that are `vector` of those from `k` on.
   INLINE void take(u32 (&pairs)[4], const Column& column, int k, int vector) const {
 #if IS_PACKED
-    const u32 own = (column.block(k) + vector * VEC / BLOCK) & 1 ? 0x3232 : 0x1010;
-    unpack(Operand{}, pairs, chunk.words + vector * BITS / 4, __byte_perm(scales, 0, own), __byte_perm(zeros, 0, own));
+    const bool is_odd = (column.block(k) + vector * VEC / BLOCK) & 1;
+    unpack(Operand{}, pairs, chunk.words + vector * BITS / 4, in_both_halves(scales, is_odd), in_both_halves(zeros, is_odd));
 #else
     memcpy(pairs, &chunk, sizeof chunk);
 #endif

@@ -31,10 +31,7 @@ struct Weights {
 
   INLINE float operator[](int i) const {
 #if IS_PACKED
-    // Below the exponent of 2^23 a code is its own value, which takes no conversion.
-    const u32 code = codes.words[i * BITS / 32] >> i * BITS % 32 & (1 << BITS) - 1;
-    const float step = __uint_as_float(0x4b000000 | code) - (8388608.f + (HAS_ZEROS ? 0 : 1 << (BITS - 1)));
-    return rounded_to<Operand>((HAS_ZEROS ? step - get(zero, 0) : step) * get(scale, 0));
+    return rounded_to<Operand>(weight_of(codes.words, i, get(scale, 0), HAS_ZEROS ? get(zero, 0) : 0));
 #else
     return dense[i];
 #endif

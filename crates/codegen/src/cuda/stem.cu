@@ -105,7 +105,8 @@ struct Gatherer {
 };
 
 KERNEL(THREADS, CTAS_PER_SM) {
-  u32 *const weights = (u32*)dynamic_shared(), *const pixels = weights + PADDED_N * COLUMN_WORDS;
+  extern __shared__ Pack<u32, 4> smem[];
+  u32 *const weights = (u32*)smem, *const pixels = weights + PADDED_N * COLUMN_WORDS;
   const int lane = threadIdx.x % 32, first_row = threadIdx.x / 32 * 16 * MMAS_M + lane / 4;
   const Gatherer gatherer(first_row);
   Halo halo;

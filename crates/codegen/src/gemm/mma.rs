@@ -1,6 +1,6 @@
 //! The `mma.sync` GEMM of `gemm_mma.cu`: which configurations fit a GPU, and how one is launched.
 
-use super::{describe_operands, element_bytes, groups_are_aligned, tile_count};
+use super::{describe_operands, element_bytes, groups_are_aligned, packed, tile_count};
 use crate::source::Source;
 use crate::{Grid, Launch, Machine};
 use itertools::Itertools;
@@ -49,6 +49,7 @@ pub fn configs(machine: Machine, gemm: &Gemm) -> Vec<Config> {
         return Vec::new();
     }
     let fitted = |tile: Tile| {
+        let tile = if gemm.packed.is_some() { Tile { k_bytes: packed::TILE_K_BYTES, ..tile } } else { tile };
         let wanted = if tile.m * tile.n <= 64 * 64 { 6 } else { 4 };
         let stages = (machine.shared_bytes / ((tile.m + tile.n) * tile.k_bytes)).min(wanted);
         (stages >= 2).then_some(Config { tile, stages })
@@ -69,6 +70,9 @@ pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
     source.constants([("WARPS_M", warps_m), ("WARPS_N", warps_n)]);
     source.flag("IS_CONVOLUTION", gemm.window.is_some());
     source.include_mma_sync(gemm.precision);
+    if gemm.packed.is_some() {
+        source.append(include_str!("../cuda/packed_tile.cu"));
+    }
     source.append(include_str!("../cuda/gemm_mma.cu"));
     let grid = Grid::new(tile_count(gemm, m, n), 32 * warps_m * warps_n);
     source.finish(Grid { shared_bytes: stages * (m + n) * k_bytes, ..grid })

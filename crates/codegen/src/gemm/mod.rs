@@ -1,6 +1,7 @@
 //! Matmuls and convolutions: a GEMM on CUDA cores, one on `mma.sync`, and one on TMA and `wgmma`.
 
 pub mod mma;
+mod packed;
 pub mod wgmma;
 
 use crate::scalar::storage_type;
@@ -41,7 +42,6 @@ fn simt(mut source: Source, gemm: &Gemm, tile: usize) -> Launch {
     describe_operands(&mut source, gemm);
     source.constants([("TILE", tile)]);
     source.flag("IS_ALIGNED", groups_are_aligned(gemm));
-    source.define_tf32_rounding(gemm.precision);
     source.append(include_str!("../cuda/gemm_simt.cu"));
     source.finish(Grid::new(tile_count(gemm, tile, tile), 2 * tile))
 }
@@ -68,13 +68,25 @@ fn describe_operands(source: &mut Source, gemm: &Gemm) {
     let Gemm { a, b, .. } = gemm;
     let parameters = &mut source.parameters;
     parameters.add("a", parameters.pointer(a.buffer, a.offset as i64, false));
-    parameters.add("b", parameters.pointer(b.buffer, b.offset as i64, false));
+    if gemm.packed.is_none() {
+        parameters.add("b", parameters.pointer(b.buffer, b.offset as i64, false));
+    }
     parameters.longs([("a_batch_stride", a.batch_stride), ("a_row_stride", a.row_stride)]);
     parameters.longs([("b_batch_stride", b.batch_stride), ("b_row_stride", b.row_stride)]);
     parameters.ints([("channels", gemm.channels), ("taps", gemm.taps())]);
     define_im2col(source, gemm);
-    source.alias("Operand", storage_type(gemm.precision.operand_type()));
+    define_weights(source, gemm);
     epilogue::define(source, &gemm.epilogue, gemm.domain(), accumulator_type(gemm.precision), &[]);
+}
+
+/// Defines `Operand`, `as_operand` and `IS_PACKED`, and how packed weights are read.
+fn define_weights(source: &mut Source, gemm: &Gemm) {
+    source.alias("Operand", storage_type(gemm.precision.operand_type()));
+    source.define_tf32_rounding(gemm.precision);
+    source.switch("IS_PACKED", gemm.packed.is_some());
+    if let Some(packed) = gemm.packed {
+        packed::describe(source, gemm, packed);
+    }
 }
 
 fn define_im2col(source: &mut Source, gemm: &Gemm) {

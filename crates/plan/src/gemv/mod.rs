@@ -1,12 +1,9 @@
 //! What becomes of a GEMV once the kernels are known. With few rows every launch counts, so it takes over its
 //! neighbours: the kernel that makes its activations, a `twin` that shares them, and the `sequels` that read its
-//! result. With many rows it is no GEMV at all, and its weights are `unpacked`.
+//! result.
 
 mod sequels;
 mod twins;
-mod unpacked;
-
-pub use unpacked::unpack_for_many_rows;
 
 use crate::{Action, BufferId, COLUMN, Fused, Gemv, Kernel, Matrix, Program, ROW, Work};
 use itertools::Itertools;
@@ -15,6 +12,8 @@ use truexec_tensor::DType;
 
 /// Dense weights take a GEMV for this many rows, which are one MMA's.
 pub const MAX_DENSE_ROWS: usize = 8;
+/// Packed ones do for more, though it unpacks them anew for every eight: a GEMM's smallest tile has 64.
+pub const MAX_PACKED_ROWS: usize = 32;
 /// A CTA runs the prologue for one row after the other.
 const MAX_PROLOGUE_ROWS: usize = 4;
 const MAX_PROLOGUE_INSTRUCTIONS: usize = 64;

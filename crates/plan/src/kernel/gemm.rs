@@ -1,6 +1,6 @@
 //! Matmuls, and convolutions as implicit GEMMs.
 
-use super::{Problem, parts};
+use super::{Packed, Parts, Problem};
 use crate::{BufferId, Domain, Precision, Program};
 use std::fmt;
 use truexec_ir::WindowAxis;
@@ -29,8 +29,10 @@ pub struct Gemm {
     pub window: Option<Window>,
     /// The activations: a row for each pixel.
     pub a: Matrix,
-    /// The weights. Without groups, memory goes on to a multiple of [`COLUMN_GROUP`] columns.
+    /// The weights. Without groups, dense ones go on to a multiple of [`COLUMN_GROUP`] columns.
     pub b: Matrix,
+    /// What turns codes into weights, in a mixed-input GEMM. That is a single matmul, whose weights are constant.
+    pub packed: Option<Packed>,
     /// Turns the accumulator into stores.
     pub epilogue: Program,
 }
@@ -61,8 +63,6 @@ pub struct Window {
     pub axes: [WindowAxis; 3],
 }
 
-parts!(Gemm { operands: [a.buffer, b.buffer], results: [], programs: [epilogue] });
-
 impl Gemm {
     /// The number of positions in the filter.
     pub fn taps(&self) -> usize {
@@ -78,6 +78,26 @@ impl Gemm {
     pub fn pixels(&self) -> usize {
         let images = |window: &Window| self.m / window.output.iter().product::<usize>();
         self.window.map_or(self.m, |window| images(&window) * window.input.iter().product::<usize>())
+    }
+
+    /// The bytes of one column's weights, with their scales and zero points if they are packed.
+    pub fn column_bytes(&self) -> usize {
+        let (k, size) = (self.k(), self.precision.operand_type().size());
+        self.packed.map_or(k * size, |packed @ Packed { blocks, .. }| {
+            k / blocks.per_byte() + k / blocks.size * packed.buffers().count() * size
+        })
+    }
+
+    pub(super) fn parts(&self) -> Parts<BufferId, &Program> {
+        let per_block = self.packed.into_iter().flat_map(Packed::buffers);
+        let operands = [self.a.buffer, self.b.buffer].into_iter().chain(per_block).collect();
+        Parts { operands, results: Vec::new(), programs: vec![&self.epilogue] }
+    }
+
+    pub(super) fn parts_mut(&mut self) -> Parts<&mut BufferId, &mut Program> {
+        let per_block = self.packed.iter_mut().flat_map(Packed::buffers_mut);
+        let operands = [&mut self.a.buffer, &mut self.b.buffer].into_iter().chain(per_block).collect();
+        Parts { operands, results: Vec::new(), programs: vec![&mut self.epilogue] }
     }
 }
 
@@ -99,8 +119,9 @@ impl Problem for Gemm {
     }
 
     fn operand_bytes(&self) -> Option<usize> {
-        let rows = self.pixels().min(self.m * self.taps()) + self.n * self.taps();
-        Some(self.batches * rows * self.channels * self.precision.operand_type().size())
+        let a =
+            self.pixels().min(self.m * self.taps()) * self.channels * self.precision.operand_type().size();
+        Some(self.batches * (a + self.n * self.column_bytes()))
     }
 }
 
@@ -113,7 +134,8 @@ impl fmt::Display for Gemm {
         if let Some(window) = &self.window {
             write!(formatter, "{window}x")?;
         }
-        write!(formatter, "{}", self.channels)
+        write!(formatter, "{}", self.channels)?;
+        self.packed.iter().try_for_each(|packed| write!(formatter, " {packed}"))
     }
 }
 

@@ -1,9 +1,8 @@
 //! Matmuls of a few rows, whose time is that of reading the weights once.
 
-use super::{Matrix, Parts, Problem};
+use super::{Matrix, Packed, Parts, Problem};
 use crate::{BufferId, Domain, Precision, Program};
 use std::fmt;
-use truexec_ir::Blocks;
 
 /// Gives its epilogue, at each row and column, the sum over `k` of `prologue(row, k) * weights[column, k]`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -14,11 +13,11 @@ pub struct Gemv {
     pub m: usize,
     /// The columns of the result.
     pub n: usize,
-    /// The length of each dot product, a multiple of 8, and of 32 if the weights are packed.
+    /// The length of each dot product, a multiple of 8.
     pub k: usize,
-    /// A row for each column of the result. If they are packed, the elements are bytes of codes.
+    /// A row for each column of the result.
     pub weights: Matrix,
-    /// What turns the codes into weights.
+    /// What turns codes into weights, if they are packed.
     pub packed: Option<Packed>,
     /// A second dot product at each point, which the epilogue gets as [`crate::Action::Twin`].
     pub twin: Option<Twin>,
@@ -45,17 +44,6 @@ pub struct Side {
     pub weights: Matrix,
     /// As [`Gemv::packed`].
     pub packed: Option<Packed>,
-}
-
-/// The parameters of packed weights: for each column, a dense row of one number a block, in the operands' type.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Packed {
-    /// The size of a block is a power of two, and at least 16.
-    pub blocks: Blocks,
-    /// The scales.
-    pub scales: BufferId,
-    /// The zero points, unless all are [`Blocks::middle`].
-    pub zeros: Option<BufferId>,
 }
 
 impl Gemv {
@@ -115,9 +103,7 @@ fn operands<'a>(
         sides.push((weights, packed));
     }
     let buffers = sides.into_iter().flat_map(|(weights, packed)| {
-        let per_block =
-            packed.iter_mut().flat_map(|packed| [&mut packed.scales].into_iter().chain(&mut packed.zeros));
-        [&mut weights.buffer].into_iter().chain(per_block)
+        [&mut weights.buffer].into_iter().chain(packed.iter_mut().flat_map(Packed::buffers_mut))
     });
     buffers.collect()
 }
@@ -140,9 +126,6 @@ impl fmt::Display for Gemv {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let twice = if self.twin.is_some() { "2x" } else { "" };
         write!(formatter, "M={} N={twice}{} K={}", self.m, self.n, self.k)?;
-        match self.packed {
-            Some(Packed { blocks: Blocks { bits, size }, .. }) => write!(formatter, " int{bits}/{size}"),
-            None => Ok(()),
-        }
+        self.packed.iter().try_for_each(|packed| write!(formatter, " {packed}"))
     }
 }

@@ -2,6 +2,7 @@
 
 use super::Schedule::{self, Cooperative, PingPong, Single};
 use super::{Config, Patch, tensor_maps};
+use crate::gemm::element_bytes;
 use crate::{Generator, Machine};
 use itertools::{Itertools, iproduct};
 use truexec_plan::{Gemm, Precision};
@@ -55,7 +56,8 @@ pub fn configs(generator: &Generator, gemm: &Gemm) -> Vec<Config> {
     let configs = iproduct!(im2col.chain(direct), [1, 2, 4, 8], [1, 2], 1..=3);
     let configs = configs.map(|((tile, patch), split_k, multicast, ctas_per_sm)| {
         let Tile { m: tile_m, n: tile_n, schedule } = tile;
-        Config { schedule, tile_m, tile_n, tile_k_bytes, patch, multicast, split_k, ctas_per_sm }
+        let unpacks = gemm.packed.is_some();
+        Config { schedule, tile_m, tile_n, tile_k_bytes, patch, multicast, split_k, ctas_per_sm, unpacks }
     });
     let ranked = configs
         .filter(|config| is_sensible(*config, machine, gemm))
@@ -91,7 +93,10 @@ fn is_sensible(config: Config, machine: Machine, gemm: &Gemm) -> bool {
     // The largest tiles leave an epilogue few registers, so they pay only where next to no columns are wasted.
     let is_worth_its_registers =
         config.accumulators() <= 128 || 20 * gemm.n.next_multiple_of(tile_n) <= 21 * gemm.n;
+    // The unpacking warpgroup needs registers too, and writes only its own CTA's shared memory.
+    let can_unpack = config.accumulators() <= 128 && multicast == 1;
     is_worth_its_registers
+        && (!config.unpacks || can_unpack)
         && (split_k == 1 || can_split_k)
         && (multicast == 1 || can_multicast)
         && (!is_ping_pong || ctas > machine.sm_count)
@@ -107,20 +112,25 @@ fn estimated_cycles(config: Config, machine: Machine, gemm: &Gemm) -> f64 {
     const L2_RATE_ALONE: f64 = 70.0;
     const L2_RATE_SHARED: f64 = 56.0;
     const TMA_LATENCY: f64 = 900.0;
+    /// The instructions that an unpacking warp issues for a stage, and for each column of it.
+    const UNPACKING: f64 = 100.0;
+    const UNPACKING_PER_COLUMN: f64 = 2.0;
     let [m, n, k_bytes] = [config.tile_m, config.tile_n, config.tile_k_bytes].map(|size| size as f64);
     let ctas = config.ctas(gemm);
     let waves = ctas.div_ceil(machine.sm_count) as f64;
     let busy_share = (ctas as f64 / machine.sm_count as f64).min(1.0);
     let resident = (config.ctas_per_sm as f64).min(waves);
 
-    // A stage is bound by the tensor cores or their reads of shared memory, by L2, or by TMA's latency.
+    // A stage is bound by the tensor cores or their reads of shared memory, by L2, by TMA's latency, or by unpacking.
     let taps = config.taps_per_k_tile(gemm) as f64;
     let a_bytes = if config.patch.is_some() { config.halo_bytes(gemm) as f64 / taps } else { m * k_bytes };
     let mma = m / 64.0 * k_bytes / 32.0 * (n / 2.0).max((64.0 + n) / 4.0);
-    let load =
-        (a_bytes + n / config.multicast as f64 * k_bytes) / L2_RATE_ALONE.min(L2_RATE_SHARED / busy_share);
+    let b_bytes = n * k_bytes * gemm.column_bytes() as f64 / (gemm.k() * element_bytes(gemm)) as f64;
+    let load = (a_bytes + b_bytes / config.multicast as f64) / L2_RATE_ALONE.min(L2_RATE_SHARED / busy_share);
     let latency = TMA_LATENCY / (config.stages(machine, gemm) as f64 * resident);
-    let mainloop = config.k_tiles(gemm).div_ceil(config.split_k) as f64 * taps * mma.max(load).max(latency);
+    let unpacking = if config.unpacks { UNPACKING + n * UNPACKING_PER_COLUMN } else { 0.0 };
+    let stage = mma.max(load).max(latency).max(unpacking);
+    let mainloop = config.k_tiles(gemm).div_ceil(config.split_k) as f64 * taps * stage;
     let instructions = (gemm.epilogue.instructions.len() as f64).clamp(4.0, 16.0);
     let epilogue = 300.0 + m * n / config.split_k as f64 * instructions / 128.0;
     let reduction = if config.split_k > 1 { 700.0 + config.reduction_bytes() as f64 / 20.0 } else { 0.0 };

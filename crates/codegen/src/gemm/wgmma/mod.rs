@@ -6,7 +6,7 @@ mod tensor_maps;
 
 pub use heuristic::configs;
 
-use super::{accumulator_type, define_im2col, element_bytes};
+use super::{accumulator_type, define_im2col, define_weights, element_bytes};
 use crate::source::Source;
 use crate::wgmma::{self, Form};
 use crate::{Field, Grid, Launch, Machine, epilogue};
@@ -17,6 +17,8 @@ use truexec_plan::{Action, Gemm, Problem};
 
 const MAX_STAGES: usize = 16;
 const MAX_HALO_STAGES: usize = 4;
+/// So many stages of packed weights in flight hide DRAM's latency, also behind the smallest tiles.
+const MAX_LOOKAHEAD: usize = 8;
 
 /// How the consumer warpgroups share the work, under CUTLASS's names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,6 +46,8 @@ pub struct Config {
     split_k: usize,
     /// How many CTAs must fit one SM's shared memory: this kernel's, or under PDL the next one's.
     ctas_per_sm: usize,
+    /// Whether the producers are a warpgroup that unpacks B.
+    unpacks: bool,
 }
 
 impl fmt::Display for Config {
@@ -83,22 +87,29 @@ impl Config {
     }
 
     fn threads(self) -> usize {
-        128 * self.consumers() + if self.uses_setmaxnreg() { 128 } else { 64 }
+        128 * self.consumers() + if self.uses_setmaxnreg() || self.unpacks { 128 } else { 64 }
     }
 
     /// How many CTAs fit an SM's registers.
     fn occupancy(self) -> usize {
         match (self.consumers(), self.accumulators()) {
             (1, ..=32) => 3,
+            (2, 33..) if self.unpacks => 1,
             (1, ..=128) | (2, ..=64) => 2,
             _ => 1,
         }
     }
 
+    /// Those that a producer thread keeps after `setmaxnreg`.
+    fn producer_registers(self) -> usize {
+        if self.unpacks { 56 } else { 40 }
+    }
+
     /// The registers that a consumer thread may use. Each of an SM's four partitions has 512 for each lane.
     fn registers(self) -> usize {
         let warps = (self.occupancy() * self.threads() / 32).div_ceil(4);
-        if self.uses_setmaxnreg() { 232 } else { (512 / warps / 8 * 8).min(248) }
+        let launched = (512 / warps / 8 * 8).min(248);
+        if self.uses_setmaxnreg() { (3 * launched - self.producer_registers()) / 2 } else { launched }
     }
 
     fn stage_bytes(self) -> usize {
@@ -195,13 +206,15 @@ pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
     let pipeline_bytes = stages * config.stage_bytes() + halo_stages * config.halo_bytes(gemm);
     let b_is_constant = source.generator.buffers[gemm.b.buffer.0].is_constant();
     // CTAs that run together should share the larger operand, so that it comes from DRAM once.
-    let raster_along_m = gemm.n * gemm.taps() > gemm.pixels();
+    let raster_along_m = gemm.n * gemm.column_bytes() > gemm.pixels() * gemm.channels * bytes;
 
     let patched = config.patch.zip(gemm.window);
 
     let parameters = &mut source.parameters;
     parameters.add("a", Field::Map(tensor_maps::of_a(gemm, config)));
-    parameters.add("b", Field::Map(tensor_maps::of_b(gemm, config)));
+    if !config.unpacks {
+        parameters.add("b", Field::Map(tensor_maps::of_b(gemm, config)));
+    }
     parameters.add("backwards", Field::Backwards);
     parameters.add("next_weights", Field::NextWeights);
     parameters.add("next_weights_bytes", Field::NextWeightsBytes);
@@ -231,6 +244,7 @@ pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
         ("b_is_constant", b_is_constant.into()),
     ]);
     define_im2col(&mut source, gemm);
+    define_weights(&mut source, gemm);
     source.constants([
         ("CONSUMERS", config.consumers()),
         ("MMAS_M", config.mmas_m()),
@@ -242,6 +256,7 @@ pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
         ("THREADS", config.threads()),
         ("CTAS_PER_SM", config.occupancy()),
         ("REGISTERS", config.registers()),
+        ("PRODUCER_REGISTERS", config.producer_registers()),
         ("MAX_STAGES", MAX_STAGES),
     ]);
     source.flag("PING_PONG", config.schedule == Schedule::PingPong);
@@ -278,6 +293,13 @@ pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
             source.append(include_str!("../../cuda/conv_wgmma_mainloop.cu"));
         }
         None => source.append(include_str!("../../cuda/gemm_wgmma_mainloop.cu")),
+    }
+    if config.unpacks {
+        // The other stages are unpacked, and wait for the consumers.
+        source.constants([("LOOKAHEAD", (3 * stages / 4).min(MAX_LOOKAHEAD))]);
+        source.append(include_str!("../../cuda/cp_async.cu"));
+        source.append(include_str!("../../cuda/packed_tile.cu"));
+        source.append(include_str!("../../cuda/gemm_wgmma_unpacker.cu"));
     }
     source.append(include_str!("../../cuda/gemm_wgmma_epilogue.cu"));
     source.append(include_str!("../../cuda/gemm_wgmma.cu"));

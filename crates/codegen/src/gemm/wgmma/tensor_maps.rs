@@ -1,7 +1,7 @@
 //! The tensor maps through which TMA loads a GEMM's operands, and which GEMMs it can serve.
 
 use super::Config;
-use crate::gemm::{element_bytes, groups_are_aligned, is_3d};
+use crate::gemm::{element_bytes, groups_are_aligned, is_3d, packed};
 use crate::{Generator, Im2colAxis, MapAxis, TensorMap};
 use truexec_plan::{COLUMN_GROUP, Gemm, Matrix, Precision, Window};
 
@@ -12,6 +12,9 @@ pub fn unit(gemm: &Gemm) -> usize {
 
 /// The bytes of K in one stage, or `None` if TMA cannot load this GEMM.
 pub fn tile_k_bytes(generator: &Generator, gemm: &Gemm) -> Option<usize> {
+    if gemm.packed.is_some() {
+        return Some(packed::TILE_K_BYTES);
+    }
     let Gemm { b, window, batches, .. } = gemm;
     let tap_bytes = gemm.channels * element_bytes(gemm);
     let batches_are_aligned = *batches == 1
