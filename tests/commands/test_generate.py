@@ -261,12 +261,14 @@ def test_a_decoder_is_calibrated_on_prompts_and_stays_packed(truexec):
     assert sum("int4/32" in kernel["name"] for kernel in report["plan"]["kernels"]) == 4 * LAYERS + 1
 
 
-def test_large_weights_stay_packed(truexec):
-    x = np.random.default_rng(3).standard_normal((1, 512)).astype(np.float32)
-    model = graph("y = MatMul(x, w)", {"x": x}, w=np.outer(x, x))
+@pytest.mark.parametrize("rows", [1, 8, 70])
+def test_large_weights_stay_packed(truexec, rows):
+    x = np.random.default_rng(3).standard_normal((rows, 512)).astype(np.float32)
+    model = graph("y = MatMul(x, w)", {"x": x}, w=np.outer(x[0], x[0]))
     truexec("quantize", truexec.save(model), "-o", "int4.onnx", "--precision", "int4")
     plan = truexec.json("bench", "int4.onnx", "--iterations", 1, "--warm-up", 0)["plan"]
     assert plan["weight_bytes"] < 512 * 512
+    assert [kernel["name"].endswith("int4/32") for kernel in plan["kernels"]] == [True]
     assert error(truexec.run("int4.onnx", {"x": x}), reference(truexec.folder / "int4.onnx", {"x": x})) < 1e-5
 
 

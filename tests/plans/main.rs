@@ -60,6 +60,16 @@ fn linear_and_relu() -> Result<()> {
 }
 
 #[test]
+fn packed_weights_meet_only_the_live_rows() -> Result<()> {
+    let case = truexec_tests::case("live/mixed/fp32")?;
+    let plan = case.plan(&case.graph()?.0)?;
+    let gemms = plan.kernels.iter().filter(|kernel| kernel.flops > 0);
+    let gemms = gemms.map(|kernel| (kernel.work.to_string(), kernel.live.is_some())).collect_vec();
+    assert_eq!(gemms, [("matmul M=700 N=96 K=64 int4/32".into(), true)]);
+    Ok(())
+}
+
+#[test]
 fn residual_block() -> Result<()> {
     let plan = plan(&[2, 64, 14, 14], |sketch, x| {
         let y = sketch.residual_block(x, 128, 2)?;

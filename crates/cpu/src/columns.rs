@@ -2,14 +2,14 @@
 
 use crate::convert::convert;
 use crate::memory::{Memory, Span};
+use crate::microkernel::panel_columns;
 use bytemuck::{cast_slice, cast_slice_mut};
+use rten_simd::ops::{BitOps, Extend, IntOps, Interleave, NumOps, ToFloat};
+use rten_simd::{Isa, Simd};
 use std::ops::Range;
 use truexec_ir::Blocks;
 use truexec_plan::{Matrix, Packed};
 use truexec_tensor::DType;
-
-/// The weights that are unpacked together. No block is shorter, and no panel narrower.
-const LANES: usize = 16;
 
 pub struct Columns<'a> {
     /// The type that weights are rounded to.
@@ -33,14 +33,20 @@ impl<'a> Columns<'a> {
         }
     }
 
-    /// The weights of `column`, in place or in `widened`. That and `spare` are as long as a column.
+    /// The weights of `column`, in place or in `widened`. That is as long as a column, and `spare` twice.
     #[inline(always)]
-    pub fn get<'b>(&self, column: usize, widened: &'b mut [f32], spare: &mut [f32]) -> &'b [f32]
+    pub fn get<'b, I: Isa>(
+        &self,
+        isa: I,
+        column: usize,
+        widened: &'b mut [f32],
+        spare: &mut [f32],
+    ) -> &'b [f32]
     where
         'a: 'b,
     {
         if let Some(blocks) = self.blocks {
-            self.unpack(blocks, column, widened, spare);
+            self.unpack(isa, blocks, column, widened, spare);
             return widened;
         }
         let (start, size) = (self.matrix.offset + column * self.matrix.row_stride, self.dtype.size());
@@ -53,58 +59,71 @@ impl<'a> Columns<'a> {
     }
 
     #[inline(always)]
-    fn unpack(&self, blocks: Blocks, column: usize, weights: &mut [f32], spare: &mut [f32]) {
-        let (bytes, count) = (self.codes(blocks, column, weights.len()), weights.len() / blocks.size);
-        let (per_block, rest) = spare.split_at_mut(2 * count);
+    fn unpack<I: Isa>(&self, isa: I, blocks: Blocks, column: usize, weights: &mut [f32], spare: &mut [f32]) {
+        let (bytes, shorts, floats) = (isa.u8(), isa.i16(), isa.f32());
+        let (per_block, rest) = spare.split_at_mut(2 * weights.len() / blocks.size);
         self.read_per_block(blocks, column, per_block);
-        let (scales, zeros) = per_block.split_at(count);
-        let codes = if blocks.bits == 8 {
-            bytes
-        } else {
-            let pairs = &mut cast_slice_mut::<_, u16>(rest)[..bytes.len()];
-            for (pair, &byte) in pairs.iter_mut().zip(bytes) {
-                *pair = ((u16::from(byte) | u16::from(byte) << 4) & 0x0f0f).to_le();
+        let (scales, zeros) = per_block.split_at(per_block.len() / 2);
+        let mut codes = self.codes(blocks, column, weights.len());
+        if blocks.bits == 4 {
+            codes = spread_nibbles(isa, codes, cast_slice_mut(rest));
+        }
+        let mut position = 0;
+        for run in codes.chunks(bytes.len()) {
+            let run = bytes.load_pad(run).0;
+            for half in [bytes.extend_low(run), bytes.extend_high(run)] {
+                let half = half.reinterpret_cast::<I::I16>();
+                for quarter in [shorts.extend_low(half), shorts.extend_high(half)] {
+                    // No block is shorter than a vector.
+                    let block = position >> blocks.size.trailing_zeros();
+                    if let Some(target) = weights.get_mut(position..position + floats.len()) {
+                        let steps = floats.sub(isa.i32().to_float(quarter), floats.splat(zeros[block]));
+                        floats.store(floats.mul(steps, floats.splat(scales[block])), target);
+                    }
+                    position += floats.len();
+                }
             }
-            cast_slice(pairs)
-        };
-        let runs = weights.as_chunks_mut::<LANES>().0.iter_mut().zip(codes.as_chunks::<LANES>().0);
-        for (run, (weights, codes)) in runs.enumerate() {
-            let block = (LANES * run) >> blocks.size.trailing_zeros();
-            *weights = codes.map(|code| (f32::from(code) - zeros[block]) * scales[block]);
         }
         self.round(weights, spare);
     }
 
-    /// Unpacks `columns` side by side into the rows of `panel`, which have `width`, and repeats the last in the lanes
-    /// that are left. `spare` is twice as long as a column.
+    /// Unpacks `columns` side by side into the rows of `panel`, and repeats the last in the lanes that are left.
+    /// `spare` is as long as `panel`.
     #[inline(always)]
-    pub fn unpack_panel(&self, columns: Range<usize>, width: usize, panel: &mut [f32], spare: &mut [f32]) {
+    pub fn unpack_panel<I: Isa>(&self, isa: I, columns: Range<usize>, panel: &mut [f32], spare: &mut [f32]) {
+        let (ints, floats, width) = (isa.i32(), isa.f32(), panel_columns());
         let (blocks, k) = (self.blocks.expect("the weights are packed"), panel.len() / width);
-        let (count, per_word, mask) = (k / blocks.size, 32 / blocks.bits, (1 << blocks.bits) - 1);
-        for first in (0..width).step_by(LANES) {
-            let mut codes = [&[][..]; LANES];
-            for (lane, per_block) in spare.chunks_exact_mut(2 * count).take(LANES).enumerate() {
-                let column = (columns.start + first + lane).min(columns.end - 1);
-                self.read_per_block(blocks, column, per_block);
-                codes[lane] = self.codes(blocks, column, k).as_chunks::<4>().0;
+        let (count, per_word) = (k / blocks.size, 32 / blocks.bits);
+        // Codes and scales are transposed while they are few. The weights then come out as whole vectors of a row.
+        let (of_column, rest) = spare.split_at_mut(2 * count);
+        let (per_block, rest) = rest.split_at_mut(2 * count * width);
+        let words = cast_slice_mut::<_, i32>(&mut rest[..k / per_word * width]);
+        for lane in 0..width {
+            let column = (columns.start + lane).min(columns.end - 1);
+            self.read_per_block(blocks, column, of_column);
+            for (row, &number) in per_block.chunks_exact_mut(width).zip(&*of_column) {
+                row[lane] = number;
             }
-            let (mut scales, mut zeros, mut words) = ([0.0; LANES], [0.0; LANES], [0; LANES]);
-            for (word, rows) in panel.chunks_exact_mut(per_word * width).enumerate() {
-                if (word * per_word) & (blocks.size - 1) == 0 {
-                    let block = (word * per_word) >> blocks.size.trailing_zeros();
-                    for lane in 0..LANES {
-                        scales[lane] = spare[2 * count * lane + block];
-                        zeros[lane] = spare[2 * count * lane + count + block];
-                    }
-                }
-                for lane in 0..LANES {
-                    words[lane] = i32::from_le_bytes(codes[lane][word]);
-                }
+            for (row, &word) in words.chunks_exact_mut(width).zip(self.codes(blocks, column, k).as_chunks().0)
+            {
+                row[lane] = i32::from_le_bytes(word);
+            }
+        }
+        let ((scales, zeros), mask) = (per_block.split_at(count * width), ints.splat((1 << blocks.bits) - 1));
+        for (word, rows) in panel.chunks_exact_mut(per_word * width).enumerate() {
+            let block = (word * per_word) >> blocks.size.trailing_zeros();
+            for lane in (0..width).step_by(floats.len()) {
+                let scale = floats.load(&scales[block * width + lane..]);
+                let zero = floats.load(&zeros[block * width + lane..]);
+                let mut codes = ints.load(&words[word * width + lane..]);
                 for row in 0..per_word {
-                    for (lane, weight) in rows[row * width + first..][..LANES].iter_mut().enumerate() {
-                        *weight = ((words[lane] & mask) as f32 - zeros[lane]) * scales[lane];
-                        words[lane] >>= blocks.bits;
-                    }
+                    let steps = floats.sub(ints.to_float(ints.and(codes, mask)), zero);
+                    floats.store(floats.mul(steps, scale), &mut rows[row * width + lane..]);
+                    codes = if blocks.bits == 4 {
+                        ints.shift_right::<4>(codes)
+                    } else {
+                        ints.shift_right::<8>(codes)
+                    };
                 }
             }
         }
@@ -135,4 +154,17 @@ impl<'a> Columns<'a> {
             convert(self.dtype, narrow, DType::F32, cast_slice_mut(weights));
         }
     }
+}
+
+/// The 4-bit `codes`, a byte each, at the start of `spare`. That needs room for two more vectors.
+#[inline(always)]
+fn spread_nibbles<'a, I: Isa>(isa: I, codes: &[u8], spare: &'a mut [u8]) -> &'a [u8] {
+    let ops = isa.u8();
+    for (number, run) in codes.chunks(ops.len()).enumerate() {
+        let (run, target) = (ops.load_pad(run).0, &mut spare[2 * number * ops.len()..]);
+        let (low, high) = (ops.and(run, ops.splat(0xf)), ops.shift_right::<4>(run));
+        ops.store(ops.interleave_low(low, high), target);
+        ops.store(ops.interleave_high(low, high), &mut target[ops.len()..]);
+    }
+    &spare[..2 * codes.len()]
 }

@@ -1,6 +1,7 @@
 //! GEMVs: each column's weights are widened once, into the first-level cache, and meet every row there.
 
 use crate::columns::Columns;
+use crate::gemm_packed::Product;
 use crate::interpreter::{Routine, Tile, nth_run};
 use crate::memory::{Memory, Span};
 use crate::operand::with_scratch;
@@ -16,6 +17,8 @@ use truexec_plan::{Action, BufferId, Gemv, Problem, Side};
 const JOB_WEIGHTS: usize = 1 << 16;
 /// A thread reads this many distant columns side by side, since one stream keeps too few loads in flight.
 const STREAMS: usize = 4;
+/// A dot product loads both factors of each multiplication. With more rows, packed weights are worth putting into panels.
+const MAX_DOTTED_ROWS: usize = 3;
 /// In floats. The processor's own prefetcher stops at the end of each page.
 const PREFETCH_DISTANCE: usize = 512;
 /// Stands for the twins' accumulators of one job, which its epilogue loads.
@@ -46,9 +49,14 @@ pub fn run(gemv: &Gemv, routines: &Routines, memory: &Memory) -> Result<()> {
     let mut activations = vec![0f32; m * k];
     let all = Tile { batch: 0, rows: 0..m, columns: 0..k };
     routines.prologue.run_on_accumulators(&all, cast_slice_mut(&mut activations), memory)?;
+    if gemv.packed.is_some() && gemv.twin.is_none() && m > MAX_DOTTED_ROWS {
+        let weights = Columns::new(gemv.precision.operand_type(), gemv.weights, gemv.packed, memory);
+        let product = Product { activations: &activations, weights, n, k, rounds_to_tf32: false };
+        return product.run(&routines.epilogue, memory);
+    }
     (0..n.div_ceil(width)).into_par_iter().try_for_each(|job| {
         let tile = Tile { columns: nth_run(n, width, job), ..all.clone() };
-        with_scratch([STREAMS * k, k, 2 * m * width], |[widened, spare, sums]| {
+        with_scratch([STREAMS * k, 2 * k, 2 * m * width], |[widened, spare, sums]| {
             let (own, twins) = sums.split_at_mut(m * width);
             let targets = [(&mut *own, tile.columns.len()), (&mut *twins, width)];
             for (side, (Side { weights, packed }, (accumulators, stride))) in
@@ -97,7 +105,7 @@ impl SimdOp for Products<'_> {
             let mut weights = [&[][..]; STREAMS];
             for (stream, widened) in self.widened.chunks_exact_mut(k).enumerate() {
                 let row = self.gemv.weight_row(self.columns.start + positions[stream], self.side);
-                weights[stream] = self.weights.get(row, widened, self.spare);
+                weights[stream] = self.weights.get(isa, row, widened, self.spare);
             }
             for (row, activations) in self.activations.chunks_exact(k).enumerate() {
                 for (position, sum) in positions.into_iter().zip(dots(isa, activations, weights)) {
