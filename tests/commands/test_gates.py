@@ -215,10 +215,12 @@ def test_gates_that_no_mix_meets_write_nothing(truexec):
     assert "top-1 agreement 100.0%" in truexec("build", *words, "--min-top1", 1).stdout
 
 
-def test_compare_allows_for_the_rounding_of_4_bit_weights(truexec):
+def test_the_rounding_of_4_bit_weights_is_allowed_for_if_one_side_lacks_it(truexec):
     source = truexec.save(graph("y = MatMul(x, w)", {"x": floats(1, 512)}, w=floats(512, 512)))
     truexec("quantize", source, "-o", "int4.onnx", "--precision", "int4")
     result = truexec.json("compare", source, "int4.onnx", *BRIEFLY, status=4)
     assert 0.01 < result["outputs"]["relative_error"] < result["outputs"]["max_error"] == 0.5
     alike = truexec.json("compare", "int4.onnx", "int4.onnx", *BRIEFLY, status=4)
     assert alike["outputs"]["max_error"] == 0.001
+    verdicts = [truexec.json("verify", "int4.onnx", "--reference", right) for right in (source, "int4.onnx")]
+    assert [verdict["max_error"] for verdict in verdicts] == [0.5, 0.001]

@@ -4,12 +4,11 @@ use anyhow::Result;
 use clap::Args;
 use std::path::PathBuf;
 use truexec_build::{Gates, parse_positive, parse_share};
-use truexec_engine::Engine;
 use truexec_model::packed_weights;
+use truexec_onnx::Graph;
 
 const HEADING: &str = "Gates, for verify, compare and --precision best";
-/// Beside the float model. The weights' rounding is no kernel's, so a plan does not show it.
-pub const USUAL_4_BIT_ERROR: f64 = 0.5;
+const USUAL_4_BIT_ERROR: f64 = 0.5;
 
 #[derive(Args, Clone, Debug, Default)]
 pub struct GateArgs {
@@ -40,6 +39,8 @@ impl GateArgs {
     }
 }
 
-pub fn has_4_bit_weights(engine: &Engine) -> bool {
-    packed_weights(engine.graph()).iter().any(|packed| packed.bits <= 4)
+/// The usual error between two models, if just one has 4-bit weights. Their rounding is no kernel's, so no plan shows it.
+pub fn error_of_rounded_weights(models: [&Graph; 2]) -> Option<f64> {
+    let [first, second] = models.map(|graph| packed_weights(graph).iter().any(|packed| packed.bits <= 4));
+    (first != second).then_some(USUAL_4_BIT_ERROR)
 }

@@ -3,7 +3,7 @@
 use super::explain;
 use crate::Status;
 use crate::console::{WrongUsage, note};
-use crate::gates::{GateArgs, USUAL_4_BIT_ERROR, has_4_bit_weights};
+use crate::gates::{GateArgs, error_of_rounded_weights};
 use crate::measure::{Ready, RunArgs, catch_ctrl_c};
 use crate::open::ModelArgs;
 use crate::results::ResultArgs;
@@ -184,10 +184,8 @@ fn compare_outputs(base: &Ready, new: &Ready, gates: &GateArgs) -> Result<Output
     }
     agreement.check_complete()?;
     let mut comparison = OutputComparison::default();
-    let usual = match has_4_bit_weights(ours) == has_4_bit_weights(theirs) {
-        true => usual_error(ours.summary()).max(usual_error(theirs.summary())),
-        false => USUAL_4_BIT_ERROR,
-    };
+    let usual = error_of_rounded_weights([ours.graph(), theirs.graph()])
+        .unwrap_or_else(|| usual_error(ours.summary()).max(usual_error(theirs.summary())));
     comparison.max_error = gates.max_error.unwrap_or(usual);
     comparison.relative_error =
         agreement.outputs().iter().map(|output| output.relative_error).fold(0.0, f64::max);

@@ -6,7 +6,7 @@ mod reference;
 
 use crate::Status;
 use crate::console::{WrongUsage, note, print};
-use crate::gates::{USUAL_4_BIT_ERROR, has_4_bit_weights};
+use crate::gates::error_of_rounded_weights;
 use crate::measure::{prepare, sizes_to_run};
 use crate::open::ModelArgs;
 use crate::results::{check_targets, write};
@@ -77,18 +77,17 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
         note("inputs were generated; errors on real data, which --inputs gives, may differ");
     }
 
-    let runner = reference::in_fp32();
+    let (runner, mut usual) = (reference::in_fp32(), usual_error(engine.summary()));
     let (mut right, source) = match expected {
         Some(source) => {
             (Reference::Expected(Expected::new(source, inputs.as_deref(), &bench).into()), source.clone())
         }
         None => {
             let (model, source) = reference_model(arguments, &engine)?;
+            usual = error_of_rounded_weights([engine.graph(), &model.graph]).unwrap_or(usual);
             (Reference::of_model(&runner, model)?, format!("{} in FP32 on the CPU", source.display()))
         }
     };
-    let is_rounded = reference.is_some() && has_4_bit_weights(&engine);
-    let usual = if is_rounded { USUAL_4_BIT_ERROR } else { usual_error(engine.summary()) };
     let (max_error, mut context) = (build.gates.max_error.unwrap_or(usual), engine.context()?);
     let mut verifier = Verifier::new(&mut context, max_error, &gates);
     let mut check = |batch: Batch| {
