@@ -62,16 +62,17 @@ def ranged(truexec: Command, loads: list[Workload], *, min_shape: str, opt_shape
     mix = [f"--mix={load.name.replace(network, first)}" for load in loads]
     rounds = ("--serial", "--no-transfers", "--iterations", 3 * len(loads))
     rows = truexec.report("bench", engine, *mix, *rounds)["mix"]
-    ratios, errors = [], []
+    ratios, errors, bytes_per_element = [], [], []
     for load in loads[:3]:
         inputs, full = load.inputs(), load.inputs(padded=False)
         outputs = truexec.run(engine, inputs)
-        bytes_per_element = sum(x.nbytes for x in (*inputs.values(), *outputs.values())) / np.prod(load.shape)
+        copied = sum(x.nbytes for x in (*inputs.values(), *outputs.values()))
+        bytes_per_element.append(copied / np.prod(load.shape))
         errors.append(error(outputs, reference(network, inputs, truexec.device)))
         ratios.append(truexec.compute_ms(engine, full) / static_ms(truexec, model, full))
     stalls, overheads = [], []
     for load, row in zip(loads, rows, strict=True):
-        copies_ms = float(bytes_per_element * np.prod(load.shape) / COPIED_BYTES_PER_MS)
+        copies_ms = float(min(bytes_per_element) * np.prod(load.shape) / COPIED_BYTES_PER_MS)
         due = row["compute_ms"]["median"] + copies_ms
         stalls.append((row["first_use_ms"] or 0.0) - due)
         overheads.append(row["latency_ms"]["median"] - due)
