@@ -1,11 +1,12 @@
 //! ONNX Runtime's operators on weights of 2 to 8 bits, which have a scale for each block.
 
 use super::packing::Digits;
-use super::quantization::{block_along, packed_in_blocks, spread_blocks};
+use super::quantization::{block_along, dequantize_blocks, packed_in_blocks, spread_blocks};
 use super::{Operator, one};
 use crate::call::{Call, axis, missing};
 use crate::expr::Expr;
 use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 use truexec_ir::Blocks;
 use truexec_onnx::NarrowType;
 use truexec_tensor::{DType, Tensor};
@@ -15,7 +16,7 @@ pub const OPERATORS: &[Operator] = &[
     one("com.microsoft.MatMulBlockQuantizedFp4Weight", nvfp4_matmul),
     one("com.microsoft.MatMulBlockQuantizedFp8Weight", fp8_matmul),
     one("com.microsoft.MatMulBnb4", bitsandbytes_matmul),
-    one("com.microsoft.MatMulNBits", integer_matmul),
+    one("com.microsoft.MatMulNBits", integer_matmul).note("also with GPTQ's `g_idx`"),
 ];
 
 /// The magnitudes of bitsandbytes' FP4, in twelfths. The fourth bit is the sign.
@@ -72,21 +73,43 @@ fn integer_matmul<'a>(op: Call<'a>) -> Result<Expr<'a>> {
         let rows = x.reshape(&[n, x.elements() / n])?;
         anyhow::Ok(if x.dtype() == DType::U8 { unpacked(op, rows, bits)? } else { rows }.as_float())
     };
-    if matches!(bits, 4 | 8) && packed.dtype() == DType::U8 && block.is_multiple_of(2) {
-        let count = k.div_ceil(block);
-        let zeros = op.optional(3)?.map(|zeros| numbers(zeros)?.slice(1, 0, count)).transpose()?;
-        let (codes, scales) = (packed.reshape(&[n, count * block * bits / 8])?, scales.reshape(&[n, count])?);
-        let weights = codes.dequantize(Blocks { bits, size: block }, scales, zeros)?;
+    let last = x.shape_of_at_least(1)?.len() - 1;
+    ensure!(x.shape()[last] == k, "K is {k}, but its input has {} channels", x.shape()[last]);
+    let g_idx = op.optional(4)?.map(|g_idx| g_idx.flattened()?.slice(0, 0, k)).transpose()?;
+    if matches!(bits, 4 | 8)
+        && packed.dtype() == DType::U8
+        && block.is_multiple_of(2)
+        && let Some(order) = g_idx.map_or(Some(Vec::new()), |g_idx| order_of_blocks(g_idx, block))
+    {
         // The last block may be padded, and then meets zeros.
-        let last = x.shape_of_at_least(1)?.len() - 1;
-        ensure!(x.shape()[last] == k, "K is {k}, but its input has {} channels", x.shape()[last]);
-        return linear(op, x.remap(last, count * block, 0, |channel| channel)?, weights, 5);
+        let (count, length) = (k.div_ceil(block), k.next_multiple_of(block));
+        let (mut x, mut codes) = (x, packed.reshape(&[n, length * bits / 8])?);
+        if !order.is_sorted() {
+            let order =
+                op.table(DType::I64, &[length], |place| *order.get(place).unwrap_or(&place) as i64)?;
+            x = x.take(last, order.slice(0, 0, k)?)?;
+            codes = unpacked(op, codes, bits)?.take(1, order)?.pack(bits)?;
+        }
+        let zeros = op.optional(3)?.map(|zeros| numbers(zeros)?.slice(1, 0, count)).transpose()?;
+        let weights = codes.dequantize(Blocks { bits, size: block }, scales.reshape(&[n, count])?, zeros)?;
+        return linear(op, x.remap(last, length, 0, |channel| channel)?, weights, 5);
     }
-    let by_block = |x: Expr<'a>| spread(x, 1, k, block);
+    let by_block = |x: Expr<'a>| g_idx.map_or_else(|| spread(x, 1, k, block), |g_idx| x.take(1, g_idx));
     let steps = numbers(packed)?.slice(1, 0, k)?;
     let middle = steps.number(2f64.powi(bits.min(8) as i32 - 1));
     let zeros = op.optional(3)?.map_or(Ok(middle), |zeros| by_block(numbers(zeros)?))?;
     linear(op, x, (steps - zeros) * by_block(numbers(scales)?)?, 5)
+}
+
+/// The order of the channels that makes whole blocks of those to which GPTQ's `g_idx` gives one scale, if there is one.
+fn order_of_blocks(g_idx: Expr, size: usize) -> Option<Vec<usize>> {
+    let blocks = g_idx.is_constant().then(|| g_idx.ints().ok())??;
+    let order = (0..blocks.len()).sorted_by_key(|&channel| blocks[channel]).collect_vec();
+    order
+        .iter()
+        .enumerate()
+        .all(|(place, &channel)| blocks[channel] == (place / size) as i64)
+        .then_some(order)
 }
 
 /// The weights are one run of codes, the high half of a byte first.
@@ -146,12 +169,11 @@ fn gather<'a>(op: Call<'a>) -> Result<Expr<'a>> {
     let (picked, blocked) = (named("gather_axis", 0)?, named("quantize_axis", 1)?);
     let numbers = |x: Expr<'a>| anyhow::Ok(if is_packed { unpacked(op, x, bits)? } else { x }.as_float());
     let steps = numbers(table)?;
-    if let (&[_, width], 0, 1) = (&steps.shape()[..], picked, blocked)
-        && width.is_multiple_of(block)
-    {
-        let zeros = op.optional(3)?.map(|zeros| numbers(zeros)?.slice(1, 0, width / block)).transpose()?;
+    if let (&[_, width], 0, 1) = (&steps.shape()[..], picked, blocked) {
+        let zeros =
+            op.optional(3)?.map(|zeros| numbers(zeros)?.slice(1, 0, width.div_ceil(block))).transpose()?;
         let kept = match is_packed && bits >= 4 {
-            true => Some(table.dequantize(Blocks { bits, size: block }, scales, zeros)?),
+            true => Some(dequantize_blocks(table, Blocks { bits, size: block }, scales, zeros)?),
             false => packed_in_blocks(op, table, scales, zeros, block)?,
         };
         if let Some(table) = kept {

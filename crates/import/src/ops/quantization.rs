@@ -136,7 +136,7 @@ pub fn dequantize_linear<'a>(op: Call<'a>) -> Result<Expr<'a>> {
 }
 
 /// The node's first input, given as rows of `steps`, dequantized so that it can stay packed on the device. That takes
-/// integers of 4 or 8 bits, in whole blocks.
+/// integers of 4 or 8 bits, in rows and blocks of an even length.
 pub fn packed_in_blocks<'a>(
     op: Call<'a>,
     steps: Expr<'a>,
@@ -150,8 +150,8 @@ pub fn packed_in_blocks<'a>(
         _ => return Ok(None),
     };
     let (blocks, [rows, length]) = (Blocks { bits, size }, steps.dims()?);
-    let has_whole_blocks = |x: Expr| length.is_multiple_of(size) && x.shape() == [rows, length / size];
-    let fits = size.is_multiple_of(2) && has_whole_blocks(scales) && zeros.is_none_or(has_whole_blocks);
+    let is_per_block = |x: Expr| x.shape() == [rows, length.div_ceil(size)];
+    let fits = (size | length).is_multiple_of(2) && is_per_block(scales) && zeros.is_none_or(is_per_block);
     if !fits || !scales.dtype().is_float() || scales.dtype().size() == 1 {
         return Ok(None);
     }
@@ -161,7 +161,22 @@ pub fn packed_in_blocks<'a>(
         (_, zeros) => (0.0, Some(zeros.unwrap_or(op.full(DType::I32, &scales.shape(), 0)?))),
     };
     let unsigned = |x: Expr<'a>| x.cast(DType::I32) + shift;
-    unsigned(steps).pack(bits)?.dequantize(blocks, scales, zeros.map(unsigned)).map(Some)
+    dequantize_blocks(unsigned(steps).pack(bits)?, blocks, scales, zeros.map(unsigned)).map(Some)
+}
+
+/// Dequantizes rows of `codes`. Kernels take whole blocks whose size is a power of two, so others are cut into those.
+pub fn dequantize_blocks<'a>(
+    codes: Expr<'a>,
+    blocks: Blocks,
+    scales: Expr<'a>,
+    zeros: Option<Expr<'a>>,
+) -> Result<Expr<'a>> {
+    let ([rows, bytes], given) = (codes.dims()?, blocks.size);
+    let length = bytes * blocks.per_byte();
+    let size = 1 << (given | length).trailing_zeros();
+    let repeated = |x: Expr<'a>| spread_blocks(x, &[rows, length / size], &[1, given / size]);
+    let per_block = |x: Expr<'a>| if size == given { Ok(x) } else { repeated(x) };
+    codes.dequantize(Blocks { size, ..blocks }, per_block(scales)?, zeros.map(per_block).transpose()?)
 }
 
 /// `spread` brings the scale and the zero point to the shape of the data.
