@@ -70,7 +70,7 @@ impl<'a> Columns<'a> {
         }
         let mut position = 0;
         for run in codes.chunks(bytes.len()) {
-            let run = bytes.load_pad(run).0;
+            let run = load_bytes(isa, run);
             for half in [bytes.extend_low(run), bytes.extend_high(run)] {
                 let half = half.reinterpret_cast::<I::I16>();
                 for quarter in [shorts.extend_low(half), shorts.extend_high(half)] {
@@ -156,12 +156,18 @@ impl<'a> Columns<'a> {
     }
 }
 
+/// A vector of `run`, which may be shorter. Only AVX-512 has a masked load of bytes, so a whole one does without.
+#[inline(always)]
+fn load_bytes<I: Isa>(isa: I, run: &[u8]) -> I::U8 {
+    if run.len() == isa.u8().len() { isa.u8().load(run) } else { isa.u8().load_pad(run).0 }
+}
+
 /// The 4-bit `codes`, a byte each, at the start of `spare`. That needs room for two more vectors.
 #[inline(always)]
 fn spread_nibbles<'a, I: Isa>(isa: I, codes: &[u8], spare: &'a mut [u8]) -> &'a [u8] {
     let ops = isa.u8();
     for (number, run) in codes.chunks(ops.len()).enumerate() {
-        let (run, target) = (ops.load_pad(run).0, &mut spare[2 * number * ops.len()..]);
+        let (run, target) = (load_bytes(isa, run), &mut spare[2 * number * ops.len()..]);
         let (low, high) = (ops.and(run, ops.splat(0xf)), ops.shift_right::<4>(run));
         ops.store(ops.interleave_low(low, high), target);
         ops.store(ops.interleave_high(low, high), &mut target[ops.len()..]);

@@ -110,12 +110,12 @@ fn function(plan: &Plan, kernel: &Kernel, panels: Option<Arc<Panels>>) -> Box<Fu
     }
 }
 
-/// The buffers that `kernel` needs as they are. A GEMM whose B `is_packed` may do without that one.
-pub fn buffers(kernel: &Kernel, is_packed: bool) -> Vec<BufferId> {
+/// The buffers that `kernel` needs as they are. A GEMM that `has_panels` may do without its B.
+pub fn buffers(kernel: &Kernel, has_panels: bool) -> Vec<BufferId> {
     let mut buffers = [kernel.reads(), kernel.writes()].concat();
     if let Work::Gemm(gemm) = &kernel.work {
         let mut others = gemm.epilogue.loads().map(|(buffer, _)| buffer).chain([gemm.a.buffer]);
-        if is_packed && others.all(|other| other != gemm.b.buffer) {
+        if has_panels && others.all(|other| other != gemm.b.buffer) {
             buffers.retain(|&buffer| buffer != gemm.b.buffer);
         }
     }

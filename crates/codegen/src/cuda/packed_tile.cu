@@ -30,9 +30,9 @@ INLINE Chunk unpacked(const u32* codes, int first, Pack<f16, 2> scales, Pack<f16
 
 // The share of one of UNPACKERS threads: the same run of every PLACES_PER_PASS-th column.
 template <int COLUMNS, int UNPACKERS> struct PackedTile {
-  static constexpr int TILE_K = 128 / sizeof(Operand), PER_CHUNK = 16 / sizeof(Operand);
+  static constexpr int PER_PLACE = 128 / sizeof(Operand), PER_CHUNK = 16 / sizeof(Operand);
   // A run is 16 bytes of codes.
-  static constexpr int PER_RUN = 128 / BITS, RUNS = TILE_K / PER_RUN, CHUNKS = PER_RUN / PER_CHUNK;
+  static constexpr int PER_RUN = 128 / BITS, RUNS = PER_PLACE / PER_RUN, CHUNKS = PER_RUN / PER_CHUNK;
   static constexpr int PLACES_PER_PASS = UNPACKERS / RUNS, PASSES = (COLUMNS + PLACES_PER_PASS - 1) / PLACES_PER_PASS;
   static_assert(TILE_K_BYTES == 128 && PLACES_PER_PASS % 8 == 0);
 
@@ -44,7 +44,7 @@ template <int COLUMNS, int UNPACKERS> struct PackedTile {
 
   INLINE int place(int pass) const { return first_place + pass * PLACES_PER_PASS; }
   INLINE bool has(int pass) const { return pass < COLUMNS / PLACES_PER_PASS || pass < PASSES && place(pass) < COLUMNS; }
-  INLINE int first_k(int k_tile) const { return k_tile * TILE_K + run * PER_RUN; }
+  INLINE int first_k(int k_tile) const { return k_tile * PER_PLACE + run * PER_RUN; }
 
   INLINE Chunk& chunk(u32 b, int pass, int number) const {
     return *(Chunk*)__cvta_shared_to_generic(b + place(pass) * 128 + ((run * CHUNKS + number) ^ first_place % 8) * 16);
@@ -75,8 +75,9 @@ template <int COLUMNS, int UNPACKERS> struct PackedTile {
 
   // The caller has waited for those copies.
   INLINE void unpack(const Params& p, u32 b, int k_tile) const {
-    // A column is odd if its place is. One beyond the result may take the wrong scale, but is never stored.
-    const int first_block = block_of(p, first_place, first_k(k_tile));
+    // Which of a pair is a run's depends only on whether its column is odd, as it is if its place is. A column beyond
+    // the result may take the wrong one, but is never stored.
+    const int first_half = block_of(p, first_place % 2, first_k(k_tile)) & 1;
     Run next;
     #pragma unroll
     for (int pass = 0; pass < PASSES; pass++) {
@@ -86,7 +87,7 @@ template <int COLUMNS, int UNPACKERS> struct PackedTile {
       if (has(pass + 1)) next = read(b, pass + 1);
       #pragma unroll
       for (int i = 0; i < CHUNKS; i++) {
-        const int half = first_block + i * PER_CHUNK / BLOCK & 1;
+        const int half = first_half + i * PER_CHUNK / BLOCK;
         chunk(b, pass, i) = unpacked(own.codes.words, i * PER_CHUNK, own.per_block.scales, own.per_block.zeros, half);
       }
     }

@@ -49,8 +49,10 @@ pub fn configs(machine: Machine, gemm: &Gemm) -> Vec<Config> {
         return Vec::new();
     }
     let fitted = |tile: Tile| {
+        let pipeline_k_bytes = tile.k_bytes * if tile.m * tile.n <= 64 * 64 { 6 } else { 4 };
+        // Wider stages are fewer, so that as many CTAs share an SM.
         let tile = if gemm.packed.is_some() { Tile { k_bytes: packed::TILE_K_BYTES, ..tile } } else { tile };
-        let wanted = if tile.m * tile.n <= 64 * 64 { 6 } else { 4 };
+        let wanted = pipeline_k_bytes / tile.k_bytes;
         let stages = (machine.shared_bytes / ((tile.m + tile.n) * tile.k_bytes)).min(wanted);
         (stages >= 2).then_some(Config { tile, stages })
     };

@@ -13,7 +13,7 @@ pub fn describe(source: &mut Source, gemm: &Gemm, Packed { blocks, scales, zeros
     parameters.add("scales", parameters.pointer(scales, 0, false));
     parameters.add("zeros", parameters.pointer(zeros.unwrap_or(scales), 0, false));
     parameters.ints([("channels", gemm.channels)]);
-    parameters.ints([("column_bytes", gemm.b.row_stride), ("column_blocks", gemm.channels / blocks.size)]);
+    parameters.ints([("code_stride", gemm.b.row_stride), ("column_blocks", gemm.channels / blocks.size)]);
     source.constants([("BITS", blocks.bits), ("BLOCK", blocks.size)]);
     source.flag("HAS_ZEROS", zeros.is_some());
     source.append(include_str!("../cuda/unpack.cu"));

@@ -40,7 +40,7 @@ pub struct Gemm {
 /// Matrices whose rows are contiguous. Every offset and stride is a multiple of 16 bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Matrix {
-    /// The buffer, whose type is [`Precision::operand_type`].
+    /// The buffer, whose type is [`Precision::operand_type`], or bytes if it holds the codes of [`Packed`] weights.
     pub buffer: BufferId,
     /// The address of the first element.
     pub offset: usize,
@@ -81,7 +81,7 @@ impl Gemm {
     }
 
     /// The bytes of one column's weights, with their scales and zero points if they are packed.
-    pub fn column_bytes(&self) -> usize {
+    pub fn bytes_per_column(&self) -> usize {
         let (k, size) = (self.k(), self.precision.operand_type().size());
         self.packed.map_or(k * size, |packed @ Packed { blocks, .. }| {
             k / blocks.per_byte() + k / blocks.size * packed.buffers().count() * size
@@ -121,7 +121,7 @@ impl Problem for Gemm {
     fn operand_bytes(&self) -> Option<usize> {
         let a =
             self.pixels().min(self.m * self.taps()) * self.channels * self.precision.operand_type().size();
-        Some(self.batches * (a + self.n * self.column_bytes()))
+        Some(self.batches * (a + self.n * self.bytes_per_column()))
     }
 }
 

@@ -6,7 +6,7 @@ use truexec_ir::Blocks;
 
 /// The parameters of packed weights: for each column, a dense row of one number a block, in the operands' type.
 ///
-/// The weights' own matrix then has bytes of codes as its elements, and K is a multiple of 32.
+/// K is then a multiple of 32. A GPU copies these numbers in aligned pairs, and so may read one into a buffer's padding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Packed {
     /// The size of a block is a power of two, and at least 16.

@@ -125,7 +125,7 @@ fn estimated_cycles(config: Config, machine: Machine, gemm: &Gemm) -> f64 {
     let taps = config.taps_per_k_tile(gemm) as f64;
     let a_bytes = if config.patch.is_some() { config.halo_bytes(gemm) as f64 / taps } else { m * k_bytes };
     let mma = m / 64.0 * k_bytes / 32.0 * (n / 2.0).max((64.0 + n) / 4.0);
-    let b_bytes = n * k_bytes * gemm.column_bytes() as f64 / (gemm.k() * element_bytes(gemm)) as f64;
+    let b_bytes = n * k_bytes * gemm.bytes_per_column() as f64 / (gemm.k() * element_bytes(gemm)) as f64;
     let load = (a_bytes + b_bytes / config.multicast as f64) / L2_RATE_ALONE.min(L2_RATE_SHARED / busy_share);
     let latency = TMA_LATENCY / (config.stages(machine, gemm) as f64 * resident);
     let unpacking = if config.unpacks { UNPACKING + n * UNPACKING_PER_COLUMN } else { 0.0 };

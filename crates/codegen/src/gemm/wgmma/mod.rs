@@ -186,7 +186,8 @@ impl Config {
             .pipeline_bytes(machine, gemm)
             .saturating_sub(self.halo_stages(machine, gemm) * self.halo_bytes(gemm));
         let needed = (self.k_tiles_per_cta(machine, gemm) * self.taps_per_k_tile(gemm)).max(2);
-        (room / self.stage_bytes()).min(needed).min(MAX_STAGES)
+        // An unpacker's text depends on its stages, and must serve every size of a range.
+        (room / self.stage_bytes()).min(if self.unpacks { MAX_STAGES } else { needed.min(MAX_STAGES) })
     }
 }
 
@@ -206,7 +207,7 @@ pub fn launch(mut source: Source, gemm: &Gemm, config: Config) -> Launch {
     let pipeline_bytes = stages * config.stage_bytes() + halo_stages * config.halo_bytes(gemm);
     let b_is_constant = source.generator.buffers[gemm.b.buffer.0].is_constant();
     // CTAs that run together should share the larger operand, so that it comes from DRAM once.
-    let raster_along_m = gemm.n * gemm.column_bytes() > gemm.pixels() * gemm.channels * bytes;
+    let raster_along_m = gemm.n * gemm.bytes_per_column() > gemm.pixels() * gemm.channels * bytes;
 
     let patched = config.patch.zip(gemm.window);
 
