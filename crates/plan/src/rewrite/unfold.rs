@@ -14,6 +14,8 @@ const MMA_K_BYTES: usize = 32;
 pub const MIN_GROUP_CHANNELS: usize = 8;
 /// Narrower groups are merged up to this many channels, the least N of a tensor-core tile.
 const MERGED_CHANNELS: usize = 32;
+/// In FP32 on the CPU, up to the lanes of its widest vector, which would otherwise idle.
+const MERGED_LANES: usize = 16;
 
 pub fn gemm(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
     let (old, node) = (pass.old, &pass.old[value]);
@@ -30,7 +32,13 @@ pub fn gemm(pass: &mut Pass, value: Value) -> Result<Option<Value>> {
         return conv_as_sum(builder, node, x, weights, *groups, window).map(Some);
     };
     if *groups > 1 {
-        return grouped(builder, node, [x, weights], *groups, window, precision);
+        let merged_channels = match (precision, pass.options.architecture) {
+            // CUDA cores would pay for the zeros.
+            (Precision::Fp32, Some(_)) => 0,
+            (Precision::Fp32, None) => MERGED_LANES,
+            _ => MERGED_CHANNELS,
+        };
+        return grouped(builder, node, [x, weights], *groups, window, merged_channels);
     }
     let size = precision.operand_type().size();
     let has_taps = filter[1..].iter().any(|&taps| taps > 1);
@@ -69,7 +77,7 @@ fn grouped(
     [x, weights]: [Value; 2],
     groups: usize,
     window: &[WindowAxis],
-    precision: Precision,
+    merged_channels: usize,
 ) -> Result<Option<Value>> {
     let (inputs, outputs) = (builder.shape(weights)[1], node.shape[1] / groups);
     if inputs == 1 && groups >= MIN_GROUP_CHANNELS {
@@ -81,9 +89,7 @@ fn grouped(
         let repeated = builder.view(x, &shape, at)?;
         return builder.conv(repeated, weights, shape[1], window).map(Some);
     }
-    // CUDA cores would pay for the zeros.
-    let max_merged =
-        if precision == Precision::Fp32 || inputs == 1 { 1 } else { MERGED_CHANNELS / inputs.max(outputs) };
+    let max_merged = if inputs == 1 { 1 } else { merged_channels / inputs.max(outputs) };
     let merged = (1..=max_merged).rfind(|merged| groups.is_multiple_of(*merged)).unwrap_or(1);
     if merged * inputs < MIN_GROUP_CHANNELS {
         return conv_as_sum(builder, node, x, weights, groups, window).map(Some);
