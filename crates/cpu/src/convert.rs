@@ -15,12 +15,16 @@ static E4M3_VALUES: LazyLock<[f32; 256]> =
 
 /// What [`Tensor::cast`] gives, at the speed of memory and on all cores.
 pub fn cast(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
+    Tensor::from_bytes(dtype, tensor.shape(), converted(tensor.bytes(), tensor.dtype(), dtype)?)
+}
+
+/// An aligned copy of `source` in another type.
+pub fn converted(source: &[u8], from: DType, to: DType) -> Result<Block> {
     const RUN: usize = 1 << 14;
-    let mut block = Block::zeroed(tensor.len() * dtype.size())?;
-    let sources = tensor.bytes().par_chunks(RUN * tensor.dtype().size());
-    let runs = sources.zip(block.as_mut().par_chunks_mut(RUN * dtype.size()));
-    runs.for_each(|(source, target)| convert(tensor.dtype(), source, dtype, target));
-    Tensor::from_bytes(dtype, tensor.shape(), block)
+    let mut block = Block::zeroed(source.len() / from.size() * to.size())?;
+    let runs = source.par_chunks(RUN * from.size()).zip(block.as_mut().par_chunks_mut(RUN * to.size()));
+    runs.for_each(|(source, target)| convert(from, source, to, target));
+    Ok(block)
 }
 
 /// Fills `target`, which must be aligned, from the start of `source`, which need not be.

@@ -51,6 +51,30 @@ pub fn sigmoid(x: f32) -> f32 {
     1.0 / near_one.mul_add(power_of_two(exponent), 1.0)
 }
 
+/// `2 atanh(x)`, by its series, for an `x` of at most 1/4.
+#[inline(always)]
+fn twice_small_atanh(x: f32) -> f32 {
+    x * polynomial(x * x, [2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0, 2.0 / 11.0])
+}
+
+#[inline(always)]
+pub fn log(x: f32) -> f32 {
+    let (normal, bias) = if x < f32::MIN_POSITIVE { (x * power_of_two(24), 24) } else { (x, 0) };
+    // The mantissa lies between the roots of 1/2 and 2.
+    let exponent = (normal.to_bits().wrapping_sub(std::f32::consts::FRAC_1_SQRT_2.to_bits()) as i32) >> 23;
+    let mantissa = f32::from_bits(normal.to_bits().wrapping_sub((exponent << 23) as u32));
+    let of_mantissa = twice_small_atanh((mantissa - 1.0) / (mantissa + 1.0));
+    let special = if x == 0.0 { f32::NEG_INFINITY } else { x };
+    let finite = ((exponent - bias) as f32).mul_add(std::f32::consts::LN_2, of_mantissa);
+    let of_positive = if x > 0.0 && x < f32::INFINITY { finite } else { special };
+    if x < 0.0 { f32::NAN } else { of_positive }
+}
+
+#[inline(always)]
+pub fn atanh(x: f32) -> f32 {
+    0.5 * if x.abs() < 0.25 { twice_small_atanh(x) } else { log((1.0 + x) / (1.0 - x)) }
+}
+
 /// Up to here, three parts of π reduce an angle exactly enough.
 pub const MAX_ANGLE: f32 = 1e5;
 
@@ -116,10 +140,11 @@ mod tests {
 
     fn check(ours: fn(f32) -> f32, exact: fn(f64) -> f64) {
         let sweep = (-110_000..110_000).map(|step| step as f32 / 1000.0);
-        for x in sweep.chain([1e-20, -1e30, f32::INFINITY, f32::NEG_INFINITY]) {
+        for x in sweep.chain([1e-42, 1e-20, -1e30, f32::MAX, f32::INFINITY, f32::NEG_INFINITY]) {
             let (got, wanted) = (ours(x), exact(x.into()) as f32);
             let allowed = 5.0 * f32::EPSILON * wanted.abs() + f32::MIN_POSITIVE;
-            assert!(got == wanted || (got - wanted).abs() <= allowed, "at {x}: {got}, not {wanted}");
+            let is_same = got == wanted || got.is_nan() && wanted.is_nan();
+            assert!(is_same || (got - wanted).abs() <= allowed, "at {x}: {got}, not {wanted}");
         }
         assert!(ours(f32::NAN).is_nan());
     }
@@ -129,6 +154,8 @@ mod tests {
         check(exp, f64::exp);
         check(tanh, f64::tanh);
         check(erf, libm::erf);
+        check(log, f64::ln);
+        check(atanh, libm::atanh);
         check(sigmoid, |x| 1.0 / (1.0 + (-x).exp()));
     }
 

@@ -1,10 +1,12 @@
 //! The kernels that work on whole dense rows: scans, sorts and scatters.
 
-use crate::memory::Memory;
+use crate::convert::{convert, converted};
+use crate::interpreter::combine;
+use crate::memory::{Block, Memory};
 use anyhow::Result;
+use bytemuck::{Pod, cast_slice_mut};
 use rayon::prelude::*;
-use std::borrow::Cow;
-use truexec_ir::resolve_subscript;
+use truexec_ir::{ReduceOp, resolve_subscript};
 use truexec_plan::{BufferId, Order, Plan, Rows, Scan, Scatter, Sort, register_type};
 use truexec_tensor::{DType, Scalar};
 
@@ -24,16 +26,34 @@ impl Types {
 pub fn scan(Scan { op, rows, .. }: &Scan, types: Types, memory: &Memory) -> Result<()> {
     let wide = if types.input.is_float() { DType::F64 } else { types.input };
     let (input, output) = (memory[&rows.input].bytes(), memory[&rows.output]);
-    input.par_chunks_exact(rows.length * types.input.size()).enumerate().for_each(|(number, row)| {
-        let (mut result, mut total) = (vec![0; rows.length * types.output.size()], op.identity(wide));
-        let cells = result.chunks_exact_mut(types.output.size());
-        for (cell, element) in cells.zip(row.chunks_exact(types.input.size())) {
-            total = op.step().apply(&[total, Scalar::read(types.input, element)], wide);
-            total.write(types.output, cell);
+    let (row_bytes, result_bytes) = (rows.length * types.input.size(), rows.length * types.output.size());
+    let of_row = |totals: &mut Vec<u64>, (number, row): (usize, &[u8])| {
+        let totals = &mut cast_slice_mut(totals)[..rows.length * wide.size()];
+        convert(types.input, row, wide, totals);
+        match (op, wide) {
+            (ReduceOp::Sum, DType::F64) => accumulate(totals, |x: f64, y| x + y),
+            (ReduceOp::Sum, DType::I64) => accumulate(totals, i64::wrapping_add),
+            (ReduceOp::Sum, DType::I32) => accumulate(totals, i32::wrapping_add),
+            _ => {
+                let mut total = op.identity(wide);
+                for cell in totals.chunks_exact_mut(wide.size()) {
+                    total = op.step().apply(&[total, Scalar::read(wide, cell)], wide);
+                    total.write(wide, cell);
+                }
+            }
         }
-        output.write(number * result.len(), &result);
-    });
+        convert(wide, totals, types.output, output.part(number * result_bytes, result_bytes).bytes_mut());
+    };
+    input.par_chunks_exact(row_bytes).enumerate().for_each_init(|| vec![0; rows.length], of_row);
     Ok(())
+}
+
+fn accumulate<T: Pod>(row: &mut [u8], step: impl Fn(T, T) -> T) {
+    let mut total = T::zeroed();
+    for cell in cast_slice_mut(row) {
+        total = step(total, *cell);
+        *cell = total;
+    }
 }
 
 pub fn sort(sort: &Sort, types: Types, memory: &Memory) -> Result<()> {
@@ -138,33 +158,22 @@ pub fn scatter(scatter: &Scatter, types: Types, given: UpdateTypes, memory: &Mem
     let Rows { count: height, length: width, input, output } = scatter.rows;
     // Combined rows are rounded to a narrow output only at the end.
     let held = if scatter.op.is_some() { register_type(types.output) } else { types.output };
-    let mut result = converted(memory[&input].bytes(), types.input, held).into_owned();
-    let updates = converted(memory[&scatter.updates].bytes(), given.updates, held);
+    let mut result = converted(memory[&input].bytes(), types.input, held)?;
+    let updates = converted(memory[&scatter.updates].bytes(), given.updates, held)?;
+    let mut combined = Block::zeroed(width * held.size())?;
     let (positions, row_bytes) = (scatter.positions.map(|buffer| memory[&buffer]), width * held.size());
     let subscripts = memory[&scatter.subscripts].bytes().chunks_exact(given.subscripts.size());
     for (number, subscript) in subscripts.enumerate() {
         let row = resolve_subscript(Scalar::read(given.subscripts, subscript).to_int(), height)?;
         let number = positions.map_or(number, |positions| u32::from_le_bytes(positions.get(number)) as usize);
-        let row = &mut result[row * row_bytes..][..row_bytes];
-        let update = &updates[number * row_bytes..][..row_bytes];
-        let Some(op) = scatter.op else {
-            row.copy_from_slice(update);
-            continue;
-        };
-        for (cell, element) in row.chunks_exact_mut(held.size()).zip(update.chunks_exact(held.size())) {
-            op.step().apply(&[Scalar::read(held, cell), Scalar::read(held, element)], held).write(held, cell);
+        let row = &mut result.as_mut()[row * row_bytes..][..row_bytes];
+        let mut update = &updates.as_ref()[number * row_bytes..][..row_bytes];
+        if let Some(op) = scatter.op {
+            combine(op.step(), held, [row, update], combined.as_mut());
+            update = combined.as_ref();
         }
+        row.copy_from_slice(update);
     }
-    memory[&output].write(0, &converted(&result, held, types.output));
+    convert(held, result.as_ref(), types.output, memory[&output].bytes_mut());
     Ok(())
-}
-
-fn converted(bytes: &[u8], from: DType, to: DType) -> Cow<'_, [u8]> {
-    if from == to {
-        return bytes.into();
-    }
-    let mut result = vec![0; bytes.len() / from.size() * to.size()];
-    let pairs = result.par_chunks_exact_mut(to.size()).zip(bytes.par_chunks_exact(from.size()));
-    pairs.with_min_len(1 << 14).for_each(|(cell, element)| Scalar::read(from, element).write(to, cell));
-    result.into()
 }

@@ -78,6 +78,8 @@ pub fn apply(function: Function, dtype: DType, operands: [&[u8]; 3], result: DTy
         (Select, ..) if dtype.size() == 4 => return select::<u32>(operands, target),
         (Select, ..) => return select::<u64>(operands, target),
         (Exp, DType::F32, _) => return unary(a, target, #[inline(always)] |x| math::exp(x)),
+        (Log, DType::F32, _) => return unary(a, target, #[inline(always)] |x| math::log(x)),
+        (Atanh, DType::F32, _) => return unary(a, target, #[inline(always)] |x| math::atanh(x)),
         (Erf, DType::F32, _) => return unary(a, target, #[inline(always)] |x| math::erf(x)),
         (Tanh, DType::F32, _) => return unary(a, target, #[inline(always)] |x| math::tanh(x)),
         (Sigmoid, DType::F32, _) => return unary(a, target, #[inline(always)] |x| math::sigmoid(x)),
@@ -105,6 +107,11 @@ pub fn apply(function: Function, dtype: DType, operands: [&[u8]; 3], result: DTy
 fn are_moderate_angles(angles: &[f32]) -> bool {
     // Without an early exit, it vectorizes.
     angles.iter().fold(true, |all, x| all & (x.abs() <= math::MAX_ANGLE))
+}
+
+/// Fills `target` with the results of a binary `op`. All three are aligned, and of `dtype`.
+pub fn combine(op: ScalarOp, dtype: DType, [a, b]: [&[u8]; 2], target: &mut [u8]) {
+    apply(Function::Scalar(op), dtype, [a, b, b], dtype, target);
 }
 
 fn one_by_one(op: ScalarOp, dtype: DType, [a, b]: [&[u8]; 2], result: DType, target: &mut [u8]) {

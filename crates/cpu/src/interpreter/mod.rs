@@ -20,7 +20,7 @@ use step::{Axes, Frame, Step};
 use truexec_ir::{Atom, Index, Var};
 use truexec_plan::{BATCH, COLUMN, Fused, Program, ROW};
 
-pub use apply::reduce_run;
+pub use apply::{combine, reduce_run};
 
 /// The points of a block: its few live values then fit in the first-level cache.
 const LANES: usize = 2048;
