@@ -1,7 +1,7 @@
 //! Weights that are read where they lie, and widened to `f32` just before their use: a GEMV's, and any packed ones.
 
 use crate::convert::convert;
-use crate::memory::{Memory, Span};
+use crate::memory::{CACHE_LINE, Memory, Span};
 use crate::microkernel::panel_columns;
 use bytemuck::{cast_slice, cast_slice_mut};
 use rten_simd::ops::{BitOps, Extend, IntOps, Interleave, NumOps, ToFloat};
@@ -62,9 +62,10 @@ impl<'a> Columns<'a> {
     fn unpack<I: Isa>(&self, isa: I, blocks: Blocks, column: usize, weights: &mut [f32], spare: &mut [f32]) {
         let (bytes, shorts, floats) = (isa.u8(), isa.i16(), isa.f32());
         let (per_block, rest) = spare.split_at_mut(2 * weights.len() / blocks.size);
-        self.read_per_block(blocks, column, per_block);
+        self.read_per_block(isa, blocks, column, per_block);
         let (scales, zeros) = per_block.split_at(per_block.len() / 2);
         let mut codes = self.codes(blocks, column, weights.len());
+        prefetch_after(isa, codes);
         if blocks.bits == 4 {
             codes = spread_nibbles(isa, codes, cast_slice_mut(rest));
         }
@@ -100,7 +101,7 @@ impl<'a> Columns<'a> {
         let words = cast_slice_mut::<_, i32>(&mut rest[..k / per_word * width]);
         for lane in 0..width {
             let column = (columns.start + lane).min(columns.end - 1);
-            self.read_per_block(blocks, column, of_column);
+            self.read_per_block(isa, blocks, column, of_column);
             for (row, &number) in per_block.chunks_exact_mut(width).zip(&*of_column) {
                 row[lane] = number;
             }
@@ -136,12 +137,15 @@ impl<'a> Columns<'a> {
 
     /// Fills one half of `target` with a column's scales, and the other with its zero points.
     #[inline(always)]
-    fn read_per_block(&self, blocks: Blocks, column: usize, target: &mut [f32]) {
+    fn read_per_block<I: Isa>(&self, isa: I, blocks: Blocks, column: usize, target: &mut [f32]) {
         let count = target.len() / 2;
         let bytes = count * self.dtype.size();
         for (numbers, span) in target.chunks_exact_mut(count).zip([self.scales, self.zeros]) {
             match span.map(|span| span.part(column * bytes, bytes).bytes()) {
-                Some(stored) => convert(self.dtype, stored, DType::F32, cast_slice_mut(numbers)),
+                Some(stored) => {
+                    prefetch_after(isa, stored);
+                    convert(self.dtype, stored, DType::F32, cast_slice_mut(numbers));
+                }
                 None => numbers.fill(blocks.middle()),
             }
         }
@@ -153,6 +157,15 @@ impl<'a> Columns<'a> {
             convert(DType::F32, cast_slice(weights), self.dtype, narrow);
             convert(self.dtype, narrow, DType::F32, cast_slice_mut(weights));
         }
+    }
+}
+
+/// Fetches as many bytes as `run` has, some way after it. The processor's own prefetcher stops at the end of each page.
+#[inline(always)]
+fn prefetch_after<I: Isa>(isa: I, run: &[u8]) {
+    const DISTANCE: usize = 2048;
+    for line in (0..run.len()).step_by(CACHE_LINE) {
+        isa.u8().prefetch(run.as_ptr().wrapping_add(line + DISTANCE));
     }
 }
 

@@ -98,8 +98,10 @@ impl SimdOp for Products<'_> {
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
         let (count, k) = (self.columns.len(), self.gemv.k);
-        let apart = count.div_ceil(STREAMS);
-        for first in 0..apart {
+        let turns = count.div_ceil(STREAMS);
+        // Packed columns are so short that they are better read as one stream.
+        let (step, apart) = if self.gemv.packed.is_some() { (STREAMS, 1) } else { (1, turns) };
+        for first in (0..turns).map(|turn| turn * step) {
             let positions: [_; STREAMS] =
                 std::array::from_fn(|stream| (first + stream * apart).min(count - 1));
             let mut weights = [&[][..]; STREAMS];

@@ -11,7 +11,7 @@ use std::marker::PhantomData;
 use truexec_error::ErrorKind;
 use truexec_plan::BufferId;
 
-const CACHE_LINE: usize = 64;
+pub const CACHE_LINE: usize = 64;
 
 /// Zeroed bytes that start at a cache line.
 #[derive(Default)]
