@@ -69,6 +69,12 @@ def indices(limit: int, *shape: int) -> np.ndarray:
     return np.random.default_rng(0).integers(0, limit, shape)
 
 
+def four_bit_matmul(rows: int, k: int, n: int) -> Case:
+    blocks = -(-k // 32)
+    codes, scales = indices(256, n, blocks, 16).astype(np.uint8), weights(n * blocks)
+    return node("MatMulNBits", (rows, k), codes, scales, K=k, N=n, block_size=32, domain="com.microsoft")
+
+
 def convolutions(size: Size) -> dict[str, Case]:
     x, (n, c, h, w) = size.image, size.image
     return {
@@ -87,6 +93,7 @@ def matmuls(size: Size) -> dict[str, Case]:
     rows, length = size.rows, size.length
     return {
         "weights": node("MatMul", (rows, length), weights(length, 520)),
+        "4-bit weights": four_bit_matmul(rows, length, 520),
         "one column": node("MatMul", (rows, length), weights(length, 1)),
         "long K": node("MatMul", (8, rows * length // 8), (rows * length // 8, 8)),
         "batched": node("MatMul", (rows, 17, 24), (rows, 24, 17)),
@@ -190,7 +197,8 @@ def measure(truexec: command.Command, cases: dict[str, Case], options: list[str]
     whole, file = onnx.GraphProto(), truexec.folder / "model.onnx"
     for name, case in cases.items():
         whole.MergeFrom(graph_of(name, case))
-    model = helper.make_model(whole, opset_imports=[helper.make_opsetid("", 23)])
+    opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(whole, opset_imports=opsets)
     onnx.save(model, file)
     report = truexec.report(
         "bench", file, "--no-transfers", "--allow-non-finite", "--iterations", 3, "--profile", *options
@@ -205,9 +213,8 @@ def measure(truexec: command.Command, cases: dict[str, Case], options: list[str]
             for port in ports
             if port["name"].rsplit(" ", 1)[0] in (name, f"{name} result")
         )
-        moved = 2 * (
-            elements + sum(operand.size for operand in case.operands if isinstance(operand, np.ndarray))
-        )
+        constants = [operand for operand in case.operands if isinstance(operand, np.ndarray)]
+        moved = 2 * elements + sum(constant.size * min(constant.itemsize, 2) for constant in constants)
         flops = sum(
             kernel["flops"] / rates["flops_per_second"][kernel["precision"]]
             for kernel, _ in own
