@@ -46,6 +46,10 @@ pub fn run<'a>(
                 own.replace("extern __shared__ Pack<u32, 4> smem[]", "char* const smem = dynamic_shared()");
             let own = EMULATED.iter().fold(own, |own, (template, _)| own.replace(template, ""));
             text += &format!("namespace k{number}_{kernel} {{\n{own}}}\nEXPORT(k{number}_{kernel})\n");
+            // A namespace does not hold macros.
+            let macros =
+                own.lines().filter_map(|line| line.strip_prefix("#define ")?.split([' ', '(']).next());
+            text.extend(macros.map(|name| format!("#undef {name}\n")));
         }
         runs.push((number, case, truexec_ir::evaluate(&graph, &inputs)?, inputs, plan, launches));
     }
