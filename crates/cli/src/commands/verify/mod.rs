@@ -84,7 +84,9 @@ pub fn run(arguments: &Arguments) -> Result<Status> {
         }
         None => {
             let (model, source) = reference_model(arguments, &engine)?;
-            usual = error_of_rounded_weights([engine.graph(), &model.graph]).unwrap_or(usual);
+            if reference.is_some() {
+                usual = error_of_rounded_weights([engine.graph(), &model.graph]).unwrap_or(usual);
+            }
             (Reference::of_model(&runner, model)?, format!("{} in FP32 on the CPU", source.display()))
         }
     };
