@@ -1,7 +1,7 @@
 //! Weights that are read where they lie, and widened to `f32` just before their use: a GEMV's, and any packed ones.
 
 use crate::convert::convert;
-use crate::memory::{CACHE_LINE, Memory, Span};
+use crate::memory::{CACHE_LINE, Memory, PREFETCH_BYTES, Span};
 use crate::microkernel::panel_columns;
 use bytemuck::{cast_slice, cast_slice_mut};
 use rten_simd::ops::{BitOps, Extend, IntOps, Interleave, NumOps, ToFloat};
@@ -160,12 +160,11 @@ impl<'a> Columns<'a> {
     }
 }
 
-/// Fetches as many bytes as `run` has, some way after it. The processor's own prefetcher stops at the end of each page.
+/// Fetches as many bytes as `run` has, some way after it.
 #[inline(always)]
 fn prefetch_after<I: Isa>(isa: I, run: &[u8]) {
-    const DISTANCE: usize = 2048;
     for line in (0..run.len()).step_by(CACHE_LINE) {
-        isa.u8().prefetch(run.as_ptr().wrapping_add(line + DISTANCE));
+        isa.u8().prefetch(run.as_ptr().wrapping_add(line + PREFETCH_BYTES));
     }
 }
 

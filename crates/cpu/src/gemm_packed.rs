@@ -25,11 +25,12 @@ pub fn run(gemm: &Gemm, live_rows: usize, epilogue: &Routine, memory: &Memory) -
         operand.read_rows(a.offset + tile * TILE_ROWS * a.row_stride, a.row_stride, k, rows)
     });
     let weights = Columns::new(precision.operand_type(), b, packed, memory);
-    Product { activations, weights, n, k, rounds_to_tf32: precision == Precision::Tf32 }.run(epilogue, memory)
+    MixedInputGemm { activations, weights, n, k, rounds_to_tf32: precision == Precision::Tf32 }
+        .run(epilogue, memory)
 }
 
 /// Dense rows of `k` activations, times `n` columns of packed weights.
-pub struct Product<'a> {
+pub struct MixedInputGemm<'a> {
     pub activations: &'a [f32],
     pub weights: Columns<'a>,
     pub n: usize,
@@ -37,7 +38,7 @@ pub struct Product<'a> {
     pub rounds_to_tf32: bool,
 }
 
-impl Product<'_> {
+impl MixedInputGemm<'_> {
     pub fn run(&self, epilogue: &Routine, memory: &Memory) -> Result<()> {
         let &Self { activations, ref weights, n, k, rounds_to_tf32 } = self;
         let (across, width) = (n.div_ceil(JOB_COLUMNS), panel_columns());

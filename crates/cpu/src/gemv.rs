@@ -1,9 +1,9 @@
 //! GEMVs: each column's weights are widened once, into the first-level cache, and meet every row there.
 
 use crate::columns::Columns;
-use crate::gemm_packed::Product;
+use crate::gemm_packed::MixedInputGemm;
 use crate::interpreter::{Routine, Tile, nth_run};
-use crate::memory::{Memory, Span};
+use crate::memory::{Memory, PREFETCH_BYTES, Span};
 use crate::operand::with_scratch;
 use anyhow::Result;
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -19,8 +19,6 @@ const JOB_WEIGHTS: usize = 1 << 16;
 const STREAMS: usize = 4;
 /// A dot product loads both factors of each multiplication. With more rows, packed weights are worth putting into panels.
 const MAX_DOTTED_ROWS: usize = 3;
-/// In floats. The processor's own prefetcher stops at the end of each page.
-const PREFETCH_DISTANCE: usize = 512;
 /// Stands for the twins' accumulators of one job, which its epilogue loads.
 const TWINS: BufferId = BufferId(usize::MAX);
 
@@ -51,8 +49,8 @@ pub fn run(gemv: &Gemv, routines: &Routines, memory: &Memory) -> Result<()> {
     routines.prologue.run_on_accumulators(&all, cast_slice_mut(&mut activations), memory)?;
     if gemv.packed.is_some() && gemv.twin.is_none() && m > MAX_DOTTED_ROWS {
         let weights = Columns::new(gemv.precision.operand_type(), gemv.weights, gemv.packed, memory);
-        let product = Product { activations: &activations, weights, n, k, rounds_to_tf32: false };
-        return product.run(&routines.epilogue, memory);
+        let gemm = MixedInputGemm { activations: &activations, weights, n, k, rounds_to_tf32: false };
+        return gemm.run(&routines.epilogue, memory);
     }
     (0..n.div_ceil(width)).into_par_iter().try_for_each(|job| {
         let tile = Tile { columns: nth_run(n, width, job), ..all.clone() };
@@ -125,7 +123,7 @@ pub fn dots<I: Isa, const N: usize>(isa: I, left: &[f32], rights: [&[f32]; N]) -
     let (lanes, mut sums, mut totals) = (ops.len(), [ops.zero(); N], [0.0; N]);
     for (step, vector) in left.chunks_exact(lanes).enumerate() {
         for (sum, right) in sums.iter_mut().zip(rights) {
-            ops.prefetch(right.as_ptr().wrapping_add(step * lanes + PREFETCH_DISTANCE));
+            ops.prefetch(right.as_ptr().wrapping_add(step * lanes).wrapping_byte_add(PREFETCH_BYTES));
             *sum = ops.mul_add(ops.load(vector), ops.load(&right[step * lanes..][..lanes]), *sum);
         }
     }

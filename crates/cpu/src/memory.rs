@@ -12,6 +12,8 @@ use truexec_error::ErrorKind;
 use truexec_plan::BufferId;
 
 pub const CACHE_LINE: usize = 64;
+/// How far ahead a stream of weights is fetched. The processor's own prefetcher stops at the end of each page.
+pub const PREFETCH_BYTES: usize = 2048;
 
 /// Zeroed bytes that start at a cache line.
 #[derive(Default)]

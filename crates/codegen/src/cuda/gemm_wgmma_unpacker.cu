@@ -1,5 +1,5 @@
-// The producer of the Hopper GEMM if its weights are packed. It is a whole warpgroup, which copies the codes of a stage,
-// and unpacks them when LOOKAHEAD more stages have been started. One of its threads has TMA load A.
+// The producer of the Hopper GEMM if its weights are packed. It is a whole warpgroup, which keeps the codes of LOOKAHEAD
+// stages in flight, and unpacks the oldest. One of its threads has TMA load A.
 //
 // Starting a stage waits for its release, which may wait for the next one to be full. So the host's LOOKAHEAD is less
 // than the number of stages.

@@ -30,9 +30,9 @@ INLINE Chunk unpacked(const u32* codes, int first, Pack<f16, 2> scales, Pack<f16
 
 // The share of one of UNPACKERS threads: the same run of every PLACES_PER_PASS-th column.
 template <int COLUMNS, int UNPACKERS> struct PackedTile {
-  static constexpr int PER_PLACE = 128 / sizeof(Operand), PER_CHUNK = 16 / sizeof(Operand);
+  static constexpr int K_PER_TILE = 128 / sizeof(Operand), PER_CHUNK = 16 / sizeof(Operand);
   // A run is 16 bytes of codes.
-  static constexpr int PER_RUN = 128 / BITS, RUNS = PER_PLACE / PER_RUN, CHUNKS = PER_RUN / PER_CHUNK;
+  static constexpr int PER_RUN = 128 / BITS, RUNS = K_PER_TILE / PER_RUN, CHUNKS = PER_RUN / PER_CHUNK;
   static constexpr int PLACES_PER_PASS = UNPACKERS / RUNS, PASSES = (COLUMNS + PLACES_PER_PASS - 1) / PLACES_PER_PASS;
   static_assert(TILE_K_BYTES == 128 && PLACES_PER_PASS % 8 == 0);
 
@@ -44,7 +44,7 @@ template <int COLUMNS, int UNPACKERS> struct PackedTile {
 
   INLINE int place(int pass) const { return first_place + pass * PLACES_PER_PASS; }
   INLINE bool has(int pass) const { return pass < COLUMNS / PLACES_PER_PASS || pass < PASSES && place(pass) < COLUMNS; }
-  INLINE int first_k(int k_tile) const { return k_tile * PER_PLACE + run * PER_RUN; }
+  INLINE int first_k(int k_tile) const { return k_tile * K_PER_TILE + run * PER_RUN; }
 
   INLINE Chunk& chunk(u32 b, int pass, int number) const {
     return *(Chunk*)__cvta_shared_to_generic(b + place(pass) * 128 + ((run * CHUNKS + number) ^ first_place % 8) * 16);

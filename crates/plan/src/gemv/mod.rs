@@ -12,7 +12,7 @@ use truexec_tensor::DType;
 
 /// Dense weights take a GEMV for this many rows, which are one MMA's.
 pub const MAX_DENSE_ROWS: usize = 8;
-/// Packed ones do for more, though it unpacks them anew for every eight: a GEMM's smallest tile has 64.
+/// Packed ones do for more, though it unpacks them anew for every eight: a `wgmma` would leave half of its 64 idle.
 pub const MAX_PACKED_ROWS: usize = 32;
 /// A CTA runs the prologue for one row after the other.
 const MAX_PROLOGUE_ROWS: usize = 4;
