@@ -19,7 +19,9 @@ impl dyn Arena {
 /// How much of it a plan takes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ArenaSize {
-    /// The inputs and outputs, which a GPU also stages in the host's memory.
+    /// The outputs.
+    pub output_bytes: usize,
+    /// Those and the inputs, which a GPU also stages in the host's memory.
     pub port_bytes: usize,
     /// Those, and the intermediate tensors.
     pub bytes: usize,
@@ -28,19 +30,24 @@ pub struct ArenaSize {
 impl ArenaSize {
     /// What `plan` takes.
     pub fn of(plan: &Plan) -> Self {
-        let ports = plan.inputs.iter().chain(&plan.outputs);
-        let port_bytes = ports.map(|port| port.bytes().next_multiple_of(ALIGNMENT)).sum();
-        Self { port_bytes, bytes: port_bytes + plan.arena_bytes }
+        let [input_bytes, output_bytes]: [usize; 2] = [&plan.inputs, &plan.outputs]
+            .map(|ports| ports.iter().map(|port| port.bytes().next_multiple_of(ALIGNMENT)).sum());
+        let port_bytes = input_bytes + output_bytes;
+        Self { output_bytes, port_bytes, bytes: port_bytes + plan.arena_bytes }
     }
 
     /// The least size that holds both.
     #[must_use]
     pub fn max(self, other: Self) -> Self {
-        Self { port_bytes: self.port_bytes.max(other.port_bytes), bytes: self.bytes.max(other.bytes) }
+        Self {
+            output_bytes: self.output_bytes.max(other.output_bytes),
+            port_bytes: self.port_bytes.max(other.port_bytes),
+            bytes: self.bytes.max(other.bytes),
+        }
     }
 
     /// Whether a plan that takes `other` fits.
     pub fn holds(self, other: Self) -> bool {
-        self.max(other) == self
+        self.port_bytes >= other.port_bytes && self.bytes >= other.bytes
     }
 }

@@ -1,6 +1,7 @@
 //! The memory that the sessions of one execution context share.
 
 use crate::region::Block;
+use crate::staging::OutputMemory;
 use anyhow::Result;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use truexec_backend::ArenaSize;
@@ -13,6 +14,7 @@ pub struct Arena {
     pub(crate) memory: Option<Arc<DeviceBuffer>>,
     /// Laid out like the ports.
     pinned: Mutex<PinnedBuffer>,
+    output_memory: Mutex<OutputMemory>,
     /// Taken when two requests with copies are first in flight together.
     second_ports: Mutex<Option<Block>>,
     /// After the latest inference on a caller's stream.
@@ -22,10 +24,13 @@ pub struct Arena {
 impl Arena {
     /// One in `memory`, which has the bytes of `size`.
     pub fn new(gpu: &Gpu, size: ArenaSize, memory: Option<DeviceBuffer>) -> Result<Self> {
+        // With one plan, the first request faults in all that is needed. With several, each larger shape would stall.
+        let output_memory = OutputMemory::faulted_in(if memory.is_some() { size.output_bytes } else { 0 });
         Ok(Self {
             gpu: gpu.clone(),
             memory: memory.map(Arc::new),
             pinned: Mutex::new(PinnedBuffer::new(gpu, size.port_bytes)?),
+            output_memory: Mutex::new(output_memory),
             second_ports: Mutex::default(),
             call_done: Event::new(gpu)?,
         })
@@ -33,6 +38,10 @@ impl Arena {
 
     pub(crate) fn pinned(&self) -> MutexGuard<'_, PinnedBuffer> {
         self.pinned.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn output_memory(&self) -> MutexGuard<'_, OutputMemory> {
+        self.output_memory.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub(crate) fn second_ports(&self) -> Result<Block> {

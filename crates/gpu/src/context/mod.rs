@@ -290,15 +290,18 @@ impl Session for Context {
     }
 
     fn outputs(&mut self) -> Result<Vec<Tensor>> {
-        let output = |(port, range, shape): (&truexec_plan::Port, &Range<usize>, &Vec<usize>)| {
-            let bytes = match self.has_pinned_outputs {
-                true => staging::to_vec(&self.arena.pinned().as_slice()[range.clone()])?,
-                false => self.slots[self.latest_slot].block.read(&self.streams.compute, range.clone())?,
-            };
-            Tensor::from_bytes(port.dtype, shape.clone(), bytes)
-        };
-        izip!(&self.executable.uploaded.plan.outputs, &self.ports.outputs, &self.output_shapes)
-            .map(output)
+        let (pinned, stream) = (self.arena.pinned(), &self.streams.compute);
+        // The driver would stage a copy to pageable memory too, but on one core.
+        if !self.has_pinned_outputs {
+            let from = self.slots[self.latest_slot].block.address();
+            // SAFETY: both hold the outputs, and this waits.
+            unsafe { copy_ports(stream, pinned.address(), from, &self.ports.outputs) }?;
+            stream.synchronize()?;
+        }
+        let staged = self.ports.outputs.iter().map(|range| &pinned.as_slice()[range.clone()]).collect_vec();
+        let copies = self.arena.output_memory().copies_of(&staged)?;
+        izip!(&self.executable.uploaded.plan.outputs, &self.output_shapes, copies)
+            .map(|(port, shape, bytes)| Tensor::from_bytes(port.dtype, shape.clone(), bytes))
             .collect()
     }
 
