@@ -1,7 +1,7 @@
 //! What a back end is asked to build, and how it reports on the way.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 use truexec_plan::Plan;
 use truexec_tensor::Tensor;
 
@@ -19,6 +19,8 @@ pub struct Job<'a> {
     pub effort: Effort,
     /// Makes plans for a sample of the other shapes that may come, so that [`Effort::Immediate`] finds their kernels.
     pub samples: &'a (dyn Fn() -> Vec<Plan> + Sync),
+    /// Of builds that run side by side and share weights and kernels. Dropping it lets the next find this one's.
+    pub turn: Option<MutexGuard<'a, ()>>,
     /// Called from any thread.
     pub progress: OnProgress<'a>,
 }

@@ -4,7 +4,7 @@ use crate::backend::{Backend, Cpu, Effort, Executable, Job};
 use crate::{BuildOptions, Device, KernelCheck, Request};
 use anyhow::{Result, ensure};
 use bytes::Bytes;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, PoisonError};
 use truexec_error::{Error, ErrorKind, OrKind};
 use truexec_ir::Graph;
 use truexec_plan::{Buffer, Place, Plan, Port};
@@ -28,7 +28,7 @@ pub struct History<'a> {
     pub effort: Effort,
     /// See [`Job::samples`].
     pub samples: Option<&'a (dyn Fn() -> Vec<Plan> + Sync)>,
-    /// Taken after planning, by builds that run side by side and would disturb each other's tuning.
+    /// See [`Job::turn`].
     pub turn: Option<&'a Mutex<()>>,
 }
 
@@ -47,7 +47,6 @@ impl Compiled {
         let History { saved, shares_weights, effort, samples, turn } = history;
         device.announce("Planning");
         let plan = Arc::new(plan(graph, options, device.backend.architecture())?);
-        let _turn = turn.map(Mutex::lock);
         check_memory(&plan, device, options.memory_limit, shares_weights)?;
         let job = Job {
             plan: plan.clone(),
@@ -56,6 +55,7 @@ impl Compiled {
             examples: &options.inputs.iter().cloned().collect(),
             effort,
             samples: samples.unwrap_or(&Vec::new),
+            turn: turn.map(|turn| turn.lock().unwrap_or_else(PoisonError::into_inner)),
             progress: &*device.progress,
         };
         Ok(Self { executable: device.backend.build(job)?, plan })

@@ -354,7 +354,7 @@ impl Engine {
     }
 }
 
-/// Plans them all at once. They take turns on the device, unless there is nothing to tune.
+/// Plans them all at once. Unless all were saved, they then take turns, so that one compiles while another is tuned.
 fn build_buckets(
     source: &Source,
     device: &Device,

@@ -84,7 +84,7 @@ impl Shared {
     fn tune(&self, timing: Timing, progress: OnProgress) -> Result<()> {
         let mut library = Library::new(&self.uploaded.device, self.uploaded.target);
         library.is_cancelled = Some(&self.is_cancelled);
-        _ = self.kernels.set(self.uploaded.specialized(&library, timing, progress)?);
+        _ = self.kernels.set(self.uploaded.specialized(&library, timing, None, progress)?);
         Ok(())
     }
 }

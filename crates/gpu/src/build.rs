@@ -12,7 +12,7 @@ use crate::workspace::{Addresses, Examples, Ports, Workspace, invent_inputs};
 use crate::{Device, chain, generic};
 use anyhow::Result;
 use rayon::prelude::*;
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 use truexec_backend::OnProgress;
 use truexec_codegen::Machine;
 use truexec_cuda::{Address, Stream, Target};
@@ -57,8 +57,14 @@ impl Uploaded {
         Ok(Kernels::serial(generic::kernels(&self.plan, self.machine, library)?))
     }
 
-    /// Kernels for these sizes alone.
-    pub fn specialized(&self, library: &Library, timing: Timing, progress: OnProgress) -> Result<Kernels> {
+    /// Kernels for these sizes alone. The `turn` is given up once they are compiled, since tuning leaves the cores idle.
+    pub fn specialized(
+        &self,
+        library: &Library,
+        timing: Timing,
+        turn: Option<MutexGuard<()>>,
+        progress: OnProgress,
+    ) -> Result<Kernels> {
         let Self { device, plan, .. } = self;
         let mut tuner = Tuner::new(plan, self.machine, library);
         let stale = library.saved.map_or(0, |saved| {
@@ -71,8 +77,9 @@ impl Uploaded {
             tuner.guess();
         }
         tuner.compile(progress)?;
+        drop(turn);
         if tuner.has_work() {
-            let trial = Trial::new(self)?;
+            let (_quiet, trial) = (device.quiet(), Trial::new(self)?);
             let addresses = self.addresses(&trial.workspace, &trial.ports);
             tuner.tune(&trial.stream, &addresses, progress)?;
             chain::refine(&mut tuner, &trial.stream, &addresses, progress)?;
@@ -129,7 +136,7 @@ impl Uploaded {
 
     fn gains_from(&self, kernels: &Kernels, parallel: &Branches) -> Result<bool> {
         let (device, gpu) = (&self.device, &self.device.gpu);
-        let (trial, _quiet) = (Trial::new(self)?, device.quiet());
+        let (_quiet, trial) = (device.quiet(), Trial::new(self)?);
         let bound = self.bind(kernels, &trial.workspace, &trial.ports)?;
         let graphs = [kernels.branches.graph(gpu, &bound)?, parallel.graph(gpu, &bound)?];
         // SAFETY: the trial owns the memory, and `kernels` are borrowed.

@@ -29,7 +29,7 @@ pub fn refine(tuner: &mut Tuner, stream: &Stream, addresses: &Addresses, progres
     if open.is_empty() || tuner.problem_of.len() < 3 {
         return Ok(());
     }
-    let (gpu, serial, _quiet) = (&device.gpu, Branches::serial(tuner.problem_of.len()), device.quiet());
+    let (gpu, serial) = (&device.gpu, Branches::serial(tuner.problem_of.len()));
     let bind = |position| tuner.chosen(position)?.bind_in_chain(gpu, addresses, position);
     let mut chain: Vec<_> = (0..tuner.problem_of.len()).map(bind).try_collect()?;
     let plan_ms: f64 = open.iter().map(total_ms).sum();

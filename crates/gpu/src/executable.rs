@@ -28,7 +28,7 @@ pub struct Executable {
 impl Executable {
     /// Uploads the weights, and compiles and tunes what neither `job.saved` nor the cache has.
     pub fn build(device: &Arc<Device>, job: Job) -> Result<Self> {
-        let Job { plan, effort, progress, .. } = job;
+        let Job { plan, effort, turn, progress, .. } = job;
         let (machine, target) = device.target(job.architecture)?;
         let sm_count = machine.sm_count.min(device.settings.max_sms.unwrap_or(usize::MAX));
         let machine = Machine { sm_count, ..machine };
@@ -41,8 +41,8 @@ impl Executable {
             Arc::new(Uploaded { device: device.clone(), machine, target, examples, weights, plan });
 
         let (mut first, tuner) = match effort {
-            Effort::Tuned => (uploaded.specialized(&library, Timing::Kept, progress)?, None),
-            Effort::Untuned => (uploaded.specialized(&library, Timing::None, progress)?, None),
+            Effort::Tuned => (uploaded.specialized(&library, Timing::Kept, turn, progress)?, None),
+            Effort::Untuned => (uploaded.specialized(&library, Timing::None, turn, progress)?, None),
             Effort::Immediate { tunes_in_background } => {
                 (uploaded.generic(&library)?, Some(BackgroundTuner::new(&uploaded, tunes_in_background)))
             }

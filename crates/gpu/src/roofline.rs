@@ -44,11 +44,12 @@ pub fn gemm_rate(device: &Arc<Device>, precision: Precision) -> Result<f64> {
         examples: &Default::default(),
         effort: Effort::Tuned,
         samples: &Vec::new,
+        turn: None,
         progress: &|_| (),
     };
     let executable = Executable::build(device, job)?;
     let (uploaded, kernels) = (&executable.uploaded, executable.kernels());
-    let (trial, _quiet) = (Trial::new(uploaded)?, device.quiet());
+    let (_quiet, trial) = (device.quiet(), Trial::new(uploaded)?);
     let graph =
         kernels.branches.graph(&device.gpu, &uploaded.bind(kernels, &trial.workspace, &trial.ports)?)?;
     // SAFETY: the trial owns the memory, and the executable the kernels.

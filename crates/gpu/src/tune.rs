@@ -148,7 +148,7 @@ impl<'a> Tuner<'a> {
     ) -> Result<Vec<Timed<Tactic>>> {
         let (device, candidates) =
             (self.library.device, std::mem::take(&mut self.problems[number].candidates));
-        let (position, settings, _quiet) = (self.problems[number].position, device.settings, device.quiet());
+        let (position, settings) = (self.problems[number].position, device.settings);
         let kernels: Vec<_> = candidates.iter().map(|&tactic| self.kernel(position, tactic)).try_collect()?;
         let bound: Vec<_> = kernels
             .iter()
