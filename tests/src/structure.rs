@@ -21,8 +21,9 @@ pub fn cases() -> Vec<Case> {
         ("instance", &[2, 6, 17, 19], &[2, 3]),
         ("channels", &[2, 48, 9, 7], &[1]),
     ];
-    let in_networks: [(&str, Draw); 5] = [
+    let in_networks: [(&str, Draw); 6] = [
         ("pool/between_convolutions", pooling),
+        ("pool/over_padding", padded_pooling),
         ("concat/in_place", concatenations),
         ("gather/embeddings", embeddings),
         ("norm/large_activations", large_activations),
@@ -56,6 +57,20 @@ fn pooling(sketch: &mut Sketch) -> Result<Vec<Value>> {
     let y = sketch.conv_norm(peaks, 24, 3, 1, 1)?;
     let means = sketch.mean(y, &[2, 3])?;
     Ok(vec![sums, sketch.map(ScalarOp::Mul, &[y, means])?, sketch.pool(ReduceOp::Max, image, 5, 1)?])
+}
+
+/// Windows that take in the value of an earlier Pad, over more channels than one of the CPU's blocks has.
+fn padded_pooling(sketch: &mut Sketch) -> Result<Vec<Value>> {
+    let (image, shape) = (sketch.floats(&[1, 8, 5, 6]), [1, 264, 7, 8]);
+    let x = sketch.conv_norm(image, shape[1], 1, 1, 1)?;
+    let mut coordinates = Index::axes(&shape);
+    coordinates[2..].iter_mut().for_each(|index| *index = index.clone() + -1);
+    let padded = sketch.padded_view(x, &shape, coordinates, 0.5)?;
+    let pooled = |op| {
+        let y = sketch.pool(op, padded, 2, 1)?;
+        sketch.conv_norm(y, 8, 1, 1, 1)
+    };
+    [ReduceOp::Sum, ReduceOp::Product, ReduceOp::Min, ReduceOp::Max].into_iter().map(pooled).collect()
 }
 
 /// Parts that are also read where they lie, one that is upsampled, one twice, and nested ones.

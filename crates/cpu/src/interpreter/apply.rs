@@ -159,8 +159,8 @@ pub fn reduce(op: ReduceOp, dtype: DType, block: &[u8], kept: Axes, target: &mut
     }
     match (op, dtype) {
         (ReduceOp::Sum, DType::F32) => with!(|x: f32, y| x + y),
-        (ReduceOp::Min, DType::F32) => with!(|x: f32, y| if x < y || x.is_nan() { x } else { y }),
-        (ReduceOp::Max, DType::F32) => with!(|x: f32, y| if x > y || x.is_nan() { x } else { y }),
+        (ReduceOp::Min, DType::F32) => with!(min_or_nan),
+        (ReduceOp::Max, DType::F32) => with!(max_or_nan),
         (ReduceOp::Sum, DType::F64) => with!(|x: f64, y| x + y),
         (ReduceOp::Sum, DType::I32) => with!(i32::wrapping_add),
         (ReduceOp::Sum, DType::I64) => with!(i64::wrapping_add),
@@ -177,8 +177,40 @@ pub fn reduce(op: ReduceOp, dtype: DType, block: &[u8], kept: Axes, target: &mut
     }
 }
 
+/// Combines `rows` of `f32` where they lie. One that is missing has `fill` in every column.
+#[inline(always)]
+pub fn pool<'a>(op: ReduceOp, rows: impl Iterator<Item = Option<&'a [u8]>>, fill: f32, target: &mut [f32]) {
+    target.fill(op.identity(DType::F32).to_f64() as f32);
+    for row in rows {
+        match op {
+            ReduceOp::Sum => combine_row(row, fill, target, |x, y| x + y),
+            ReduceOp::Product => combine_row(row, fill, target, |x, y| x * y),
+            ReduceOp::Min => combine_row(row, fill, target, min_or_nan),
+            ReduceOp::Max => combine_row(row, fill, target, max_or_nan),
+        }
+    }
+}
+
+#[inline(always)]
+fn combine_row(row: Option<&[u8]>, fill: f32, target: &mut [f32], combine: impl Fn(f32, f32) -> f32) {
+    let Some(row) = row else { return target.iter_mut().for_each(|cell| *cell = combine(*cell, fill)) };
+    for (cell, &bytes) in target.iter_mut().zip(row.as_chunks().0) {
+        *cell = combine(*cell, f32::from_ne_bytes(bytes));
+    }
+}
+
+#[inline(always)]
+fn min_or_nan(x: f32, y: f32) -> f32 {
+    if x < y || x.is_nan() { x } else { y }
+}
+
+#[inline(always)]
+fn max_or_nan(x: f32, y: f32) -> f32 {
+    if x > y || x.is_nan() { x } else { y }
+}
+
 /// Long runs are combined in parts of this many, so that the error of a sum grows slowly.
-const PART: usize = 512;
+pub const PART: usize = 512;
 
 #[inline(always)]
 fn reduce_with<T: Copy>(block: &[T], kept: Axes, target: &mut [T], combine: impl Fn(T, T) -> T + Copy) {

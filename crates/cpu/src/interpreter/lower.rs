@@ -3,11 +3,11 @@
 
 use super::Routine;
 use super::access::{Address, MIN_COPIED_RUN};
-use super::apply::Function;
+use super::apply::{Function, PART};
 use super::step::{Axes, Lanes, Operation, Step};
 use itertools::Itertools;
 use std::collections::HashMap;
-use truexec_ir::{Atom, Index, ScalarOp};
+use truexec_ir::{Atom, Index, ReduceOp, ScalarOp};
 use truexec_plan::{Action, BATCH, COLUMN, Instruction, Program, ROW, register_type};
 use truexec_tensor::{DType, Scalar};
 
@@ -26,16 +26,20 @@ pub fn lower(program: &Program, reduced: Axes, writes_accumulators: bool) -> Rou
     let mut registers = Vec::with_capacity(program.instructions.len());
     let readers =
         program.instructions.iter().flat_map(|one| one.action.operands()).counts_by(|register| register.0);
+    let mut vars = program.instructions.iter().filter_map(|one| one.action.index()).flat_map(Index::vars);
+    let has_few_rows = vars.all(|var| var.id != ROW || var.extent <= PART);
     for instruction in &program.instructions {
         let mut operands =
             instruction.action.operands().iter().map(|register| registers[register.0]).collect_vec();
         if let Action::Store(.., value) = instruction.action {
             operands.extend(program.unguarded(value).0.map(|condition| registers[condition.0]));
         }
-        let stores_in_passing =
-            matches!(instruction.action, Action::Store(.., value) if readers[&value.0] == 1);
-        let stored = stores_in_passing.then(|| lowering.apply_into(instruction, &operands)).flatten();
-        registers.push(stored.unwrap_or_else(|| lowering.instruction(instruction, &operands, reduced)));
+        let merged = match instruction.action {
+            Action::Reduce(op, _) if reduced == Axes::ROWS && has_few_rows => lowering.pool(op, operands[0]),
+            Action::Store(.., value) if readers[&value.0] == 1 => lowering.apply_into(instruction, &operands),
+            _ => None,
+        };
+        registers.push(merged.unwrap_or_else(|| lowering.instruction(instruction, &operands, reduced)));
     }
     if let Some(&last) = registers.last().filter(|_| writes_accumulators) {
         let result = lowering.spread(last, Axes::BOTH);
@@ -94,6 +98,32 @@ impl Lowering {
                 self.push(Operation::Store(*buffer, address), &parts, dtype, axes)
             }
         }
+    }
+
+    /// A reduction of rows as a part of their load, if they are contiguous, and each is whole or all padding.
+    fn pool(&mut self, op: ReduceOp, value: Lanes) -> Option<Lanes> {
+        let unspread = |lanes: Lanes| match &self.steps[lanes.slot] {
+            Step { operation: Operation::Spread, operands, .. } => operands[0],
+            _ => lanes,
+        };
+        let (loaded, padding) = match &self.steps[value.slot] {
+            Step {
+                operation: Operation::Apply(Function::Scalar(ScalarOp::Select), None), operands, ..
+            } => (operands[1], vec![unspread(operands[0]), unspread(operands[2])]),
+            _ => (value, Vec::new()),
+        };
+        let Step { operation: Operation::Load(buffer, Address::Linear(1)), operands, .. } =
+            &self.steps[loaded.slot]
+        else {
+            return None;
+        };
+        let (operation, operands) = (Operation::Pool(op, *buffer), [&operands[..], &padding].concat());
+        let has_whole_rows = operands
+            .iter()
+            .zip([Axes::ROWS, Axes::ROWS, Axes::NONE])
+            .all(|(operand, axes)| operand.axes == axes);
+        (has_whole_rows && (loaded.dtype, loaded.axes) == (DType::F32, Axes::BOTH))
+            .then(|| self.push(operation, &operands, DType::F32, Axes::COLUMNS))
     }
 
     /// A store as a part of the step that computes its value, if it takes whole runs of that as they are.

@@ -26,6 +26,8 @@ pub use apply::{combine, reduce_run};
 const LANES: usize = 2048;
 /// The rows of a block that is read or written across them: a cache line of `f32`.
 const TRANSPOSED_ROWS: usize = 16;
+/// The columns of a block whose rows are combined as they are loaded, and so take no room in the cache.
+const POOLED_COLUMNS: usize = 256;
 /// Work of about this many cycles is worth waking another thread for.
 const JOB_CYCLES: usize = 40_000;
 
@@ -76,6 +78,11 @@ impl Routine {
                 },
             )
         })
+    }
+
+    /// Whether any value changes along both axes.
+    fn holds_blocks(&self) -> bool {
+        self.steps.iter().any(|step| step.result.axes == Axes::BOTH)
     }
 
     fn with_slots(&self, lanes: usize, run: impl FnOnce(&mut [Block]) -> Result<()>) -> Result<()> {
@@ -161,7 +168,8 @@ impl Sweep {
         let [_, rows, columns] = domain;
         let width = match reduced {
             Axes::COLUMNS => columns,
-            Axes::ROWS => even_share(columns, (LANES / rows).max(32), 8),
+            Axes::ROWS if routine.holds_blocks() => even_share(columns, (LANES / rows).max(32), 8),
+            Axes::ROWS => even_share(columns, POOLED_COLUMNS, 8),
             _ if routine.transposes => even_share(columns, LANES / rows.min(TRANSPOSED_ROWS), 8),
             _ => even_share(columns, LANES, 8),
         };

@@ -2,7 +2,7 @@
 
 use super::Tile;
 use super::access::{self, Address};
-use super::apply::{Function, apply, reduce};
+use super::apply::{Function, apply, pool, reduce};
 use crate::convert::convert;
 use crate::memory::{Block, Memory, Span};
 use anyhow::Result;
@@ -89,6 +89,9 @@ pub enum Operation {
     Apply(Function, Option<BufferId>),
     /// Combines an operand of both axes along the one that the result lacks.
     Reduce(ReduceOp),
+    /// Loads rows of `F32` and combines them in one pass. The operands are their starts, and if they are padded, whether
+    /// each exists and what stands for one that does not.
+    Pool(ReduceOp, BufferId),
     ReadAccumulators,
     WriteAccumulators,
     /// The operands are those of the address.
@@ -123,7 +126,7 @@ impl Step {
             Operation::Linear(factors, _) => (4 * factors.len(), 6 * factors.len()),
             Operation::SmallQuotient(..) | Operation::Clamp(_) | Operation::Subscript(_) => (0, 6),
             Operation::Reduce(_) if self.result.axes == Axes::ROWS => (30, 2),
-            Operation::Spread | Operation::Reduce(_) => (8, 1),
+            Operation::Spread | Operation::Reduce(_) | Operation::Pool(..) => (8, 1),
             _ => (0, 2),
         };
         30 + height * (per_row + width * per_eight_lanes / 8)
@@ -243,6 +246,15 @@ impl<'a> Frame<'a> {
                 }
             }
             &Operation::Reduce(op) => reduce(op, lanes.dtype, operand(0), lanes.axes, target),
+            Operation::Pool(op, buffer) => {
+                let (buffer, bytes, is_padded) = (self.memory[buffer], target.len(), operands.len() > 1);
+                let fill = if is_padded { cast_slice(operand(2))[0] } else { 0.0 };
+                let exists = if is_padded { operand(1) } else { &[] };
+                let row = |(row, &start): (usize, &i64)| {
+                    (exists.get(row) != Some(&0)).then(|| buffer.part(start as usize * 4, bytes).bytes())
+                };
+                pool(*op, integers(0).iter().enumerate().map(row), fill, cast_slice_mut(target));
+            }
             Operation::ReadAccumulators if may_lend => return Ok(Some(self.accumulators.bytes())),
             Operation::ReadAccumulators => target.copy_from_slice(self.accumulators.bytes()),
             Operation::WriteAccumulators if std::ptr::eq(operand(0), self.accumulators.bytes()) => {}
