@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from engine_models import attention, floats, model, sentences
-from test_padding import RIGHT, WEIGHTS, WRONG, masked, sample
+from test_padding import ATTEND, RIGHT, WEIGHTS, WRONG, masked, sample
 
 from driver import error, reference
 
@@ -95,6 +95,25 @@ def test_skipped_padding_changes_no_unmasked_output(truexec, name):
     mask[0, :5], mask[1, 19:], mask[2, [3, 4, 9]] = 1, 1, 1
     inputs = {"x": floats(3, 24, 4), "mask": mask}
     assert error(truexec.run("e", inputs), with_zeros(reference(network, inputs), mask)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("after", "is_packed"),
+    [
+        (f"s = Where(is_row, scores, low) {ATTEND.replace('p, h', 'p, g')}", True),
+        # Here it matters what the padding was made.
+        ("t = Transpose<perm = [0, 2, 1]>(g) y = Conv<pads = [1, 1]>(t, taps)", False),
+        ("y = ReduceMax<axes = [1]>(g)", False),
+    ],
+)
+def test_layers_after_a_product_with_the_mask_run_once(truexec, after, is_packed):
+    layers = "a = MatMul(kept, w) b = Add(a, bias) r = Tanh(b) c = MatMul(r, w) g = Add(c, kept)"
+    network, inputs = masked(f"{layers} {after}"), sample(3, 24)
+    inputs["mask"][1, 5:] = 0
+    done = truexec("build", truexec.save(network), *SKIPPING, "--dump-plan")
+    assert done.stdout.count("matmul M=72 N=4 K=4") == 2
+    assert ("not all padding is skipped" not in done.stderr) == is_packed
+    assert error(truexec.run("e", inputs), with_zeros(reference(network, inputs), inputs["mask"])) < 1e-5
 
 
 @pytest.mark.parametrize("name", LEAKS)

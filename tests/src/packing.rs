@@ -87,7 +87,8 @@ fn max_length(runs: Runs) -> usize {
 
 pub fn cases() -> Vec<Case> {
     let case = |(&(name, runs, channels, layer), precision): (&(&str, Runs, usize, Layer), Precision)| {
-        let padding = Some(IgnoredPadding { on_the_left: true, has_tokens: vec![true, false] });
+        let padding =
+            Some(IgnoredPadding { on_the_left: true, nodes: [].into(), has_tokens: vec![true, false] });
         let packing = Some(Packing { input: 0, tokens: runs.len() * max_length(runs), padding });
         let draw = move |sketch: &mut Sketch| draw(sketch, runs, channels, layer);
         Case {

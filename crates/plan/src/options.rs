@@ -1,5 +1,7 @@
 //! What a plan is asked to be.
 
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
 use truexec_ir::Node;
 use truexec_tensor::{DType, Precision};
 
@@ -9,7 +11,7 @@ pub struct Options {
     /// `None` keeps the graph's own types. With `Int8` or `Fp8`, what is not quantized runs in `Fp16`.
     pub precision: Option<Precision>,
     /// Nodes of the model, by exact name, that must run in another float precision than the rest.
-    pub pins: std::collections::HashMap<String, Precision>,
+    pub pins: HashMap<String, Precision>,
     /// The compute capability of the GPU that the plan should suit. Any device runs any plan, if not as fast.
     pub architecture: Option<u32>,
     /// Whether inputs and outputs with live axes are dense at their live sizes, from the start of their buffers.
@@ -18,7 +20,7 @@ pub struct Options {
     pub packing: Option<Packing>,
     /// The inputs that stay on the device from one run to the next, with the type that each is stored in. An output
     /// of the same name is its next value.
-    pub states: std::collections::HashMap<String, DType>,
+    pub states: HashMap<String, DType>,
     /// Whether the graph is a step of a decoder or its prompt. Few rows then take GEMVs, and no rewrite changes the
     /// weights in a way that depends on the rows, so that all of a decoder's plans share one copy of them.
     pub is_decoder: bool,
@@ -40,6 +42,8 @@ pub struct Packing {
 pub struct IgnoredPadding {
     /// Whether the same holds for the tokens before the first.
     pub on_the_left: bool,
+    /// The nodes whose results may hold anything at those tokens, as the inputs may, even if they follow from the mask.
+    pub nodes: BTreeSet<Arc<str>>,
     /// For each output, whether it starts with the batch and the sequence. It is then zero where the mask is.
     pub has_tokens: Vec<bool>,
 }

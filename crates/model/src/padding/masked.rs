@@ -2,14 +2,18 @@
 //!
 //! One graph is traced, with zeros in the mask and marked elements in the other inputs wherever there is padding.
 //! What the mask cancels drops out of an output's formula, and no mark may be left. The model may have fixed shapes.
+//!
+//! A product with the mask, as after DeBERTa's embeddings, wipes out the marks, and no later layer is then known not to
+//! matter at the padding. So the first try also marks what the linear layers read.
 
 use super::leak::Leak;
-use super::trace::{Shared, Tracer};
+use super::trace::{Marks, Shared, Tracer};
 use super::{Filler, longest_path, on_a_deep_stack, unrolled};
 use anyhow::{Result, bail};
 use itertools::Itertools;
+use std::collections::HashSet;
 use std::ops::Range;
-use truexec_ir::{Graph, Index, Value};
+use truexec_ir::{Graph, Index, Node, Op, Value};
 use truexec_plan::IgnoredPadding;
 
 /// What the model ignores of the tokens that its input at position `mask` marks with zeros.
@@ -23,20 +27,49 @@ pub fn ignored_padding(graph: &Graph, mask: usize) -> Result<IgnoredPadding> {
     let length = grid[1];
     let counts =
         [length / 2, 1, 3, length - 1].into_iter().filter(|count| (1..length).contains(count)).unique();
-    on_a_deep_stack(longest_path(graph), || {
+    let with_marks = |values: HashSet<Value>| {
         // A single position has no padding beside it to tell by.
         let is_single_token =
             |(_, output): &(_, Value)| length == 1 && graph[*output].shape.starts_with(grid);
         let mut has_tokens = graph.outputs.iter().map(is_single_token).collect_vec();
-        counts.clone().try_for_each(|count| prove(graph, grid, 0..count, &mut has_tokens))?;
-        let mut on_the_left =
-            counts.map(|count| prove(graph, grid, length - count..length, &mut has_tokens.clone()));
-        Ok(IgnoredPadding { on_the_left: on_the_left.all(|proof| proof.is_ok()), has_tokens })
+        let prove = |kept, has_tokens: &mut [_]| {
+            prove(graph, grid, Marks { values: values.clone(), kept }, has_tokens)
+        };
+        counts.clone().try_for_each(|count| prove(0..count, &mut has_tokens))?;
+        let on_the_left =
+            counts.clone().all(|count| prove(length - count..length, &mut has_tokens.clone()).is_ok());
+        let nodes = values.iter().filter_map(|&value| graph[value].origins.last().cloned()).collect();
+        anyhow::Ok(IgnoredPadding { on_the_left, nodes, has_tokens })
+    };
+    on_a_deep_stack(longest_path(graph), || {
+        with_marks(token_operands(graph, mask)).or_else(|_| with_marks(HashSet::new()))
     })?
 }
 
-/// The proof for samples whose tokens are at the positions `kept`. It notes the outputs that have a part for each token.
-fn prove(graph: &Graph, grid: &[usize], kept: Range<usize>, has_tokens: &mut [bool]) -> Result<()> {
+/// The activations of each token that reach a GEMM on weights by elementwise steps and views.
+fn token_operands(graph: &Graph, mask: usize) -> HashSet<Value> {
+    let (grid, mut has_data) = (&graph[graph.inputs[mask].1].shape, Vec::new());
+    for node in &graph.nodes {
+        let is_data = matches!(node.op, Op::Input(position) if position != mask);
+        has_data.push(is_data || node.inputs.iter().any(|input| has_data[input.0]));
+    }
+    let has_weights = |node: &&Node| node.op == Op::MatMul && graph[node.inputs[1]].is_constant;
+    let mut pending = graph.nodes.iter().filter(has_weights).map(|gemm| gemm.inputs[0]).collect_vec();
+    let mut operands = HashSet::new();
+    while let Some(value) = pending.pop() {
+        let Node { op, inputs, shape, .. } = &graph[value];
+        let is_activation = has_data[value.0] && shape.len() > grid.len() && shape.starts_with(grid);
+        if is_activation && operands.insert(value) && matches!(op, Op::Map(_) | Op::View { .. }) {
+            pending.extend(inputs);
+        }
+    }
+    operands.retain(|&value| graph[value].dtype.is_float());
+    operands
+}
+
+/// The proof for one place of the samples' tokens. It notes the outputs that have a part for each token.
+fn prove(graph: &Graph, grid: &[usize], marks: Marks, has_tokens: &mut [bool]) -> Result<()> {
+    let kept = marks.kept.clone();
     let unpadded = |value: Value| {
         let mut ranges = graph[value].shape.iter().map(|&size| 0..size).collect_vec();
         if graph[value].shape.starts_with(grid) {
@@ -49,7 +82,7 @@ fn prove(graph: &Graph, grid: &[usize], kept: Range<usize>, has_tokens: &mut [bo
         terms: Default::default(),
         data,
         filler: Filler::Anything,
-        marks_padding: true,
+        marks: Some(marks),
         stored: Vec::new(),
     };
     let mut tracer = Tracer::new(graph, &mut shared);

@@ -49,8 +49,7 @@ pub fn unchanged_outputs(exact: &Graph, padded: &Graph, filler: Filler) -> Resul
         let data =
             shapes(&exact.inputs).iter().map(|shape| shape.iter().map(|&size| 0..size).collect()).collect();
         let corners = shapes(&exact.outputs);
-        let mut shared =
-            Shared { terms: Default::default(), data, filler, marks_padding: false, stored: Vec::new() };
+        let mut shared = Shared { terms: Default::default(), data, filler, marks: None, stored: Vec::new() };
         let [before, after] = [exact, padded].map(|graph| {
             let mut tracer = Tracer::new(graph, &mut shared);
             let terms =

@@ -39,8 +39,8 @@ impl Piece {
 pub enum Kind {
     /// The graph's input of this position.
     Input(usize),
-    /// The same at a masked token, where the proof is to show that nothing depends on it.
-    Masked(usize),
+    /// This value at a masked token, where the proof is to show that nothing depends on it.
+    Masked(Value),
     /// A large constant, by the number that it has in both graphs.
     Stored(usize),
     Table(Vec<Scalar>),

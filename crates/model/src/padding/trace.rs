@@ -7,7 +7,7 @@ use super::Filler;
 use super::table::{Table, index_of, renumbered_index, vars_of, volume};
 use super::term::{Kind, MAX_FOLDED_POINTS, Piece, Term, Terms};
 use itertools::{Itertools, izip};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use truexec_import::is_mask;
 use truexec_ir::{
@@ -41,10 +41,17 @@ pub struct Shared {
     /// For each axis of each input, the positions that are not padding.
     pub data: Vec<Vec<Range<usize>>>,
     pub filler: Filler,
-    /// Whether the padding's elements are told from the data's, so that a term shows if it holds any.
-    pub marks_padding: bool,
+    /// If the padding's elements are told from the data's, so that a term shows whether it holds any.
+    pub marks: Option<Marks>,
     /// The distinct large constants.
     pub stored: Vec<Constant>,
+}
+
+/// Values that may hold anything at the padding, as the inputs do. Their second axis is the sequence.
+pub struct Marks {
+    pub values: HashSet<Value>,
+    /// The positions that are not padding.
+    pub kept: Range<usize>,
 }
 
 pub struct Tracer<'a> {
@@ -101,7 +108,8 @@ impl<'a> Tracer<'a> {
             Some(traced) => traced.clone(),
             None if self.known.len() > MAX_READS_PER_NODE * self.graph.nodes.len() => Err(Stop::GivenUp),
             None => {
-                let traced = self.trace(&self.graph[value], &key.1);
+                let traced =
+                    self.marked(value, &key.1).unwrap_or_else(|| self.trace(&self.graph[value], &key.1));
                 traced.iter().for_each(|term| self.shared.terms.blame(term, value));
                 self.known.insert(key, traced.clone());
                 traced
@@ -113,6 +121,14 @@ impl<'a> Tracer<'a> {
         })?;
         term.vars.iter_mut().for_each(|var| *var = vars[var.id]);
         Ok(term)
+    }
+
+    /// `None` if `value` is to be traced on at `at`, since it has no marks there.
+    fn marked(&mut self, value: Value, at: &[Index]) -> Option<Traced> {
+        let marks = self.shared.marks.as_ref().filter(|marks| marks.values.contains(&value))?;
+        let (kind, dtype) = (Kind::Masked(value), self.graph[value].dtype);
+        let is_padding = is_padding(&at[1..2], std::slice::from_ref(&marks.kept));
+        is_padding.map(|is| is.then(|| self.terms().element(kind, dtype, at, false))).transpose()
     }
 
     fn trace(&mut self, node: &'a Node, at: &[Index]) -> Traced {
@@ -180,19 +196,13 @@ impl<'a> Tracer<'a> {
     }
 
     fn input(&mut self, position: usize, dtype: DType, at: &[Index]) -> Traced {
-        let is_mask = is_mask(&self.graph.inputs[position].0);
-        let axes = izip!(at, &self.shared.data[position])
-            .map(|(index, data)| (index, data.start as i64, data.end as i64));
-        let is_padding =
-            axes.clone().any(|(index, start, end)| index.range().0 >= end || index.range().1 < start);
-        let mut edges = axes.flat_map(|(index, start, end)| [(index, start), (index, end)]);
-        let crossed = edges.find(|(index, edge)| index.range().0 < *edge && index.range().1 >= *edge);
-        let kind = match crossed {
-            _ if is_padding && (is_mask || self.shared.filler == Filler::Zeros) => {
+        let (name, value) = &self.graph.inputs[position];
+        let is_mask = is_mask(name);
+        let kind = match is_padding(at, &self.shared.data[position])? {
+            true if is_mask || self.shared.filler == Filler::Zeros => {
                 return Ok(self.terms().number(dtype, 0));
             }
-            _ if is_padding && self.shared.marks_padding => Kind::Masked(position),
-            Some((index, edge)) if !is_padding => return Err(split(index, edge)),
+            true if self.shared.marks.is_some() => Kind::Masked(*value),
             _ => Kind::Input(position),
         };
         Ok(self.terms().element(kind, dtype, at, is_mask))
@@ -392,6 +402,17 @@ impl<'a> Tracer<'a> {
             Ok(this.terms().map(ScalarOp::Mul, node.dtype, &factors))
         })
     }
+}
+
+/// Whether `at` lies outside `data` on some axis. It stops if only a part does.
+fn is_padding(at: &[Index], data: &[Range<usize>]) -> Traced<bool> {
+    let axes = izip!(at, data).map(|(index, data)| (index, data.start as i64, data.end as i64));
+    if axes.clone().any(|(index, start, end)| index.range().0 >= end || index.range().1 < start) {
+        return Ok(true);
+    }
+    let mut edges = axes.flat_map(|(index, start, end)| [(index, start), (index, end)]);
+    let crossed = edges.find(|(index, edge)| index.range().0 < *edge && index.range().1 >= *edge);
+    crossed.map_or(Ok(false), |(index, edge)| Err(split(index, edge)))
 }
 
 fn replaced(at: &[Index], axis: usize, index: Index) -> Vec<Index> {

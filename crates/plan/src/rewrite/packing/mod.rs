@@ -15,6 +15,7 @@ use anyhow::Result;
 use axes::{Grid, TokenAxes};
 use itertools::Itertools;
 use std::collections::HashSet;
+use std::sync::Arc;
 use tokens::Tokens;
 use truexec_ir::{Builder, Graph, Index, LiveAxis, Mask, Op, ScalarOp, Value};
 use truexec_tensor::DType;
@@ -29,6 +30,8 @@ struct Packer {
     /// The request's batch and sequence in the old graph, where those are live.
     request: Vec<LiveAxis>,
     skips_padding: bool,
+    /// See [`crate::IgnoredPadding::nodes`].
+    ignored: HashSet<Arc<str>>,
     scores: HashSet<Value>,
     /// By old value. A view has none of its own.
     forms: Vec<Option<Form>>,
@@ -117,7 +120,8 @@ impl Packer {
                 is_droppable: !has_mask,
             });
         }
-        Ok(Self { tokens, live_axes, request, skips_padding, scores: sites::scores(old), forms })
+        let ignored = packing.padding.iter().flat_map(|padding| padding.nodes.iter().cloned()).collect();
+        Ok(Self { tokens, live_axes, request, skips_padding, ignored, scores: sites::scores(old), forms })
     }
 
     /// Makes the packed form of `value` if it has one, and returns the padded copy if that is made from it.
@@ -211,6 +215,12 @@ impl Packer {
         let [is_activation, has_data, has_mask] =
             [|form: &Form| form.is_activation, |form: &Form| form.has_data, |form: &Form| form.has_mask]
                 .map(|holds| sources.iter().any(|found| holds(found.form)));
+        let is_ignored = has_data && node.origins.last().is_some_and(|origin| self.ignored.contains(origin));
+        let has_mask = has_mask && !is_ignored;
+        // Its padded copy could not be a gather, so it would run twice.
+        if has_mask && node.op == Op::MatMul {
+            return Ok(None);
+        }
         let inputs: Vec<_> =
             each.iter().map(|(operand, axes)| self.read(pass, *operand, axes)).try_collect()?;
         let idle_mask =
