@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from engine_models import attention, floats, model, sentences
-from test_padding import ATTEND, RIGHT, WEIGHTS, WRONG, masked, sample
+from test_padding import RIGHT, WEIGHTS, WRONG, masked, sample
 
 from driver import error, reference
 
@@ -100,7 +100,7 @@ def test_skipped_padding_changes_no_unmasked_output(truexec, name):
 @pytest.mark.parametrize(
     ("after", "is_packed"),
     [
-        (f"s = Where(is_row, scores, low) {ATTEND.replace('p, h', 'p, g')}", True),
+        ("s = Where(is_row, scores, low) p = Softmax(s) y = MatMul(p, g)", True),
         # Here it matters what the padding was made.
         ("t = Transpose<perm = [0, 2, 1]>(g) y = Conv<pads = [1, 1]>(t, taps)", False),
         ("y = ReduceMax<axes = [1]>(g)", False),

@@ -46,7 +46,7 @@ impl ArenaSize {
         }
     }
 
-    /// Whether a plan that takes `other` fits.
+    /// Whether a plan that takes `other` fits. The host's memory for outputs grows by itself.
     pub fn holds(self, other: Self) -> bool {
         self.port_bytes >= other.port_bytes && self.bytes >= other.bytes
     }

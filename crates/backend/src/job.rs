@@ -19,7 +19,7 @@ pub struct Job<'a> {
     pub effort: Effort,
     /// Makes plans for a sample of the other shapes that may come, so that [`Effort::Immediate`] finds their kernels.
     pub samples: &'a (dyn Fn() -> Vec<Plan> + Sync),
-    /// Of builds that run side by side and share weights and kernels. Dropping it lets the next find this one's.
+    /// A lock among concurrent builds, so that none uploads or compiles what another is about to. Tuning does not need it.
     pub turn: Option<MutexGuard<'a, ()>>,
     /// Called from any thread.
     pub progress: OnProgress<'a>,
