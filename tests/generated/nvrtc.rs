@@ -57,6 +57,8 @@ pub fn trials() -> Vec<Trial> {
         ("conv/stem/int8", "direct mma"),
         ("conv/pointwise/fp16", "wgmma"),
         ("attention/causal_long/fp16", "ping-pong"),
+        ("step/one_query/fp16", "decode mma"),
+        ("step/groups_of_7/fp16", "decode mma"),
     ];
     for (name, feature) in schedules {
         trials.push(crate::trial(format!("nvrtc/registers/{name}"), missing, move || {

@@ -39,6 +39,7 @@ fn main() -> Result<()> {
         ("an_input_stays_data_at_other_shapes", counts::an_input_stays_data_at_other_shapes, true),
         ("a_stateful_context_has_counted_outputs", state::has_counted_outputs, true),
         ("a_stateful_context_is_reset_after_a_failure", state::is_reset_after_a_failure, true),
+        ("a_decoders_step_ignores_masked_values", state::ignores_masked_values, true),
         ("a_rewritten_file_never_gives_wrong_results", files::rewritten, true),
         ("a_padding_engine_notices_a_rewritten_file", files::rewritten_under_padding, true),
         ("a_file_may_be_replaced_by_renaming_or_removed", files::renamed_over, true),

@@ -1,4 +1,4 @@
-//! Stateful contexts, where a run's sizes depend on its data or where it fails.
+//! Stateful contexts, where a run's sizes depend on its data or where it fails, and what a cache's empty places hold.
 
 use crate::refused;
 use anyhow::{Result, ensure};
@@ -43,6 +43,38 @@ pub fn is_reset_after_a_failure(device: &Device) -> Result<()> {
         refused(add(&mut context, [0, 2, 2, 0]), "reset the context")?;
         context.reset()?;
         ensure!(add(&mut context, [0, 2, 2, 0])? == wanted, "the reset left a trace");
+    }
+    Ok(())
+}
+
+/// A caller's static cache may never have been written where the mask leaves it out.
+pub fn ignores_masked_values(device: &Device) -> Result<()> {
+    const KEYS: usize = 200;
+    let is_seen = |key: usize| key < 150 && key % 7 != 3;
+    for width in [64, 256] {
+        let (query, cache) = ([1, 4, 1, width], [1, 2, KEYS, width]);
+        let graph = Graph::default()
+            .with_input(ValueInfo::new("q", DType::F16, query))
+            .with_input(ValueInfo::new("k", DType::F16, cache))
+            .with_input(ValueInfo::new("v", DType::F16, cache))
+            .with_input(ValueInfo::new("mask", DType::Bool, [1, KEYS]))
+            .with_node(Node::new("Attention", ["q", "k", "v", "mask"], ["y"]))
+            .with_output(ValueInfo::untyped("y"));
+        let mut options = BuildOptions::default();
+        options.is_decoder = true;
+        let mut context = Engine::build(Model::new(graph, 23), device, &options)?.context()?;
+        let wave = |at: usize| (at as f64).sin();
+        let mut attend = |unseen: f64| -> Result<Vec<f32>> {
+            let value = |at: usize| if is_seen(at / width % KEYS) { wave(at) } else { unseen };
+            let outputs = context.run(&[
+                ("q", Tensor::from_fn(DType::F16, query, |at| wave(at).into())),
+                ("k", Tensor::from_fn(DType::F16, cache, |at| wave(at * at).into())),
+                ("v", Tensor::from_fn(DType::F16, cache, |at| value(at).into())),
+                ("mask", Tensor::from_fn(DType::Bool, [1, KEYS], |key| is_seen(key).into())),
+            ])?;
+            Ok(outputs[0].1.cast(DType::F32).values()?.to_vec())
+        };
+        ensure!(attend(f64::NAN)? == attend(0.0)?, "a masked value counts in a head of {width}");
     }
     Ok(())
 }

@@ -48,6 +48,7 @@ const ATTENTIONS: &[(&str, Attention)] = &[
     ("cross", Attention { samples: 2, kv_len: 13, ..square(100, 40, Sketch::padding_mask) }),
     ("grouped", Attention { samples: 2, heads: 4, kv_group: 2, ..square(70, 32, causal) }),
     ("one_query", Attention { samples: 2, heads: 4, q_len: 1, ..square(300, 64, Sketch::padding_mask) }),
+    ("few_bands", Attention { heads: 6, kv_group: 3, q_len: 3, v_dim: 32, ..square(600, 96, bands) }),
     ("few_queries", Attention { heads: 1, q_len: 19, ..square(1100, 128, unmasked) }),
     ("long_padded_cache", Attention { samples: 2, q_len: 2, ..square(900, 16, Sketch::padding_mask) }),
     ("one_tile_and_a_row", Attention { heads: 1, kv_len: 65, ..square(129, 80, unmasked) }),
@@ -132,6 +133,14 @@ fn sliding_window(sketch: &mut Sketch, scores: Value) -> Result<Value> {
     let bias = |at: usize| if (at / keys).abs_diff(at % keys) <= 150 { 0.0 } else { -1e9 };
     let band = sketch.constant(Tensor::from_fn(DType::F32, [keys, keys], |at| bias(at).into()));
     sketch.map(ScalarOp::Add, &[scores, band])
+}
+
+/// Each query sees keys of its own.
+fn bands(sketch: &mut Sketch, scores: Value) -> Result<Value> {
+    let (queries, keys) = (sketch.shape(scores)[2], sketch.shape(scores)[3]);
+    let bias = |at: usize| if at % keys * (queries + 2) / keys == at / keys + 1 { 0.0 } else { -1e9 };
+    let mask = sketch.given(Tensor::from_fn(DType::F32, [queries, keys], |at| bias(at).into()));
+    sketch.map(ScalarOp::Add, &[scores, mask])
 }
 
 /// An input of the least float, as Hugging Face's decoders make it. The first queries see no key at all.

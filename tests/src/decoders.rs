@@ -54,12 +54,15 @@ const MIXED_INPUTS: &[(&str, Linear)] = &[
     ("int8_zeros", dense(130, 136, 224).packed(8, 32).with_zeros()),
 ];
 
-/// Samples, queries, keys, and the channels of a head.
-const STEPS: &[(&str, [usize; 4])] = &[
-    ("one_query", [2, 1, 700, 64]),
-    ("short", [1, 1, 9, 32]),
-    ("heads_of_80", [2, 3, 150, 80]),
-    ("heads_of_256", [1, 2, 140, 256]),
+/// Samples, the heads of a group, queries, keys, and the channels of a head.
+const STEPS: &[(&str, [usize; 5])] = &[
+    ("one_query", [2, 2, 1, 700, 64]),
+    ("short", [1, 2, 1, 9, 32]),
+    ("ungrouped", [3, 1, 1, 330, 128]),
+    ("groups_of_7", [1, 7, 1, 2100, 128]),
+    ("groups_of_11", [2, 11, 1, 70, 40]),
+    ("heads_of_80", [2, 3, 3, 150, 80]),
+    ("heads_of_256", [1, 2, 2, 140, 256]),
 ];
 
 pub fn cases() -> Vec<Case> {
@@ -188,11 +191,13 @@ fn tied_table(sketch: &mut Sketch) -> Result<Vec<Value>> {
 }
 
 /// Grouped-query attention over a padded cache.
-fn step_of_attention(sketch: &mut Sketch, [samples, q_len, kv_len, width]: [usize; 4]) -> Result<Vec<Value>> {
-    let (q, shape) = (sketch.floats(&[samples, 4, q_len, width]), [samples, 4, kv_len, width]);
+fn step_of_attention(sketch: &mut Sketch, sizes: [usize; 5]) -> Result<Vec<Value>> {
+    let [samples, group, q_len, kv_len, width] = sizes;
+    let (q, shape) =
+        (sketch.floats(&[samples, 2 * group, q_len, width]), [samples, 2 * group, kv_len, width]);
     let mut shared = || {
         let (cache, mut coordinates) = (sketch.floats(&[samples, 2, kv_len, width]), Index::axes(&shape));
-        coordinates[1] = coordinates[1].floor_div(2);
+        coordinates[1] = coordinates[1].floor_div(group);
         sketch.view(cache, &shape, coordinates)
     };
     let (k, v) = (shared()?, shared()?);

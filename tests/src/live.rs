@@ -37,6 +37,8 @@ const LAYERS: &[Live] = &[
     batch("depthwise", &[5, 24, 13, 11], 2, |sketch, x| sketch.conv_norm(x, 24, 3, 1, 24)),
     batch("attention", &[4, 150, 32], 3, |sketch, x| sketch.attend([x; 3], 2, |_, scores| Ok(scores))),
     Live { name: "queries", shape: &[1, 300, 32], axis: 1, extent: 70, layer: attend_to_memory },
+    Live { name: "queries/few", shape: &[1, 4, 32], axis: 1, extent: 3, layer: attend_to_memory },
+    batch("attention/short", &[5, 3, 32], 2, |sketch, x| sketch.attend([x; 3], 2, |_, scores| Ok(scores))),
 ];
 
 fn attend_to_memory(sketch: &mut Sketch, queries: Value) -> Result<Value> {

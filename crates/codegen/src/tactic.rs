@@ -28,7 +28,7 @@ pub enum Tactic {
     AttentionMma(attention::mma::Config),
     /// FlashAttention on TMA and `wgmma`.
     AttentionWgmma(attention::wgmma::Config),
-    /// Attention for a few queries, on CUDA cores.
+    /// Attention for a few queries, on tensor cores or on CUDA cores.
     AttentionDecode(attention::decode::Config),
     /// A recurrent layer with its weights in registers.
     Recurrent(recurrent::Config),
@@ -52,6 +52,7 @@ impl Tactic {
             Self::AttentionMma(_) | Self::AttentionWgmma(_) => true,
             Self::Recurrent(config) => config.uses_mma,
             Self::Gemv(config) => config.uses_mma(),
+            Self::AttentionDecode(config) => config.uses_mma,
             _ => false,
         }
     }

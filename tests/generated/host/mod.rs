@@ -33,7 +33,7 @@ const EMULATED: [Emulated; 5] = [
     Emulated { architecture: 90, families: &["mixed/", "live/mixed/"], sampled: 1 },
     Emulated {
         architecture: 80,
-        families: &["attention/", "packed/", "live/attention/", "live/queries/"],
+        families: &["attention/", "step/", "packed/", "live/attention/", "live/queries/"],
         sampled: 1,
     },
     Emulated { architecture: 89, families: &["matmul/", "conv/", "gemv/"], sampled: 11 },

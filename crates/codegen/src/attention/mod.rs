@@ -13,14 +13,14 @@ use truexec_plan::{Action, Attention, Heads, KvParts, Precision, Problem, Progra
 use truexec_tensor::DType;
 
 pub fn tactics(machine: Machine, attention: &Attention) -> Vec<Tactic> {
-    let decode = decode::config(machine, attention).map(Tactic::AttentionDecode);
-    if decode.is_some() && (attention.is_step || attention.precision == Precision::Fp32) {
-        return decode.into_iter().collect();
+    let decode = decode::configs(machine, attention).into_iter().map(Tactic::AttentionDecode).collect_vec();
+    if !decode.is_empty() && (attention.is_step || attention.precision == Precision::Fp32) {
+        return decode;
     }
     if attention.precision == Precision::Fp32 {
         return vec![Tactic::AttentionSimt, Tactic::Plain];
     }
-    // `decode` comes second, since the tuner times only the head of a long list.
+    // They alternate, since the tuner times only the head of a long list.
     flash_tactics(machine, attention).into_iter().interleave(decode).collect()
 }
 

@@ -1,26 +1,14 @@
-// Attention for a few queries, as in a step of a decoder: bound by latency, and so without tensor cores.
+// What both attentions for a few queries share, as in a step of a decoder.
 //
-// A cluster of SPLIT CTAs takes one query. A group of LANES threads takes a key, each thread 8 of its channels, and
-// the groups take turns, so that all have work however few of the keys the masks leave.
-// The host defines THREADS, LANES, SPLIT, QK_DIM, V_DIM, ZERO_IF_MASKED, `score`, and `key_bound` if HAS_KEY_RANGES.
+// A cluster of SPLIT CTAs takes up to QUERIES queries that read the same K and V. Its warps take turns at the keys, so
+// that all have work however few of them the masks leave. Then each CTA merges its warps, and the first one the CTAs.
+// The host defines THREADS, CTAS_PER_SM, SPLIT, QUERIES, QK_DIM, V_DIM, ZERO_IF_MASKED, `score`, and `key_bound` if
+// HAS_KEY_RANGES.
 
-constexpr int WARPS = THREADS / 32, GROUPS = SPLIT * THREADS / LANES, WIDTH = 16 / sizeof(Operand);
-// The keys that a group has in flight.
-constexpr int DEPTH = WIDTH / 2;
+constexpr int WARPS = THREADS / 32, V_VECTORS = V_DIM / VEC, RESULTS = QUERIES * V_VECTORS;
+static_assert(RESULTS <= THREADS);
 
-// A thread's channels of one row. Beyond the row's end they are its last ones.
-struct Channels {
-  Pack<Operand, WIDTH> packs[VEC / WIDTH];
-
-  template <int DIM> INLINE void read(const Operand* row) {
-    #pragma unroll
-    for (int i = 0; i < VEC / WIDTH; i++) packs[i] = load<WIDTH>(row + imin(threadIdx.x % LANES * VEC, DIM - VEC) + i * WIDTH);
-  }
-
-  INLINE float operator[](int i) const { return get(packs[i / WIDTH], i % WIDTH); }
-};
-
-// The online softmax of some keys. A single key is one too, whose sum is one.
+// The online softmax of some keys, for one vector of a query's result. A single key is one too, whose sum is one.
 struct alignas(16) Partial {
   float acc[VEC], row_max, row_sum;
 
@@ -36,99 +24,97 @@ struct alignas(16) Partial {
     for (float& value : acc) value *= rescale;
     #pragma unroll
     for (const Partial& other : others) {
-      // What a cache holds beyond its length must not count, even if it is NaN.
       const float weight = fast_exp(other.row_max - shift);
-      if (weight == 0) continue;
       row_sum += weight * other.row_sum;
+      // What a cache holds beyond its length must not count, even if it is NaN.
+      if (weight == 0) continue;
       #pragma unroll
       for (int i = 0; i < VEC; i++) acc[i] += weight * other.acc[i];
     }
   }
 
-  // Every group of the warp gets the whole warp's.
-  INLINE void merge_groups() {
+  // This thread's result, from those of N parts of the keys.
+  template <int N> static INLINE Partial merged(const Partial (&parts)[N][RESULTS]) {
+    Partial all = empty();
     #pragma unroll
-    for (int distance = LANES; distance < 32; distance *= 2) {
-      auto across = [&](float value) { return __shfl_xor_sync(~0u, value, distance); };
-      Partial other[1] = {{{}, across(row_max), across(row_sum)}};
-      #pragma unroll
-      for (int i = 0; i < VEC; i++) other[0].acc[i] = across(acc[i]);
-      absorb(other);
+    for (int i = 0; i < N; i += 2) {
+      all.absorb<2>({parts[i][threadIdx.x], i + 1 < N ? parts[i + 1][threadIdx.x] : empty()});
     }
+    return all;
   }
 };
 
-// A cluster stays within one GPC. With only two CTAs an SM, the last clusters of a full grid would wait for a second wave.
-KERNEL(THREADS, 3) {
-  __shared__ Partial of_warps[SPLIT * WARPS][LANES];
-  pdl_trigger();
-  const int query = blockIdx.x / SPLIT, rank = blockIdx.x % SPLIT, batch = query / p.rows, row = query % p.rows;
-  const int member = threadIdx.x % LANES, warp = rank * WARPS + threadIdx.x / 32, in_warp = threadIdx.x % 32 / LANES;
-  if (IS_LIVE && (batch >= live_batches(p) || row >= live_rows(p))) return skip_cta();
-  const Head head(p, batch, {});
-#if SPLIT > 1
-  // All CTAs have started before any writes to another.
-  cluster_sync();
-#endif
+struct Shared { Partial of_warps[WARPS][RESULTS], of_ctas[SPLIT][RESULTS]; };
 
-  pdl_wait();
-  Channels q;
-  q.read<QK_DIM>(head.q + row * p.q_row_stride);
+struct Keys { int first, end; };
+
+// One that a cluster lacks, or that is not live, is computed as the nearest that is, and not stored.
+struct Query {
+  int batch, row;
+  bool exists;
+
+  // The `number`-th of this cluster.
+  INLINE Query(const Params& p, int number) {
+    const int cluster = blockIdx.x / SPLIT, in_group = cluster % p.clusters_per_group * QUERIES + number;
+    const int last = p.queries_per_group - 1, nearest = imin(in_group, last);
+    batch = cluster / p.clusters_per_group * p.kv_group.size + nearest / p.rows, row = nearest % p.rows;
+    exists = number < QUERIES && in_group <= last && batch < live_batches(p) && row < live_rows(p);
+    batch = imin(batch, live_batches(p) - 1), row = imin(row, live_rows(p) - 1);
+  }
+
+  // Those outside have no weight.
+  INLINE Keys keys(const Params& p) const {
 #if HAS_KEY_RANGES
-  const int first = key_bound(p, batch, row, 0), end = key_bound(p, batch, row, 1);
+    return {key_bound(p, batch, row, 0), key_bound(p, batch, row, 1)};
 #else
-  const int first = 0, end = p.kv_len;
+    return {0, p.kv_len};
 #endif
-  const VectorLoads epilogue_loads = load_vector(p, batch, row, member * VEC);
-  Partial own = Partial::empty();
-  for (int start = first + warp * (32 / LANES); start < end; start += DEPTH * GROUPS) {
-    Channels k[DEPTH], v[DEPTH];
-    score_loads loads[DEPTH];
-    auto key = [&](int i) { return imin(start + in_warp + i * GROUPS, end - 1); };
-    #pragma unroll
-    for (int i = 0; i < DEPTH; i++) {
-      k[i].read<QK_DIM>(head.k + key(i) * p.k_row_stride);
-      v[i].read<V_DIM>(head.v + key(i) * p.v_row_stride);
-      loads[i] = score_load(p, batch, row, key(i));
-    }
-    Partial keys[DEPTH];
-    #pragma unroll
-    for (int i = 0; i < DEPTH; i++) {
-      float s = 0;
-      #pragma unroll
-      for (int d = 0; d < VEC; d++) s += q[d] * k[i][d], keys[i].acc[d] = v[i][d];
-      s = member * VEC < QK_DIM ? s : 0;
-      #pragma unroll
-      for (int distance = 1; distance < LANES; distance *= 2) s += __shfl_xor_sync(~0u, s, distance);
-      score(p, batch, row, key(i), &s, loads[i]);
-      keys[i].row_max = start + in_warp + i * GROUPS < end ? s : -INFINITE, keys[i].row_sum = 1;
-    }
-    own.absorb(keys);
   }
-  own.merge_groups();
+};
 
+// Whether the cluster has a live query. If so, it has waited for the kernel before.
+INLINE bool start_cluster(const Params& p) {
+  pdl_trigger();
+  bool has_work = !IS_LIVE;
+  for (int number = 0; number < QUERIES && !has_work; number++) has_work = Query(p, number).exists;
+  if (!has_work) return skip_cta(), false;
 #if SPLIT > 1
-  if (in_warp == 0) *in_cta(&of_warps[warp][member], 0) = own;
-  cluster_sync_ordered();
-#else
-  if (in_warp == 0) of_warps[warp][member] = own;
-  __syncthreads();
+  cluster_sync();  // all CTAs have started before any writes to another
 #endif
-  if (warp > 0) return;
-  constexpr int PER_GROUP = (SPLIT * WARPS * LANES + 31) / 32, AT_ONCE = imin(PER_GROUP, 4);
-  own = Partial::empty();
-  #pragma unroll 2
-  for (int done = 0; done < PER_GROUP; done += AT_ONCE) {
-    Partial parts[AT_ONCE];
-    #pragma unroll
-    for (int i = 0; i < AT_ONCE; i++) {
-      const int part = (done + i) * (32 / LANES) + in_warp;
-      parts[i] = part < SPLIT * WARPS ? of_warps[part][member] : Partial::empty();
-    }
-    own.absorb(parts);
-  }
-  own.merge_groups();
-  #pragma unroll
-  for (float& value : own.acc) value = ZERO_IF_MASKED && !(own.row_sum > 0) ? 0 : value / own.row_sum;
-  if (in_warp == 0) store_vector(p, batch, row, member * VEC, own.acc, epilogue_loads);
+  pdl_wait();
+  return true;
 }
+
+// Neighbouring turns go to different CTAs, so that a short cache is read by all of their SMs.
+INLINE int turn_of_warp() { return threadIdx.x / 32 * SPLIT + blockIdx.x % SPLIT; }
+
+// The first threads each finish one vector of a result. Its loads, such as a residual, hide behind the mainloop.
+struct Finisher {
+  Shared& shared = *(Shared*)dynamic_shared();
+  Query query;
+  int column = threadIdx.x % V_VECTORS * VEC;
+  VectorLoads loads;
+
+  INLINE Finisher(const Params& p)
+      : query(p, threadIdx.x / V_VECTORS), loads(load_vector(p, query.batch, query.row, column)) {}
+
+  // Takes a warp's part of the result of the cluster's query `number`.
+  INLINE void take(int number, int vector, const Partial& part) const {
+    if (number < QUERIES && vector < V_VECTORS) shared.of_warps[threadIdx.x / 32][number * V_VECTORS + vector] = part;
+  }
+
+  INLINE void finish(const Params& p) const {
+    __syncthreads();
+    Partial result = query.exists ? Partial::merged(shared.of_warps) : Partial::empty();
+#if SPLIT > 1
+    if (query.exists) *in_cta(&shared.of_ctas[blockIdx.x % SPLIT][threadIdx.x], 0) = result;
+    cluster_sync_ordered();
+    if (blockIdx.x % SPLIT > 0) return;
+    if (query.exists) result = Partial::merged(shared.of_ctas);
+#endif
+    if (!query.exists) return;
+    #pragma unroll
+    for (float& value : result.acc) value = ZERO_IF_MASKED && !(result.row_sum > 0) ? 0 : value / result.row_sum;
+    store_vector(p, query.batch, query.row, column, result.acc, loads);
+  }
+};
