@@ -59,6 +59,7 @@ pub fn trials() -> Vec<Trial> {
         ("attention/causal_long/fp16", "ping-pong"),
         ("step/one_query/fp16", "decode mma"),
         ("step/groups_of_7/fp16", "decode mma"),
+        ("step/heads_of_256/fp16", "decode mma"),
     ];
     for (name, feature) in schedules {
         trials.push(crate::trial(format!("nvrtc/registers/{name}"), missing, move || {

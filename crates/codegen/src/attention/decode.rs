@@ -4,6 +4,7 @@ use super::describe_operands;
 use crate::epilogue::{self, VEC};
 use crate::source::Source;
 use crate::{Grid, Launch, Machine};
+use itertools::iproduct;
 use std::fmt;
 use truexec_plan::Attention;
 
@@ -11,8 +12,10 @@ use truexec_plan::Attention;
 const PARTIAL_BYTES: usize = 48;
 /// The queries that are one MMA's.
 const MAX_QUERIES: usize = 8;
-/// A wider head's fragments would not fit the registers.
-const MAX_MMA_DIM: usize = 128;
+/// The keys of a warp's turn on tensor cores.
+const TURN: usize = 16;
+const MAX_STAGES: usize = 4;
+const MAX_CLUSTER: usize = 8;
 
 /// One variant of either kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,13 +34,15 @@ impl fmt::Display for Config {
 }
 
 impl Config {
-    /// Either leaves half of an SM's registers to the kernels before and after it.
+    /// Either leaves half of an SM to the kernels before and after it.
     fn ctas_per_sm(self) -> usize {
         if self.uses_mma { 2 } else { 3 }
     }
 
     fn clusters_per_group(self, attention: &Attention) -> usize {
-        queries_per_group(attention).div_ceil(if self.uses_mma { MAX_QUERIES } else { 1 })
+        // Each vector of a cluster's results takes a thread.
+        let room = MAX_QUERIES.min(32 * self.warps * VEC / attention.v_dim);
+        queries_per_group(attention).div_ceil(if self.uses_mma { room } else { 1 })
     }
 
     /// Those of one cluster.
@@ -49,11 +54,37 @@ impl Config {
         attention.batches / attention.kv_group * self.clusters_per_group(attention) * self.split
     }
 
-    /// Whether every warp has keys, and all CTAs run at once. A cluster stays within one GPC, so some room goes unused.
+    /// The bytes that all warps' results take, and those that a CTA gets from its cluster.
+    fn partial_bytes(self, attention: &Attention) -> (usize, usize) {
+        let results = self.queries(attention) * attention.v_dim / VEC;
+        let received = if self.split > 1 { results.next_multiple_of(8 * self.split) } else { 0 };
+        (self.warps * results * PARTIAL_BYTES, received * PARTIAL_BYTES)
+    }
+
+    fn stage_bytes(self, attention: &Attention) -> usize {
+        let channels = attention.qk_dim.next_multiple_of(64) + attention.v_dim.next_multiple_of(64);
+        2 * self.warps * TURN * channels
+    }
+
+    /// None on CUDA cores.
+    fn stages(self, machine: Machine, attention: &Attention) -> usize {
+        let room = machine.shared_bytes_per_cta(self.ctas_per_sm()) - self.partial_bytes(attention).1;
+        let turns = attention.kv_len.div_ceil(self.split * self.warps * TURN);
+        if self.uses_mma { (room / self.stage_bytes(attention)).min(turns).clamp(1, MAX_STAGES) } else { 0 }
+    }
+
+    fn shared_bytes(self, machine: Machine, attention: &Attention) -> usize {
+        let (own, received) = self.partial_bytes(attention);
+        received + own.max(self.stages(machine, attention) * self.stage_bytes(attention))
+    }
+
+    /// Whether every warp has keys, and all CTAs may run at once.
     fn is_worth_splitting(self, machine: Machine, attention: &Attention) -> bool {
-        let keys_per_warp = if self.uses_mma { 16 } else { 2 * 32 / lanes(attention) };
+        let keys_per_warp = if self.uses_mma { TURN } else { 2 * 32 / lanes(attention) };
+        // A cluster stays within one GPC, so some room goes unused. A step is not timed, and leaves a margin for that.
+        let room = self.ctas_per_sm() * machine.sm_count;
         self.split * self.warps * keys_per_warp <= attention.kv_len
-            && 4 * self.ctas(attention) <= 3 * self.ctas_per_sm() * machine.sm_count
+            && self.ctas(attention) <= if attention.is_step { room * 3 / 4 } else { room }
     }
 }
 
@@ -76,20 +107,26 @@ pub fn configs(machine: Machine, attention: &Attention) -> Vec<Config> {
     if q_len > Attention::FEW_QUERIES || !has_whole_vectors || !is_whole {
         return Vec::new();
     }
-    let dim = qk_dim.max(v_dim);
-    let uses_mma = machine.has_mma(precision) && precision.operand_type().size() == 2 && dim <= MAX_MMA_DIM;
-    let warps = if uses_mma && dim > MAX_MMA_DIM / 2 { 6 } else { 8 };
-    let configs = [8, 6, 4, 3, 2, 1].into_iter().map(|split| Config { uses_mma, warps, split });
-    configs
-        .filter(|config| {
-            config.split == 1 || machine.has_wgmma() && config.is_worth_splitting(machine, attention)
-        })
-        .take(if attention.is_step { 1 } else { 3 })
+    let uses_mma = machine.has_mma(precision) && precision.operand_type().size() == 2;
+    // Wider heads leave room for the pipelines of fewer warps.
+    let warps: &[usize] = match qk_dim.max(v_dim) {
+        65..=128 if uses_mma => &[4, 6],
+        129.. if uses_mma => &[4],
+        _ => &[8],
+    };
+    let suits = |config: &Config| {
+        config.split == 1 || machine.has_wgmma() && config.is_worth_splitting(machine, attention)
+    };
+    iproduct!((1..=MAX_CLUSTER).rev(), warps)
+        .map(|(split, &warps)| Config { uses_mma, warps, split })
+        .filter(suits)
+        .take(if attention.is_step { 1 } else { 4 * warps.len() })
         .collect()
 }
 
 pub fn launch(mut source: Source, attention: &Attention, config: Config) -> Launch {
     let (Config { warps, split, .. }, domain) = (config, attention.score_domain());
+    let machine = source.generator.machine;
     epilogue::define_score(&mut source, "score", &attention.score, domain, 1);
     if attention.has_key_ranges() {
         epilogue::define_key_bound(&mut source, &attention.key_ranges, domain);
@@ -99,9 +136,8 @@ pub fn launch(mut source: Source, attention: &Attention, config: Config) -> Laun
         ("queries_per_group", queries_per_group(attention)),
         ("clusters_per_group", config.clusters_per_group(attention)),
     ]);
-    let queries = config.queries(attention);
     source.constants([("THREADS", 32 * warps), ("CTAS_PER_SM", config.ctas_per_sm())]);
-    source.constants([("QUERIES", queries), ("V_DIM", attention.v_dim)]);
+    source.constants([("QUERIES", config.queries(attention)), ("V_DIM", attention.v_dim)]);
     source.switch("HAS_KEY_RANGES", attention.has_key_ranges());
     source.append(format!("#define SPLIT {split}"));
     if split > 1 {
@@ -109,6 +145,7 @@ pub fn launch(mut source: Source, attention: &Attention, config: Config) -> Laun
     }
     source.append(include_str!("../cuda/attention_decode.cu"));
     if config.uses_mma {
+        source.constants([("STAGES", config.stages(machine, attention))]);
         source.include_mma_sync(attention.precision);
         source.append(include_str!("../cuda/attention_decode_mma.cu"));
     } else {
@@ -116,6 +153,6 @@ pub fn launch(mut source: Source, attention: &Attention, config: Config) -> Laun
         source.append(include_str!("../cuda/attention_decode_simt.cu"));
     }
     source.append("#undef SPLIT");
-    let shared_bytes = (warps + split) * queries * attention.v_dim / VEC * PARTIAL_BYTES;
+    let shared_bytes = config.shared_bytes(machine, attention);
     source.finish(Grid { cluster: split, shared_bytes, ..Grid::new(config.ctas(attention), 32 * warps) })
 }

@@ -1,7 +1,9 @@
 // What both attentions for a few queries share, as in a step of a decoder.
 //
 // A cluster of SPLIT CTAs takes up to QUERIES queries that read the same K and V. Its warps take turns at the keys, so
-// that all have work however few of them the masks leave. Then each CTA merges its warps, and the first one the CTAs.
+// that all have work however few of them the masks leave. Each CTA merges its warps' results, and then finishes a
+// share of the cluster's.
+//
 // The host defines THREADS, CTAS_PER_SM, SPLIT, QUERIES, QK_DIM, V_DIM, ZERO_IF_MASKED, `score`, and `key_bound` if
 // HAS_KEY_RANGES.
 
@@ -33,18 +35,22 @@ struct alignas(16) Partial {
     }
   }
 
-  // This thread's result, from those of N parts of the keys.
-  template <int N> static INLINE Partial merged(const Partial (&parts)[N][RESULTS]) {
+  // The result `number`, from those of N parts of the keys.
+  template <int N, int COUNT> static INLINE Partial merged(const Partial (&parts)[N][COUNT], int number) {
     Partial all = empty();
     #pragma unroll
-    for (int i = 0; i < N; i += 2) {
-      all.absorb<2>({parts[i][threadIdx.x], i + 1 < N ? parts[i + 1][threadIdx.x] : empty()});
-    }
+    for (int i = 0; i < N; i += 2) all.absorb<2>({parts[i][number], i + 1 < N ? parts[i + 1][number] : empty()});
     return all;
   }
 };
 
-struct Shared { Partial of_warps[WARPS][RESULTS], of_ctas[SPLIT][RESULTS]; };
+struct Shared {
+#if SPLIT > 1
+  Partial of_ctas[SPLIT][(RESULTS + 8 * SPLIT - 1) / (8 * SPLIT) * 8];  // in eights, which are whole lines
+#endif
+  // Until the warps have their results, a pipeline may start here.
+  Partial of_warps[WARPS][RESULTS];
+};
 
 struct Keys { int first, end; };
 
@@ -105,14 +111,16 @@ struct Finisher {
 
   INLINE void finish(const Params& p) const {
     __syncthreads();
-    Partial result = query.exists ? Partial::merged(shared.of_warps) : Partial::empty();
+    Partial result = query.exists ? Partial::merged(shared.of_warps, threadIdx.x) : Partial::empty();
+    const int rank = blockIdx.x % SPLIT, owner = threadIdx.x % SPLIT;
 #if SPLIT > 1
-    if (query.exists) *in_cta(&shared.of_ctas[blockIdx.x % SPLIT][threadIdx.x], 0) = result;
+    if (query.exists) *in_cta(&shared.of_ctas[rank][threadIdx.x / SPLIT], owner) = result;
     cluster_sync_ordered();
-    if (blockIdx.x % SPLIT > 0) return;
-    if (query.exists) result = Partial::merged(shared.of_ctas);
 #endif
-    if (!query.exists) return;
+    if (!query.exists || rank != owner) return;
+#if SPLIT > 1
+    result = Partial::merged(shared.of_ctas, threadIdx.x / SPLIT);
+#endif
     #pragma unroll
     for (float& value : result.acc) value = ZERO_IF_MASKED && !(result.row_sum > 0) ? 0 : value / result.row_sum;
     store_vector(p, query.batch, query.row, column, result.acc, loads);

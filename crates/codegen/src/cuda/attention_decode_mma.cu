@@ -1,7 +1,9 @@
 // Attention for up to 8 queries on mma.sync, at memory speed. Grouped-query heads read their K and V once.
 //
-// A warp's turn is 16 keys, and each quad of its lanes has one query. Any order of the channels serves an MMA if both
-// operands have it, so K and V go from global memory straight into fragments, 16 bytes at a time.
+// A warp's turn is 16 keys, and each quad of its lanes has one query. Every warp has a cp.async pipeline of its own.
+// Any order of the channels serves an MMA if both operands have it, so a lane takes whole vectors as its fragments.
+//
+// The host defines STAGES.
 
 constexpr int TURN = 16, QK_STEPS = (QK_DIM + 31) / 32, V_SLICES = (V_DIM + 63) / 64;
 
@@ -10,15 +12,11 @@ typedef Pack<Operand, VEC> Channels;
 INLINE int quad() { return threadIdx.x % 32 / 4; }
 INLINE int in_quad() { return threadIdx.x % 4; }
 
-// Zeros beyond the row's end.
-template <int DIM, int STEP> INLINE Channels channels_of(const Operand* row, int vector) {
-  return DIM % STEP == 0 || vector < DIM / VEC ? load<VEC>(row + vector * VEC) : Channels{};
-}
-
 INLINE Keys of_any_quad(Keys keys) {
   #pragma unroll
   for (int distance = 4; distance < 32; distance *= 2) {
-    keys = {imin(keys.first, __shfl_xor_sync(~0u, keys.first, distance)), imax(keys.end, __shfl_xor_sync(~0u, keys.end, distance))};
+    keys.first = imin(keys.first, __shfl_xor_sync(~0u, keys.first, distance));
+    keys.end = imax(keys.end, __shfl_xor_sync(~0u, keys.end, distance));
   }
   return keys;
 }
@@ -28,47 +26,80 @@ struct Turn {
   int start, end;
 
   INLINE bool has_keys() const { return start < end; }
-  INLINE Turn next() const { return {start + TURN * WARPS * SPLIT, end}; }
+  INLINE Turn later(int turns) const { return {start + turns * TURN * WARPS * SPLIT, end}; }
   INLINE int key(int place) const { return imin(start + place, end - 1); }
 };
 
 // A lane has the scores of four of a turn's keys.
 INLINE int scored_place(int i) { return i / 2 * 8 + in_quad() * 2 + i % 2; }
 
-// S = Q K^T. A quad loads two keys, which are its column of B in two MMAs.
+// A turn's rows of K or V, filled up with zeros to slices of 64 channels.
+template <int DIM> struct Rows {
+  static constexpr int SLICES = (DIM + 63) / 64;
+  Channels vectors[SLICES][TURN][8];
+
+  // Neither way of reading has a bank conflict: two neighbouring rows of K, or four of V that are two apart.
+  static INLINE int swizzled(int place, int vector) { return vector % 8 ^ (place & 6) ^ place % 2 * 4; }
+
+  INLINE Channels at(int place, int vector) const { return vectors[vector / 8][place][swizzled(place, vector)]; }
+
+  // Eight lanes copy a whole line. Shorter requests, straight into fragments, reach two thirds of the bandwidth.
+  INLINE void fetch(const Operand* rows, i64 stride, Turn turn) {
+    #pragma unroll
+    for (int first = 0; first < TURN; first += 4) {
+      const int place = first + threadIdx.x % 32 / 8;
+      const Operand* row = rows + turn.key(place) * stride;
+      #pragma unroll
+      for (int slice = 0; slice < SLICES; slice++) {
+        const int vector = 8 * slice + threadIdx.x % 8;
+        const bool exists = DIM % 64 == 0 || vector < DIM / VEC;
+        stream<16>(&vectors[slice][place][swizzled(place, vector)], row + (exists ? vector * VEC : 0), exists);
+      }
+    }
+  }
+};
+
+struct Stage {
+  Rows<QK_DIM> k;
+  Rows<V_DIM> v;
+
+  INLINE void fetch(const Params& p, const Head& head, Turn turn) {
+    if (turn.has_keys()) k.fetch(head.k, p.k_row_stride, turn), v.fetch(head.v, p.v_row_stride, turn);
+    cp_async_commit();
+  }
+};
+
+// S = Q K^T. A quad reads two keys, which are its column of B in two MMAs.
 struct Scorer {
   const Params& p;
   Query query;
-  Channels q[QK_STEPS], k[2][QK_STEPS];
+  Channels q[QK_STEPS];
   score_loads loads[4];
 
-  INLINE void fetch_q(const Head& head) {
+  INLINE void load_query(const Head& head) {
     #pragma unroll
     for (int step = 0; step < QK_STEPS; step++) {
-      q[step] = channels_of<QK_DIM, 32>(head.q + query.row * p.q_row_stride, 4 * step + in_quad());
+      const int first = 32 * step + in_quad() * VEC;
+      q[step] = first < QK_DIM ? load<VEC>(head.q + query.row * p.q_row_stride + first) : Channels{};
     }
   }
 
-  INLINE void fetch(const Head& head, Turn turn) {
-    #pragma unroll
-    for (int half = 0; half < 2; half++) {
-      const Operand* row = head.k + turn.key(8 * half + quad()) * p.k_row_stride;
-      #pragma unroll
-      for (int step = 0; step < QK_STEPS; step++) k[half][step] = channels_of<QK_DIM, 32>(row, 4 * step + in_quad());
-    }
+  INLINE void preload(Turn turn) {
+    if (!turn.has_keys()) return;
     #pragma unroll
     for (int i = 0; i < 4; i++) loads[i] = score_load(p, query.batch, query.row, turn.key(scored_place(i)));
   }
 
   // A has twice the rows that the queries need. Its upper ones hold half of a lane's channels, its lower ones the rest.
-  INLINE void apply(Turn turn, float (&s)[4]) const {
+  INLINE void apply(const Stage& stage, Turn turn, float (&s)[4]) const {
     #pragma unroll
     for (int half = 0; half < 2; half++) {
       float upper[4] = {}, lower[4] = {};
       #pragma unroll
       for (int step = 0; step < QK_STEPS; step++) {
+        const Channels k = stage.k.at(8 * half + quad(), 4 * step + in_quad());
         const u32 *words = q[step].words, a[4] = {words[0], words[2], words[1], words[3]};
-        mma_sync(Operand{}, upper, a, k[half][step].words), mma_sync(Operand{}, lower, a, k[half][step].words + 2);
+        mma_sync(Operand{}, upper, a, k.words), mma_sync(Operand{}, lower, a, k.words + 2);
       }
       s[2 * half] = upper[0] + lower[2], s[2 * half + 1] = upper[1] + lower[3];
     }
@@ -80,23 +111,13 @@ struct Scorer {
   }
 };
 
-// The online softmax, and O^T = V^T P^T. A lane loads the values of the keys that it has scored, one vector of every
-// 64 channels, and accumulates that vector for two queries.
+// The online softmax, and O^T = V^T P^T. A lane reads one vector of each slice, of the keys that it has scored, and
+// accumulates that vector for two queries.
 struct Output {
-  Channels v[4][V_SLICES];
   float fragments[V_SLICES][VEC / 2][4] = {}, row_max = -INFINITE, row_sum = 0;
 
   static INLINE int query(int i) { return 2 * in_quad() + i; }
   static INLINE float of_query(int i, float of_quad) { return __shfl_sync(~0u, of_quad, 4 * query(i)); }
-
-  INLINE void fetch(const Params& p, const Head& head, Turn turn) {
-    #pragma unroll
-    for (int i = 0; i < 4; i++) {
-      const Operand* row = head.v + turn.key(scored_place(i)) * p.v_row_stride;
-      #pragma unroll
-      for (int slice = 0; slice < V_SLICES; slice++) v[i][slice] = channels_of<V_DIM, 64>(row, 8 * slice + quad());
-    }
-  }
 
   // Turns scores into weights, and returns the factor for what has been accumulated.
   INLINE float exponentiate(float (&s)[4]) {
@@ -110,31 +131,32 @@ struct Output {
     return rescale;
   }
 
-  // What a cache holds beyond its length must not count, even if it is NaN.
-  INLINE void drop_unweighted(const float (&weights)[4]) {
-    #pragma unroll
-    for (int i = 0; i < 4; i++) {
-      const bool is_weighted = __ballot_sync(~0u, weights[i] != 0) >> in_quad() & 0x11111111;
-      #pragma unroll
-      for (Channels& channels : v[i]) channels = is_weighted ? channels : Channels{};
-    }
-  }
-
-  INLINE void absorb(float (&s)[4]) {
+  INLINE void absorb(const Stage& stage, float (&s)[4]) {
     const float rescale = exponentiate(s), rescales[2] = {of_query(0, rescale), of_query(1, rescale)};
     const u32 b[2] = {narrow(Operand{}, s[0], s[1]), narrow(Operand{}, s[2], s[3])};
-    drop_unweighted(s);
+    // What a cache holds beyond its length must not count, even if it is NaN. So a key that no query weighs is zeroed.
+    u32 kept[2] = {};
     #pragma unroll
-    for (int at = 0; at < V_SLICES * VEC / 2; at++) {
-      const int slice = at / (VEC / 2), word = at % (VEC / 2);
-      u32 a[4];
+    for (int i = 0; i < 4; i++) {
+      const bool is_weighted = __ballot_sync(~0u, s[i] != 0) >> in_quad() & 0x11111111;
+      kept[i / 2] |= is_weighted ? 0xffffu << i % 2 * 16 : 0;
+    }
+    #pragma unroll
+    for (int slice = 0; slice < V_SLICES; slice++) {
+      Channels v[4];
       #pragma unroll
-      for (int i = 0; i < 4; i++) {
-        // The same channel of two keys.
-        a[i] = __byte_perm(v[i & 2][slice].words[word], v[i | 1][slice].words[word], i % 2 ? 0x7632 : 0x5410);
-        fragments[slice][word][i] *= rescales[i % 2];
+      for (int i = 0; i < 4; i++) v[i] = stage.v.at(scored_place(i), 8 * slice + quad());
+      #pragma unroll
+      for (int word = 0; word < VEC / 2; word++) {
+        u32 a[4];
+        #pragma unroll
+        for (int i = 0; i < 4; i++) {
+          // The same channel of two keys.
+          a[i] = __byte_perm(v[i & 2].words[word], v[i | 1].words[word], i % 2 ? 0x7632 : 0x5410) & kept[i / 2];
+          fragments[slice][word][i] *= rescales[i % 2];
+        }
+        mma_sync(Operand{}, fragments[slice][word], a, b);
       }
-      mma_sync(Operand{}, fragments[slice][word], a, b);
     }
   }
 
@@ -159,21 +181,25 @@ KERNEL(THREADS, CTAS_PER_SM) {
   const Head head(p, scorer.query.batch, {});
   if (!start_cluster(p)) return;
 
-  scorer.fetch_q(head);
+  Stage* stages = (Stage*)((Shared*)dynamic_shared())->of_warps + threadIdx.x / 32 * STAGES;
   const Keys keys = of_any_quad(scorer.query.keys(p));
-  const Finisher finisher(p);
   Turn turn = {keys.first + TURN * turn_of_warp(), keys.end};
+  #pragma unroll 1
+  for (int i = 0; i < STAGES; i++) stages[i].fetch(p, head, turn.later(i));
+  scorer.preload(turn), scorer.load_query(head);
+  const Finisher finisher(p);
+
   Output output;
-  if (turn.has_keys()) scorer.fetch(head, turn), output.fetch(p, head, turn);
-  // Each operand's next loads start as soon as its registers are free.
-  while (turn.has_keys()) {
+  for (int i = 0; turn.has_keys(); i = i + 1 < STAGES ? i + 1 : 0, turn = turn.later(1)) {
     float s[4];
-    scorer.apply(turn, s);
-    turn = turn.next();
-    if (turn.has_keys()) scorer.fetch(head, turn);
-    output.absorb(s);
-    if (turn.has_keys()) output.fetch(p, head, turn);
+    cp_async_wait<STAGES - 1>(), __syncwarp();
+    scorer.apply(stages[i], turn, s);
+    scorer.preload(turn.later(1));
+    output.absorb(stages[i], s);
+    __syncwarp();
+    stages[i].fetch(p, head, turn.later(STAGES));
   }
+  __syncthreads();  // the results take the place of the stages
   output.hand_to(finisher);
   finisher.finish(p);
 }
