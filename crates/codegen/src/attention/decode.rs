@@ -4,7 +4,6 @@ use super::describe_operands;
 use crate::epilogue::{self, VEC};
 use crate::source::Source;
 use crate::{Grid, Launch, Machine};
-use itertools::iproduct;
 use std::fmt;
 use truexec_plan::Attention;
 
@@ -16,12 +15,16 @@ const MAX_QUERIES: usize = 8;
 const TURN: usize = 16;
 const MAX_STAGES: usize = 4;
 const MAX_CLUSTER: usize = 8;
+/// Which split is best depends on how its clusters fall on the GPCs.
+const TIMED_SPLITS: usize = 4;
 
 /// One variant of either kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Config {
     pub(crate) uses_mma: bool,
     warps: usize,
+    /// At least two, which leaves room for the kernels before and after it.
+    ctas_per_sm: usize,
     /// The CTAs of a cluster, which share the keys.
     split: usize,
 }
@@ -29,16 +32,15 @@ pub struct Config {
 impl fmt::Display for Config {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "decode {}, {} warps", if self.uses_mma { "mma" } else { "simt" }, self.warps)?;
-        crate::tactic::write_features(formatter, &[(self.split > 1, format!("split-KV {}", self.split))])
+        let features = [
+            (self.ctas_per_sm > 2, format!("{} CTAs/SM", self.ctas_per_sm)),
+            (self.split > 1, format!("split-KV {}", self.split)),
+        ];
+        crate::tactic::write_features(formatter, &features)
     }
 }
 
 impl Config {
-    /// Either leaves half of an SM to the kernels before and after it.
-    fn ctas_per_sm(self) -> usize {
-        if self.uses_mma { 2 } else { 3 }
-    }
-
     fn clusters_per_group(self, attention: &Attention) -> usize {
         // Each vector of a cluster's results takes a thread.
         let room = MAX_QUERIES.min(32 * self.warps * VEC / attention.v_dim);
@@ -68,7 +70,7 @@ impl Config {
 
     /// None on CUDA cores.
     fn stages(self, machine: Machine, attention: &Attention) -> usize {
-        let room = machine.shared_bytes_per_cta(self.ctas_per_sm()) - self.partial_bytes(attention).1;
+        let room = machine.shared_bytes_per_cta(self.ctas_per_sm) - self.partial_bytes(attention).1;
         let turns = attention.kv_len.div_ceil(self.split * self.warps * TURN);
         if self.uses_mma { (room / self.stage_bytes(attention)).min(turns).clamp(1, MAX_STAGES) } else { 0 }
     }
@@ -82,7 +84,7 @@ impl Config {
     fn is_worth_splitting(self, machine: Machine, attention: &Attention) -> bool {
         let keys_per_warp = if self.uses_mma { TURN } else { 2 * 32 / lanes(attention) };
         // A cluster stays within one GPC, so some room goes unused. A step is not timed, and leaves a margin for that.
-        let room = self.ctas_per_sm() * machine.sm_count;
+        let room = self.ctas_per_sm * machine.sm_count;
         self.split * self.warps * keys_per_warp <= attention.kv_len
             && self.ctas(attention) <= if attention.is_step { room * 3 / 4 } else { room }
     }
@@ -108,20 +110,23 @@ pub fn configs(machine: Machine, attention: &Attention) -> Vec<Config> {
         return Vec::new();
     }
     let uses_mma = machine.has_mma(precision) && precision.operand_type().size() == 2;
-    // Wider heads leave room for the pipelines of fewer warps.
-    let warps: &[usize] = match qk_dim.max(v_dim) {
-        65..=128 if uses_mma => &[4, 6],
-        129.. if uses_mma => &[4],
-        _ => &[8],
+    // Warps and CTAs an SM. Wider heads leave room for the pipelines of fewer warps. Small CTAs spread evenly, which
+    // pays only for many keys.
+    let sizes: &[_] = match qk_dim.max(v_dim) {
+        _ if !uses_mma => &[(8, 3)],
+        ..=64 => &[(8, 2)],
+        65..=128 => &[(4, 2), (2, 4)],
+        129.. => &[(4, 2)],
     };
     let suits = |config: &Config| {
         config.split == 1 || machine.has_wgmma() && config.is_worth_splitting(machine, attention)
     };
-    iproduct!((1..=MAX_CLUSTER).rev(), warps)
-        .map(|(split, &warps)| Config { uses_mma, warps, split })
-        .filter(suits)
-        .take(if attention.is_step { 1 } else { 4 * warps.len() })
-        .collect()
+    let variants = |&(warps, ctas_per_sm): &(usize, usize)| {
+        let configs =
+            (1..=MAX_CLUSTER).rev().map(move |split| Config { uses_mma, warps, ctas_per_sm, split });
+        configs.filter(suits).take(TIMED_SPLITS)
+    };
+    sizes.iter().flat_map(variants).take(if attention.is_step { 1 } else { usize::MAX }).collect()
 }
 
 pub fn launch(mut source: Source, attention: &Attention, config: Config) -> Launch {
@@ -136,7 +141,7 @@ pub fn launch(mut source: Source, attention: &Attention, config: Config) -> Laun
         ("queries_per_group", queries_per_group(attention)),
         ("clusters_per_group", config.clusters_per_group(attention)),
     ]);
-    source.constants([("THREADS", 32 * warps), ("CTAS_PER_SM", config.ctas_per_sm())]);
+    source.constants([("THREADS", 32 * warps), ("CTAS_PER_SM", config.ctas_per_sm)]);
     source.constants([("QUERIES", config.queries(attention)), ("V_DIM", attention.v_dim)]);
     source.switch("HAS_KEY_RANGES", attention.has_key_ranges());
     source.append(format!("#define SPLIT {split}"));
