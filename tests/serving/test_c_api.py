@@ -99,6 +99,15 @@ def test_prepared_outputs_outlast_the_reading_of_their_sizes(truexec):
     assert compiled(truexec, Path(__file__).with_name("counts.c"))(path).stdout == 3 * "y: 0 of 8\n"
 
 
+@pytest.mark.skipif(not stand_in.is_available(), reason=stand_in.NEEDS)
+def test_a_cpu_segment_takes_device_tensors(truexec):
+    truexec.environment |= stand_in.environment([90], "13.0") | {"TRUEXEC_TUNING": "1"}
+    nodes = "<float[2] more = {7, 8}> { u = Unique(x) y = Concat<axis = 0>(u, more) }"
+    path = truexec.save(model(f"(float[8] x) => (float[n] y) {nodes}"))
+    printed = compiled(truexec, Path(__file__).with_name("segment.c"))(path).stdout
+    assert printed == "room for 0: too little\n" + 2 * "room for 4: 0 7 8\n"
+
+
 def test_the_library_exports_only_its_three_interfaces():
     symbols = subprocess.check_output(
         ["nm", "--dynamic", "--defined-only", "--format=posix", LIBRARY], text=True

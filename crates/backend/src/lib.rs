@@ -21,6 +21,9 @@ use truexec_tensor::Tensor;
 
 /// See [`Session::take_counts`].
 pub const MAX_KEPT_COUNTS: usize = 64;
+/// Why the CPU refuses the caller's device tensors.
+pub const NO_DEVICE_MEMORY: &str =
+    "device memory needs an engine on a GPU, and this one runs on the CPU; pass host tensors";
 
 /// A plan's weights and kernels on a device. Any number of sessions can run it at once.
 pub trait Executable: Send + Sync {
@@ -147,11 +150,7 @@ pub trait Session: Send {
         _small: &[Tensor],
         _outputs: &[u64],
     ) -> Result<()> {
-        bail!(
-            ErrorKind::BadInput.error(
-                "device memory needs an engine on a GPU, and this one runs on the CPU; pass host tensors"
-            )
-        )
+        bail!(ErrorKind::BadInput.error(NO_DEVICE_MEMORY))
     }
 
     /// Waits for what `enqueue` queued, and fails if an index was out of range.

@@ -182,6 +182,7 @@ struct truexec_error *truexec_context_get_output(struct truexec_context *context
 // The stream and the tensors' data must be of the engine's GPU, and stay valid until the inference is done.
 // No output may overlap another tensor. At a prepared shape, addresses that are multiples of 16 are worked on in
 // place from their second use on. At other shapes of a range, the tensors are copied within the GPU.
+// With a CPU segment they are copied to the host and back, and the call waits for the inference.
 struct truexec_error *truexec_context_enqueue(struct truexec_context *context,
                                               void *stream,
                                               const struct truexec_tensor *inputs,

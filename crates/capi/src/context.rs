@@ -254,6 +254,7 @@ pub unsafe extern "C" fn truexec_context_get_output(
 /// The stream and the tensors' data must be of the engine's GPU, and stay valid until the inference is done.
 /// No output may overlap another tensor. At a prepared shape, addresses that are multiples of 16 are worked on in
 /// place from their second use on. At other shapes of a range, the tensors are copied within the GPU.
+/// With a CPU segment they are copied to the host and back, and the call waits for the inference.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn truexec_context_enqueue(
     context: *mut Context,

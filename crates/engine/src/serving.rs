@@ -30,7 +30,7 @@ impl Engine {
         self.0.prepared.iter().any(|prepared| prepared.depends_on_data() || !prepared.bound.is_empty())
     }
 
-    /// Whether it has a CPU segment or a bound input, and so cannot run on the caller's stream.
+    /// Whether it has a CPU segment or a bound input, and so works on host tensors.
     pub fn needs_host_tensors(&self) -> bool {
         self.0.prepared.iter().any(|prepared| prepared.needs_host_tensors())
     }

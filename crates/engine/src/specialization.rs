@@ -129,7 +129,7 @@ impl Specialization {
         self.tail.is_some() || self.live.has_counts
     }
 
-    /// Whether it has a CPU segment or a bound input, and so cannot run on the caller's stream.
+    /// Whether it has a CPU segment or a bound input, and so works on host tensors.
     pub fn needs_host_tensors(&self) -> bool {
         self.tail.is_some() || !self.bound.is_empty()
     }

@@ -4,7 +4,7 @@ use super::{Arena, ArenaSize, Backend, Executable, Job};
 use anyhow::Result;
 use std::path::Path;
 use std::sync::Arc;
-use truexec_cuda::DeviceBuffer;
+use truexec_cuda::{DeviceBuffer, Gpu};
 use truexec_summary::{DeviceKind, DeviceSummary, Precision, Roofline};
 
 pub struct Cuda(Arc<truexec_gpu::Device>);
@@ -23,6 +23,10 @@ impl Backend for Cuda {
         summary.architecture = Some(gpu.architecture.to_string());
         summary.driver = Some(gpu.driver.to_string());
         summary
+    }
+
+    fn gpu(&self) -> Option<&Gpu> {
+        Some(&self.0.gpu)
     }
 
     fn architecture(&self) -> Option<u32> {

@@ -9,11 +9,16 @@ pub use truexec_backend::{Arena, ArenaSize, Effort, Executable, Job, MAX_KEPT_CO
 
 use anyhow::Result;
 use std::sync::Arc;
+use truexec_cuda::Gpu;
 use truexec_summary::{DeviceSummary, Precision, Roofline};
 
 /// An open device.
 pub trait Backend: Send + Sync {
     fn summary(&self) -> DeviceSummary;
+
+    fn gpu(&self) -> Option<&Gpu> {
+        None
+    }
 
     /// A GPU's compute capability.
     fn architecture(&self) -> Option<u32> {

@@ -5,6 +5,7 @@
 mod hosted;
 mod segment;
 mod slot;
+mod staging;
 mod trace;
 
 use crate::arena::GrowingArena;
@@ -17,9 +18,12 @@ use hosted::Finished;
 use itertools::Itertools;
 use segment::Segment;
 use slot::Slot;
+use staging::Staging;
 use std::collections::VecDeque;
 use std::fmt;
 use trace::Trace;
+use truexec_backend::NO_DEVICE_MEMORY;
+use truexec_cuda::Stream;
 use truexec_error::{ErrorKind, OrKind};
 use truexec_plan::Port;
 use truexec_summary::{DeviceKind, PlanSummary};
@@ -42,6 +46,7 @@ pub struct Context {
     trace: Trace,
     /// Whether the last inference at the present shapes was on the caller's memory.
     has_enqueued: bool,
+    staging: Staging,
     /// What the outputs are cut back to, if the inputs were padded.
     output_shapes: Option<Vec<Vec<usize>>>,
 }
@@ -50,6 +55,7 @@ impl Context {
     pub(crate) fn new(engine: Engine, arena: GrowingArena) -> Result<Self> {
         Ok(Self {
             head: Segment::of_ready(&engine.0, arena)?,
+            staging: Staging::new(engine.outputs()),
             engine,
             has_inputs: false,
             in_flight: VecDeque::new(),
@@ -194,11 +200,16 @@ impl Context {
             .or_kind(ErrorKind::BadInput)?;
         self.switch(&shapes, &bound)?;
         ensure!(
-            !self.head.present().specialization.needs_host_tensors(),
+            self.head.present().specialization.bound.is_empty(),
             ErrorKind::BadInput.error(
                 "this model's shapes depend on values that the host must see, so it needs host tensors"
             )
         );
+        if self.has_cpu_segment() {
+            let layout =
+                |Port { name, dtype, shape }| OutputLayout { name, dtype, shape, is_upper_bound: true };
+            return Ok(self.staging.bounds.iter().cloned().map(layout).collect());
+        }
         self.head.present_mut().set_shapes(&shapes)?;
         let Slot { specialization, ports, .. } = self.head.present();
         let layout = |(position, Port { name, dtype, shape })| OutputLayout {
@@ -213,7 +224,8 @@ impl Context {
     /// Queues one inference on the caller's CUDA `stream` and device memory, and returns at once.
     ///
     /// `stream` is a `CUstream` or `cudaStream_t`; zero is the default stream. An index that is out of
-    /// range is reported by [`Context::synchronize`].
+    /// range is reported by [`Context::synchronize`]. With a CPU segment, the tensors are copied to the host and back, and
+    /// the call waits for the inference.
     ///
     /// # Safety
     /// The stream and the memory must belong to the engine's GPU, and stay valid until the inference is
@@ -230,6 +242,10 @@ impl Context {
             Ok(sources) if is_ready => sources,
             _ => {
                 self.prepare(inputs)?;
+                if self.has_cpu_segment() {
+                    // SAFETY: the caller gives the same promise.
+                    return unsafe { self.run_staged(stream, inputs, outputs) };
+                }
                 addresses(&self.head.present().ports.inputs, inputs, "input").or_kind(ErrorKind::BadInput)?
             }
         };
@@ -240,12 +256,42 @@ impl Context {
         unsafe { self.head.enqueue(&self.engine.0, stream, &sources, &targets) }
     }
 
+    /// # Safety
+    /// As for [`Context::enqueue`].
+    unsafe fn run_staged(
+        &mut self,
+        stream: usize,
+        inputs: &[DeviceTensor],
+        outputs: &[DeviceTensor],
+    ) -> Result<()> {
+        let backend = self.engine.0.device.backend.clone();
+        let gpu = backend.gpu().with_context(|| ErrorKind::BadInput.error(NO_DEVICE_MEMORY))?;
+        let port = |input: &DeviceTensor| Port {
+            name: input.name.into(),
+            dtype: input.dtype,
+            shape: input.shape.into(),
+        };
+        addresses(&inputs.iter().map(port).collect_vec(), inputs, "input").or_kind(ErrorKind::BadInput)?;
+        let targets = addresses(&self.staging.bounds, outputs, "output").or_kind(ErrorKind::BadInput)?;
+        // SAFETY: the caller vouches for the stream and the memory, whose sizes are checked.
+        unsafe {
+            let stream = Stream::from_raw(gpu, stream as _);
+            let read = |input: &DeviceTensor<'_>| {
+                anyhow::Ok((input.name.to_owned(), staging::read(gpu, &stream, input)?))
+            };
+            let results = self.run(&inputs.iter().map(read).collect::<Result<Vec<_>>>()?)?;
+            self.staging.write(gpu, &stream, &results, &targets)?;
+        }
+        (self.has_inputs, self.has_outputs, self.has_enqueued) = (false, false, true);
+        Ok(())
+    }
+
     /// Waits for all that [`Context::enqueue`] queued, and fails if any of it met an index out of range.
     ///
     /// A size that the data decides and nothing bounds may outgrow its memory. This then fails with
     /// [`ErrorKind::CapacityExceeded`], and [`Context::prepare`] has larger layouts for another try.
     pub fn synchronize(&mut self) -> Result<()> {
-        let waited = self.head.synchronize(&self.engine.0);
+        let waited = self.head.synchronize(&self.engine.0).and(self.staging.check());
         self.has_enqueued &= waited.is_ok();
         waited
     }
@@ -259,6 +305,9 @@ impl Context {
                 .error("no inference has succeeded on the caller's memory at these shapes; enqueue first")
         );
         self.synchronize()?;
+        if self.has_cpu_segment() {
+            return Ok(self.staging.written.clone());
+        }
         let layout = |(port, shape): (&Port, _)| OutputLayout {
             name: port.name.clone(),
             dtype: port.dtype,
@@ -267,6 +316,10 @@ impl Context {
         };
         let slot = self.head.present();
         Ok(slot.specialization.outputs.iter().zip(slot.enqueued_shapes()?).map(layout).collect())
+    }
+
+    fn has_cpu_segment(&self) -> bool {
+        self.head.present().specialization.tail.is_some()
     }
 
     fn ensure_idle(&self) -> Result<()> {
@@ -279,8 +332,8 @@ impl Context {
 
     /// The CPU reads weights where they are mapped. A GPU has its own, and goes on whatever becomes of the files.
     fn check_weights(&self) -> Result<()> {
-        let present = &self.head.present().specialization;
-        let reads_files = present.summary.device.kind == DeviceKind::Cpu || present.tail.is_some();
+        let device = &self.head.present().specialization.summary.device;
+        let reads_files = device.kind == DeviceKind::Cpu || self.has_cpu_segment();
         if reads_files { self.engine.0.source.check_files() } else { Ok(()) }
     }
 
