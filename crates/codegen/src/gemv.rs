@@ -90,7 +90,7 @@ pub fn tactics(machine: Machine, gemv: &Gemv) -> Vec<Tactic> {
         let suits = warps == 8 || columns <= 64 && gemv.column_bytes() >= 64 * warps;
         suits.then_some(Config { stages: Some(stages), ..config })
     };
-    let configs = match machine.has_mma(gemv.precision) && gemv.precision.operand_type().size() == 2 {
+    let configs = match machine.has_16_bit_mma(gemv.precision) {
         true => iproduct!([16, 32, 64, 128], [16, 8], PIPELINE_BYTES).filter_map(pipelined).collect_vec(),
         false => [8, 16, 32, 64].map(|columns| Config { columns, ..PLAIN }).into(),
     };

@@ -68,6 +68,10 @@ impl Machine {
         }
     }
 
+    fn has_16_bit_mma(self, precision: Precision) -> bool {
+        self.has_mma(precision) && precision.operand_type().size() == 2
+    }
+
     fn has_fp8_mma_sync(self) -> bool {
         self.architecture == 89 || self.architecture >= 120
     }

@@ -11,8 +11,8 @@ use truexec_plan::Attention;
 const PARTIAL_BYTES: usize = 48;
 /// The queries that are one MMA's.
 const MAX_QUERIES: usize = 8;
-/// The keys of a warp's turn on tensor cores.
-const TURN: usize = 16;
+/// The keys that a warp takes at a time on tensor cores.
+const TILE_KV: usize = 16;
 const MAX_STAGES: usize = 4;
 const MAX_CLUSTER: usize = 8;
 /// Which split is best depends on how its clusters fall on the GPCs.
@@ -65,14 +65,14 @@ impl Config {
 
     fn stage_bytes(self, attention: &Attention) -> usize {
         let channels = attention.qk_dim.next_multiple_of(64) + attention.v_dim.next_multiple_of(64);
-        2 * self.warps * TURN * channels
+        2 * self.warps * TILE_KV * channels
     }
 
     /// None on CUDA cores.
     fn stages(self, machine: Machine, attention: &Attention) -> usize {
         let room = machine.shared_bytes_per_cta(self.ctas_per_sm) - self.partial_bytes(attention).1;
-        let turns = attention.kv_len.div_ceil(self.split * self.warps * TURN);
-        if self.uses_mma { (room / self.stage_bytes(attention)).min(turns).clamp(1, MAX_STAGES) } else { 0 }
+        let tiles = attention.kv_len.div_ceil(self.split * self.warps * TILE_KV);
+        if self.uses_mma { (room / self.stage_bytes(attention)).min(tiles).clamp(1, MAX_STAGES) } else { 0 }
     }
 
     fn shared_bytes(self, machine: Machine, attention: &Attention) -> usize {
@@ -82,7 +82,7 @@ impl Config {
 
     /// Whether every warp has keys, and all CTAs may run at once.
     fn is_worth_splitting(self, machine: Machine, attention: &Attention) -> bool {
-        let keys_per_warp = if self.uses_mma { TURN } else { 2 * 32 / lanes(attention) };
+        let keys_per_warp = if self.uses_mma { TILE_KV } else { 2 * 32 / lanes(attention) };
         // A cluster stays within one GPC, so some room goes unused. A step is not timed, and leaves a margin for that.
         let room = self.ctas_per_sm * machine.sm_count;
         self.split * self.warps * keys_per_warp <= attention.kv_len
@@ -109,7 +109,7 @@ pub fn configs(machine: Machine, attention: &Attention) -> Vec<Config> {
     if q_len > Attention::FEW_QUERIES || !has_whole_vectors || !is_whole {
         return Vec::new();
     }
-    let uses_mma = machine.has_mma(precision) && precision.operand_type().size() == 2;
+    let uses_mma = machine.has_16_bit_mma(precision);
     // Warps and CTAs an SM. Wider heads leave room for the pipelines of fewer warps. Small CTAs spread evenly, which
     // pays only for many keys.
     let sizes: &[_] = match qk_dim.max(v_dim) {
@@ -150,7 +150,7 @@ pub fn launch(mut source: Source, attention: &Attention, config: Config) -> Laun
     }
     source.append(include_str!("../cuda/attention_decode.cu"));
     if config.uses_mma {
-        source.constants([("STAGES", config.stages(machine, attention))]);
+        source.constants([("TILE_KV", TILE_KV), ("STAGES", config.stages(machine, attention))]);
         source.include_mma_sync(attention.precision);
         source.append(include_str!("../cuda/attention_decode_mma.cu"));
     } else {

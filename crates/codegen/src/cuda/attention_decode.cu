@@ -1,6 +1,6 @@
 // What both attentions for a few queries share, as in a step of a decoder.
 //
-// A cluster of SPLIT CTAs takes up to QUERIES queries that read the same K and V. Its warps take turns at the keys, so
+// A cluster of SPLIT CTAs takes up to QUERIES queries that read the same K and V. Its warps interleave the keys, so
 // that all have work however few of them the masks leave. Each CTA merges its warps' results, and then finishes a
 // share of the cluster's.
 //
@@ -91,8 +91,8 @@ INLINE bool start_cluster(const Params& p) {
   return true;
 }
 
-// Neighbouring turns go to different CTAs, so that a short cache is read by all of their SMs.
-INLINE int turn_of_warp() { return threadIdx.x / 32 * SPLIT + blockIdx.x % SPLIT; }
+// Neighbouring warps are in different CTAs, so that a short cache is read by all of their SMs.
+INLINE int warp_in_cluster() { return threadIdx.x / 32 * SPLIT + blockIdx.x % SPLIT; }
 
 // The first threads each finish one vector of a result. Its loads, such as a residual, hide behind the mainloop.
 struct Finisher {

@@ -1,18 +1,19 @@
 // Attention for up to 8 queries on mma.sync, at memory speed. Grouped-query heads read their K and V once.
 //
-// A warp's turn is 16 keys, and each quad of its lanes has one query. Every warp has a cp.async pipeline of its own.
+// A warp takes KV tiles of 16 keys, and each quad of its lanes has one query. Every warp has a cp.async pipeline of its own.
 // Any order of the channels serves an MMA if both operands have it, so a lane takes whole vectors as its fragments.
 //
-// The host defines STAGES.
+// The host defines TILE_KV and STAGES.
 
-constexpr int TURN = 16, QK_STEPS = (QK_DIM + 31) / 32, V_SLICES = (V_DIM + 63) / 64;
+static_assert(TILE_KV == 16);
+constexpr int QK_STEPS = (QK_DIM + 31) / 32, V_SLICES = (V_DIM + 63) / 64;
 
 typedef Pack<Operand, VEC> Channels;
 
 INLINE int quad() { return threadIdx.x % 32 / 4; }
 INLINE int in_quad() { return threadIdx.x % 4; }
 
-INLINE Keys of_any_quad(Keys keys) {
+INLINE Keys union_over_quads(Keys keys) {
   #pragma unroll
   for (int distance = 4; distance < 32; distance *= 2) {
     keys.first = imin(keys.first, __shfl_xor_sync(~0u, keys.first, distance));
@@ -21,22 +22,22 @@ INLINE Keys of_any_quad(Keys keys) {
   return keys;
 }
 
-// The keys of one turn. Those beyond the end are read as the last one.
-struct Turn {
+// Its keys beyond the end are read as the last one.
+struct KvTile {
   int start, end;
 
   INLINE bool has_keys() const { return start < end; }
-  INLINE Turn later(int turns) const { return {start + turns * TURN * WARPS * SPLIT, end}; }
+  INLINE KvTile later(int tiles) const { return {start + tiles * TILE_KV * WARPS * SPLIT, end}; }
   INLINE int key(int place) const { return imin(start + place, end - 1); }
 };
 
-// A lane has the scores of four of a turn's keys.
+// A lane has the scores of four of a tile's keys.
 INLINE int scored_place(int i) { return i / 2 * 8 + in_quad() * 2 + i % 2; }
 
-// A turn's rows of K or V, filled up with zeros to slices of 64 channels.
-template <int DIM> struct Rows {
+// A tile's rows of K or V, filled up with zeros to slices of 64 channels.
+template <int DIM> struct SharedTile {
   static constexpr int SLICES = (DIM + 63) / 64;
-  Channels vectors[SLICES][TURN][8];
+  Channels vectors[SLICES][TILE_KV][8];
 
   // Neither way of reading has a bank conflict: two neighbouring rows of K, or four of V that are two apart.
   static INLINE int swizzled(int place, int vector) { return vector % 8 ^ (place & 6) ^ place % 2 * 4; }
@@ -44,11 +45,11 @@ template <int DIM> struct Rows {
   INLINE Channels at(int place, int vector) const { return vectors[vector / 8][place][swizzled(place, vector)]; }
 
   // Eight lanes copy a whole line. Shorter requests, straight into fragments, reach two thirds of the bandwidth.
-  INLINE void fetch(const Operand* rows, i64 stride, Turn turn) {
+  INLINE void fetch(const Operand* rows, i64 stride, KvTile tile) {
     #pragma unroll
-    for (int first = 0; first < TURN; first += 4) {
+    for (int first = 0; first < TILE_KV; first += 4) {
       const int place = first + threadIdx.x % 32 / 8;
-      const Operand* row = rows + turn.key(place) * stride;
+      const Operand* row = rows + tile.key(place) * stride;
       #pragma unroll
       for (int slice = 0; slice < SLICES; slice++) {
         const int vector = 8 * slice + threadIdx.x % 8;
@@ -60,11 +61,11 @@ template <int DIM> struct Rows {
 };
 
 struct Stage {
-  Rows<QK_DIM> k;
-  Rows<V_DIM> v;
+  SharedTile<QK_DIM> k;
+  SharedTile<V_DIM> v;
 
-  INLINE void fetch(const Params& p, const Head& head, Turn turn) {
-    if (turn.has_keys()) k.fetch(head.k, p.k_row_stride, turn), v.fetch(head.v, p.v_row_stride, turn);
+  INLINE void fetch(const Params& p, const Head& head, KvTile tile) {
+    if (tile.has_keys()) k.fetch(head.k, p.k_row_stride, tile), v.fetch(head.v, p.v_row_stride, tile);
     cp_async_commit();
   }
 };
@@ -84,14 +85,14 @@ struct Scorer {
     }
   }
 
-  INLINE void preload(Turn turn) {
-    if (!turn.has_keys()) return;
+  INLINE void preload(KvTile tile) {
+    if (!tile.has_keys()) return;
     #pragma unroll
-    for (int i = 0; i < 4; i++) loads[i] = score_load(p, query.batch, query.row, turn.key(scored_place(i)));
+    for (int i = 0; i < 4; i++) loads[i] = score_load(p, query.batch, query.row, tile.key(scored_place(i)));
   }
 
   // A has twice the rows that the queries need. Its upper ones hold half of a lane's channels, its lower ones the rest.
-  INLINE void apply(const Stage& stage, Turn turn, float (&s)[4]) const {
+  INLINE void apply(const Stage& stage, KvTile tile, float (&s)[4]) const {
     #pragma unroll
     for (int half = 0; half < 2; half++) {
       float upper[4] = {}, lower[4] = {};
@@ -105,8 +106,8 @@ struct Scorer {
     }
     #pragma unroll
     for (int i = 0; i < 4; i++) {
-      score(p, query.batch, query.row, turn.key(scored_place(i)), s + i, loads[i]);
-      s[i] = turn.start + scored_place(i) < turn.end ? s[i] : -INFINITE;
+      score(p, query.batch, query.row, tile.key(scored_place(i)), s + i, loads[i]);
+      s[i] = tile.start + scored_place(i) < tile.end ? s[i] : -INFINITE;
     }
   }
 };
@@ -182,22 +183,22 @@ KERNEL(THREADS, CTAS_PER_SM) {
   if (!start_cluster(p)) return;
 
   Stage* stages = (Stage*)((Shared*)dynamic_shared())->of_warps + threadIdx.x / 32 * STAGES;
-  const Keys keys = of_any_quad(scorer.query.keys(p));
-  Turn turn = {keys.first + TURN * turn_of_warp(), keys.end};
+  const Keys keys = union_over_quads(scorer.query.keys(p));
+  KvTile tile = {keys.first + TILE_KV * warp_in_cluster(), keys.end};
   #pragma unroll 1
-  for (int i = 0; i < STAGES; i++) stages[i].fetch(p, head, turn.later(i));
-  scorer.preload(turn), scorer.load_query(head);
+  for (int i = 0; i < STAGES; i++) stages[i].fetch(p, head, tile.later(i));
+  scorer.preload(tile), scorer.load_query(head);
   const Finisher finisher(p);
 
   Output output;
-  for (int i = 0; turn.has_keys(); i = i + 1 < STAGES ? i + 1 : 0, turn = turn.later(1)) {
+  for (int i = 0; tile.has_keys(); i = i + 1 < STAGES ? i + 1 : 0, tile = tile.later(1)) {
     float s[4];
     cp_async_wait<STAGES - 1>(), __syncwarp();
-    scorer.apply(stages[i], turn, s);
-    scorer.preload(turn.later(1));
+    scorer.apply(stages[i], tile, s);
+    scorer.preload(tile.later(1));
     output.absorb(stages[i], s);
     __syncwarp();
-    stages[i].fetch(p, head, turn.later(STAGES));
+    stages[i].fetch(p, head, tile.later(STAGES));
   }
   __syncthreads();  // the results take the place of the stages
   output.hand_to(finisher);

@@ -41,7 +41,7 @@ KERNEL(THREADS, CTAS_PER_SM) {
   const Keys range = query.keys(p);
   const Finisher finisher(p);
   Partial own = Partial::empty();
-  for (int start = range.first + turn_of_warp() * GROUPS_PER_WARP; start < range.end; start += DEPTH * GROUPS) {
+  for (int start = range.first + warp_in_cluster() * GROUPS_PER_WARP; start < range.end; start += DEPTH * GROUPS) {
     Channels k[DEPTH], v[DEPTH];
     score_loads loads[DEPTH];
     auto key = [&](int i) { return imin(start + group + i * GROUPS, range.end - 1); };

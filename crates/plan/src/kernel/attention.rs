@@ -85,7 +85,7 @@ parts!(Attention {
 });
 
 impl Attention {
-    /// So few queries of a head leave tensor cores nothing to do, as in a step of a decoder.
+    /// With so few queries a head, as in a step of a decoder, attention is bound by its reads of K and V.
     pub const FEW_QUERIES: usize = 4;
 
     /// The batch size.
